@@ -1,0 +1,1 @@
+"""From files to batches: sources, splits, batch order and augmentation."""

@@ -1,0 +1,79 @@
+"""A network (the architecture) and a classifier (a network with its weights)."""
+
+from typing import Any
+
+import flax.linen as nn
+import jax.numpy as jnp
+from flax import struct
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from wscat_jax.models.layers import Layers
+from wscat_jax.models.trunks import find_trunk
+
+Variables = dict[str, Any]
+
+
+class Network(nn.Module):
+    """Maps images in [0, 1] to `(logits, features)`, both float32.
+
+    With `train=True` it normalises by the batch's statistics and leaves exactly those in the
+    mutable `batch_stats` collection. Keeping a running average of them is up to the caller.
+
+    Attributes:
+        architecture: such as "wrn-28-10" or "resnet-50".
+        num_classes: the number of logits.
+        mean: per channel. Normalisation is inside the network, so that ε is in pixels.
+        std: per channel.
+        dtype: the type that convolutions run in. Weights and statistics stay float32.
+        axis_name: the device axis to synchronise batch norm over.
+    """
+
+    architecture: str
+    num_classes: int
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    dtype: DTypeLike = jnp.float32
+    axis_name: str | None = None
+
+    def setup(self) -> None:
+        uniform = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
+        self.fc = nn.Dense(self.num_classes, kernel_init=uniform, precision=lax.Precision.HIGHEST)
+
+    def __call__(self, images: Array, train: bool = False) -> tuple[Array, Array]:
+        return self.head(self.feature_map(images, train))
+
+    @nn.compact
+    def feature_map(self, images: Array, train: bool = False) -> Array:
+        """The last feature map, before its activation."""
+        normalised = (images - jnp.array(self.mean)) / jnp.array(self.std)
+        layers = Layers(train, self.axis_name, nn.relu)
+        return find_trunk(self.architecture)(layers, normalised.astype(self.dtype))
+
+    def head(self, feature_map: Array) -> tuple[Array, Array]:
+        features = jnp.mean(nn.relu(feature_map), axis=(1, 2), dtype=jnp.float32)
+        return self.fc(features), features
+
+
+@struct.dataclass
+class Classifier:
+    """A trained network in inference mode: a `logits_fn` whose weights are its pytree leaves."""
+
+    network: Network = struct.field(pytree_node=False)
+    variables: Variables
+    class_names: tuple[str, ...] = struct.field(pytree_node=False)
+
+    def __call__(self, images: Array) -> Array:
+        """Logits [B, K] of float images [B, H, W, C] in [0, 1]."""
+        return self.head(self.feature_map(images))[0]
+
+    def feature_map(self, images: Array) -> Array:
+        """The last feature map, before its activation."""
+        return self._apply("feature_map", images)
+
+    def head(self, feature_map: Array) -> tuple[Array, Array]:
+        """The logits and the pooled features of a feature map."""
+        return self._apply("head", feature_map)
+
+    def _apply(self, method: str, inputs: Array) -> Any:
+        return self.network.apply(self.variables, inputs, method=method)

@@ -1,0 +1,140 @@
+"""Weights under PyTorch's names and in its layouts, and the model file that holds them so."""
+
+import json
+import os
+import pickle
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors.numpy
+from flax import traverse_util
+
+from wscat_jax import files
+from wscat_jax.errors import UserError
+from wscat_jax.models.network import Classifier, Network, Variables
+
+CIFAR10_MEAN = (0.4914, 0.4822, 0.4465)
+CIFAR10_STD = (0.2023, 0.1994, 0.2010)
+
+_TORCH_NAMES = {
+    "kernel": "weight",
+    "scale": "weight",
+    "bias": "bias",
+    "mean": "running_mean",
+    "var": "running_var",
+}
+# By rank, the Flax axis that each PyTorch axis holds: HWIO becomes OIHW, [in, out] is transposed.
+_TORCH_AXES = {1: (0,), 2: (1, 0), 4: (3, 2, 0, 1)}
+
+
+def load_wide_resnet(
+    source: str | os.PathLike[str] | Mapping[str, Any],
+    *,
+    mean: Sequence[float] = CIFAR10_MEAN,
+    std: Sequence[float] = CIFAR10_STD,
+) -> Classifier:
+    """Reads a PyTorch WideResNet. Its depth, width and classes come from the weights.
+
+    Args:
+        source: a state dict, or a file of one: `.safetensors`, or what `torch.save` wrote, which
+            needs PyTorch. A wrapper's prefix, such as `module.`, is removed.
+        mean: the normalisation that the network expects, per channel. CIFAR-10's by default.
+        std: likewise.
+    """
+    weights = source if isinstance(source, Mapping) else _read(Path(source))
+    flat = traverse_util.flatten_dict({str(k): v for k, v in weights.items()})
+    flat = {".".join(map(str, path)): value for path, value in flat.items()}
+    landmark = "block3.layer.0.conv1.weight"
+    prefixes = [name.removesuffix(landmark) for name in flat if name.endswith(landmark)]
+    if len(prefixes) != 1:
+        raise UserError(
+            f"Expected the weights of one WideResNet, but {len(prefixes)} names end in "
+            f"{landmark!r}: {prefixes or list(flat)[:5]}."
+        )
+    flat = {name.removeprefix(prefixes[0]): value for name, value in flat.items()}
+    blocks = sum(name.startswith("block3.") and name.endswith(".conv1.weight") for name in flat)
+    architecture = f"wrn-{6 * blocks + 4}-{len(flat[landmark]) // 64}"
+    num_classes = len(_weight(flat, "fc.weight"))
+    network = Network(architecture, num_classes, tuple(mean), tuple(std))
+    return Classifier(network, from_state_dict(network, flat), tuple(map(str, range(num_classes))))
+
+
+def to_state_dict(variables: Variables) -> dict[str, np.ndarray]:
+    return {
+        _torch_name(path): np.ascontiguousarray(np.transpose(value, _TORCH_AXES[value.ndim]))
+        for path, value in traverse_util.flatten_dict(jax.device_get(variables)).items()
+    }
+
+
+def from_state_dict(network: Network, weights: Mapping[str, Any]) -> Variables:
+    images = np.zeros((1, 8, 8, len(network.mean)), np.float32)
+    template = jax.eval_shape(network.init, jax.random.key(0), images)
+
+    def convert(path: tuple[str, ...], wanted: jax.ShapeDtypeStruct) -> jax.Array:
+        name, axes = _torch_name(path), _TORCH_AXES[wanted.ndim]
+        value, shape = _weight(weights, name), tuple(wanted.shape[axis] for axis in axes)
+        if value.shape != shape:
+            raise UserError(
+                f"{name} has shape {value.shape}, but a {network.architecture} for "
+                f"{len(network.mean)} channels needs {shape}."
+            )
+        return jax.device_put(value.transpose(np.argsort(axes)))
+
+    return traverse_util.path_aware_map(convert, template)
+
+
+def save_classifier(path: Path, classifier: Classifier) -> None:
+    """Writes a safetensors state dict, with all that is needed to use it in its metadata."""
+    network = classifier.network
+    metadata = {
+        "format_version": str(files.FORMAT_VERSION),
+        "architecture": network.architecture,
+        "mean": json.dumps(network.mean),
+        "std": json.dumps(network.std),
+        "class_names": json.dumps(classifier.class_names),
+    }
+    files.write_bytes(path, safetensors.numpy.save(to_state_dict(classifier.variables), metadata))
+
+
+def load_classifier(path: Path) -> Classifier:
+    """Reads what `save_classifier` wrote."""
+    weights = _read(path)
+    with safetensors.safe_open(path, "numpy") as file:
+        metadata = file.metadata() or {}
+    files.check_version(metadata.get("format_version"), path)
+    mean, std, names = (tuple(json.loads(metadata[key])) for key in ("mean", "std", "class_names"))
+    network = Network(metadata["architecture"], len(names), mean, std)
+    return Classifier(network, from_state_dict(network, weights), names)
+
+
+def _torch_name(path: tuple[str, ...]) -> str:
+    _, layer, leaf = path
+    return f"{layer}.{_TORCH_NAMES[leaf]}"
+
+
+def _weight(weights: Mapping[str, Any], name: str) -> np.ndarray:
+    if name not in weights:
+        raise UserError(f"The weights lack {name!r}.")
+    return np.asarray(weights[name]).astype(np.float32)
+
+
+def _read(path: Path) -> Mapping[str, Any]:
+    try:
+        if path.suffix == ".safetensors":
+            return safetensors.numpy.load_file(path)
+        import torch
+
+        return dict(torch.load(path, map_location="cpu", weights_only=True))
+    except ImportError as error:
+        raise UserError(f"Reading {path} needs PyTorch: pip install torch.") from error
+    except (
+        OSError,
+        EOFError,
+        RuntimeError,
+        pickle.PickleError,
+        safetensors.SafetensorError,
+    ) as error:
+        raise UserError(f"Cannot read weights from {path}: {error}") from error
