@@ -1,0 +1,116 @@
+"""Auto-PGD (Croce and Hein 2020): signed ascent with momentum, which halves its own step size."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from wscat_jax import losses
+from wscat_jax.attacks import threat
+from wscat_jax.attacks.search import UNTARGETED, Problem, Search, select
+from wscat_jax.attacks.threat import LogitsFn
+
+
+class State(NamedTuple):
+    point: Array
+    previous_point: Array
+    previous_loss: Array
+    best_point: Array
+    best_direction: Array
+    best_loss: Array
+    step_size: Array
+    rises: Array  # How often the loss rose since the last check.
+    halved: Array  # Whether the last check halved the step size.
+    checked_loss: Array  # The best loss at the last check.
+
+
+def search(num_steps: int = 100, num_targets: int = 0) -> Search:
+    """APGD-CE or, with targets, APGD-T. The two share one compiled program."""
+    cues = np.stack([np.arange(num_steps + 1), check_gaps(num_steps)], axis=1)
+    return Search(_init, _step, cues.astype(np.int32), num_targets)
+
+
+def check_gaps(num_steps: int) -> np.ndarray:
+    """For the start and each step: the steps since the last check if one is due, or else 0."""
+    gap, shrink, shortest = (max(int(share * num_steps), 1) for share in (0.22, 0.03, 0.06))
+    gaps, step = np.zeros(num_steps + 1, int), gap
+    while step <= num_steps:
+        gaps[step] = gap
+        gap = max(gap - shrink, shortest)
+        step += gap
+    return gaps
+
+
+def targeted_loss(logits: Array, labels: Array, targets: Array) -> Array:
+    """The difference-of-logits ratio, or the plain difference with under four classes."""
+    difference = threat.logit_of(logits, targets) - threat.logit_of(logits, labels)
+    if logits.shape[-1] < 4:
+        return difference
+    top, _ = lax.top_k(logits, 4)
+    return difference / (top[:, 0] - (top[:, 2] + top[:, 3]) / 2 + 1e-12)
+
+
+def _init(problem: Problem) -> State:
+    noise = threat.uniform_noise(problem.keys(), problem.images)
+    noise /= jnp.max(jnp.abs(noise), axis=(1, 2, 3), keepdims=True) + 1e-12
+    point = problem.project(problem.images + problem.epsilon * noise)
+    lowest = jnp.full_like(problem.labels, -jnp.inf, jnp.float32)
+    return State(
+        point=point,
+        previous_point=point,
+        previous_loss=-lowest,
+        best_point=point,
+        best_direction=jnp.zeros_like(point),
+        best_loss=lowest,
+        step_size=2 * problem.epsilon,
+        rises=jnp.zeros_like(problem.labels),
+        halved=jnp.ones_like(problem.labels, bool),
+        checked_loss=lowest,
+    )
+
+
+def _step(
+    logits_fn: LogitsFn, problem: Problem, state: State, cue: Array
+) -> tuple[State, Array, Array]:
+    def objective(points: Array) -> tuple[Array, tuple[Array, Array]]:
+        logits = logits_fn(points).astype(jnp.float32)
+        loss = jnp.where(
+            problem.targets == UNTARGETED,
+            losses.cross_entropy(logits, problem.labels),
+            targeted_loss(logits, problem.labels, problem.targets),
+        )
+        return loss.sum(), (loss, logits)
+
+    index, gap = cue
+    gradient, (loss, logits) = jax.grad(objective, has_aux=True)(state.point)
+    direction = threat.sign(gradient)
+    improved = loss > state.best_loss
+    best_point = select(improved, state.point, state.best_point)
+    best_direction = select(improved, direction, state.best_direction)
+    best_loss = jnp.where(improved, loss, state.best_loss)
+    rises = state.rises + (loss > state.previous_loss)
+
+    check = gap > 0
+    stalled = ~state.halved & (best_loss <= state.checked_loss)
+    halve = check & ((rises <= 0.75 * gap) | stalled)
+    step_size = select(halve, state.step_size / 2, state.step_size)
+    point = select(halve, best_point, state.point)
+
+    ahead = problem.project(point + step_size * select(halve, best_direction, direction))
+    momentum = jnp.where(index == 0, 0, 0.25)
+    move = (1 - momentum) * (ahead - point) + momentum * (point - state.previous_point)
+    following = State(
+        point=problem.project(point + move),
+        previous_point=point,
+        previous_loss=loss,
+        best_point=best_point,
+        best_direction=best_direction,
+        best_loss=best_loss,
+        step_size=step_size,
+        rises=jnp.where(check, 0, rises),
+        halved=jnp.where(check, halve, state.halved),
+        checked_loss=jnp.where(check, best_loss, state.checked_loss),
+    )
+    return following, state.point, ~threat.is_correct(logits, problem.labels)

@@ -1,0 +1,110 @@
+"""Runs a model over any number of host rows, in a few fixed shapes, on all local devices."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.tree_util import Partial
+
+from wscat_jax.attacks.threat import LogitsFn
+
+SMALLEST_BATCH = 8
+
+
+class Batcher:
+    """Holds a model's weights on the devices, and passes batches of rows through it.
+
+    One batch is on the devices at a time, so their memory does not depend on the number of rows.
+    """
+
+    def __init__(
+        self, logits_fn: LogitsFn, image_shape: tuple[int, ...], batch_size: int | None = None
+    ) -> None:
+        devices = jax.local_device_count()
+        share = -(-batch_size // devices) if batch_size else _default_share(image_shape)
+        smaller = [part for part in (share // 4, share // 16) if part >= SMALLEST_BATCH]
+        self.sizes = [devices * part for part in (share, *smaller)]
+        self._logits_fn, self._image_shape = logits_fn, image_shape
+        self._models: dict[int, LogitsFn] = {}
+
+    def map(self, step: Callable[..., Any], rows: Any, *shared: Any) -> Any:
+        """`step(logits_fn, batch, *shared)` over all `rows`, compiled for one shape only.
+
+        `rows` and the result are pytrees of host arrays that have one row per image.
+        """
+        results = []
+        for model, batch, count in self._batches(rows, self.sizes[:1]):
+            results.append(_fetch(_compile(step)(model, batch, *shared), count))
+        return jax.tree.map(lambda *parts: np.concatenate(parts), *results)
+
+    def repeat(self, step: Callable[..., Any], rows: Any, state: Any, cues: np.ndarray) -> Any:
+        """Applies `state = step(logits_fn, batch, state, cue)` for each of `cues`, to all `rows`.
+
+        The host drives the loop, because on the CPU the gradient of a stock convolution is far
+        slower inside a compiled one. It waits for the devices only once per batch.
+        """
+        results, compiled = [], _compile(step, donate_argnums=2)
+        for model, (batch, carry), count in self._batches((rows, state), self.sizes):
+            for cue in cues:
+                carry = compiled(model, batch, carry, cue)
+            results.append(_fetch(carry, count))
+        return jax.tree.map(lambda *parts: np.concatenate(parts), *results)
+
+    def _batches(self, rows: Any, sizes: list[int]) -> Iterator[tuple[LogitsFn, Any, int]]:
+        start, total = 0, len(jax.tree.leaves(rows)[0])
+        while start < total:
+            size = next((size for size in sizes if total - start > 0.75 * size), sizes[-1])
+            padded = np.minimum(np.arange(start, start + size), total - 1)
+            batch = jax.device_put(take(rows, padded), _sharding("batch"))
+            yield self._model(size), batch, min(size, total - start)
+            start += size
+
+    def _model(self, size: int) -> LogitsFn:
+        """The model as a pytree, so that its weights are arguments and not constants."""
+        is_pytree = all(hasattr(leaf, "dtype") for leaf in jax.tree.leaves(self._logits_fn))
+        size = 0 if is_pytree else size
+        if size not in self._models:
+            shape = (size, *self._image_shape)
+            model = self._logits_fn if is_pytree else _open_closure(self._logits_fn, shape)
+            self._models[size] = jax.device_put(model, _sharding())
+        return self._models[size]
+
+
+def take(rows: Any, which: np.ndarray) -> Any:
+    return jax.tree.map(lambda array: array[which], rows)
+
+
+def _open_closure(logits_fn: LogitsFn, shape: tuple[int, ...]) -> LogitsFn:
+    """Traces a function, and makes the arrays that it closes over the leaves of a pytree."""
+    is_jitted = isinstance(logits_fn, jax.stages.Wrapped)
+    jitted: Any = logits_fn if is_jitted else jax.jit(lambda images: logits_fn(images))
+    traced = jitted.trace(jax.ShapeDtypeStruct(shape, np.float32)).jaxpr
+
+    def apply(weights: list[Array], images: Array) -> Array:
+        return jaxpr_as_fun(ClosedJaxpr(traced.jaxpr, weights))(images)[0]
+
+    return Partial(apply, list(traced.consts))
+
+
+def _default_share(image_shape: tuple[int, ...]) -> int:
+    """Images per device: few enough for a CPU's caches, or enough to fill an accelerator."""
+    pixels = 2**15 if jax.default_backend() == "cpu" else 2**18
+    return int(np.clip(pixels // (image_shape[0] * image_shape[1]), SMALLEST_BATCH, 256))
+
+
+def _sharding(*axes: str) -> NamedSharding:
+    return NamedSharding(Mesh(jax.local_devices(), ("batch",)), PartitionSpec(*axes))
+
+
+@functools.cache
+def _compile(step: Callable[..., Any], donate_argnums: int | None = None) -> Callable[..., Any]:
+    return jax.jit(step, out_shardings=_sharding("batch"), donate_argnums=donate_argnums)
+
+
+def _fetch(batch: Any, count: int) -> Any:
+    return jax.tree.map(lambda array: np.array(array)[:count], batch)

@@ -1,0 +1,78 @@
+"""FAB-T (Croce and Hein 2020): follows the decision boundary to its point nearest the image."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from wscat_jax.attacks import threat
+from wscat_jax.attacks.search import Problem, Search, select
+from wscat_jax.attacks.threat import LogitsFn
+
+LARGEST_PULL = 0.1
+OVERSHOOT = 1.05
+STEP_BACK = 0.9
+NEWTON_STEPS = 10
+
+
+def search(num_steps: int = 100, num_targets: int = 9) -> Search:
+    return Search(_init, _step, np.arange(num_steps, dtype=np.int32), num_targets)
+
+
+def shortest_move(points: Array, normal: Array, change: Array) -> Array:
+    """The move d, shortest in L∞, with normal·d = change and points + d inside [0, 1].
+
+    A move of length t gains at most Σ |normalᵢ| min(t, roomᵢ). That is concave and piecewise
+    linear in t, so Newton's method from 0 solves it in a few passes, with no sorting. Where the
+    box cannot give `change`, the move goes to its best corner.
+
+    Args:
+        points: [B, H, W, C].
+        normal: [B, H, W, C].
+        change: [B, 1, 1, 1].
+    """
+    direction = threat.sign(normal) * threat.sign(change)
+    room = jnp.where(direction > 0, 1 - points, points)
+    weight = jnp.abs(normal)
+
+    def refine(_: int, length: Array) -> Array:
+        missing = jnp.abs(change) - _total(weight * jnp.minimum(length, room))
+        slope = _total(jnp.where(room > length, weight, 0))
+        return jnp.where(slope > 0, jnp.minimum(length + missing / slope, 1), length)
+
+    length = lax.fori_loop(0, NEWTON_STEPS, refine, jnp.zeros_like(change))
+    return direction * jnp.minimum(length, room)
+
+
+def _total(values: Array) -> Array:
+    return jnp.sum(values, axis=(1, 2, 3), keepdims=True)
+
+
+def _length(move: Array) -> Array:
+    return jnp.max(jnp.abs(move), axis=(1, 2, 3), keepdims=True)
+
+
+def _init(problem: Problem) -> Array:
+    return problem.images
+
+
+def _step(
+    logits_fn: LogitsFn, problem: Problem, point: Array, cue: Array
+) -> tuple[Array, Array, Array]:
+    def lead(points: Array) -> tuple[Array, Array]:
+        logits = logits_fn(points).astype(jnp.float32)
+        gap = threat.logit_of(logits, problem.labels) - threat.logit_of(logits, problem.targets)
+        return -gap.sum(), gap[:, None, None, None]
+
+    images = problem.images
+    normal, gap = jax.grad(lead, has_aux=True)(point)
+    from_point = shortest_move(point, normal, gap)
+    from_image = shortest_move(images, normal, gap + _total(normal * (point - images)))
+    near, far = (jnp.maximum(_length(move), 1e-8) for move in (from_point, from_image))
+    pull = jnp.minimum(near / (near + far), LARGEST_PULL)
+    tried = (1 - pull) * (point + OVERSHOOT * from_point) + pull * (images + OVERSHOOT * from_image)
+    tried = jnp.clip(tried, 0, 1)
+
+    wrong = ~threat.is_correct(logits_fn(tried), problem.labels)
+    close = jnp.ravel(_length(tried - images) <= problem.epsilon)
+    return select(wrong, images + STEP_BACK * (tried - images), tried), tried, wrong & close

@@ -1,0 +1,191 @@
+"""What the four attacks of AutoAttack have in common: a search, its driver and its judge."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from wscat_jax.attacks import threat
+from wscat_jax.attacks.batching import Batcher, take
+from wscat_jax.attacks.threat import LogitsFn
+
+UNTARGETED = -1
+
+
+class Problem(NamedTuple):
+    """The images to attack. Every field, on the host or on the devices, has a row per image."""
+
+    images: Any  # float32 [B, H, W, C]
+    labels: Any  # int32 [B]
+    targets: Any  # int32 [B], or UNTARGETED
+    seeds: Any  # uint32 [B, 2]: an image's randomness is its own, whatever batch it is in
+    epsilon: Any  # float32 [B, 1, 1, 1]
+
+    def keys(self) -> Array:
+        keys = jax.random.wrap_key_data(self.seeds, impl="threefry2x32")
+        return jax.vmap(jax.random.fold_in)(keys, self.targets - UNTARGETED)
+
+    def project(self, points: Array) -> Array:
+        return threat.project(points, self.images, self.epsilon)
+
+
+class Search(NamedTuple):
+    """An attack that tries one point per step, written as pure functions of a batch.
+
+    Attributes:
+        init: `problem -> state`.
+        step: `(logits_fn, problem, state, cue) -> (state, points, success)`, where `success` says
+            which of the `points` that it tried are adversarial.
+        cues: one row per step, which tells the step what it must know of the schedule.
+        num_targets: how many wrong classes to aim at in turn, or 0 for one untargeted run.
+    """
+
+    init: Callable[[Problem], Any]
+    step: Callable[[LogitsFn, Problem, Any, Array], tuple[Any, Array, Array]]
+    cues: np.ndarray
+    num_targets: int = 0
+
+
+class _Carry(NamedTuple):
+    state: Any
+    adversarial: Any
+    found: Any
+
+
+def pose(key: Array, images: Any, labels: Any, epsilon: Any, first_id: int = 0) -> Problem:
+    """The untargeted problem of images that are numbered from `first_id`."""
+    seed = jax.random.bits(key, dtype=np.uint32)
+    xp: Any = jnp if threat.is_traced(seed, images, labels, epsilon) else np
+    size = len(images)
+    ids = np.arange(first_id, first_id + size, dtype=np.uint32)
+    return Problem(
+        images=xp.asarray(images, np.float32),
+        labels=xp.asarray(labels, np.int32),
+        targets=xp.full(size, UNTARGETED, np.int32),
+        seeds=xp.stack([xp.full(size, seed, np.uint32), ids], axis=1),
+        epsilon=xp.full((size, 1, 1, 1), epsilon, np.float32),
+    )
+
+
+def select(condition: Array, chosen: Array, other: Array) -> Array:
+    """`jnp.where`, with one condition per image."""
+    return jnp.where(condition[:, None, None, None], chosen, other)
+
+
+def judge(logits_fn: LogitsFn, batch: tuple[Problem, Array]) -> tuple[Array, Array]:
+    """The one check of every result: inside the box, inside [0, 1], misclassified in float32.
+
+    Returns:
+        Whether each point is adversarial, and its logits.
+    """
+    problem, points = batch
+    with jax.default_matmul_precision("float32"):
+        logits = logits_fn(points).astype(jnp.float32)
+    allowed = jnp.all(jnp.abs(points - problem.project(points)) <= threat.ROUNDING, axis=(1, 2, 3))
+    return allowed & ~threat.is_correct(logits, problem.labels), logits
+
+
+def run(
+    search: Search,
+    batcher: Batcher,
+    problem: Problem,
+    on_progress: Callable[[float], object] = lambda images: None,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Attacks host images. As images break, the survivors are packed into fewer batches.
+
+    Args:
+        search: the attack.
+        batcher: the model.
+        problem: at least one image.
+        on_progress: is told of work done, in images, which add up to the problem's.
+
+    Returns:
+        The images, adversarial where the attack succeeded, and whether each is still correct.
+    """
+    wrong, logits = batcher.map(judge, (problem, problem.images))
+    threat.check_labels(problem.labels, *logits.shape)
+    result, robust = problem.images.copy(), ~wrong
+    all_targets = _targets(search, logits, problem.labels)
+    share = len(robust) / max(1, len(all_targets) * len(search.cues))
+    for targets in all_targets:
+        aimed = problem._replace(targets=targets.astype(np.int32))
+        rows, found = _survive(search, batcher, aimed, robust, lambda n: on_progress(n * share))
+        if len(rows):
+            broken, _ = batcher.map(judge, (take(problem, rows), found))
+            result[rows[broken]], robust[rows[broken]] = found[broken], False
+    return result, robust
+
+
+def run_traced(search: Search, logits_fn: LogitsFn, problem: Problem) -> tuple[Array, Array]:
+    """`run` inside `jit` or `pmap`, where shapes are fixed and so nothing can be packed."""
+    wrong, logits = judge(logits_fn, (problem, problem.images))
+
+    def aim(best: tuple[Array, Array], targets: Array) -> tuple[tuple[Array, Array], None]:
+        (result, robust), aimed = best, problem._replace(targets=targets)
+        advance = functools.partial(_advancer(search.step), logits_fn, aimed)
+        start = _starter(search.init)(logits_fn, aimed)
+        end, _ = lax.scan(lambda carry, cue: (advance(carry, cue), None), start, search.cues)
+        broken = robust & judge(logits_fn, (problem, end.adversarial))[0]
+        return (select(broken, end.adversarial, result), robust & ~broken), None
+
+    best, _ = lax.scan(aim, (problem.images, ~wrong), _targets(search, logits, problem.labels))
+    return lax.stop_gradient(best)
+
+
+def _targets(search: Search, logits: Any, labels: Any) -> Any:
+    """[runs, B]: the likeliest wrong classes of the images that are classified correctly."""
+    if not search.num_targets:
+        return np.full((1, len(labels)), UNTARGETED, np.int32)
+    return (-logits).argsort(axis=-1, stable=True)[:, 1 : 1 + search.num_targets].T
+
+
+def _survive(
+    search: Search,
+    batcher: Batcher,
+    problem: Problem,
+    wanted: np.ndarray,
+    on_steps: Callable[[int], object],
+) -> tuple[np.ndarray, np.ndarray]:
+    """One run on the `wanted` rows. Returns the rows that it claims to break, and their points."""
+    rows = np.flatnonzero(wanted)
+    claimed, points = [rows[:0]], [problem.images[:0]]
+    carry: Any = batcher.map(_starter(search.init), take(problem, rows)) if len(rows) else None
+    for cues in _rounds(search.cues):
+        if len(rows):
+            carry = batcher.repeat(_advancer(search.step), take(problem, rows), carry, cues)
+            claimed.append(rows[carry.found])
+            points.append(carry.adversarial[carry.found])
+            rows, carry = take((rows, carry), ~carry.found)
+        on_steps(len(cues))
+    return np.concatenate(claimed), np.concatenate(points)
+
+
+def _rounds(cues: np.ndarray) -> Iterator[np.ndarray]:
+    """The steps between packings. Most images break early, so the first rounds are short."""
+    start, longest = 0, max(2, len(cues) // 5)
+    while start < len(cues):
+        length = min(max(2, start), longest)
+        yield cues[start : start + length]
+        start += length
+
+
+@functools.cache
+def _starter(init: Callable[[Problem], Any]) -> Callable[[LogitsFn, Problem], _Carry]:
+    def start(logits_fn: LogitsFn, problem: Problem) -> _Carry:
+        return _Carry(init(problem), problem.images, jnp.zeros_like(problem.labels, bool))
+
+    return start
+
+
+@functools.cache
+def _advancer(step: Callable[..., Any]) -> Callable[[LogitsFn, Problem, _Carry, Array], _Carry]:
+    def advance(logits_fn: LogitsFn, problem: Problem, carry: _Carry, cue: Array) -> _Carry:
+        state, points, success = step(logits_fn, problem, carry.state, cue)
+        adversarial = select(success & ~carry.found, points, carry.adversarial)
+        return _Carry(state, adversarial, carry.found | success)
+
+    return advance
