@@ -1,0 +1,23 @@
+"""CIFAR-10 with 4,000 labels, at the paper's settings.
+
+    python launch/main.py train --config=configs/cifar10.py:wscat --workdir=runs/cifar10
+
+The paper reports 80.93% natural and 52.23% AutoAttack accuracy for this run.
+"""
+
+from ml_collections import ConfigDict
+
+from wscat_jax.config import choose, defaults
+
+
+def get_config(choices: str = "") -> ConfigDict:
+    config = defaults()
+    config.data.name = "cifar10"
+    config.data.num_labeled = 4000
+    config.data.mean = (0.4914, 0.4822, 0.4465)
+    config.data.std = (0.2023, 0.1994, 0.2010)
+    config.teacher.consistency_cost = 50.0
+    config.train.unlabeled_share = 0.92
+    config.train.robust_weight = 5.0
+    config.train.beta = 0.05
+    return choose(config, choices)

@@ -1,0 +1,23 @@
+"""CIFAR-100 with 10,000 labels, at the paper's settings.
+
+    python launch/main.py train --config=configs/cifar100.py:wscat --workdir=runs/cifar100
+
+The paper reports 55.14% natural and 21.82% AutoAttack accuracy for this run.
+"""
+
+from ml_collections import ConfigDict
+
+from wscat_jax.config import choose, defaults
+
+
+def get_config(choices: str = "") -> ConfigDict:
+    config = defaults()
+    config.data.name = "cifar100"
+    config.data.num_labeled = 10000
+    config.data.mean = (0.5071, 0.4865, 0.4409)
+    config.data.std = (0.2673, 0.2564, 0.2762)
+    config.teacher.consistency_cost = 500.0
+    config.train.unlabeled_share = 0.8
+    config.train.robust_weight = 1.0
+    config.train.beta = 0.05
+    return choose(config, choices)

@@ -1,0 +1,50 @@
+"""`report.html`: one self-contained page per run."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jinja2
+import numpy as np
+
+from wscat_jax.report import plots, summary
+
+NUM_PICTURES = 12
+
+
+class Exhibits(NamedTuple):
+    """What the page draws besides the results. Each pair is (clean, under PGD)."""
+
+    history: list[dict[str, Any]]
+    labels: np.ndarray
+    images: tuple[np.ndarray, np.ndarray]
+    logits: tuple[np.ndarray, np.ndarray]
+    features: tuple[np.ndarray, np.ndarray]
+    pseudo_probabilities: np.ndarray | None
+
+
+def render(results: Mapping[str, Any], exhibits: Exhibits) -> str:
+    names, pseudo = results["class_names"], exhibits.pseudo_probabilities
+    pictures = [
+        {
+            "label": names[label],
+            "views": [
+                {"url": plots.picture(images[n]), "guess": names[logits[n].argmax()]}
+                for images, logits in zip(exhibits.images, exhibits.logits, strict=True)
+            ],
+        }
+        for n, label in enumerate(exhibits.labels[:NUM_PICTURES])
+    ]
+    source = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
+    return jinja2.Template(source, autoescape=True, trim_blocks=True).render(
+        results=results,
+        headline=summary.headline(results),
+        headers=summary.HEADERS,
+        rows=summary.rows(results),
+        pictures=pictures,
+        learning_curves=exhibits.history and plots.learning_curves(exhibits.history),
+        epsilon_curve=plots.epsilon_curve(results["epsilon_curve"], results["epsilon"]),
+        per_class=plots.per_class(results["per_class"], names),
+        embeddings=plots.embeddings(exhibits.features, exhibits.labels, names),
+        pseudo_labels=pseudo is not None and plots.pseudo_labels(pseudo, names),
+    )

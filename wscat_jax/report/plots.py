@@ -1,0 +1,138 @@
+"""The page's charts. Each is returned as a data URL, so that the page needs no other file."""
+
+import base64
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps, style
+from matplotlib.figure import Figure
+from matplotlib.image import imsave
+from matplotlib.ticker import MaxNLocator
+
+from wscat_jax.report.summary import TITLES
+
+MOST_NAMED_CLASSES = 20
+
+_STYLE = {
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "figure.constrained_layout.use": True,
+    "font.size": 9,
+    "legend.frameon": False,
+    "svg.fonttype": "none",  # Text stays text, and the browser finds the glyphs of any script.
+    "svg.hashsalt": "wscat",
+    "text.parse_math": False,
+}
+_styled = style.context(_STYLE, after_reset=True)
+
+
+@_styled
+def learning_curves(history: Sequence[Mapping[str, Any]]) -> str:
+    stages = list(dict.fromkeys(epoch["stage"] for epoch in history))
+    figure = Figure(figsize=(9, 2.4 * len(stages)))
+    for stage, (left, right) in zip(
+        stages, figure.subplots(len(stages), 2, squeeze=False), strict=True
+    ):
+        epochs = [epoch for epoch in history if epoch["stage"] == stage]
+        panels = (
+            (left, "loss", {key: key for key in ("loss", "ce", "kl", "con", "consistency")}),
+            (right, "validation accuracy, %", {"val_natural": "Natural", "val_cw": "CW"}),
+        )
+        for axes, title, curves in panels:
+            for key in filter(epochs[0].__contains__, curves):
+                values = [epoch[key] for epoch in epochs]
+                axes.plot(range(1, len(values) + 1), values, ".-", ms=4, label=curves[key])
+            axes.set(title=f"{stage.capitalize()}: {title}", xlabel="epoch", ylim=(0, None))
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+            axes.legend(loc="center left", bbox_to_anchor=(1, 0.5))
+    return _url(figure)
+
+
+@_styled
+def epsilon_curve(curve: Mapping[str, Any], epsilon: float) -> str:
+    figure = Figure(figsize=(9, 2.6))
+    axes = figure.subplots()
+    axes.plot(curve["epsilon"], curve["pgd"], "o-", clip_on=False)
+    axes.axvline(epsilon, color="grey", linestyle=":", label="this run's ε")
+    axes.set(xlabel="ε", ylabel="PGD accuracy, %", ylim=(0, 100))
+    axes.legend()
+    return _url(figure)
+
+
+@_styled
+def per_class(accuracy: Mapping[str, Sequence[float | None]], names: Sequence[str]) -> str:
+    figure = Figure(figsize=(9, 3))
+    axes = figure.subplots()
+    shown = [name for name in ("natural", "pgd", "autoattack") if name in accuracy]
+    width = 0.8 / len(shown)
+    for n, name in enumerate(shown):
+        places = np.arange(len(names)) + (n - (len(shown) - 1) / 2) * width
+        axes.bar(places, np.array(accuracy[name], float), width, label=TITLES[name])
+    axes.set(ylabel="accuracy, %", ylim=(0, 100))
+    _name_classes(axes, names)
+    figure.legend(loc="outside upper center", ncols=len(shown))
+    return _url(figure)
+
+
+@_styled
+def embeddings(features: Sequence[np.ndarray], labels: np.ndarray, names: Sequence[str]) -> str:
+    """Clean and attacked features, normalised, on the clean ones' two principal components."""
+    units = [
+        np.nan_to_num(z / (np.linalg.norm(z, axis=1, keepdims=True) + 1e-12)) for z in features
+    ]
+    centre = units[0].mean(axis=0)
+    components = np.linalg.eigh((units[0] - centre).T @ (units[0] - centre))[1][:, [-1, -2]]
+    figure = Figure(figsize=(9, 3.8))
+    panels = figure.subplots(1, 2, sharex=True, sharey=True)
+    palette = colormaps["tab10" if len(names) <= 10 else "tab20"]
+    for axes, title, z in zip(panels, ("Clean", "Under PGD"), units, strict=True):
+        points = (z - centre) @ components
+        dots = [
+            axes.scatter(*points[labels == label].T, s=12, color=palette(label % palette.N))
+            for label in range(len(names))
+        ]
+        axes.set(title=title, xticks=[], yticks=[])
+    if len(names) <= MOST_NAMED_CLASSES:
+        figure.legend(dots, names, loc="outside right center")
+    return _url(figure)
+
+
+@_styled
+def pseudo_labels(probabilities: np.ndarray, names: Sequence[str]) -> str:
+    figure = Figure(figsize=(9, 2.8))
+    balance, confidence = figure.subplots(1, 2)
+    balance.bar(range(len(names)), np.bincount(probabilities.argmax(axis=1), minlength=len(names)))
+    balance.set(title="Balance", ylabel="images")
+    _name_classes(balance, names)
+    confidence.hist(probabilities.max(axis=1), bins=20, range=(0, 1))
+    confidence.set(title="Confidence", xlabel="probability of the pseudo-label", ylabel="images")
+    return _url(figure)
+
+
+def picture(image: np.ndarray) -> str:
+    """An image [H, W, C] in [0, 1]."""
+    buffer = io.BytesIO()
+    colours = image[..., [0, 1, 2] if image.shape[-1] >= 3 else [0, 0, 0]]
+    imsave(buffer, np.ascontiguousarray(np.clip(colours, 0, 1)), metadata={"Software": None})
+    return _encode("png", buffer)
+
+
+def _name_classes(axes: Any, names: Sequence[str]) -> None:
+    if len(names) > MOST_NAMED_CLASSES:
+        axes.set_xlabel("class number")
+    elif max(map(len, names)) > 3:
+        axes.set_xticks(range(len(names)), names, rotation=40, ha="right")
+    else:
+        axes.set_xticks(range(len(names)), names)
+
+
+def _url(figure: Figure) -> str:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="svg", metadata={"Date": None})
+    return _encode("svg+xml", buffer)
+
+
+def _encode(kind: str, buffer: io.BytesIO) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"

@@ -1,0 +1,56 @@
+"""One run's table of accuracies, for the terminal and for the page."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tabulate import tabulate
+
+TITLES = {
+    "natural": "Natural",
+    "fgsm": "FGSM",
+    "pgd": "PGD",
+    "cw": "CW",
+    "apgd_ce": "APGD-CE",
+    "apgd_targeted": "APGD-T",
+    "fab_targeted": "FAB-T",
+    "square": "Square",
+    "autoattack": "AutoAttack",
+    "mean": "Mean",
+    "nrf": "NRF",
+}
+HEADERS = ("", "Accuracy %", "95% interval", "Images", "")
+
+
+def headline(results: Mapping[str, Any]) -> str:
+    return (
+        f"{results['method']}, {results['model']} on {results['dataset']}, "
+        f"epsilon {results['epsilon']:.4g}, seed {results['seed']}"
+    )
+
+
+def rows(results: Mapping[str, Any]) -> list[tuple[str, ...]]:
+    notes = {"mean": "harmonic, of Natural, FGSM, PGD, CW and AutoAttack"}
+    if stages := results.get("autoattack_stages"):
+        notes["autoattack"] = "after " + ", ".join(
+            f"{TITLES[k]} {v:.2f}" for k, v in stages.items()
+        )
+    if distance := results.get("nrf_distance"):
+        notes["nrf"] = f"not bounded by epsilon; mean L2 distance {distance:.3f}"
+    return [
+        (
+            title,
+            f"{results['accuracy'][name]:.2f}",
+            "{:.1f} to {:.1f}".format(*results["interval"][name]),
+            str(results["num_images"][name]),
+            notes.get(name, ""),
+        )
+        for name, title in TITLES.items()
+        if name in results["accuracy"]
+    ]
+
+
+def as_text(results: Mapping[str, Any]) -> str:
+    alignment = ("left", "right", "right", "right", "left")
+    table = tabulate(rows(results), HEADERS, disable_numparse=True, colalign=alignment)
+    warnings = [f"Warning: {warning}" for warning in results["warnings"]]
+    return "\n\n".join([headline(results), table, *warnings])
