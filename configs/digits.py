@@ -28,7 +28,7 @@ def get_config(choices: str = "") -> ConfigDict:
     config.train.attack_steps = 5
     config.train.attack_step_share = 0.4
 
-    config.eval.num_slow_images = 128
+    config.eval.num_slow_images = 48
     config.eval.num_report_images = 128
     config.eval.batch_size = 64
     return choose(config, choices)

@@ -44,7 +44,8 @@ class Assessment:
     def results(self) -> dict[str, Any]:
         evaluator, labels = self._evaluator, self._test.labels
         slow_size = len(labels[: self._config.eval.num_slow_images or None])
-        outcomes, stages, extras = {"natural": evaluator.natural()}, {}, {}
+        outcomes, stages = {"natural": evaluator.natural()}, {}
+        extras: dict[str, Any] = {}
         for name in attack_names(self._config):
             if name == "autoattack":
                 stages = evaluator.autoattack(slow_size)

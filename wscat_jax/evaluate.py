@@ -53,7 +53,8 @@ class Ledger:
         if done < size:
             with progress.bar(name, size, done, hidden=not self._path) as bar:
                 for start in range(done, size, chunk):
-                    values = measure(slice(start, min(start + chunk, size)), bar.update)
+                    rows = slice(start, min(start + chunk, size))
+                    values = measure(rows, lambda images: bar.update(min(images, size - bar.n)))
                     earlier = self._columns.get(name, values[:0])
                     self._columns[name] = np.concatenate([earlier, values])
                     if self._path:
@@ -90,7 +91,7 @@ class Evaluator:
         return self.ledger.column("natural", len(self.examples.labels), self._chunk, measure)
 
     def natural(self) -> np.ndarray:
-        return np.asarray(threat.is_correct(self.logits, self.examples.labels))
+        return threat.is_correct(self.logits, self.examples.labels)
 
     def robust(self, attack: str, size: int | None = None, scale: float = 1.0) -> np.ndarray:
         """One attack of `ASCENTS`, or one member of AutoAttack, at `scale` times ε."""

@@ -60,7 +60,7 @@ def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
 def read_npz(path: Path) -> dict[str, np.ndarray]:
     """Reads anybody's `.npz` file. Pickled objects are refused."""
     try:
-        with np.lib.npyio.NpzFile(path) as archive:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
             return dict(archive)
     except (OSError, ValueError, zipfile.BadZipFile) as error:
         raise UserError(f"Cannot read {path} as an .npz file: {error}") from error

@@ -96,7 +96,7 @@ def _mean_interval(columns: Sequence[np.ndarray]) -> list[float]:
     rng, means = np.random.default_rng(0), []
     for _ in range(NUM_RESAMPLES):
         weights = rng.exponential(size=max(map(len, columns)))
-        shares = [np.average(column, weights=weights[: len(column)]) for column in columns]
+        shares = [float(np.average(c, weights=weights[: len(c)])) for c in columns]
         means.append(100 * harmonic_mean(shares))
     low, high = np.percentile(means, [2.5, 97.5])
     # Resampling cannot lift a column from 0, so there the upper ends of the columns stand in.

@@ -107,6 +107,11 @@ def run(config: ConfigDict, data: Data, workdir: Workdir) -> tuple[Classifier, d
     }
 
 
+def stage_seed(config: ConfigDict, name: str) -> int:
+    """The student starts from other weights than its teacher, and sees other batches."""
+    return int(np.random.SeedSequence([config.seed, name == "teacher"]).generate_state(1)[0])
+
+
 def _teach(stage: train.Stage, rows: np.ndarray, batch_size: int, workdir: Workdir) -> None:
     teacher, record = train.fit(stage, workdir)
     start = time.monotonic()
@@ -144,8 +149,7 @@ def _stage(
     config: ConfigDict, data: Data, images: jax.Array, name: str, method: str, labels: np.ndarray
 ) -> train.Stage:
     own = config.teacher if name == "teacher" else config.train
-    # The student starts from other weights than its teacher, and sees other batches.
-    seed = int(np.random.SeedSequence([config.seed, name == "teacher"]).generate_state(1)[0])
+    seed = stage_seed(config, name)
     steps_per_epoch = math.ceil(len(labels) / config.train.batch_size)
     automatic = "float32" if jax.default_backend() == "cpu" else "bfloat16"
     recipe = steps.Recipe(

@@ -143,7 +143,7 @@ class _Loop:
         self._collect()
         stage, record = self._stage, self.record
         variables = self._state.averaged_variables()
-        epoch = {
+        epoch: Epoch = {
             "stage": stage.name,
             "epoch": len(record.history) + 1,
             "step": record.step,

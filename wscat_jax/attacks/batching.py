@@ -31,6 +31,7 @@ class Batcher:
         self.sizes = [devices * part for part in (share, *smaller)]
         self._logits_fn, self._image_shape = logits_fn, image_shape
         self._models: dict[int, LogitsFn] = {}
+        self._placed: dict[int, tuple[Any, Array]] = {}
 
     def map(self, step: Callable[..., Any], rows: Any, *shared: Any) -> Any:
         """`step(logits_fn, batch, *shared)` over all `rows`, compiled for one shape only.
@@ -42,16 +43,20 @@ class Batcher:
             results.append(_fetch(_compile(step)(model, batch, *shared), count))
         return jax.tree.map(lambda *parts: np.concatenate(parts), *results)
 
-    def repeat(self, step: Callable[..., Any], rows: Any, state: Any, cues: np.ndarray) -> Any:
-        """Applies `state = step(logits_fn, batch, state, cue)` for each of `cues`, to all `rows`.
+    def repeat(
+        self, step: Callable[..., Any], rows: Any, state: Any, cues: np.ndarray, span: range
+    ) -> Any:
+        """Applies `state = step(logits_fn, batch, state, cues[i])` to all `rows`, for i in `span`.
 
         The host drives the loop, because on the CPU the gradient of a stock convolution is far
-        slower inside a compiled one. It waits for the devices only once per batch.
+        slower inside a compiled one. It sends nothing per step, and waits once per batch.
         """
-        results, compiled = [], _compile(step, donate_argnums=2)
+        results, compiled = [], _compile_counting(step)
+        schedule, first = jax.device_put((cues, np.int32(span.start)), _sharding())
         for model, (batch, carry), count in self._batches((rows, state), self.sizes):
-            for cue in cues:
-                carry = compiled(model, batch, carry, cue)
+            index = first
+            for _ in span:
+                carry, index = compiled(model, batch, carry, schedule, index)
             results.append(_fetch(carry, count))
         return jax.tree.map(lambda *parts: np.concatenate(parts), *results)
 
@@ -65,22 +70,29 @@ class Batcher:
             start += size
 
     def _model(self, size: int) -> LogitsFn:
-        """The model as a pytree, so that its weights are arguments and not constants."""
-        is_pytree = all(hasattr(leaf, "dtype") for leaf in jax.tree.leaves(self._logits_fn))
-        size = 0 if is_pytree else size
         if size not in self._models:
-            shape = (size, *self._image_shape)
-            model = self._logits_fn if is_pytree else _open_closure(self._logits_fn, shape)
-            self._models[size] = jax.device_put(model, _sharding())
+            model = as_pytree(self._logits_fn, (size, *self._image_shape))
+            # All shapes have the same weights, so they share one copy on the devices.
+            self._models[size] = jax.tree.map(self._place, model)
         return self._models[size]
+
+    def _place(self, array: Any) -> Array:
+        if id(array) not in self._placed:
+            self._placed[id(array)] = array, jax.device_put(array, _sharding())
+        return self._placed[id(array)][1]
 
 
 def take(rows: Any, which: np.ndarray) -> Any:
     return jax.tree.map(lambda array: array[which], rows)
 
 
-def _open_closure(logits_fn: LogitsFn, shape: tuple[int, ...]) -> LogitsFn:
-    """Traces a function, and makes the arrays that it closes over the leaves of a pytree."""
+def as_pytree(logits_fn: LogitsFn, shape: tuple[int, ...]) -> LogitsFn:
+    """The model with its weights as pytree leaves, which compile as arguments, not constants.
+
+    A plain function is traced on images of `shape`, to find the arrays that it closes over.
+    """
+    if all(hasattr(leaf, "dtype") for leaf in jax.tree.leaves(logits_fn)):
+        return logits_fn
     is_jitted = isinstance(logits_fn, jax.stages.Wrapped)
     jitted: Any = logits_fn if is_jitted else jax.jit(lambda images: logits_fn(images))
     traced = jitted.trace(jax.ShapeDtypeStruct(shape, np.float32)).jaxpr
@@ -102,8 +114,16 @@ def _sharding(*axes: str) -> NamedSharding:
 
 
 @functools.cache
-def _compile(step: Callable[..., Any], donate_argnums: int | None = None) -> Callable[..., Any]:
-    return jax.jit(step, out_shardings=_sharding("batch"), donate_argnums=donate_argnums)
+def _compile(step: Callable[..., Any]) -> Callable[..., Any]:
+    return jax.jit(step, out_shardings=_sharding("batch"))
+
+
+@functools.cache
+def _compile_counting(step: Callable[..., Any]) -> Callable[..., Any]:
+    def counting(model: LogitsFn, batch: Any, state: Any, cues: Array, index: Array) -> Any:
+        return step(model, batch, state, cues[index]), index + 1
+
+    return jax.jit(counting, out_shardings=(_sharding("batch"), _sharding()), donate_argnums=2)
 
 
 def _fetch(batch: Any, count: int) -> Any:

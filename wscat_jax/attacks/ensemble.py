@@ -3,12 +3,13 @@
 from collections.abc import Iterable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from wscat_jax.attacks import apgd, fab, search, squares, threat
-from wscat_jax.attacks.batching import Batcher, take
+from wscat_jax.attacks.batching import Batcher, as_pytree, take
 from wscat_jax.attacks.threat import LogitsFn, Scalar
 
 
@@ -128,9 +129,11 @@ def _attack(
     threat.check_images(images)
     threat.check_epsilon(epsilon)
     problem = search.pose(key, images, labels, epsilon)
-    if threat.is_traced(*problem):
-        return _attack_traced(searches, logits_fn, problem)
     batcher = Batcher(logits_fn, images.shape[1:], batch_size)
+    weights = jax.tree.leaves(as_pytree(logits_fn, (batcher.sizes[0], *images.shape[1:])))
+    if threat.is_traced(*problem, *weights):
+        constants = jax.lax.stop_gradient((as_pytree(logits_fn, images.shape), problem))
+        return _attack_traced(searches, *constants)
     result, rows = problem.images.copy(), np.arange(len(images))
     for member in searches:
         if len(rows):

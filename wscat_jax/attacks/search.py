@@ -123,17 +123,18 @@ def run(
 def run_traced(search: Search, logits_fn: LogitsFn, problem: Problem) -> tuple[Array, Array]:
     """`run` inside `jit` or `pmap`, where shapes are fixed and so nothing can be packed."""
     wrong, logits = judge(logits_fn, (problem, problem.images))
+    cues = jnp.asarray(search.cues)
 
     def aim(best: tuple[Array, Array], targets: Array) -> tuple[tuple[Array, Array], None]:
         (result, robust), aimed = best, problem._replace(targets=targets)
         advance = functools.partial(_advancer(search.step), logits_fn, aimed)
         start = _starter(search.init)(logits_fn, aimed)
-        end, _ = lax.scan(lambda carry, cue: (advance(carry, cue), None), start, search.cues)
+        end, _ = lax.scan(lambda carry, cue: (advance(carry, cue), None), start, cues)
         broken = robust & judge(logits_fn, (problem, end.adversarial))[0]
         return (select(broken, end.adversarial, result), robust & ~broken), None
 
     best, _ = lax.scan(aim, (problem.images, ~wrong), _targets(search, logits, problem.labels))
-    return lax.stop_gradient(best)
+    return best
 
 
 def _targets(search: Search, logits: Any, labels: Any) -> Any:
@@ -151,26 +152,26 @@ def _survive(
     on_steps: Callable[[int], object],
 ) -> tuple[np.ndarray, np.ndarray]:
     """One run on the `wanted` rows. Returns the rows that it claims to break, and their points."""
-    rows = np.flatnonzero(wanted)
+    rows, advance = np.flatnonzero(wanted), _advancer(search.step)
     claimed, points = [rows[:0]], [problem.images[:0]]
     carry: Any = batcher.map(_starter(search.init), take(problem, rows)) if len(rows) else None
-    for cues in _rounds(search.cues):
+    for span in _rounds(len(search.cues)):
         if len(rows):
-            carry = batcher.repeat(_advancer(search.step), take(problem, rows), carry, cues)
+            carry = batcher.repeat(advance, take(problem, rows), carry, search.cues, span)
             claimed.append(rows[carry.found])
             points.append(carry.adversarial[carry.found])
             rows, carry = take((rows, carry), ~carry.found)
-        on_steps(len(cues))
+        on_steps(len(span))
     return np.concatenate(claimed), np.concatenate(points)
 
 
-def _rounds(cues: np.ndarray) -> Iterator[np.ndarray]:
+def _rounds(num_steps: int) -> Iterator[range]:
     """The steps between packings. Most images break early, so the first rounds are short."""
-    start, longest = 0, max(2, len(cues) // 5)
-    while start < len(cues):
-        length = min(max(2, start), longest)
-        yield cues[start : start + length]
-        start += length
+    start = 0
+    while start < num_steps:
+        stop = min(start + max(2, min(start, num_steps // 5)), num_steps)
+        yield range(start, stop)
+        start = stop
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import chex
 import jax
@@ -40,7 +41,7 @@ def check_images(images: Array) -> None:
             raise UserError(f"Images must lie in [0, 1], but span [{low:g}, {high:g}]. {advice}")
 
 
-def check_labels(labels: Array, num_images: int, num_classes: int) -> None:
+def check_labels(labels: Array | np.ndarray, num_images: int, num_classes: int) -> None:
     chex.assert_shape(labels, (num_images,))
     if not is_traced(labels) and not np.isin(labels, np.arange(num_classes)).all():
         raise UserError(
@@ -76,6 +77,6 @@ def margin(logits: Array, labels: Array) -> Array:
     return jnp.max(jnp.where(is_true, -jnp.inf, logits), axis=-1) - logit_of(logits, labels)
 
 
-def is_correct(logits: Array, labels: Array) -> Array:
+def is_correct(logits: Array | np.ndarray, labels: Array | np.ndarray) -> Any:
     """Whether the label has the largest logit. NaN is never correct."""
     return (logits.argmax(axis=-1) == labels) & (logits == logits).all(axis=-1)

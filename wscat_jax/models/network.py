@@ -55,7 +55,7 @@ class Network(nn.Module):
         return self.fc(features), features
 
 
-@struct.dataclass
+@struct.dataclass(eq=False)  # Hashed by identity, so that `jax.jit(classifier)` works.
 class Classifier:
     """A trained network in inference mode: a `logits_fn` whose weights are its pytree leaves."""
 

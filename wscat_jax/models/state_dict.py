@@ -73,7 +73,7 @@ def from_state_dict(network: Network, weights: Mapping[str, Any]) -> Variables:
     images = np.zeros((1, 8, 8, len(network.mean)), np.float32)
     template = jax.eval_shape(network.init, jax.random.key(0), images)
 
-    def convert(path: tuple[str, ...], wanted: jax.ShapeDtypeStruct) -> jax.Array:
+    def convert(path: tuple[Any, ...], wanted: jax.ShapeDtypeStruct) -> jax.Array:
         name, axes = _torch_name(path), _TORCH_AXES[wanted.ndim]
         value, shape = _weight(weights, name), tuple(wanted.shape[axis] for axis in axes)
         if value.shape != shape:
@@ -83,7 +83,7 @@ def from_state_dict(network: Network, weights: Mapping[str, Any]) -> Variables:
             )
         return jax.device_put(value.transpose(np.argsort(axes)))
 
-    return traverse_util.path_aware_map(convert, template)
+    return dict(traverse_util.path_aware_map(convert, template))
 
 
 def save_classifier(path: Path, classifier: Classifier) -> None:

@@ -115,7 +115,7 @@ def picture(image: np.ndarray) -> str:
     """An image [H, W, C] in [0, 1]."""
     buffer = io.BytesIO()
     colours = image[..., [0, 1, 2] if image.shape[-1] >= 3 else [0, 0, 0]]
-    imsave(buffer, np.ascontiguousarray(np.clip(colours, 0, 1)), metadata={"Software": None})
+    imsave(buffer, np.ascontiguousarray(np.clip(colours, 0, 1)))
     return _encode("png", buffer)
 
 

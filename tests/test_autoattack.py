@@ -1,0 +1,119 @@
+"""What is particular to AutoAttack: its schedules, its packing, and its strength."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.tree_util import Partial
+from scipy.optimize import linprog
+
+from tests.support import linear_problem, truly_robust
+from wscat_jax import attacks
+from wscat_jax.attacks import apgd, fab, search, squares
+from wscat_jax.attacks.batching import Batcher
+
+KEY = jax.random.key(0)
+
+
+def test_the_schedules_are_the_standard_ones():
+    assert np.flatnonzero(apgd.check_gaps(100)).tolist() == [22, 41, 57, 70, 80, 87, 93, 99]
+    sides = squares.sides((32, 32, 3), 5000)
+    assert sides[[0, 10, 11, 51, 201, 501, 1001, 2001, 4001]].tolist() == [
+        29,
+        29,
+        20,
+        14,
+        10,
+        7,
+        5,
+        4,
+        3,
+    ]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_fabs_projection_solves_its_linear_program(seed):
+    rng = np.random.default_rng(seed)
+    point = rng.uniform(-0.2, 1.2, 48).clip(0, 1)
+    normal = rng.normal(size=48) * np.exp(rng.normal(size=48)) * (rng.random(48) > 0.1)
+    change = normal @ (rng.uniform(0, 1) * ((normal * (-1) ** seed > 0) - point))
+    limits = np.block([[np.eye(48), -np.ones((48, 1))], [-np.eye(48), -np.ones((48, 1))]])
+    bounds = [*zip(-point, 1 - point, strict=True), (0, None)]
+    best = linprog(np.eye(49)[-1], limits, np.zeros(96), [[*normal, 0]], [change], bounds)
+    inputs = (np.reshape(a, (1, -1, 1, 1)).astype(np.float32) for a in (point, normal, change))
+    move = np.ravel(jax.jit(fab.shortest_move)(*inputs))
+    assert (np.abs(move).max(), normal @ move) == pytest.approx((best.fun, change), rel=1e-4)
+
+
+def test_scaling_the_logits_changes_nothing():
+    model, images, labels = linear_problem(num_classes=8)
+    points = attacks.autoattack(KEY, lambda x: 1000 * model(x), images, labels, epsilon=0.04)
+    robust = truly_robust(model, images, labels, 0.04)
+    np.testing.assert_array_equal(model(points).argmax(axis=-1) == labels, robust)
+
+
+@pytest.mark.parametrize("attack", [attacks.apgd_ce, attacks.square])
+def test_the_batch_size_changes_nothing(attack):
+    model, images, labels = linear_problem(size=101)
+    small, large = (
+        attack(KEY, model, images, labels, epsilon=0.08, batch_size=n) for n in (30, 128)
+    )
+    np.testing.assert_allclose(small, large, atol=1e-6)
+
+
+def test_broken_images_get_no_more_work_and_shapes_are_few():
+    model, images, labels = linear_problem(size=1000)
+    traced, evaluated = [], []
+
+    class CountingBatcher(Batcher):
+        def repeat(self, step, rows, state, cues, span):
+            evaluated.append(len(rows.labels) * len(span))
+            return super().repeat(step, rows, state, cues, span)
+
+    def logits_fn(model, x):
+        traced.append(len(x))
+        return model(x)
+
+    batcher = CountingBatcher(Partial(logits_fn, model), images.shape[1:], 128)
+    _, robust = search.run(apgd.search(), batcher, search.pose(KEY, images, labels, 0.1))
+    assert 0 < robust.sum() < 300
+    assert sum(evaluated) < 101 * robust.sum() + 3 * 1000
+    assert sorted(traced) == [32, 128, 128]  # The step in two shapes, and the judge.
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["closure", "jitted closure"])
+def test_weights_are_not_baked_into_the_program(wrap):
+    weights = jnp.asarray(np.random.default_rng(0).normal(size=(3072, 10)), jnp.float32)
+    batcher = Batcher(wrap(lambda x: x.reshape(len(x), -1) @ weights), (32, 32, 3), 4)
+    images = np.zeros((4, 32, 32, 3), np.float32)
+    program = jax.jit(lambda model, x: model(x)).lower(batcher._model(4), images).as_text()
+    assert len(program) < weights.size
+
+
+def test_the_judge_rejects_points_outside_the_box_or_the_pixel_range():
+    images = np.full((4, 1, 1, 1), 0.95, np.float32)
+    points = np.array([0.96, 0.9, 0.8, 1.01], np.float32).reshape(images.shape)
+
+    def wrong_unless_near(x):
+        distance = jnp.abs(x.reshape(-1, 1) - 0.95)
+        return jnp.concatenate([jnp.full_like(distance, 0.02), distance], axis=1)
+
+    problem = search.pose(KEY, images, np.zeros(4), 0.1)
+    verdicts, _ = search.judge(wrong_unless_near, (problem, points))
+    assert verdicts.tolist() == [False, True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("attack", "name", "size"),
+    [
+        (attacks.apgd_ce, "apgd_ce", 64),
+        (attacks.apgd_targeted, "apgd_t", 16),
+        (attacks.fab_targeted, "fab_t", 16),
+    ],
+)
+def test_as_strong_as_the_reference(attack, name, size, shared, reference_model, cifar_test):
+    """On few images, to be quick. `benchmarks/attack_strength.py` takes all 256, and Square."""
+    images, labels = (array[:size] for array in cifar_test)
+    points = attack(KEY, reference_model, images, labels, epsilon=8 / 255, batch_size=8)
+    left = jax.jit(reference_model)(points).argmax(axis=-1) == labels
+    assert left.sum() <= np.load(shared / "reference/autoattack.npz")[name][:size].sum()

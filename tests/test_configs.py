@@ -1,0 +1,95 @@
+"""Configs, flags, and the mistakes that can be made in them."""
+
+import re
+
+import pytest
+
+from launch import flags, main
+from tests.support import ROOT
+from wscat_jax import config as configuration
+from wscat_jax import methods, sweeps
+from wscat_jax.errors import UserError
+
+
+@pytest.mark.parametrize("name", ["digits", "cifar10", "cifar100", "imagenet32", "custom"])
+def test_every_config_builds_for_every_method(name):
+    for method in methods.METHODS:
+        config = flags.load_config(f"{name}:{method}")
+        configuration.check(config)
+        assert config.method == method
+        assert config.is_locked
+    supervised = flags.load_config(f"{ROOT}/configs/{name}.py:supervised")
+    assert (supervised.method, supervised.data.num_labeled) == ("wscat_sup", 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("cifar10", (4000, 0.92, 5, 0.05, 50)),
+        ("cifar100", (10_000, 0.8, 1, 0.05, 500)),
+        ("imagenet32", (10_000, 0.92, 1, 0.3, 1000)),
+    ],
+)
+def test_the_papers_settings(name, expected):
+    config = flags.load_config(name)
+    train, cost = config.train, config.teacher.consistency_cost
+    own = config.data.num_labeled, train.unlabeled_share, train.robust_weight, train.beta, cost
+    assert own == expected
+    assert (config.model, train.epochs, train.batch_size) == ("wrn-28-10", 100, 128)
+    assert config.epsilon * train.attack_step_share == pytest.approx(2 / 255)
+
+
+def test_flags_take_values_as_people_type_them():
+    typed = ["--config.epsilon", "4/255", "--config.data.flip=False", "--config.data.std=(1, .5)"]
+    config = flags.override(configuration.defaults(), [*typed, "--config.train.beta=1e-2"])
+    assert (config.epsilon, config.train.beta) == (4 / 255, 0.01)
+    assert (config.data.flip, config.data.std) == (False, (1, 0.5))
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--config.epsilon=8", "write 8/255"),
+        ("--config.epsilon=1/0", "invalid number"),
+        ("--config.train.batch_size=30", "multiple of 4, such as --config.train.batch_size=32"),
+        ("--config.train.epoch=3", "Did you mean 'train.epochs'"),
+        ("--config.train.epochs=many", "invalid int"),
+        ("--config.train.epochs=0", "above 0"),
+        ("--config.train.unlabeled_share=1", "below 1"),
+        ("--config.seed=-1", "not negative"),
+        ("--config.model=wrn-27-10", "wrn-DEPTH-WIDTH"),
+        ("--config.eval.attacks=pgd,auto", "Unknown attack 'auto'"),
+        ("--config.data.path=nowhere.npz", "nowhere.npz"),
+        (f"--config.data.path={__file__}", "as an .npz file"),
+        ("--config.data.num_labeled=105", "multiple of 10"),
+        ("--config.data.validation_share=0", "no image to validate on"),
+        ("--config.data.mean=.5,.5,.5", "1 channels"),
+        ("--config=digits:wscatt", "Did you mean 'wscat'"),
+        ("--config=cifar", "Did you mean 'cifar10'"),
+        ("--config=nowhere.py", "nowhere.py"),
+        ("--config=custom", "--config.data.path"),
+        (f"--workdir={__file__}", "as the work directory"),
+        ("--fast", "--fast"),
+    ],
+)
+def test_mistakes_get_one_line_before_any_work(flag, message, tmp_path, capsys):
+    assert main.main(["train", "--config=digits", f"--workdir={tmp_path / 'run'}", flag]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("command", [["evaluate", "--workdir"], ["tables"]])
+def test_a_directory_without_a_run_is_named(command, tmp_path):
+    with pytest.raises(UserError, match=tmp_path.name):
+        main.run([*command, str(tmp_path)])
+
+
+def test_the_tables_have_the_papers_rows():
+    assert [len(sweeps.rows(table)) for table in "12345"] == [12, 4, 4, 4, 6]
+    assert [row.method for row in sweeps.rows("5", "cifar10")] == ["wscat", "rst"]
+
+
+def test_the_manual_names_every_key():
+    documented = re.findall(r"`([\w.]+)`", (ROOT / "docs/configuration.md").read_text())
+    assert set(configuration.flatten(configuration.defaults())) <= set(documented)

@@ -1,0 +1,148 @@
+import importlib.util
+
+import jax
+import numpy as np
+import pytest
+
+from tests.support import assert_trees_equal, digits_arrays
+from wscat_jax.data import augment, dataset, sources, splits
+from wscat_jax.data.batches import Sampler
+from wscat_jax.errors import UserError
+
+
+def test_the_digits_are_all_there():
+    train, test, names = sources.load("digits", "")
+    assert (train.images.shape, test.images.shape) == ((1437, 8, 8, 1), (360, 8, 8, 1))
+    assert names == tuple("0123456789")
+
+
+@pytest.mark.parametrize(
+    ("prefix", "change"),
+    [
+        ("x", lambda x: x / 255),
+        ("x", lambda x: (x / 255).astype(np.float16)),
+        ("x", lambda x: x.astype(np.int64)),
+        ("x", lambda x: x[..., 0]),
+        ("y", lambda y: y[:, None]),
+        ("y", lambda y: y.astype(np.float32)),
+        ("y", lambda y: y.astype(np.uint8)),
+    ],
+)
+def test_arrays_as_users_save_them_equal_clean_ones(prefix, change):
+    clean = digits_arrays()
+    saved = {key: change(value) if key[0] == prefix else value for key, value in clean.items()}
+    assert_trees_equal(dataset.from_arrays(saved), dataset.from_arrays(clean))
+
+
+@pytest.mark.parametrize(
+    ("key", "change", "message"),
+    [
+        ("x_train", lambda x: x / 64 - 2, r"spans \[-2"),
+        ("x_train", lambda x: np.full(x.shape, np.nan), "spans"),
+        ("x_train", lambda x: x.transpose(0, 3, 1, 2), "channels last"),
+        ("x_test", lambda x: x[:, :4], "shape"),
+        ("y_train", lambda y: y[1:], "255 labels"),
+        ("y_train", lambda y: y + 1, "Class 0 has no image"),
+        ("y_train", lambda y: y.astype(str), "whole class numbers"),
+        ("y_train", lambda y: np.eye(10)[y], "one class number"),
+        ("y_test", lambda y: y + 1, r"not classes of y_train: \[10\]"),
+    ],
+)
+def test_bad_arrays_are_named(key, change, message):
+    arrays = digits_arrays()
+    with pytest.raises(UserError, match=message):
+        dataset.from_arrays(arrays | {key: change(arrays[key])})
+
+
+def test_channel_statistics():
+    images = np.random.default_rng(0).integers(0, [50, 256], (20, 4, 4, 2), np.uint8)
+    expected = images.mean(axis=(0, 1, 2)) / 255, images.std(axis=(0, 1, 2)) / 255
+    np.testing.assert_allclose(dataset.channel_statistics(images), expected, atol=1e-4)
+
+
+def test_the_split_is_the_releases():
+    labels = np.random.default_rng(0).permutation(np.arange(50_000) % 10)
+    rng, validation, labeled = np.random.default_rng(1), [], []
+    for label in range(10):
+        rows = np.flatnonzero(labels == label)
+        rng.shuffle(rows)
+        validation.extend(rows[:80])
+        labeled.extend(rows[80:400])
+    split = splits.split(labels, num_labeled=4000, validation_share=0.2, seed=1)
+    assert (set(split.labeled), set(split.validation)) == (set(labeled), set(validation))
+    assert sorted(np.concatenate(split)) == list(range(50_000))
+    assert set(np.flatnonzero(split.visible_labels(labels) >= 0)) == set(labeled)
+
+    supervised = splits.split(labels, num_labeled=0, validation_share=0.2, seed=1)
+    assert [len(rows) for rows in supervised] == [48_000, 2000, 0]
+
+
+def test_batches_cycle_through_the_labels_and_depend_only_on_the_step():
+    def sampler():
+        return Sampler(
+            np.arange(25), np.arange(25, 99), batch_size=128, unlabeled_share=0.92, seed=1
+        )
+
+    running = sampler()
+    batches = np.stack([running.rows(step) for step in range(25)])
+    passes = batches[:, :11].reshape(11, 25)
+    assert (np.sort(passes) == np.arange(25)).all()
+    assert len({tuple(order) for order in passes}) == 11
+    assert set(batches[:, 11:].ravel()) == set(range(25, 99))
+    np.testing.assert_array_equal(sampler().rows(17), batches[17])
+
+
+@pytest.mark.parametrize("flip", [False, True])
+def test_augmentation_gives_every_crop_of_the_padded_image(flip):
+    image = np.arange(1, 13, dtype=np.uint8).reshape(3, 4, 1)
+    padded = np.pad(image, ((1, 1), (1, 1), (0, 0)))
+    crops = [padded[i : i + 3, j : j + 4] for i in range(3) for j in range(3)]
+    crops += [crop[:, ::-1] for crop in crops if flip]
+    draw = jax.vmap(lambda key: augment.crop_and_flip(key, image, padding=1, flip=flip))
+    drawn = np.asarray(jax.jit(draw)(jax.random.split(jax.random.key(0), 300)))
+    assert {crop.tobytes() for crop in drawn} == {crop.tobytes() for crop in crops}
+
+
+def test_white_is_exactly_one_when_compiled():
+    assert jax.jit(augment.to_float)(np.array([0, 255], np.uint8)).tolist() == [0, 1]
+
+
+def test_a_prepared_tfds_data_set_is_read_in_its_official_order(tmp_path, monkeypatch):
+    import tensorflow_datasets as tfds
+
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
+    arrays = digits_arrays()
+
+    class SomeDigits(tfds.core.GeneratorBasedBuilder):
+        VERSION = "1.0.0"
+
+        def _info(self):
+            features = {
+                "id": tfds.features.Text(),
+                "image": tfds.features.Image(shape=(8, 8, 1)),
+                "label": tfds.features.ClassLabel(names=list("abcdefghij")),
+            }
+            return self.dataset_info_from_configs(features=tfds.features.FeaturesDict(features))
+
+        def _split_generators(self, dl_manager):
+            return {part: self._generate_examples(part) for part in ("train", "test")}
+
+        def _generate_examples(self, part):
+            for n, label in enumerate(arrays[f"y_{part}"]):
+                yield n, {"id": f"{part}_{n:05}", "image": arrays[f"x_{part}"][n], "label": label}
+
+    SomeDigits(file_format="array_record").download_and_prepare()
+    loaded = sources.from_tfds("some_digits", num_classes=3)
+    assert loaded.class_names == ("a", "b", "c")
+    assert_trees_equal(loaded.train, dataset.from_arrays(arrays).train.take(arrays["y_train"] < 3))
+
+
+@pytest.mark.skipif(bool(importlib.util.find_spec("tensorflow")), reason="TensorFlow is installed")
+@pytest.mark.parametrize("name", ["cifar10", "cifar100", "imagenet32"])
+def test_preparing_without_tensorflow_names_the_fix(name, tmp_path, monkeypatch):
+    from tensorflow_datasets.core.utils import gcs_utils
+
+    monkeypatch.setattr(gcs_utils, "_is_gcs_disabled", True)
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
+    with pytest.raises(UserError, match="needs TensorFlow"):
+        sources.load(name, "")

@@ -1,0 +1,153 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from scipy.special import logsumexp
+
+from wscat_jax import losses, theory
+
+CONTRASTS = [
+    losses.supervised_contrastive,
+    losses.anchored_contrastive,
+    losses.contrastive_shift,
+    losses.contrastive_distance,
+]
+LABELS = {
+    "mixed": [0, 1, 1, 2, 0, 1, 5, 1],
+    "each its own": list(range(8)),
+    "all one": [3] * 8,
+    "batch of one": [0],
+}
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+def anchor_cost(anchor, vectors, is_positive):
+    similarity = vectors @ anchor / np.linalg.norm(vectors, axis=1) / np.linalg.norm(anchor) / 0.07
+    return -np.mean(similarity[is_positive] - logsumexp(similarity))
+
+
+@pytest.mark.parametrize("labels", LABELS.values(), ids=LABELS)
+def test_contrastive_losses_equal_their_formulae(labels):
+    labels = np.array(labels)
+    clean, adv = normal(0, 2, len(labels), 5)
+    both, classes = np.concatenate([clean, adv]), np.tile(labels, 2)
+    release = [
+        anchor_cost(both[i], np.delete(both, i, 0), np.delete(classes, i) == classes[i])
+        for i in range(len(both))
+    ]
+    moved, still = (
+        np.array([anchor_cost(z[i], clean, labels == labels[i]) for i in range(len(z))])
+        for z in (adv, clean)
+    )
+    expected = [np.reshape(release, (2, -1)).mean(0), moved, moved - still, abs(moved - still)]
+    for loss, values in zip(CONTRASTS, expected, strict=True):
+        np.testing.assert_allclose(loss(clean, adv, labels), values, rtol=1e-4, atol=1e-4)
+        assert np.isfinite(jax.grad(lambda z, f=loss: f(clean, z, labels).sum())(adv)).all()
+
+
+def test_without_labels_the_only_positive_is_the_other_view():
+    clean, adv = normal(1, 2, 8, 5)
+    np.testing.assert_allclose(
+        losses.supervised_contrastive(clean, adv),
+        losses.supervised_contrastive(clean, adv, np.arange(8)),
+    )
+
+
+def test_cross_entropy_and_kl_match_optax():
+    logits, target = normal(2, 2, 8, 6)
+    labels, soft = np.array(LABELS["mixed"]), jax.nn.softmax(target)
+    smooth = optax.smooth_labels(jax.nn.one_hot(labels, 6), 0.1)
+    pairs = [
+        (
+            losses.cross_entropy(logits, labels, label_smoothing=0.1),
+            optax.softmax_cross_entropy(logits, smooth),
+        ),
+        (losses.cross_entropy(logits, soft), optax.softmax_cross_entropy(logits, soft)),
+        (
+            losses.kl_divergence(logits, target),
+            optax.kl_divergence(jax.nn.log_softmax(logits), soft),
+        ),
+    ]
+    for actual, expected in pairs:
+        np.testing.assert_allclose(actual, expected, rtol=1e-5)
+
+
+def test_the_regularizer_takes_its_positives_from_the_clean_prediction():
+    clean_logits, adv_logits, clean, adv = normal(3, 4, 8, 3)
+    contrast = losses.supervised_contrastive(clean, adv, clean_logits.argmax(-1))
+    np.testing.assert_allclose(
+        losses.wscat_regularizer(clean_logits, adv_logits, clean, adv, beta=0.3),
+        losses.kl_divergence(adv_logits, clean_logits) + 0.3 * contrast,
+        rtol=1e-6,
+    )
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_huge_logits_and_zero_embeddings_stay_finite(dtype):
+    def total(clean_logits, adv_logits, clean, adv):
+        values = [
+            losses.cross_entropy(clean_logits, jnp.arange(4), label_smoothing=0.1),
+            losses.wscat_regularizer(clean_logits, adv_logits, clean, adv, beta=0.05),
+            *(loss(clean, adv) for loss in CONTRASTS),
+        ]
+        assert all(value.dtype == jnp.float32 and value.shape == (4,) for value in values)
+        return sum(values).sum()
+
+    logits, embeddings = 1e4 * np.sign(normal(4, 2, 4, 5)), normal(5, 2, 4, 5)
+    embeddings[:, 0] = embeddings[0, 1] = 0
+    inputs = [jnp.asarray(array, dtype) for array in (*logits, *embeddings)]
+    outputs = jax.jit(jax.value_and_grad(total, argnums=(0, 1, 2, 3)))(*inputs)
+    assert all(jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(outputs))
+
+
+@pytest.mark.parametrize("loss", CONTRASTS[:3])
+@pytest.mark.parametrize("labels", [np.array(LABELS["mixed"]), None], ids=["labels", "none"])
+def test_four_devices_give_the_values_and_gradients_of_one(loss, labels):
+    def measure(clean, adv, labels, axis_name=None):
+        values, pull = jax.vjp(lambda *z: loss(*z, labels, axis_name=axis_name), clean, adv)
+        return values, *pull(jnp.ones_like(values))
+
+    inputs = (*normal(6, 2, 8, 5), labels)
+    sharded = jax.tree.map(lambda array: array.reshape(4, 2, *array.shape[1:]), inputs)
+    spread = jax.pmap(lambda *args: measure(*args, "i"), "i")(*sharded)
+    for four, one in zip(spread, jax.jit(measure)(*inputs), strict=True):
+        np.testing.assert_allclose(np.reshape(four, one.shape), one, rtol=1e-4, atol=1e-4)
+
+
+def test_mismatched_shapes_are_refused():
+    with pytest.raises(AssertionError, match="shape"):
+        losses.supervised_contrastive(np.ones((4, 3)), np.ones((4, 3)), np.zeros(5, int))
+    with pytest.raises(AssertionError, match="shape"):
+        losses.kl_divergence(np.ones((4, 3)), np.ones((1, 3)))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_delta_obeys_the_laws_of_a_metric(seed):
+    clean, first, second = normal(seed, 3, 8, 5)
+    labels = np.random.default_rng(seed).integers(3, size=8)
+
+    def between(a, b):
+        costs = (losses.anchored_contrastive(clean, z, labels) for z in (a, b))
+        return np.abs(np.subtract(*costs))
+
+    to_first, to_second = (losses.contrastive_distance(clean, z, labels) for z in (first, second))
+    assert np.all(losses.contrastive_distance(clean, clean, labels) == 0)
+    assert np.all(to_first >= 0)
+    np.testing.assert_allclose(to_first, between(clean, first), atol=1e-5)
+    np.testing.assert_allclose(to_first, between(first, clean), atol=1e-5)
+    assert np.all(between(first, second) <= to_first + to_second + 1e-4)
+    assert np.all(to_second <= to_first + between(first, second) + 1e-4)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_log_sum_exp_exceeds_the_maximum_by_at_most_the_log_of_the_count(seed):
+    rng = np.random.default_rng(seed)
+    clean, adv = normal(seed, 2, 8, 5)
+    labels, temperature = rng.integers(3, size=8), 10 ** rng.uniform(-2, 2)
+    exact = losses.anchored_contrastive(clean, adv, labels, temperature=temperature)
+    gap = exact - theory.hardest_negative_loss(clean, adv, labels, temperature)
+    assert np.all((gap >= -1e-4) & (gap <= np.log(8) + 1e-4))
