@@ -11,6 +11,8 @@ from jax.tree_util import Partial
 from tests.support import assert_in_box, linear_problem, truly_robust
 from wscat_jax import attacks
 
+pytestmark = pytest.mark.xdist_group("attacks")
+
 KEY = jax.random.key(0)
 EPSILON = 0.04
 ATTACKS = {

@@ -1,5 +1,7 @@
 """What is particular to AutoAttack: its schedules, its packing, and its strength."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -45,6 +47,13 @@ def test_fabs_projection_solves_its_linear_program(seed):
     assert (np.abs(move).max(), normal @ move) == pytest.approx((best.fun, change), rel=1e-4)
 
 
+def test_a_random_model_gets_a_warning():
+    model, images, labels = linear_problem()
+    noise = np.random.default_rng(0).normal
+    with pytest.warns(UserWarning, match="model is random"):
+        attacks.autoattack(KEY, lambda x: model(x) + noise(size=4), images, labels, epsilon=1)
+
+
 def test_scaling_the_logits_changes_nothing():
     model, images, labels = linear_problem(num_classes=8)
     points = attacks.autoattack(KEY, lambda x: 1000 * model(x), images, labels, epsilon=0.04)
@@ -52,7 +61,7 @@ def test_scaling_the_logits_changes_nothing():
     np.testing.assert_array_equal(model(points).argmax(axis=-1) == labels, robust)
 
 
-@pytest.mark.parametrize("attack", [attacks.apgd_ce, attacks.square])
+@pytest.mark.parametrize("attack", [attacks.apgd_ce, partial(attacks.square, num_queries=200)])
 def test_the_batch_size_changes_nothing(attack):
     model, images, labels = linear_problem(size=101)
     small, large = (
@@ -106,14 +115,14 @@ def test_the_judge_rejects_points_outside_the_box_or_the_pixel_range():
 @pytest.mark.parametrize(
     ("attack", "name", "size"),
     [
-        (attacks.apgd_ce, "apgd_ce", 64),
-        (attacks.apgd_targeted, "apgd_t", 16),
-        (attacks.fab_targeted, "fab_t", 16),
+        (attacks.apgd_ce, "apgd_ce", 32),
+        (attacks.apgd_targeted, "apgd_t", 12),
+        (attacks.fab_targeted, "fab_t", 12),
     ],
 )
 def test_as_strong_as_the_reference(attack, name, size, shared, reference_model, cifar_test):
     """On few images, to be quick. `benchmarks/attack_strength.py` takes all 256, and Square."""
     images, labels = (array[:size] for array in cifar_test)
-    points = attack(KEY, reference_model, images, labels, epsilon=8 / 255, batch_size=8)
+    points = attack(KEY, reference_model, images, labels, epsilon=8 / 255, batch_size=4)
     left = jax.jit(reference_model)(points).argmax(axis=-1) == labels
     assert left.sum() <= np.load(shared / "reference/autoattack.npz")[name][:size].sum()

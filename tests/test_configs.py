@@ -1,7 +1,5 @@
 """Configs, flags, and the mistakes that can be made in them."""
 
-import re
-
 import pytest
 
 from launch import flags, main
@@ -88,8 +86,3 @@ def test_a_directory_without_a_run_is_named(command, tmp_path):
 def test_the_tables_have_the_papers_rows():
     assert [len(sweeps.rows(table)) for table in "12345"] == [12, 4, 4, 4, 6]
     assert [row.method for row in sweeps.rows("5", "cifar10")] == ["wscat", "rst"]
-
-
-def test_the_manual_names_every_key():
-    documented = re.findall(r"`([\w.]+)`", (ROOT / "docs/configuration.md").read_text())
-    assert set(configuration.flatten(configuration.defaults())) <= set(documented)

@@ -3,6 +3,7 @@ import importlib.util
 import jax
 import numpy as np
 import pytest
+from PIL import Image
 
 from tests.support import assert_trees_equal, digits_arrays
 from wscat_jax.data import augment, dataset, sources, splits
@@ -107,10 +108,17 @@ def test_white_is_exactly_one_when_compiled():
     assert jax.jit(augment.to_float)(np.array([0, 255], np.uint8)).tolist() == [0, 1]
 
 
-def test_a_prepared_tfds_data_set_is_read_in_its_official_order(tmp_path, monkeypatch):
+@pytest.fixture
+def tfds(tmp_path, monkeypatch):
+    """tensorflow-datasets, with an empty data folder, and kept off the network."""
     import tensorflow_datasets as tfds
 
-    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
+    monkeypatch.setattr(tfds.core.constants, "DATA_DIR", str(tmp_path))
+    monkeypatch.setattr(tfds.core.utils.gcs_utils, "_is_gcs_disabled", True)
+    return tfds
+
+
+def test_a_prepared_tfds_data_set_is_read_in_its_official_order(tfds, tmp_path):
     arrays = digits_arrays()
 
     class SomeDigits(tfds.core.GeneratorBasedBuilder):
@@ -129,7 +137,9 @@ def test_a_prepared_tfds_data_set_is_read_in_its_official_order(tmp_path, monkey
 
         def _generate_examples(self, part):
             for n, label in enumerate(arrays[f"y_{part}"]):
-                yield n, {"id": f"{part}_{n:05}", "image": arrays[f"x_{part}"][n], "label": label}
+                path = tmp_path / f"{part}_{n:05}.png"
+                Image.fromarray(arrays[f"x_{part}"][n, ..., 0]).save(path)
+                yield n, {"id": path.stem, "image": path, "label": label}
 
     SomeDigits(file_format="array_record").download_and_prepare()
     loaded = sources.from_tfds("some_digits", num_classes=3)
@@ -139,10 +149,6 @@ def test_a_prepared_tfds_data_set_is_read_in_its_official_order(tmp_path, monkey
 
 @pytest.mark.skipif(bool(importlib.util.find_spec("tensorflow")), reason="TensorFlow is installed")
 @pytest.mark.parametrize("name", ["cifar10", "cifar100", "imagenet32"])
-def test_preparing_without_tensorflow_names_the_fix(name, tmp_path, monkeypatch):
-    from tensorflow_datasets.core.utils import gcs_utils
-
-    monkeypatch.setattr(gcs_utils, "_is_gcs_disabled", True)
-    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
+def test_preparing_without_tensorflow_names_the_fix(name, tfds):
     with pytest.raises(UserError, match="needs TensorFlow"):
         sources.load(name, "")

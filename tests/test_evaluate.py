@@ -29,7 +29,7 @@ def outcomes(evaluator):
 
 
 def test_every_image_counts_once_whatever_the_batch_size():
-    first, again, other = (outcomes(evaluator(batch_size=size)) for size in (32, 32, 6))
+    first, again, other = (outcomes(evaluator(batch_size=size)) for size in (32, 32, 101))
     np.testing.assert_equal(first, again)
     np.testing.assert_equal(first, other)
     np.testing.assert_array_equal(first["natural"], MODEL(PIXELS).argmax(axis=-1) == LABELS)

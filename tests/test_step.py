@@ -10,6 +10,8 @@ from tests.support import assert_trees_equal, digits_arrays, relative_error
 from wscat_jax import attacks, losses, methods, models, steps
 from wscat_jax.models import state_dict
 
+pytestmark = pytest.mark.xdist_group("steps")
+
 NETWORK = models.Network("wrn-10-1", 10, (0.3,), (0.4,))
 SETTINGS = methods.Settings(epsilon=0.05, attack_steps=2)
 
@@ -71,13 +73,17 @@ def recipe_for(method, **changes):
     return dataclasses.replace(recipe, **changes)
 
 
+@functools.cache
+def first_step(method, num_devices, precision):
+    recipe = recipe_for(method, precision=precision)
+    start, step = steps.init_state(recipe, jax.random.key(0)), steps.compile_train_step(recipe)
+    rows = np.arange(16).reshape(num_devices, -1)
+    return jax.device_get(step(start, *step_inputs(method), rows))
+
+
 @pytest.mark.parametrize("method", ["wscat", "mean_teacher"])
 def test_one_and_four_devices_take_the_same_step(method):
-    recipe = recipe_for(method)
-    start, step = steps.init_state(recipe, jax.random.key(0)), steps.compile_train_step(recipe)
-    (one, one_metrics), (four, four_metrics) = jax.device_get(
-        [step(start, *step_inputs(method), np.arange(16).reshape(n, -1)) for n in (1, 4)]
-    )
+    (one, one_metrics), (four, four_metrics) = (first_step(method, n, "float32") for n in (1, 4))
     for name, value in one_metrics.items():
         np.testing.assert_allclose(four_metrics[name], value, atol=1e-4, rtol=0)
     for part in ("opt_state", "batch_stats"):
@@ -111,18 +117,11 @@ def test_the_step_traces_once_donates_its_state_and_keeps_the_averages():
 
 
 def test_the_accelerators_step_gives_nearly_the_float32_loss(monkeypatch):
-    def loss(precision):
-        recipe = recipe_for("wscat", precision=precision)
-        start, step = steps.init_state(recipe, jax.random.key(0)), steps.compile_train_step(recipe)
-        state, metrics = step(start, *step_inputs("wscat"), np.arange(16)[None])
-        assert {leaf.dtype.name for leaf in jax.tree.leaves(state)} == {"float32", "int32"}
-        return float(metrics["loss"])
-
-    full = loss("float32")
+    _, full = first_step("wscat", 1, "float32")
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    half = loss("bfloat16")
-    assert half != full
-    assert half == pytest.approx(full, rel=0.03)
+    state, half = first_step("wscat", 1, "bfloat16")
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(state)} == {"float32", "int32"}
+    assert 0 < abs(half["loss"] / full["loss"] - 1) < 0.03
 
 
 class LinearCase:
@@ -142,7 +141,8 @@ class LinearCase:
         params = {"model": self.weights, "heads": methods.init_heads(jax.random.key(0), 4)}
         context = methods.Context(self.forward, self.average, 0.15, None)
         changed = dataclasses.replace(SETTINGS, **settings)
-        return methods.METHODS[method].loss(changed, context, params, self.batch)
+        loss = functools.partial(methods.METHODS[method].loss, changed, context)
+        return jax.jit(loss)(params, self.batch)
 
 
 def test_the_mean_teachers_loss():

@@ -36,6 +36,13 @@ def save(self, step, arrays, record, save=checkpoints.Checkpoints.save):
 checkpoints.Checkpoints.save, train.SHORTEST_SAVE_GAP = save, 0
 main.main(sys.argv[2:])
 """
+WITHOUT_EVALUATION = """
+import sys
+from launch import main
+
+main.experiment._assess = lambda *args: sys.exit(0)
+sys.exit(main.main())
+"""
 
 
 def epochs(workdir):
@@ -136,14 +143,15 @@ def test_saved_on_four_devices_it_continues_on_one(tiny_flags, tmp_path, monkeyp
     with pytest.raises(Interrupted):
         main.run(command)
     resumed = subprocess.run(
-        [sys.executable, ROOT / "launch/main.py", *command],
+        [sys.executable, "-c", WITHOUT_EVALUATION, *command],
+        cwd=ROOT,
         env=os.environ | {"JAX_NUM_CPU_DEVICES": "1"},
         capture_output=True,
         text=True,
     )
     assert resumed.returncode == 0, resumed.stderr
     assert "Resuming the student at step 12" in resumed.stderr
-    assert read_results(tmp_path)["device"] == "1 x cpu"
+    assert files.read_json(tmp_path / "training.json")["device"] == "1 x cpu"
     assert [epoch["step"] for epoch in epochs(tmp_path)] == [8, 16, 24]
 
 

@@ -72,8 +72,10 @@ def _register(config: ConfigDict, workdir: Workdir, data: str, weights: str | No
 
     `data` and `weights` are fingerprints: of the training images, and of an audited model.
     """
+    keys = config.to_dict()
     if workdir.config.exists():
         stored = files.read_json(workdir.config)
+        keys["eval"] = stored["config"]["eval"]  # Other settings hold for one evaluation only.
         causes = configuration.differences(stored_config(workdir.root), config)
         if stored["data"] != data:
             causes.append("its training data differs")
@@ -84,7 +86,6 @@ def _register(config: ConfigDict, workdir: Workdir, data: str, weights: str | No
                 f"{workdir.root} holds a run with another config: {'; '.join(causes)}. "
                 "Choose another --workdir."
             )
-    keys = config.to_dict()
     if config.data.path:
         keys["data"]["path"] = str(Path(config.data.path).expanduser().resolve())
     files.write_json(workdir.config, {"config": keys, "data": data, "weights": weights})

@@ -63,6 +63,9 @@ def fit(stage: Stage, workdir: Workdir) -> tuple[Classifier, Record]:
         metrics = MetricsLog(workdir.metrics, workdir.tensorboard, stage.name, loop.record.history)
         with contextlib.closing(metrics), _caught_signals() as caught:
             loop.run(metrics, caught)
+    if caught:
+        message = f"Saved the {stage.name} at step {loop.record.step}. Run again to resume."
+        raise Interrupted(message, caught[0])
     return Classifier(stage.recipe.network, loop.best, stage.class_names), loop.record
 
 
@@ -112,8 +115,7 @@ class _Loop:
                 if due or stopping or step == num_steps:
                     self._save()
                 if stopping:
-                    message = f"Saved the {stage.name} at step {step}. Run again to resume."
-                    raise Interrupted(message, caught[0])
+                    break
 
     def _collect(self, leave: int = 0) -> None:
         """Reads the figures of all steps but the last `leave`."""

@@ -1,5 +1,6 @@
 """AutoAttack (Croce and Hein 2020) and its four members, L∞, at the standard budgets."""
 
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -51,6 +52,7 @@ def autoattack(
         NumPy images give a NumPy result.
     """
     threat.check_images(images)
+    _warn_if_random(logits_fn, images[:2])
     searches = standard_searches(images.shape[1:]).values()
     return _attack(searches, key, logits_fn, images, labels, epsilon, batch_size)
 
@@ -115,6 +117,16 @@ def square(
     threat.check_images(images)
     searches = [squares.search(images.shape[1:], num_queries)]
     return _attack(searches, key, logits_fn, images, labels, epsilon, batch_size)
+
+
+def _warn_if_random(logits_fn: LogitsFn, images: Array) -> None:
+    first, second = (logits_fn(jnp.asarray(images, jnp.float32)) for _ in range(2))
+    if not threat.is_traced(first) and not np.allclose(first, second, 1e-3, 1e-5, equal_nan=True):
+        warnings.warn(
+            "The model is random: the same images gave other logits the second time. AutoAttack "
+            "assumes a fixed model, so its result would mislead. Is the model in inference mode?",
+            stacklevel=3,
+        )
 
 
 def _attack(

@@ -44,7 +44,7 @@ def render(results: Mapping[str, Any], exhibits: Exhibits) -> str:
         pictures=pictures,
         learning_curves=exhibits.history and plots.learning_curves(exhibits.history),
         epsilon_curve=plots.epsilon_curve(results["epsilon_curve"], results["epsilon"]),
-        per_class=plots.per_class(results["per_class"], names),
+        per_class=plots.per_class(results),
         embeddings=plots.embeddings(exhibits.features, exhibits.labels, names),
         pseudo_labels=pseudo is not None and plots.pseudo_labels(pseudo, names),
     )

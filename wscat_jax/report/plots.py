@@ -47,6 +47,7 @@ def learning_curves(history: Sequence[Mapping[str, Any]]) -> str:
             axes.set(title=f"{stage.capitalize()}: {title}", xlabel="epoch", ylim=(0, None))
             axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
             axes.legend(loc="center left", bbox_to_anchor=(1, 0.5))
+        right.set_ylim(0, 102)
     return _url(figure)
 
 
@@ -62,14 +63,16 @@ def epsilon_curve(curve: Mapping[str, Any], epsilon: float) -> str:
 
 
 @_styled
-def per_class(accuracy: Mapping[str, Sequence[float | None]], names: Sequence[str]) -> str:
+def per_class(results: Mapping[str, Any]) -> str:
+    accuracy, names = results["per_class"], results["class_names"]
     figure = Figure(figsize=(9, 3))
     axes = figure.subplots()
     shown = [name for name in ("natural", "pgd", "autoattack") if name in accuracy]
     width = 0.8 / len(shown)
     for n, name in enumerate(shown):
         places = np.arange(len(names)) + (n - (len(shown) - 1) / 2) * width
-        axes.bar(places, np.array(accuracy[name], float), width, label=TITLES[name])
+        label = f"{TITLES[name]}, on {results['num_images'][name]} images"
+        axes.bar(places, np.array(accuracy[name], float), width, label=label)
     axes.set(ylabel="accuracy, %", ylim=(0, 100))
     _name_classes(axes, names)
     figure.legend(loc="outside upper center", ncols=len(shown))
