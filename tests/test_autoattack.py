@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import linen, nnx
 from jax.tree_util import Partial
 from scipy.optimize import linprog
 
@@ -97,6 +98,29 @@ def test_weights_are_not_baked_into_the_program(wrap):
     images = np.zeros((4, 32, 32, 3), np.float32)
     program = jax.jit(lambda model, x: model(x)).lower(batcher._model(4), images).as_text()
     assert len(program) < weights.size
+
+
+def test_flax_modules_are_attacked_as_they_are():
+    _, images, _ = linear_problem()
+
+    def flatten(x):
+        return x.reshape(len(x), -1)
+
+    class Linen(linen.Module):
+        dtype: type = jnp.float32
+
+        @linen.compact
+        def __call__(self, x):
+            return linen.Dense(4, dtype=self.dtype)(flatten(x))
+
+    rngs = nnx.Rngs(0)
+    layers = nnx.Linear(24, 4, rngs=rngs), nnx.BatchNorm(4, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
+    module = nnx.Sequential(flatten, *layers)
+    module.eval()
+    for model in (module, lambda x: module(x), Linen().bind(Linen().init(KEY, images))):
+        labels = model(images).argmax(axis=-1)
+        points = attacks.apgd_ce(KEY, model, images, labels, epsilon=0.5, num_steps=5)
+        assert not np.any(model(points).argmax(axis=-1) == labels)
 
 
 def test_the_judge_rejects_points_outside_the_box_or_the_pixel_range():

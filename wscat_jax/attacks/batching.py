@@ -91,7 +91,7 @@ def as_pytree(logits_fn: LogitsFn, shape: tuple[int, ...]) -> LogitsFn:
 
     A plain function is traced on images of `shape`, to find the arrays that it closes over.
     """
-    if all(hasattr(leaf, "dtype") for leaf in jax.tree.leaves(logits_fn)):
+    if all(isinstance(leaf, Array | np.ndarray) for leaf in jax.tree.leaves(logits_fn)):
         return logits_fn
     is_jitted = isinstance(logits_fn, jax.stages.Wrapped)
     jitted: Any = logits_fn if is_jitted else jax.jit(lambda images: logits_fn(images))
