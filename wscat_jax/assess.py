@@ -90,9 +90,7 @@ class Assessment:
         def measure(rows: slice, on_progress: OnProgress) -> np.ndarray:
             images, labels = self._test.take(rows)
             key = jax.random.fold_in(self._key, rows.start)
-            distances = np.asarray(nrf.attack(key, self._classifier, to_float(images), labels)[1])
-            on_progress(len(labels))
-            return distances
+            return np.asarray(nrf.attack(key, self._classifier, to_float(images), labels)[1])
 
         # NRF depends on how the images fall into batches, so each size is a column of its own.
         return self._evaluator.ledger.column(f"nrf on {size}", size, nrf.BATCH_SIZE, measure)

@@ -20,7 +20,7 @@ from wscat_jax.data.dataset import Examples
 BATCHES_PER_SAVE = 8
 
 OnProgress = Callable[[float], object]
-Measure = Callable[[slice, OnProgress], np.ndarray]
+Measure = Callable[[slice, OnProgress], np.ndarray]  # A slow one reports images part-way.
 
 
 class Ascent(NamedTuple):
@@ -59,6 +59,7 @@ class Ledger:
                     self._columns[name] = np.concatenate([earlier, values])
                     if self._path:
                         files.write_arrays(self._path, self._columns)
+                    bar.update(rows.stop - bar.n)
         return self._columns[name][:size]
 
 
@@ -85,7 +86,6 @@ class Evaluator:
     def logits(self) -> np.ndarray:
         def measure(rows: slice, on_progress: OnProgress) -> np.ndarray:
             problem = self._pose(rows, 0.0)
-            on_progress(len(problem.labels))
             return self._batcher.map(search.judge, (problem, problem.images))[1]
 
         return self.ledger.column("natural", len(self.examples.labels), self._chunk, measure)
@@ -126,7 +126,6 @@ class Evaluator:
         def measure(rows: slice, on_progress: OnProgress) -> np.ndarray:
             survivors = alive[rows].copy()
             if epsilon == 0 or not survivors.any():
-                on_progress(len(survivors))
                 return survivors
             problem = take(self._pose(rows, epsilon), survivors)
             weight = len(survivors) / len(problem.labels)
@@ -141,7 +140,6 @@ class Evaluator:
         if attack in self._searches:
             return search.run(self._searches[attack], self._batcher, problem, on_progress)[1]
         points = self._batcher.map(_ascend, problem, ASCENTS[attack])
-        on_progress(len(points))
         return ~self._batcher.map(search.judge, (problem, points))[0]
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from wscat_jax import attacks, losses
+from wscat_jax import attacks, losses, progress
 from wscat_jax.attacks import gradient
 from wscat_jax.data.augment import to_float
 from wscat_jax.data.dataset import Examples
@@ -78,10 +78,16 @@ def estimate(
         return supremum * math.sqrt(math.log(1 / FAILURE_PROBABILITY) / (2 * count))
 
     # Δ is an absolute value, so its worst case is sought in both directions. x itself gives 0.
-    upward, downward = probe(test, 0.0, 1.0), probe(test, 0.0, -1.0)
+    jobs = [(test, 0.0, 1.0), (test, 0.0, -1.0), (labeled, 1.0, beta), (train, 1.0, beta)]
+    probes = []
+    with progress.bar("theory", len(jobs)) as bar:
+        for job in jobs:
+            probes.append(probe(*job))
+            bar.update()
+    upward, downward, on_labeled, on_train = probes
     delta = np.maximum(np.maximum(upward.objective, downward.objective), 0)
-    train_loss, test_loss = probe(labeled, 1.0, beta).natural_loss, upward.natural_loss
-    worst_loss = np.maximum(probe(train, 1.0, beta).objective, 0)
+    train_loss, test_loss = on_labeled.natural_loss, upward.natural_loss
+    worst_loss = np.maximum(on_train.objective, 0)
     largest_loss = float(max(train_loss.max(), test_loss.max()))
     return {
         "failure_probability": FAILURE_PROBABILITY,

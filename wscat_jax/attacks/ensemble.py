@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -83,6 +84,7 @@ def apgd_targeted(
     batch_size: int | None = None,
 ) -> Array:
     """Auto-PGD towards each of the likeliest wrong classes. See `autoattack`."""
+    chex.assert_scalar_positive(num_targets)
     searches = [apgd.search(num_steps, num_targets)]
     return _attack(searches, key, logits_fn, images, labels, epsilon, batch_size)
 
@@ -99,6 +101,7 @@ def fab_targeted(
     batch_size: int | None = None,
 ) -> Array:
     """FAB towards each of the likeliest wrong classes. See `autoattack`."""
+    chex.assert_scalar_positive(num_targets)
     searches = [fab.search(num_steps, num_targets)]
     return _attack(searches, key, logits_fn, images, labels, epsilon, batch_size)
 

@@ -1,0 +1,47 @@
+"""The device memory that AutoAttack holds, by the number of images.
+
+It is the most bytes in live device arrays after any step. The compiled programs' scratch memory
+comes on top and depends on the batch's shape alone; accelerators report the peak of both.
+"""
+
+from typing import Any
+from unittest import mock
+
+import inputs
+import jax
+
+from wscat_jax.attacks import batching, ensemble, search
+from wscat_jax.data.augment import to_float
+
+
+def main() -> None:
+    parser = inputs.parser(__doc__)
+    parser.add_argument("--num-images", type=int, nargs="+", default=[1000, 10_000])
+    parser.add_argument("--steps", type=int, default=2, help="of each member, on one target")
+    args = parser.parse_args()
+    classifier, test = inputs.load(args)
+    held: list[int] = []
+
+    def watched_fetch(batch: Any, count: int, fetch: Any = batching._fetch) -> Any:
+        held.append(sum(array.nbytes for array in jax.live_arrays()))
+        return fetch(batch, count)
+
+    for size in args.num_images:
+        held.clear()
+        pixels, labels = test.take(slice(size))
+        problem = search.pose(jax.random.key(args.seed), to_float(pixels), labels, inputs.EPSILON)
+        batcher = batching.Batcher(classifier, pixels.shape[1:])
+        with mock.patch.object(batching, "_fetch", watched_fetch):
+            for member in ensemble.standard_searches(pixels.shape[1:]).values():
+                targets = min(member.num_targets, 1)
+                short = member._replace(cues=member.cues[: args.steps], num_targets=targets)
+                problem = batching.take(problem, search.run(short, batcher, problem)[1])
+        peak = (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
+        allocator = f", allocator's peak {peak:,}" if peak else ""
+        print(
+            f"{len(labels):6} images: {max(held):,} bytes in device arrays{allocator}", flush=True
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,51 @@
+"""The WideResNet in plain PyTorch, which the benchmarks' peers run on our weights."""
+
+import torch
+from torch import nn
+from torch.nn.functional import relu
+
+from wscat_jax.models import Classifier, state_dict
+
+
+class Block(nn.Module):
+    def __init__(self, inputs: int, width: int, stride: int) -> None:
+        super().__init__()
+        self.bn1, self.bn2 = nn.BatchNorm2d(inputs), nn.BatchNorm2d(width)
+        self.conv1 = nn.Conv2d(inputs, width, 3, stride, padding=1, bias=False)
+        self.conv2 = nn.Conv2d(width, width, 3, padding=1, bias=False)
+        widens = inputs != width
+        self.convShortcut = nn.Conv2d(inputs, width, 1, stride, bias=False) if widens else None
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        activated = relu(self.bn1(x), inplace=True)
+        residual = self.conv2(relu(self.bn2(self.conv1(activated)), inplace=True))
+        return residual + (x if self.convShortcut is None else self.convShortcut(activated))
+
+
+class WideResNet(nn.Module):
+    """A copy of `classifier`, for images [B, C, H, W] in [0, 1]."""
+
+    def __init__(self, classifier: Classifier) -> None:
+        super().__init__()
+        network = classifier.network
+        depth, widen = map(int, network.architecture.split("-")[1:])
+        for name, values in (("mean", network.mean), ("std", network.std)):
+            self.register_buffer(name, torch.tensor(values).view(-1, 1, 1), persistent=False)
+        self.conv1, inputs = nn.Conv2d(len(network.mean), 16, 3, padding=1, bias=False), 16
+        for group in range(3):
+            width = 16 * widen << group
+            blocks = [Block(inputs, width, 2 if group else 1)]
+            blocks += [Block(width, width, 1) for _ in range((depth - 4) // 6 - 1)]
+            self.add_module(f"block{group + 1}", nn.ModuleDict({"layer": nn.Sequential(*blocks)}))
+            inputs = width
+        self.bn1, self.fc = nn.BatchNorm2d(inputs), nn.Linear(inputs, network.num_classes)
+        weights = state_dict.to_state_dict(classifier.variables)
+        self.load_state_dict({name: torch.tensor(value) for name, value in weights.items()})
+
+    def features(self, images: torch.Tensor) -> torch.Tensor:
+        x = self.conv1((images - self.mean) / self.std)
+        x = self.block3.layer(self.block2.layer(self.block1.layer(x)))
+        return relu(self.bn1(x), inplace=True).mean(dim=(2, 3))
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return self.fc(self.features(images))
