@@ -12,7 +12,7 @@ from jax import Array
 
 from wscat_jax.attacks import apgd, fab, search, squares, threat
 from wscat_jax.attacks.batching import Batcher, as_pytree, take
-from wscat_jax.attacks.threat import LogitsFn, Scalar
+from wscat_jax.attacks.threat import AnyArray, LogitsFn, Scalar
 
 
 def standard_searches(image_shape: tuple[int, ...]) -> dict[str, search.Search]:
@@ -28,8 +28,8 @@ def standard_searches(image_shape: tuple[int, ...]) -> dict[str, search.Search]:
 def autoattack(
     key: Array,
     logits_fn: LogitsFn,
-    images: Array,
-    labels: Array,
+    images: AnyArray,
+    labels: AnyArray,
     *,
     epsilon: Scalar,
     batch_size: int | None = None,
@@ -61,8 +61,8 @@ def autoattack(
 def apgd_ce(
     key: Array,
     logits_fn: LogitsFn,
-    images: Array,
-    labels: Array,
+    images: AnyArray,
+    labels: AnyArray,
     *,
     epsilon: Scalar,
     num_steps: int = 100,
@@ -75,8 +75,8 @@ def apgd_ce(
 def apgd_targeted(
     key: Array,
     logits_fn: LogitsFn,
-    images: Array,
-    labels: Array,
+    images: AnyArray,
+    labels: AnyArray,
     *,
     epsilon: Scalar,
     num_steps: int = 100,
@@ -92,8 +92,8 @@ def apgd_targeted(
 def fab_targeted(
     key: Array,
     logits_fn: LogitsFn,
-    images: Array,
-    labels: Array,
+    images: AnyArray,
+    labels: AnyArray,
     *,
     epsilon: Scalar,
     num_steps: int = 100,
@@ -109,8 +109,8 @@ def fab_targeted(
 def square(
     key: Array,
     logits_fn: LogitsFn,
-    images: Array,
-    labels: Array,
+    images: AnyArray,
+    labels: AnyArray,
     *,
     epsilon: Scalar,
     num_queries: int = 5000,
@@ -122,7 +122,7 @@ def square(
     return _attack(searches, key, logits_fn, images, labels, epsilon, batch_size)
 
 
-def _warn_if_random(logits_fn: LogitsFn, images: Array) -> None:
+def _warn_if_random(logits_fn: LogitsFn, images: AnyArray) -> None:
     first, second = (logits_fn(jnp.asarray(images, jnp.float32)) for _ in range(2))
     if not threat.is_traced(first) and not np.allclose(first, second, 1e-3, 1e-5, equal_nan=True):
         warnings.warn(
@@ -137,7 +137,7 @@ def _attack(
     key: Array,
     logits_fn: LogitsFn,
     images: Any,
-    labels: Array,
+    labels: AnyArray,
     epsilon: Scalar,
     batch_size: int | None,
 ) -> Any:

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from wscat_jax import losses
 from wscat_jax.attacks import threat
-from wscat_jax.attacks.threat import LogitsFn, Scalar
+from wscat_jax.attacks.threat import AnyArray, LogitsFn, Scalar
 
 NUM_STEPS = 20
 STEP_SHARE = 1 / 8  # Of ε.
@@ -18,12 +18,12 @@ STEP_SHARE = 1 / 8  # Of ε.
 def maximize_linf(
     key: Array,
     objective: Callable[[Array], Array],
-    images: Array,
+    images: AnyArray,
     *,
     epsilon: Scalar,
     step_size: Scalar,
     num_steps: int,
-    init: Array | None = None,
+    init: AnyArray | None = None,
     unroll: bool | None = None,
 ) -> Array:
     """Ascends `objective` by signed steps, within `epsilon` of `images` and inside [0, 1].
@@ -44,20 +44,20 @@ def maximize_linf(
     """
     threat.check_images(images)
     threat.check_epsilon(epsilon)
-    images = lax.stop_gradient(jnp.asarray(images))
+    clean = lax.stop_gradient(jnp.asarray(images))
     if init is None:
-        init = images + epsilon * jax.random.uniform(key, images.shape, images.dtype, -1, 1)
-    chex.assert_equal_shape([images, init])
+        init = clean + epsilon * jax.random.uniform(key, clean.shape, clean.dtype, -1, 1)
+    chex.assert_equal_shape([clean, init])
 
     def project(points: Array) -> Array:
-        return lax.stop_gradient(threat.project(points, images, epsilon).astype(images.dtype))
+        return lax.stop_gradient(threat.project(points, clean, epsilon).astype(clean.dtype))
 
     @jax.jit
     def ascend(points: Array) -> Array:
         gradient = jax.grad(lambda x: jnp.sum(objective(x)))(points)
         return project(points + step_size * threat.sign(gradient))
 
-    points = project(init)
+    points = project(jnp.asarray(init))
     if not (jax.default_backend() == "cpu" if unroll is None else unroll):
         return lax.fori_loop(0, num_steps, lambda _, x: ascend(x), points)
     for _ in range(num_steps):
@@ -66,7 +66,7 @@ def maximize_linf(
 
 
 def fgsm(
-    key: Array, logits_fn: LogitsFn, images: Array, labels: Array, *, epsilon: Scalar
+    key: Array, logits_fn: LogitsFn, images: AnyArray, labels: AnyArray, *, epsilon: Scalar
 ) -> Array:
     """One signed step of `epsilon` on the cross-entropy (Goodfellow et al. 2015).
 
@@ -81,8 +81,8 @@ def fgsm(
 def pgd(
     key: Array,
     logits_fn: LogitsFn,
-    images: Array,
-    labels: Array,
+    images: AnyArray,
+    labels: AnyArray,
     *,
     epsilon: Scalar,
     step_size: Scalar | None = None,
@@ -102,8 +102,8 @@ def pgd(
 def cw(
     key: Array,
     logits_fn: LogitsFn,
-    images: Array,
-    labels: Array,
+    images: AnyArray,
+    labels: AnyArray,
     *,
     epsilon: Scalar,
     step_size: Scalar | None = None,
@@ -118,11 +118,11 @@ def cw(
 
 
 def _objective(
-    loss: Callable[[Array, Array], Array], logits_fn: LogitsFn, labels: Array
+    loss: Callable[[Array, Array], Array], logits_fn: LogitsFn, labels: AnyArray
 ) -> Callable[[Array], Array]:
     def objective(images: Array) -> Array:
         logits = logits_fn(images)
         threat.check_labels(labels, *logits.shape)
-        return loss(logits, labels)
+        return loss(logits, jnp.asarray(labels))
 
     return objective

@@ -12,6 +12,7 @@ from jax import Array
 
 from wscat_jax.errors import UserError
 
+AnyArray = Array | np.ndarray
 LogitsFn = Callable[[Array], Array]
 Scalar = float | Array
 
@@ -28,7 +29,7 @@ def check_epsilon(epsilon: Scalar) -> None:
         raise UserError(f"epsilon is {epsilon:g}, but it must lie in [0, 1], as pixels do.{fix}")
 
 
-def check_images(images: Array) -> None:
+def check_images(images: AnyArray) -> None:
     """Refuses images outside [0, 1], wherever their values can be seen."""
     chex.assert_rank(images, 4)
     advice = "Divide 0..255 pixels by 255, and move any normalisation inside the model."
@@ -41,7 +42,7 @@ def check_images(images: Array) -> None:
             raise UserError(f"Images must lie in [0, 1], but span [{low:g}, {high:g}]. {advice}")
 
 
-def check_labels(labels: Array | np.ndarray, num_images: int, num_classes: int) -> None:
+def check_labels(labels: AnyArray, num_images: int, num_classes: int) -> None:
     chex.assert_shape(labels, (num_images,))
     if not is_traced(labels) and not np.isin(labels, np.arange(num_classes)).all():
         raise UserError(
@@ -77,6 +78,6 @@ def margin(logits: Array, labels: Array) -> Array:
     return jnp.max(jnp.where(is_true, -jnp.inf, logits), axis=-1) - logit_of(logits, labels)
 
 
-def is_correct(logits: Array | np.ndarray, labels: Array | np.ndarray) -> Any:
+def is_correct(logits: AnyArray, labels: AnyArray) -> Any:
     """Whether the label has the largest logit. NaN is never correct."""
     return (logits.argmax(axis=-1) == labels) & (logits == logits).all(axis=-1)

@@ -6,7 +6,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from wscat_jax.models.layers import Layers
 from wscat_jax.models.trunks import find_trunk
@@ -63,11 +63,11 @@ class Classifier:
     variables: Variables
     class_names: tuple[str, ...] = struct.field(pytree_node=False)
 
-    def __call__(self, images: Array) -> Array:
+    def __call__(self, images: ArrayLike) -> Array:
         """Logits [B, K] of float images [B, H, W, C] in [0, 1]."""
         return self.head(self.feature_map(images))[0]
 
-    def feature_map(self, images: Array) -> Array:
+    def feature_map(self, images: ArrayLike) -> Array:
         """The last feature map, before its activation."""
         return self._apply("feature_map", images)
 
@@ -75,5 +75,5 @@ class Classifier:
         """The logits and the pooled features of a feature map."""
         return self._apply("head", feature_map)
 
-    def _apply(self, method: str, inputs: Array) -> Any:
+    def _apply(self, method: str, inputs: ArrayLike) -> Any:
         return self.network.apply(self.variables, inputs, method=method)
