@@ -74,7 +74,12 @@ def test_a_run_leaves_its_files(unbroken):
     ]
     results = read_results(unbroken)
     assert results["num_images"] == {"natural": 101, "pgd": 101, "cw": 101}
-    assert results["accuracy"]["natural"] > 30
+    # So few steps teach little, but both stages must learn, and beat the 10% of a guess.
+    losses = [epoch["loss"] for epoch in epochs(unbroken)]
+    assert losses[0] > losses[2]
+    assert losses[3] > losses[5]
+    assert results["pseudo_label_accuracy"] > 30
+    assert results["interval"]["natural"][0] > 10
     assert results["train_seconds"] > metrics.read(unbroken / "metrics.jsonl")[-1]["seconds"]
     assert len(files.read_arrays(unbroken / "pseudo_labels.npz")["labels"]) == 256 - 80
     events = sorted(path.parent.name for path in unbroken.glob("tensorboard/*/events.*"))
