@@ -79,7 +79,7 @@ class Evaluator:
         self.examples, self.epsilon, self.ledger = examples, epsilon, ledger or Ledger()
         self._key = jax.random.key(seed)
         self._batcher = Batcher(logits_fn, examples.images.shape[1:], batch_size)
-        self._chunk = BATCHES_PER_SAVE * self._batcher.sizes[0]
+        self._chunk = BATCHES_PER_SAVE * self._batcher.sizes[0] * self._batcher.at_once
         self._searches = ensemble.standard_searches(examples.images.shape[1:])
 
     @functools.cached_property

@@ -1,7 +1,12 @@
 """Runs a model over any number of host rows, in a few fixed shapes, on all local devices."""
 
+import contextlib
 import functools
+import itertools
+import os
+import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -14,12 +19,14 @@ from jax.tree_util import Partial
 from wscat_jax.attacks.threat import LogitsFn
 
 SMALLEST_BATCH = 8
+MOST_AT_ONCE = 4
 
 
 class Batcher:
     """Holds a model's weights on the devices, and passes batches of rows through it.
 
-    One batch is on the devices at a time, so their memory does not depend on the number of rows.
+    An accelerator holds one batch at a time, so its memory does not depend on the number of rows.
+    The CPU works on a few at once, because XLA spreads one small batch poorly over its cores.
     """
 
     def __init__(
@@ -29,6 +36,8 @@ class Batcher:
         share = -(-batch_size // devices) if batch_size else _default_share(image_shape)
         smaller = [part for part in (share // 4, share // 16) if part >= SMALLEST_BATCH]
         self.sizes = [devices * part for part in (share, *smaller)]
+        one_cpu = jax.default_backend() == "cpu" and devices == 1
+        self.at_once = min(os.cpu_count() or 1, MOST_AT_ONCE) if one_cpu else 1
         self._logits_fn, self._image_shape = logits_fn, image_shape
         self._models: dict[int, LogitsFn] = {}
         self._placed: dict[int, tuple[Any, Array]] = {}
@@ -38,10 +47,9 @@ class Batcher:
 
         `rows` and the result are pytrees of host arrays that have one row per image.
         """
-        results = []
-        for model, batch, count in self._batches(rows, self.sizes[:1]):
-            results.append(_fetch(_compile(step)(model, batch, *shared), count))
-        return jax.tree.map(lambda *parts: np.concatenate(parts), *results)
+        batches = self._batches(rows, self.sizes[:1])
+        jobs = (((model, batch, *shared), count) for model, batch, count in batches)
+        return self._run(_compile(step), jobs, lambda program, arguments, _: program(*arguments))
 
     def repeat(
         self, step: Callable[..., Any], rows: Any, state: Any, cues: np.ndarray, span: range
@@ -51,13 +59,35 @@ class Batcher:
         The host drives the loop, because on the CPU the gradient of a stock convolution is far
         slower inside a compiled one. It sends nothing per step, and waits once per batch.
         """
-        results, compiled = [], _compile_counting(step)
-        schedule, first = jax.device_put((cues, np.int32(span.start)), _sharding())
-        for model, (batch, carry), count in self._batches((rows, state), self.sizes):
-            index = first
-            for _ in span:
-                carry, index = compiled(model, batch, carry, schedule, index)
-            results.append(_fetch(carry, count))
+
+        def drive(program: Any, arguments: Any, stop: threading.Event) -> Any:
+            model, batch, carry, schedule, index = arguments
+            for _ in itertools.takewhile(lambda _: not stop.is_set(), span):
+                carry, index = program(model, batch, carry, schedule, index)
+            return carry
+
+        clock = jax.device_put((cues, np.int32(span.start)), _sharding())
+        batches = self._batches((rows, state), self.sizes)
+        jobs = (((model, *batch, *clock), count) for model, batch, count in batches)
+        return self._run(_compile_counting(step), jobs, drive)
+
+    def _run(self, jitted: Any, jobs: Iterator[tuple[Any, int]], drive: Callable[..., Any]) -> Any:
+        """Each job's first `count` rows of `drive(program, arguments, stop)`, joined."""
+        programs: dict[int, Any] = {}
+        results, stop = [], threading.Event()
+
+        def work(job: tuple[Any, int]) -> Any:
+            arguments, count = job
+            return _fetch(drive(programs[id(arguments[0])], arguments, stop), count)
+
+        with ThreadPoolExecutor(self.at_once) as pool, contextlib.ExitStack() as stack:
+            stack.callback(stop.set)  # So that Ctrl-C does not wait for the other threads.
+            while wave := list(itertools.islice(jobs, self.at_once)):
+                # Each size has its own model. It is traced here, under the caller's JAX settings.
+                for arguments, _ in wave:
+                    if id(arguments[0]) not in programs:
+                        programs[id(arguments[0])] = jitted.lower(*arguments).compile()
+                results += pool.map(work, wave)
         return jax.tree.map(lambda *parts: np.concatenate(parts), *results)
 
     def _batches(self, rows: Any, sizes: list[int]) -> Iterator[tuple[LogitsFn, Any, int]]:
@@ -105,7 +135,7 @@ def as_pytree(logits_fn: LogitsFn, shape: tuple[int, ...]) -> LogitsFn:
 
 def _default_share(image_shape: tuple[int, ...]) -> int:
     """Images per device: few enough for a CPU's caches, or enough to fill an accelerator."""
-    pixels = 2**15 if jax.default_backend() == "cpu" else 2**18
+    pixels = 2**14 if jax.default_backend() == "cpu" else 2**18
     return int(np.clip(pixels // (image_shape[0] * image_shape[1]), SMALLEST_BATCH, 256))
 
 

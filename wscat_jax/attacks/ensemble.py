@@ -46,7 +46,7 @@ def autoattack(
         images: floats [N, H, W, C] in [0, 1].
         labels: integers [N].
         epsilon: the L∞ radius.
-        batch_size: the most images on the devices at once. It affects only speed and memory.
+        batch_size: the most images in one batch. It affects only speed and memory.
 
     Returns:
         Adversarial images where one was found, and the clean images elsewhere, as float32.
