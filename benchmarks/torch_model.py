@@ -1,15 +1,22 @@
 """The WideResNet in plain PyTorch, which the benchmarks' peers run on our weights."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import nn
-from torch.nn.functional import relu
+from torch.nn.functional import relu, silu
 
 from wscat_jax.models import Classifier, state_dict
+from wscat_jax.models.trunks import SILU
+
+Activation = Callable[[torch.Tensor], torch.Tensor]
 
 
 class Block(nn.Module):
-    def __init__(self, inputs: int, width: int, stride: int) -> None:
+    def __init__(self, inputs: int, width: int, stride: int, activate: Activation) -> None:
         super().__init__()
+        self.activate = activate
         self.bn1, self.bn2 = nn.BatchNorm2d(inputs), nn.BatchNorm2d(width)
         self.conv1 = nn.Conv2d(inputs, width, 3, stride, padding=1, bias=False)
         self.conv2 = nn.Conv2d(width, width, 3, padding=1, bias=False)
@@ -17,8 +24,8 @@ class Block(nn.Module):
         self.convShortcut = nn.Conv2d(inputs, width, 1, stride, bias=False) if widens else None
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        activated = relu(self.bn1(x), inplace=True)
-        residual = self.conv2(relu(self.bn2(self.conv1(activated)), inplace=True))
+        activated = self.activate(self.bn1(x))
+        residual = self.conv2(self.activate(self.bn2(self.conv1(activated))))
         return residual + (x if self.convShortcut is None else self.convShortcut(activated))
 
 
@@ -28,14 +35,15 @@ class WideResNet(nn.Module):
     def __init__(self, classifier: Classifier) -> None:
         super().__init__()
         network = classifier.network
-        depth, widen = map(int, network.architecture.split("-")[1:])
+        depth, widen = map(int, network.architecture.split("-")[1:3])
+        self.activate = silu if network.architecture.endswith(SILU) else partial(relu, inplace=True)
         for name, values in (("mean", network.mean), ("std", network.std)):
             self.register_buffer(name, torch.tensor(values).view(-1, 1, 1), persistent=False)
         self.conv1, inputs = nn.Conv2d(len(network.mean), 16, 3, padding=1, bias=False), 16
         for group in range(3):
             width = 16 * widen << group
-            blocks = [Block(inputs, width, 2 if group else 1)]
-            blocks += [Block(width, width, 1) for _ in range((depth - 4) // 6 - 1)]
+            blocks = [Block(inputs, width, 2 if group else 1, self.activate)]
+            blocks += [Block(width, width, 1, self.activate) for _ in range((depth - 4) // 6 - 1)]
             self.add_module(f"block{group + 1}", nn.ModuleDict({"layer": nn.Sequential(*blocks)}))
             inputs = width
         self.bn1, self.fc = nn.BatchNorm2d(inputs), nn.Linear(inputs, network.num_classes)
@@ -45,7 +53,7 @@ class WideResNet(nn.Module):
     def features(self, images: torch.Tensor) -> torch.Tensor:
         x = self.conv1((images - self.mean) / self.std)
         x = self.block3.layer(self.block2.layer(self.block1.layer(x)))
-        return relu(self.bn1(x), inplace=True).mean(dim=(2, 3))
+        return self.activate(self.bn1(x)).mean(dim=(2, 3))
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         return self.fc(self.features(images))

@@ -1,15 +1,17 @@
-"""Your own images. The classes and the normalisation come from the data.
+"""Your own images: a folder, an .npz file, or a data set of tensorflow-datasets.
 
-python launch/main.py train --config=custom --config.data.path=images.npz --workdir=runs/mine
+    wscat train --config=custom --config.data.path=my_images --workdir=run
+
+The classes, the normalisation, the network and the schedule are chosen from the data.
 """
 
 from ml_collections import ConfigDict
 
 from wscat_jax.config import choose, defaults
+from wscat_jax.presets import own_data
 
 
 def get_config(choices: str = "") -> ConfigDict:
     config = defaults()
-    config.model = "wrn-16-4"
-    config.train.unlabeled_share = 0.75
+    own_data(config)
     return choose(config, choices)

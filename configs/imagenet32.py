@@ -3,11 +3,13 @@
     python launch/main.py train --config=configs/imagenet32.py:wscat --workdir=runs/imagenet32
 
 The paper reports 34.64% natural and 7.27% AutoAttack accuracy for this run.
+`:fast` is a far shorter recipe, which has not been measured at this size.
 """
 
 from ml_collections import ConfigDict
 
 from wscat_jax.config import choose, defaults
+from wscat_jax.presets import fast_at_full_size
 
 
 def get_config(choices: str = "") -> ConfigDict:
@@ -20,4 +22,4 @@ def get_config(choices: str = "") -> ConfigDict:
     config.train.unlabeled_share = 0.92
     config.train.robust_weight = 1.0
     config.train.beta = 0.3
-    return choose(config, choices)
+    return choose(config, choices, fast=fast_at_full_size)

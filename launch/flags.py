@@ -1,6 +1,7 @@
 """The --config flag, and a --config.KEY flag for each key of the config that it names."""
 
 import argparse
+import os
 import runpy
 from collections.abc import Callable, Sequence
 from fractions import Fraction
@@ -30,29 +31,36 @@ def load_config(spec: str) -> ConfigDict:
     name, _, choices = spec.partition(":")
     if not name.endswith(".py"):
         check_choice("config", name, PACKAGED)
-    path = PACKAGED.get(name, Path(name).expanduser())
+    file = PACKAGED.get(name, path(name))
     try:
-        return runpy.run_path(str(path))["get_config"](*filter(None, [choices]))
+        config = runpy.run_path(str(file))["get_config"](*filter(None, [choices]))
+        return configuration.from_stored(config.to_dict())
     except UserError:
         raise
     except Exception as error:  # The file is the user's, and may fail in any way.
-        raise UserError(f"Cannot load the config {path}: {error!r}") from error
+        raise UserError(f"Cannot load the config {file}: {error!r}") from error
 
 
 def override(config: ConfigDict, arguments: Sequence[str]) -> ConfigDict:
     """Applies flags such as --config.train.epochs=10."""
-    keys = configuration.flatten(config)
+    keys = configuration.types()
     parser = Parser(add_help=False, argument_default=argparse.SUPPRESS)
-    for key, value in keys.items():
-        parser.add_argument(f"--config.{key}", dest=key, type=_TYPES[type(value)])
+    for key, kind in keys.items():
+        parser.add_argument(f"--config.{key}", dest=key, type=_TYPES[kind])
     values, unknown = parser.parse_known_args(arguments)
     if unknown:
         flag = unknown[0].partition("=")[0]
         if flag.startswith("--config."):
             check_choice("config key", flag.removeprefix("--config."), keys)
         parser.error(f"unknown argument {unknown[0]!r}")
-    config.update_from_flattened_dict(vars(values))
-    return config
+    return configuration.update(config, vars(values))
+
+
+def path(text: str) -> Path:
+    """A shell leaves the ~ in --flag=~/name as it is."""
+    if not text:
+        raise ValueError(text)
+    return Path(os.path.expanduser(text))  # noqa: PTH111  Path's own fails on an unknown ~name.
 
 
 def number(text: str) -> float:

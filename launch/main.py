@@ -9,7 +9,7 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 if not __package__:  # Run as a script, from a checkout that need not be installed.
@@ -18,12 +18,11 @@ if not __package__:  # Run as a script, from a checkout that need not be install
 
 import jax
 
-from wscat_jax import config as configuration
-from wscat_jax import experiment, sweeps
+from wscat_jax import export, files, hosts, sweeps
 from wscat_jax.errors import Interrupted, UserError
-from wscat_jax.report import summary, tables
+from wscat_jax.report import tables
 
-from . import flags
+from . import commands, flags
 
 EXAMPLE = ("train", "--config=digits:wscat", "--workdir=runs/digits")
 
@@ -32,61 +31,70 @@ log = logging.getLogger("wscat_jax")
 
 def parser() -> argparse.ArgumentParser:
     root = flags.Parser(prog="wscat", description=__doc__)
-    commands = root.add_subparsers(dest="command", required=True)
-    train = commands.add_parser("train", help="train or resume, then evaluate")
-    evaluate = commands.add_parser("evaluate", help="attack a trained model and write its report")
-    evaluate.add_argument("--checkpoint", type=Path, help="a PyTorch WideResNet to audit")
+    subparsers = root.add_subparsers(dest="command", required=True)
+
+    def add(action: Callable[[argparse.Namespace], str], summary: str) -> argparse.ArgumentParser:
+        command = subparsers.add_parser(action.__name__, help=summary, description=summary)
+        command.set_defaults(action=action)
+        return command
+
+    train = add(commands.train, "train or resume, then evaluate")
+    evaluate = add(commands.evaluate, "attack a trained model and write its report")
+    predict = add(commands.predict, "print path,label,confidence for image files")
+    exporter = add(commands.export, "write the model as one file")
+    reproduce = add(commands.reproduce, "run the rows of a table over seeds")
+    table = add(commands.tables, "print mean ± deviation over finished runs")
+    for command in (train, evaluate, predict, exporter, reproduce):
+        command.add_argument("--workdir", type=flags.path, required=True, metavar="DIR")
     for command in (train, evaluate):
         command.add_argument("--config", help="NAME or FILE.py, then :METHOD; by default the run's")
-    reproduce = commands.add_parser("reproduce", help="run the rows of a table over seeds")
+    for command in (train, evaluate, reproduce):
+        command.set_defaults(overrides=[])
+        command.epilog = "Any key of the config is a flag too, such as --config.train.epochs=10."
+    for command in (reproduce, table):
+        command.add_argument("--format", choices=tables.FORMATS, default="markdown")
+    cluster = train.add_argument_group("several hosts", "Run the same command on each.")
+    cluster.add_argument("--distributed", action="store_true", help="detect the three below")
+    cluster.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
+    cluster.add_argument("--num-processes", type=int, metavar="N")
+    cluster.add_argument("--process-id", type=int, metavar="I")
+    evaluate.add_argument("--checkpoint", type=flags.path, help="a PyTorch WideResNet to audit")
+    predict.add_argument("images", type=flags.path, nargs="+", metavar="IMAGE_OR_FOLDER")
+    exporter.add_argument("--format", choices=export.FORMATS, required=True)
+    exporter.add_argument("--out", type=flags.path, required=True, metavar="FILE")
     reproduce.add_argument("table", choices=sweeps.TABLES)
     reproduce.add_argument("--seeds", type=flags.integers, default="1,2,3")
     reproduce.add_argument("--dataset", help="run only the rows of this data set")
-    for command in (train, evaluate, reproduce):
-        command.add_argument("--workdir", type=Path, required=True)
-        command.epilog = "Any key of the config is a flag too, such as --config.train.epochs=10."
-    table = commands.add_parser("tables", help="print mean ± deviation over finished runs")
-    table.add_argument("directories", type=Path, nargs="+", metavar="DIR")
-    for command in (reproduce, table):
-        command.add_argument("--format", choices=tables.FORMATS, default="markdown")
+    table.add_argument("directories", type=flags.path, nargs="+", metavar="DIR")
     return root
 
 
 def run(arguments: Sequence[str]) -> str:
     """Runs one command, and returns what it prints."""
-    args, overrides = parser().parse_known_args(arguments)
-    if args.command == "tables":
-        return sweeps.tabulate(parser().parse_args(arguments).directories, args.format)
-    if args.command == "reproduce":
-        configs = []
-        for seed in args.seeds:
-            for row in sweeps.rows(args.table, args.dataset):
-                config = flags.load_config(f"{row.dataset}:{row.method}")
-                if row.supervised:
-                    configuration.supervised(config)
-                config.model, config.seed = row.model, seed
-                configs.append(flags.override(config, overrides))
-        return sweeps.tabulate(sweeps.run_all(configs, args.workdir), args.format)
-    config = (
-        flags.load_config(args.config) if args.config else experiment.stored_config(args.workdir)
-    )
-    config = flags.override(config, overrides)
+    args, rest = parser().parse_known_args(arguments)
+    if rest and "overrides" not in args:
+        parser().error(f"unknown argument {rest[0]!r}")
+    args.overrides = rest
     if args.command == "train":
-        results = experiment.train(config, args.workdir)
-    elif args.checkpoint:
-        results = experiment.audit(config, args.workdir, args.checkpoint)
-    else:
-        results = experiment.evaluate(config, args.workdir)
-    return f"\n{summary.as_text(results)}\n\nresults.json and report.html are in {args.workdir}"
+        place = args.coordinator, args.num_processes, args.process_id
+        if args.distributed or place != (None, None, None):
+            hosts.join(*place)
+            log.setLevel(logging.INFO if hosts.is_leader() else logging.ERROR)
+    return args.action(args)
+
+
+class Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return ("Warning: " if record.levelno == logging.WARNING else "") + record.getMessage()
 
 
 def set_up() -> None:
     """Logs to standard error, and keeps compiled programs between runs."""
     log.handlers, log.propagate = [logging.StreamHandler()], False
+    log.handlers[0].setFormatter(Formatter())
     log.setLevel(logging.INFO)
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "wscat-jax")
-        jax.config.update("jax_compilation_cache_dir", str(cache))
+        jax.config.update("jax_compilation_cache_dir", str(files.cache_folder()))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
@@ -94,7 +102,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     set_up()
     try:
         print(run((sys.argv[1:] if arguments is None else arguments) or EXAMPLE))
-    except UserError as error:
+    except (UserError, OSError) as error:
         log.error("Error: %s", error)
         return 2
     except Interrupted as stop:

@@ -1,13 +1,18 @@
 """All tests run on four CPU devices, and share one cache of compiled programs."""
 
+import logging
 import os
 import shutil
+from importlib.metadata import version
 from pathlib import Path
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+# The tests are tiny, so compiling is most of their time. These flags cut it to a quarter.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+if version("jaxlib").startswith("0.10."):
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 
-import jax
 import numpy as np
 import pytest
 from PIL import Image
@@ -20,10 +25,17 @@ SHARED = Path(__file__).parents[2] / "shared"
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _compilation_cache(tmp_path_factory):
-    cache = str(tmp_path_factory.mktemp("compiled"))
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = cache
-    jax.config.update("jax_compilation_cache_dir", cache)
+def _caches(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
+    main.set_up()
+
+
+@pytest.fixture(autouse=True)
+def _plain_logging():
+    """Undoes the command line's own handler, so that `caplog` sees the messages."""
+    logger = logging.getLogger("wscat_jax")
+    logger.handlers, logger.propagate = [], True
 
 
 @pytest.fixture(scope="session")

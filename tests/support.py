@@ -1,15 +1,24 @@
 """Small data and models that several test files use."""
 
+import dataclasses
+import functools
 import json
+import os
+import zlib
 from pathlib import Path
 
 import jax
 import numpy as np
 from jax.tree_util import Partial
+from PIL import Image
 
+from wscat_jax import methods
 from wscat_jax.data import sources
+from wscat_jax.data.batches import Sampler
+from wscat_jax.methods.robust import init_heads
 
 ROOT = Path(__file__).parents[1]
+SETTINGS = methods.Settings(epsilon=0.05, attack_steps=2)
 TINY = [
     "--config=digits:wscat",
     "--config.epsilon=0.05",
@@ -26,13 +35,34 @@ TINY = [
 
 
 def digits_arrays():
-    train, test, _ = sources.load("digits", "")
+    train, test, *_ = sources.load("digits", "")
     return {
         "x_train": train.images[:256],
         "y_train": train.labels[:256],
         "x_test": test.images[:101],
         "y_test": test.labels[:101],
     }
+
+
+def write_folders(root, counts, low=0, high=256):
+    """Fills each folder with so many grey 8×8 images of noise."""
+    for name, count in counts.items():
+        (root / name).mkdir(parents=True, exist_ok=True)
+        rng = np.random.default_rng(zlib.crc32(name.encode()))
+        for number, pixels in enumerate(rng.integers(low, high, (count, 8, 8), np.uint8)):
+            Image.fromarray(pixels).save(root / name / f"{number:04}.png")
+    return root
+
+
+def signal_at(monkeypatch, number, step):
+    """Sends this process a signal when the rows of `step` are drawn."""
+
+    def rows(self, at, rows=Sampler.rows):
+        if at + 1 == step:
+            os.kill(os.getpid(), number)
+        return rows(self, at)
+
+    monkeypatch.setattr(Sampler, "rows", rows)
 
 
 def read_results(workdir):
@@ -50,6 +80,28 @@ def linear_problem(num_classes=4, shape=(4, 6, 1), size=24, seed=0):
     model = Partial(_linear, weights, -0.5 * weights.sum(axis=0))
     images = rng.uniform(-0.1, 1.1, (size, *shape)).clip(0, 1).astype(np.float32)
     return model, images, model(images).argmax(axis=-1)
+
+
+class LinearCase:
+    """A loss on a linear network, which compiles at once and notes its forward passes."""
+
+    def __init__(self, labels=(0, 1, 2, 0, 1, 2)):
+        rng, self.given_statistics = np.random.default_rng(0), []
+        self.weights, self.average = rng.normal(size=(2, 4, 3)).astype(np.float32)
+        images = rng.uniform(size=(6, 2, 2, 1)).astype(np.float32)
+        self.batch = methods.Batch(images, np.array(labels), jax.random.split(jax.random.key(0), 6))
+
+    def forward(self, weights, images, statistics=None):
+        self.given_statistics.append(statistics is not None)
+        return methods.Pass(images.reshape(6, 4) @ weights, images.reshape(6, 4), images.mean())
+
+    def outcome(self, method, weights=None, **settings):
+        model = self.weights if weights is None else weights
+        params = {"model": model, "heads": init_heads(jax.random.key(0), 4)}
+        context = methods.Context(self.forward, self.average, 0.15, None)
+        changed = dataclasses.replace(SETTINGS, **settings)
+        loss = functools.partial(methods.METHODS[method].loss, changed, context)
+        return jax.jit(loss)(params, self.batch)
 
 
 def truly_robust(model, images, labels, epsilon):

@@ -1,12 +1,18 @@
 """Configs, flags, and the mistakes that can be made in them."""
 
+import jax
+import numpy as np
 import pytest
 
 from launch import flags, main
 from tests.support import ROOT
 from wscat_jax import config as configuration
 from wscat_jax import methods, sweeps
+from wscat_jax.data.dataset import Dataset, Examples
+from wscat_jax.data.splits import Split
 from wscat_jax.errors import UserError
+from wscat_jax.prepare import Data
+from wscat_jax.tailor import tailor
 
 
 @pytest.mark.parametrize("name", ["digits", "cifar10", "cifar100", "imagenet32", "custom"])
@@ -60,7 +66,17 @@ def test_flags_take_values_as_people_type_them():
         ("--config.data.path=nowhere.npz", "nowhere.npz"),
         (f"--config.data.path={__file__}", "as an .npz file"),
         ("--config.data.num_labeled=105", "multiple of 10"),
-        ("--config.data.validation_share=0", "no image to validate on"),
+        ("--config.data.validation_share=0", "no image for the validation set"),
+        ("--config.data.image_size=1000", "limit of 256 x 256"),
+        ("--config.data.pseudo_labels=nowhere.npz", "nowhere.npz"),
+        ("--config.teacher.method=wscat", "Choose from: standard, mean_teacher, fixmatch"),
+        ("--config.teacher.model=vgg", "wrn-DEPTH-WIDTH"),
+        ("--config.train.relabel_rate=2", "at most 1"),
+        ("--config.train.batch_size=400000000", "GiB of memory"),
+        ("--config=:fast", "Unknown config ''"),
+        ("--workdir=", "invalid path"),
+        ("--process-id=0", "--coordinator=HOST:PORT"),
+        ("--coordinator=localhost", "--coordinator=HOST:PORT"),
         ("--config.data.mean=.5,.5,.5", "1 channels"),
         ("--config=digits:wscatt", "Did you mean 'wscat'"),
         ("--config=cifar", "Did you mean 'cifar10'"),
@@ -75,6 +91,61 @@ def test_mistakes_get_one_line_before_any_work(flag, message, tmp_path, capsys):
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("return 3", "Cannot load the config"),
+        ("config.sede = 2", "sede"),
+        ("config.unlock().sede = 2", "Did you mean 'seed'"),
+        ("config.seed = None", "seed is None"),
+        ("config.data.std = ('a',)", "data.std"),
+    ],
+)
+def test_mistakes_in_a_config_file_are_named(body, message, tmp_path):
+    lines = ["from wscat_jax.config import defaults", "config = defaults()", body, "return config"]
+    (tmp_path / "mine.py").write_text("\n    ".join(["def get_config():", *lines]))
+    with pytest.raises(UserError, match=message):
+        main.run(["train", f"--config={tmp_path}/mine.py", f"--workdir={tmp_path}"])
+
+
+@pytest.mark.parametrize("name", ["cifar10", "cifar100", "imagenet32", "custom"])
+def test_fast_is_wscat_on_the_same_split(name):
+    fast, faithful = flags.load_config(f"{name}:fast"), flags.load_config(name)
+    configuration.check(fast)
+    assert (fast.method, fast.epsilon, fast.data) == ("wscat", faithful.epsilon, faithful.data)
+    assert fast.train.beta == faithful.train.beta > 0
+
+
+@pytest.mark.parametrize(
+    ("backend", "size", "expected"),
+    [
+        ("cpu", 100, ("wrn-10-1", "wrn-10-1", 8, 30)),
+        ("cpu", 60_000, ("wrn-10-1", "wrn-10-1", 64, 1)),
+        ("gpu", 2000, ("wrn-16-4", "wrn-16-4", 128, 300)),
+        ("gpu", 60_000, ("wrn-28-4", "wrn-16-4", 128, 83)),
+    ],
+)
+def test_open_keys_suit_the_data_but_given_and_stored_ones_hold(
+    backend, size, expected, monkeypatch
+):
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    rows = np.arange(size)
+    examples = Examples(np.broadcast_to(np.uint8(0), (size, 32, 32, 3)), rows % 2)
+    split = Split(rows[: size // 2], rows[:0], rows[size // 2 :], rows[:0])
+    data = Data(Dataset(examples, examples, ("a", "b")), split, examples, (), ())
+    config = flags.override(flags.load_config("custom:fast"), ["--config.teacher.epochs=7"])
+    chosen = tailor(config, data)
+    assert (
+        chosen.model,
+        chosen.teacher.model,
+        chosen.train.batch_size,
+        chosen.train.epochs,
+    ) == expected
+    assert (chosen.teacher.epochs, chosen.train.unlabeled_share) == (7, 0.5)
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    assert tailor(config, data, stored=chosen) == chosen
 
 
 @pytest.mark.parametrize("command", [["evaluate", "--workdir"], ["tables"]])

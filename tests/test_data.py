@@ -2,17 +2,18 @@ import importlib.util
 
 import jax
 import numpy as np
+import psutil
 import pytest
 from PIL import Image
 
 from tests.support import assert_trees_equal, digits_arrays
-from wscat_jax.data import augment, dataset, sources, splits
+from wscat_jax.data import augment, catalog, dataset, sources, splits
 from wscat_jax.data.batches import Sampler
 from wscat_jax.errors import UserError
 
 
 def test_the_digits_are_all_there():
-    train, test, names = sources.load("digits", "")
+    train, test, names, _ = sources.load("digits", "")
     assert (train.images.shape, test.images.shape) == ((1437, 8, 8, 1), (360, 8, 8, 1))
     assert names == tuple("0123456789")
 
@@ -58,7 +59,9 @@ def test_bad_arrays_are_named(key, change, message):
 def test_channel_statistics():
     images = np.random.default_rng(0).integers(0, [50, 256], (20, 4, 4, 2), np.uint8)
     expected = images.mean(axis=(0, 1, 2)) / 255, images.std(axis=(0, 1, 2)) / 255
-    np.testing.assert_allclose(dataset.channel_statistics(images), expected, atol=1e-4)
+    np.testing.assert_allclose(
+        dataset.channel_statistics(images, np.arange(20)), expected, atol=1e-4
+    )
 
 
 def test_the_split_is_the_releases():
@@ -69,13 +72,15 @@ def test_the_split_is_the_releases():
         rng.shuffle(rows)
         validation.extend(rows[:80])
         labeled.extend(rows[80:400])
-    split = splits.split(labels, num_labeled=4000, validation_share=0.2, seed=1)
+    examples = dataset.Examples(labels, labels)
+    whole = dataset.Dataset(examples, examples, tuple("0123456789"))
+    split = splits.split(whole, num_labeled=4000, validation_share=0.2, test_share=0.2, seed=1)
     assert (set(split.labeled), set(split.validation)) == (set(labeled), set(validation))
     assert sorted(np.concatenate(split)) == list(range(50_000))
     assert set(np.flatnonzero(split.visible_labels(labels) >= 0)) == set(labeled)
 
-    supervised = splits.split(labels, num_labeled=0, validation_share=0.2, seed=1)
-    assert [len(rows) for rows in supervised] == [48_000, 2000, 0]
+    supervised = splits.split(whole, num_labeled=0, validation_share=0.2, test_share=0.2, seed=1)
+    assert [len(rows) for rows in supervised] == [48_000, 2000, 0, 0]
 
 
 def test_batches_cycle_through_the_labels_and_depend_only_on_the_step():
@@ -142,9 +147,62 @@ def test_a_prepared_tfds_data_set_is_read_in_its_official_order(tfds, tmp_path):
                 yield n, {"id": path.stem, "image": path, "label": label}
 
     SomeDigits(file_format="array_record").download_and_prepare()
-    loaded = sources.from_tfds("some_digits", num_classes=3)
+    loaded = catalog.load("some_digits", num_classes=3)
     assert loaded.class_names == ("a", "b", "c")
     assert_trees_equal(loaded.train, dataset.from_arrays(arrays).train.take(arrays["y_train"] < 3))
+
+
+def test_any_tfds_image_classification_data_set_is_read(tfds, tmp_path):
+    class SomePhotos(tfds.core.GeneratorBasedBuilder):
+        VERSION = "1.0.0"
+
+        def _info(self):
+            kinds = {"photo": tfds.features.Image(), "kind": tfds.features.ClassLabel(names="ab")}
+            features = tfds.features.FeaturesDict(kinds)
+            return self.dataset_info_from_configs(features=features, supervised_keys=tuple(kinds))
+
+        def _split_generators(self, dl_manager):
+            parts = {"train": [0, 1, 1], "validation": [0, 1], "test": [-1], "unlabelled": [-1] * 4}
+            return {part: self._generate_examples(labels) for part, labels in parts.items()}
+
+        def _generate_examples(self, labels):
+            for n, label in enumerate(labels):
+                Image.new("RGB", (20 + n, 30), (100 + 50 * label,) * 3).save(tmp_path / "one.png")
+                yield n, {"photo": tmp_path / "one.png", "kind": label}
+
+    SomePhotos(file_format="array_record").download_and_prepare()
+    train, test, names, _ = sources.load("some_photos", "", side=12)
+    assert (train.images.shape, test.images.shape, names) == (
+        (7, 12, 12, 3),
+        (2, 12, 12, 3),
+        ("a", "b"),
+    )
+    for images, labels in (train, test):
+        np.testing.assert_array_equal(images.mean(axis=(1, 2, 3)), 100 + 50 * labels)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("fashion-mnst", "Did you mean 'fashion_mnist'"),
+        ("ag_news_subset", "not an image classification"),
+    ],
+)
+def test_other_tfds_names_are_refused(name, message, tfds):
+    with pytest.raises(UserError, match=message):
+        sources.load(name, "")
+
+
+def test_an_npz_is_resized_and_must_fit_in_memory(tmp_path, monkeypatch):
+    np.savez(tmp_path / "data.npz", x_train=np.full((2, 300, 300), 9, np.uint8), y_train=[0, 1])
+    with pytest.raises(UserError, match=r"data\.image_size"):
+        sources.from_npz(tmp_path / "data.npz")
+    assert_trees_equal(
+        sources.from_npz(tmp_path / "data.npz", 4).train.images, np.full((2, 4, 4, 1), 9)
+    )
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: type("Memory", (), {"available": 1000}))
+    with pytest.raises(UserError, match="does not fit in memory"):
+        sources.from_npz(tmp_path / "data.npz", 4)
 
 
 @pytest.mark.skipif(bool(importlib.util.find_spec("tensorflow")), reason="TensorFlow is installed")

@@ -8,19 +8,22 @@ from tests.support import ROOT
 
 LAYERS = [
     "errors progress",
-    "files",
+    "files hosts",
     "losses optim checkpoints metrics workdir scores report",
     "models data attacks",
-    "methods",
+    "methods pseudo_labels",
     "steps",
-    "evaluate",
+    "evaluate feed memory",
     "train",
-    "nrf theory",
+    "nrf theory predict export",
+    "presets",
     "config",
+    "prepare",
+    "tailor",
     "stages",
     "assess",
     "experiment",
-    "sweeps",
+    "sweeps api",
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names.split()}
 
@@ -40,7 +43,7 @@ def test_imports_go_only_down():
         for top, *rest in imports(path):
             if top == "wscat_jax" and rest[0] != own:
                 assert LEVEL[rest[0]] < LEVEL[own], f"{path} imports {rest[0]}"
-            assert top != "ml_collections" or LEVEL[own] >= LEVEL["config"], path
+            assert top != "ml_collections" or LEVEL[own] >= LEVEL["presets"], path
 
 
 def test_the_losses_and_attacks_load_no_framework():

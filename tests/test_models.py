@@ -51,12 +51,21 @@ def test_bfloat16_convolves_in_bfloat16_and_keeps_the_rest_float32(monkeypatch):
 
 @pytest.mark.parametrize("stride", [1, 2])
 @pytest.mark.parametrize(
-    ("size", "height", "width"), [(1, 5, 6), (3, 1, 1), (3, 2, 2), (3, 3, 4), (3, 7, 6), (3, 8, 8)]
+    ("size", "shape", "outputs"),
+    [
+        (1, (5, 6, 3), 5),
+        (3, (1, 1, 3), 5),
+        (3, (2, 2, 3), 5),
+        (3, (3, 4, 3), 16),
+        (3, (7, 6, 16), 16),
+        (3, (6, 7, 16), 16),
+        (3, (8, 8, 3), 16),
+    ],
 )
-def test_the_cpus_convolution_equals_the_plain_one(size, height, width, stride):
+def test_the_cpus_convolution_equals_the_plain_one(size, shape, outputs, stride):
     rng = np.random.default_rng(0)
-    inputs = rng.normal(size=(2, height, width, 3)).astype(np.float32)
-    kernel = rng.normal(size=(size, size, 3, 5)).astype(np.float32)
+    inputs = rng.normal(size=(2, *shape)).astype(np.float32)
+    kernel = rng.normal(size=(size, size, shape[-1], outputs)).astype(np.float32) / 4
 
     def measure(function):
         outputs, pull = jax.vjp(lambda *args: function(*args, stride), inputs, kernel)
@@ -96,6 +105,6 @@ def test_wrong_weights_are_named(weights):
 
 def test_the_model_file_is_a_pytorch_state_dict(weights, reference_model, tmp_path):
     path = tmp_path / "model.safetensors"
-    state_dict.save_classifier(path, reference_model)
+    path.write_bytes(state_dict.to_safetensors(reference_model))
     assert_trees_equal(load_file(path), {k: v for k, v in weights.items() if "tracked" not in k})
     assert_trees_equal(state_dict.load_classifier(path), reference_model)

@@ -6,14 +6,13 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from tests.support import assert_trees_equal, digits_arrays, relative_error
+from tests.support import SETTINGS, LinearCase, assert_trees_equal, digits_arrays, relative_error
 from wscat_jax import attacks, losses, methods, models, steps
 from wscat_jax.models import state_dict
 
 pytestmark = pytest.mark.xdist_group("steps")
 
 NETWORK = models.Network("wrn-10-1", 10, (0.3,), (0.4,))
-SETTINGS = methods.Settings(epsilon=0.05, attack_steps=2)
 
 
 @pytest.mark.parametrize(
@@ -124,25 +123,16 @@ def test_the_accelerators_step_gives_nearly_the_float32_loss(monkeypatch):
     assert 0 < abs(half["loss"] / full["loss"] - 1) < 0.03
 
 
-class LinearCase:
-    """A loss on a linear network, which compiles at once and counts its forward passes."""
-
-    def __init__(self, labels=(0, 1, 2, 0, 1, 2)):
-        rng, self.num_passes = np.random.default_rng(0), 0
-        self.weights, self.average = rng.normal(size=(2, 4, 3)).astype(np.float32)
-        images = rng.uniform(size=(6, 2, 2, 1)).astype(np.float32)
-        self.batch = methods.Batch(images, np.array(labels), jax.random.split(jax.random.key(0), 6))
-
-    def forward(self, weights, images):
-        self.num_passes += 1
-        return methods.Pass(images.reshape(6, 4) @ weights, images.reshape(6, 4), None)
-
-    def outcome(self, method, **settings):
-        params = {"model": self.weights, "heads": methods.init_heads(jax.random.key(0), 4)}
-        context = methods.Context(self.forward, self.average, 0.15, None)
-        changed = dataclasses.replace(SETTINGS, **settings)
-        loss = functools.partial(methods.METHODS[method].loss, changed, context)
-        return jax.jit(loss)(params, self.batch)
+def test_the_attacks_loop_casts_no_weight_and_takes_no_weight_gradient(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    recipe = recipe_for("wscat", precision="bfloat16")
+    step = functools.partial(steps.train_step, recipe)
+    inputs = steps.init_state(recipe, jax.random.key(0)), *step_inputs("wscat"), np.arange(5)
+    program = jax.make_jaxpr(step, axis_env=[(steps.AXIS, 1)])(*inputs)
+    (loop,) = (str(eqn.params["jaxpr"]) for eqn in program.eqns if eqn.primitive.name == "scan")
+    assert "bf16[3,3," in loop
+    assert "f32[3,3," not in loop
+    assert loop.count("conv_general_dilated") == 2 * 9
 
 
 def test_the_mean_teachers_loss():
@@ -157,7 +147,7 @@ def test_the_mean_teachers_loss():
 def test_one_clean_pass_serves_the_attack_and_the_loss():
     case = LinearCase()
     assert len(case.outcome("wscat").passes) == 2
-    assert case.num_passes == 3  # Clean, the attack's loop body, adversarial.
+    assert len(case.given_statistics) == 3  # Clean, the attack's loop body, adversarial.
 
 
 def test_trades_is_wscat_without_beta():

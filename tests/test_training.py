@@ -11,10 +11,11 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+import wscat_jax
 from launch import main
-from tests.support import ROOT, assert_trees_equal, digits_arrays, read_results
-from wscat_jax import experiment, files, metrics, nrf, stages, steps, train
-from wscat_jax.data.batches import Sampler
+from tests.support import ROOT, assert_trees_equal, digits_arrays, read_results, signal_at
+from wscat_jax import config as configuration
+from wscat_jax import experiment, files, metrics, nrf, prepare, stages, steps, train
 from wscat_jax.errors import Interrupted, UserError
 from wscat_jax.evaluate import Evaluator
 from wscat_jax.models import state_dict
@@ -33,7 +34,7 @@ def save(self, step, arrays, record, save=checkpoints.Checkpoints.save):
     if f"{record['history'][0]['stage']} {step}" == sys.argv[1]:
         os.kill(os.getpid(), signal.SIGKILL)
 
-checkpoints.Checkpoints.save, train.SHORTEST_SAVE_GAP = save, 0
+checkpoints.Checkpoints.save, train.SHORTEST_SAVE_GAP, train.MOST_SAVING_SHARE = save, 0, 1e9
 main.main(sys.argv[2:])
 """
 WITHOUT_EVALUATION = """
@@ -59,15 +60,6 @@ def assert_same_run(workdir, unbroken):
     assert read_results(workdir)["accuracy"] == read_results(unbroken)["accuracy"]
 
 
-def signal_at(monkeypatch, number, step):
-    def rows(self, at, rows=Sampler.rows):
-        if at + 1 == step:
-            os.kill(os.getpid(), number)
-        return rows(self, at)
-
-    monkeypatch.setattr(Sampler, "rows", rows)
-
-
 def test_a_run_leaves_its_files(unbroken):
     assert [(e["stage"], e["step"]) for e in epochs(unbroken)] == [
         (stage, step) for stage in ("teacher", "student") for step in (8, 16, 24)
@@ -91,7 +83,7 @@ def test_the_saved_model_is_the_best_epoch_and_gives_the_logged_figures(unbroken
     best = history[read_results(unbroken)["best_epoch"] - 1]
     assert best["val_cw"] == max(epoch["val_cw"] for epoch in history)
     config = experiment.stored_config(unbroken)
-    data = stages.load_data(config)
+    data = prepare.load_data(config)
     classifier = state_dict.load_classifier(unbroken / "model.safetensors")
     validation = data.dataset.train.take(data.split.validation)
     seed = stages.stage_seed(config, "student")
@@ -163,15 +155,39 @@ def test_saved_on_four_devices_it_continues_on_one(tiny_flags, tmp_path, monkeyp
 def test_hidden_labels_and_test_images_change_no_weight(
     unbroken, tiny_flags, tmp_path, monkeypatch
 ):
-    def scrambled(config, load_data=stages.load_data):
+    def scrambled(config, dataset, load_data=prepare.load_data):
         data = load_data(config)
         data.dataset.train.labels[data.split.unlabeled] = 7
         data.dataset.test.images[:] = 0
         return data
 
-    monkeypatch.setattr(stages, "load_data", scrambled)
+    monkeypatch.setattr(prepare, "load_data", scrambled)
     main.run(["train", f"--workdir={tmp_path}", *tiny_flags])
     assert_trees_equal(*(load_file(run / "model.safetensors") for run in (tmp_path, unbroken)))
+
+
+def test_fit_gives_arrays_the_run_of_the_command_line(unbroken, tmp_path):
+    settings = configuration.flatten(experiment.stored_config(unbroken))
+    arrays, names = digits_arrays(), tuple("abcdefghij")
+    arrays["x_train"] = arrays["x_train"][..., 0] / 255
+    model = wscat_jax.fit(**arrays, workdir=tmp_path, class_names=names, settings=settings)
+    assert (model.class_names, model.image_shape) == (names, (8, 8, 1))
+    assert_same_run(tmp_path, unbroken)
+    results = read_results(tmp_path)
+    main.run(["evaluate", f"--workdir={tmp_path}"])
+    assert read_results(tmp_path) == results
+    with pytest.raises(UserError, match=r"train\.epochs is '3', but must be of type int"):
+        wscat_jax.fit(**arrays, workdir=tmp_path, settings={"train.epochs": "3"})
+
+
+def test_own_pseudo_labels_replace_the_teacher_and_streaming_changes_nothing(
+    unbroken, tiny_flags, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(experiment, "_assess", lambda *args: None)
+    own = [f"--config.data.pseudo_labels={unbroken}/pseudo_labels.npz"]
+    main.run(["train", f"--workdir={tmp_path}", *tiny_flags, *own, "--config.data.device_gib=0"])
+    assert epochs(tmp_path) == epochs(unbroken)[3:]
+    assert_trees_equal(wscat_jax.load(tmp_path), wscat_jax.load(unbroken))
 
 
 def test_a_nan_loss_stops_and_keeps_the_last_good_checkpoint(tiny_flags, tmp_path, monkeypatch):
@@ -273,4 +289,4 @@ def test_reproduce_skips_finished_runs(unbroken, tiny_flags, tmp_path, monkeypat
     command = ["reproduce", "digits", f"--workdir={tmp_path}", *tiny_flags[1:]]
     main.run([*command, "--seeds=1"])
     main.run([*command, "--seeds=1,2"])
-    assert len(trained) == len(set(trained)) == 18
+    assert len(trained) == len(set(trained)) == 20

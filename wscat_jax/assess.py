@@ -14,8 +14,8 @@ from wscat_jax.data.augment import to_float
 from wscat_jax.data.dataset import UNLABELED, Examples
 from wscat_jax.evaluate import ASCENTS, Evaluator, Ledger, OnProgress
 from wscat_jax.models import Classifier
+from wscat_jax.prepare import Data
 from wscat_jax.report import Exhibits
-from wscat_jax.stages import Data
 from wscat_jax.workdir import Workdir
 
 EPSILON_SCALES = (0, 0.25, 0.5, 0.75, 1, 1.5, 2)
@@ -28,7 +28,7 @@ class Assessment:
         self._config, self._data, self._workdir = config, data, workdir
         self._classifier = jax.device_put(classifier)
         self._key = jax.random.key(config.seed)
-        test = data.dataset.test
+        test = data.test
         subject = files.fingerprint([*jax.tree.leaves(classifier), *test])
         self._test = test.take(slice(config.eval.num_images or None))
         self._sample = self._test.take(slice(config.eval.num_report_images))

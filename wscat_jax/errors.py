@@ -1,7 +1,9 @@
 """The errors that the command line reports in one line, without a traceback."""
 
 import difflib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+
+MOST_NAMED = 12
 
 
 class UserError(ValueError):
@@ -21,4 +23,15 @@ def check_choice(what: str, name: str, choices: Collection[str]) -> None:
     if name not in choices:
         nearest = difflib.get_close_matches(name, list(choices), n=1)
         hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-        raise UserError(f"Unknown {what} {name!r}.{hint} Choose from: {', '.join(choices)}.")
+        listed = f" Choose from: {', '.join(choices)}." if len(choices) <= 2 * MOST_NAMED else ""
+        raise UserError(f"Unknown {what} {name!r}.{hint}{listed}")
+
+
+def some_of(names: Sequence[str]) -> str:
+    """A list for a message, cut short if it is long."""
+    rest = len(names) - MOST_NAMED
+    return ", ".join(names[:MOST_NAMED]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def gibibytes(size: float) -> str:
+    return f"{size / 2**30:.3g} GiB"

@@ -1,5 +1,7 @@
 """Runs one config in one work directory, from its data to its report."""
 
+import contextlib
+import dataclasses
 import logging
 from pathlib import Path
 from typing import Any
@@ -7,33 +9,51 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from wscat_jax import config as configuration
-from wscat_jax import files, report, stages
+from wscat_jax import files, hosts, prepare, report, stages
 from wscat_jax.assess import Assessment
+from wscat_jax.data.dataset import Dataset, to_arrays
 from wscat_jax.errors import UserError
 from wscat_jax.models import Classifier, load_wide_resnet, state_dict
+from wscat_jax.prepare import Data
+from wscat_jax.tailor import tailor
 from wscat_jax.workdir import Workdir
 
 log = logging.getLogger(__name__)
 
 
-def train(config: ConfigDict, root: Path) -> dict[str, Any]:
-    """Trains, or resumes, and then evaluates. Returns the results."""
-    stages.check_batch_size(config)
-    data, workdir = _load(config), Workdir(root)
-    with workdir.claim():
-        _register(config, workdir, data=data.fingerprint())
-        log.info(stages.describe(config, data))
-        if not workdir.model.exists():
-            _keep(*stages.run(config, data, workdir), workdir)
-        return _assess(config, data, workdir)
+def train(config: ConfigDict, root: Path, dataset: Dataset | None = None) -> dict[str, Any] | None:
+    """Trains, or resumes, and then evaluates. Returns the results, on the leading host only.
+
+    A `dataset` takes the place of the config's. It is stored, so that later commands find it.
+    """
+    workdir = Workdir(root)
+    with hosts.together():
+        config, data = _load(config, workdir, dataset)
+        plan = None if workdir.model.exists() else stages.plan(config, data, workdir)
+    with contextlib.ExitStack() as claim:
+        with hosts.together():
+            if hosts.is_leader():
+                claim.enter_context(workdir.claim())
+                _register(config, workdir, data=data.fingerprint())
+                if dataset:
+                    files.write_arrays(workdir.data, to_arrays(dataset))
+        log.info("%s", prepare.describe(data))
+        if plan:
+            log.info("%s", stages.describe(config, plan))
+            for warning in data.warnings:
+                log.warning("%s", warning)
+            classifier, facts = stages.run(plan, data, workdir)
+            if hosts.is_leader():
+                _keep(classifier, facts, data, workdir)
+        hosts.leave()
+        return _assess(config, data, workdir) if hosts.is_leader() else None
 
 
 def evaluate(config: ConfigDict, root: Path) -> dict[str, Any]:
     """Evaluates a finished run. What was measured before is not measured again."""
-    data, workdir = _load(config), Workdir(root)
+    workdir = _finished(root)
+    config, data = _load(config, workdir)
     with workdir.claim():
-        if not workdir.model.exists():
-            raise UserError(f"Training has not finished in {root}. Run `train` there to resume it.")
         weights = files.read_json(workdir.config).get("weights")
         _register(config, workdir, data=data.fingerprint(), weights=weights)
         return _assess(config, data, workdir)
@@ -41,7 +61,8 @@ def evaluate(config: ConfigDict, root: Path) -> dict[str, Any]:
 
 def audit(config: ConfigDict, root: Path, checkpoint: Path) -> dict[str, Any]:
     """Evaluates a PyTorch WideResNet on the config's data, with the config's normalisation."""
-    data, workdir = _load(config), Workdir(root)
+    workdir = Workdir(root)
+    config, data = _load(config, workdir)
     classifier, names = load_wide_resnet(checkpoint, mean=data.mean, std=data.std), data.class_names
     if len(classifier.class_names) != len(names):
         raise UserError(
@@ -51,20 +72,40 @@ def audit(config: ConfigDict, root: Path, checkpoint: Path) -> dict[str, Any]:
     with workdir.claim():
         _register(config, workdir, data=data.fingerprint(), weights=weights)
         facts = {"method": "external", "device": stages.device_name(), "train_seconds": None}
-        _keep(Classifier(classifier.network, classifier.variables, names), facts, workdir)
+        _keep(classifier, facts, data, workdir)
         return _assess(config, data, workdir)
 
 
 def stored_config(root: Path) -> ConfigDict:
     path = Workdir(root).config
     if not path.exists():
-        raise UserError(f"{root} holds no run: it has no config.json. Start one with --config.")
+        raise UserError(f"{root} holds no run: it has no config.json.")
     return configuration.from_stored(files.read_json(path)["config"])
 
 
-def _load(config: ConfigDict) -> stages.Data:
+def stored_model(root: Path) -> Classifier:
+    classifier = state_dict.load_classifier(_finished(root).model)
+    if classifier.image_shape:
+        return classifier
+    # A model file need not state the images' shape. Then the run's data does.
+    shape = prepare.load_data(stored_config(root)).dataset.image_shape
+    return dataclasses.replace(classifier, image_shape=shape)
+
+
+def _finished(root: Path) -> Workdir:
+    stored_config(root)
+    if not Workdir(root).model.exists():
+        raise UserError(f"Training has not finished in {root}. Run `train` there to resume it.")
+    return Workdir(root)
+
+
+def _load(
+    config: ConfigDict, workdir: Workdir, dataset: Dataset | None = None
+) -> tuple[ConfigDict, Data]:
     configuration.check(config)
-    return stages.load_data(config)
+    stored = stored_config(workdir.root) if workdir.config.exists() else None
+    data = prepare.load_data(config, dataset)
+    return tailor(config, data, stored), data
 
 
 def _register(config: ConfigDict, workdir: Workdir, data: str, weights: str | None = None) -> None:
@@ -91,14 +132,18 @@ def _register(config: ConfigDict, workdir: Workdir, data: str, weights: str | No
     files.write_json(workdir.config, {"config": keys, "data": data, "weights": weights})
 
 
-def _keep(classifier: Classifier, facts: dict[str, Any], workdir: Workdir) -> None:
+def _keep(classifier: Classifier, facts: dict[str, Any], data: Data, workdir: Workdir) -> None:
     files.write_json(workdir.training, facts)
-    state_dict.save_classifier(workdir.model, classifier)  # Last, since it marks the run finished.
+    named = dataclasses.replace(
+        classifier, class_names=data.class_names, image_shape=data.dataset.image_shape
+    )
+    files.write_bytes(workdir.model, state_dict.to_safetensors(named))  # It marks the run finished.
 
 
-def _assess(config: ConfigDict, data: stages.Data, workdir: Workdir) -> dict[str, Any]:
+def _assess(config: ConfigDict, data: Data, workdir: Workdir) -> dict[str, Any]:
     classifier = state_dict.load_classifier(workdir.model)
     assessment = Assessment(config, data, classifier, workdir)
+    training, measured = files.read_json(workdir.training), assessment.results()
     results = {
         "method": config.method,
         "seed": config.seed,
@@ -107,9 +152,10 @@ def _assess(config: ConfigDict, data: stages.Data, workdir: Workdir) -> dict[str
         "dataset": config.data.name,
         "num_labeled": len(data.split.labeled) + len(data.split.validation),
         "num_unlabeled": len(data.split.unlabeled),
-        **files.read_json(workdir.training),
+        **training,
         "eval": config.eval.to_dict(),
-        **assessment.results(),
+        **measured,
+        "warnings": [*data.warnings, *training.get("warnings", ()), *measured["warnings"]],
     }
     files.write_json(workdir.results, results)
     files.write_bytes(workdir.report, report.render(results, assessment.exhibits()).encode())

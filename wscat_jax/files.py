@@ -1,19 +1,26 @@
 """Stored files: written whole or not at all, and stamped with a format version."""
 
+import contextlib
 import hashlib
-import io
 import json
 import os
 import zipfile
-from collections.abc import Iterable, Mapping
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
+import psutil
 
-from wscat_jax.errors import UserError
+from wscat_jax.errors import UserError, gibibytes
 
 FORMAT_VERSION = 1
+
+
+def cache_folder() -> Path:
+    """Where compiled programs and decoded images are kept. It may be deleted between runs."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "wscat-jax")
 
 
 def check_version(version: Any, path: Path) -> None:
@@ -27,14 +34,20 @@ def check_version(version: Any, path: Path) -> None:
         )
 
 
-def write_bytes(path: Path, content: bytes) -> None:
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[IO[bytes]]:
     """Replaces `path` in one move, so that a kill leaves the old file or the new one."""
     partial = path.with_name(f".{path.name}.partial")
     with partial.open("wb") as file:
-        file.write(content)
+        yield file
         file.flush()
         os.fsync(file.fileno())
     partial.replace(path)
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with _replacing(path) as file:
+        file.write(content)
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
@@ -52,17 +65,21 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
-    buffer = io.BytesIO()
-    np.savez(buffer, format_version=FORMAT_VERSION, **arrays)
-    write_bytes(path, buffer.getvalue())
+    with _replacing(path) as file:
+        np.savez(file, format_version=FORMAT_VERSION, **arrays)
 
 
 def read_npz(path: Path) -> dict[str, np.ndarray]:
     """Reads anybody's `.npz` file. Pickled objects are refused."""
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
+            needed = sum(member.file_size for member in archive.zip.infolist())
+            if needed > (free := psutil.virtual_memory().available):
+                raise MemoryError(f"it holds {gibibytes(needed)}, and {gibibytes(free)} are free")
             return dict(archive)
-    except (OSError, ValueError, zipfile.BadZipFile) as error:
+    except MemoryError as error:
+        raise UserError(f"{path} does not fit in memory: {error}. Image folders stream.") from error
+    except (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
         raise UserError(f"Cannot read {path} as an .npz file: {error}") from error
 
 

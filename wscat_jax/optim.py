@@ -49,6 +49,11 @@ def consistency_ramp(progress: Array) -> Array:
     return jnp.exp(-5 * (1 - jnp.minimum(progress / RAMP_UP_SHARE, 1)) ** 2)
 
 
+def linear_ramp(progress: Array, share: float) -> Array | float:
+    """Rises from 0 to 1 over the first `share` of the run."""
+    return jnp.minimum(progress / share, 1) if share else 1.0
+
+
 def fit_decay(decay: float, num_steps: int) -> float:
     """Lowers a moving average's decay until it remembers at most 5% of the run.
 

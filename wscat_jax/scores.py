@@ -80,6 +80,21 @@ def diagnose(
     return warnings
 
 
+def collapse_warnings(history: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Warns of catastrophic overfitting: robustness halves on validation, and accuracy does not."""
+    best: Mapping[str, Any] = {"val_cw": 0}
+    for epoch in (epoch for epoch in history if "val_cw" in epoch):
+        fall = best["val_cw"] - epoch["val_cw"]
+        if fall > max(10, epoch["val_cw"]) and epoch["val_natural"] >= best["val_natural"]:
+            return [
+                f"Catastrophic overfitting: validation CW accuracy fell from {best['val_cw']:.1f}% "
+                f"to {epoch['val_cw']:.1f}% by epoch {epoch['epoch']}, while natural accuracy "
+                "held. The best epoch is kept. More train.attack_steps may prevent it."
+            ]
+        best = epoch if fall < 0 else best
+    return []
+
+
 def _square_wins(outcomes: Outcomes, stages: Outcomes) -> int:
     """By how many images Square leads, if by more than one image and 0.2% of them, or else 0."""
     if stages:

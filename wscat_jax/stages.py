@@ -1,72 +1,69 @@
 """Trains what one config asks for: the teacher, its pseudo-labels, and then the student."""
 
-import functools
+import dataclasses
 import logging
 import math
 import time
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from wscat_jax import files, methods, steps, train
-from wscat_jax.data import sources, splits
+from wscat_jax import hosts, memory, methods, pseudo_labels, scores, steps, train
 from wscat_jax.data.batches import Sampler
-from wscat_jax.data.dataset import UNLABELED, Dataset, channel_statistics
 from wscat_jax.errors import UserError
 from wscat_jax.models import Classifier, Network
+from wscat_jax.prepare import Data
+from wscat_jax.pseudo_labels import PseudoLabels
 from wscat_jax.workdir import Workdir
 
 log = logging.getLogger(__name__)
 
 
-class Data(NamedTuple):
-    """A data set, as one config splits and normalises it."""
+class Plan(NamedTuple):
+    """The training that is left to do, checked before any of it starts."""
 
-    dataset: Dataset
-    split: splits.Split
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-
-    @property
-    def class_names(self) -> tuple[str, ...]:
-        return self.dataset.class_names
-
-    def fingerprint(self) -> str:
-        return files.fingerprint(self.dataset.train)
+    student: train.Stage
+    teacher: train.Stage | None = None
+    pseudo: PseudoLabels | None = None  # Those that exist already, so that no teacher is needed.
 
 
-def load_data(config: ConfigDict) -> Data:
-    dataset = sources.load(config.data.name, config.data.path)
-    images, labels = dataset.train
-    mean, std = config.data.mean, config.data.std
-    if not mean and not std:
-        mean, std = channel_statistics(images)
-    if not len(mean) == len(std) == images.shape[-1]:
-        raise UserError(
-            f"The images have {images.shape[-1]} channels, but data.mean has {len(mean)} values "
-            f"and data.std {len(std)}. Leave both empty to take them from the data."
+def plan(config: ConfigDict, data: Data, workdir: Workdir) -> Plan:
+    _check_batch_size(config.train.batch_size)
+    student, unlabeled = _stage(config, data, "student", config.method), data.split.unlabeled
+    teacher, own_file = student.recipe.method.teacher, config.data.pseudo_labels
+    if not (teacher and len(unlabeled)):
+        if own_file:
+            cause = "no image is unlabelled" if teacher else f"{config.method} takes none"
+            raise UserError(f"data.pseudo_labels is given, but {cause}.")
+        return Plan(student)
+    if workdir.pseudo_labels.exists() or own_file:
+        path = workdir.pseudo_labels if workdir.pseudo_labels.exists() else Path(own_file)
+        sizes = len(student.labels), len(data.class_names)
+        return Plan(student, pseudo=pseudo_labels.read(path.expanduser(), unlabeled, *sizes))
+    return Plan(student, _stage(config, data, "teacher", config.teacher.method or teacher))
+
+
+def describe(config: ConfigDict, plan: Plan) -> str:
+    def line(stage: train.Stage, method: str) -> str:
+        return (
+            f"{stage.name.capitalize()}: {method} with {stage.recipe.network.architecture}, "
+            f"{stage.recipe.num_steps} steps of {stage.sampler.num_labeled} labelled and "
+            f"{stage.sampler.num_unlabeled} unlabelled images"
         )
-    split = splits.split(
-        labels,
-        num_labeled=config.data.num_labeled,
-        validation_share=config.data.validation_share,
-        seed=config.seed,
-    )
-    return Data(dataset, split, mean, std)
 
-
-def describe(config: ConfigDict, data: Data) -> str:
-    dataset, split = data.dataset, data.split
-    sampler = _sampler(config, split, methods.METHODS[config.method], config.seed)
-    return (
-        f"{config.method} with {config.model} at epsilon {config.epsilon:.4g}, on {device_name()}\n"
-        f"Data: {len(dataset.class_names)} classes, images {dataset.train.images.shape[1:]}"
-        f", mean {data.mean}, std {data.std}\n"
-        f"Split: {len(split.labeled)} labelled, {len(split.unlabeled)} unlabelled, "
-        f"{len(split.validation)} held out for validation, {len(dataset.test.labels)} for testing\n"
-        f"Batch: {sampler.num_labeled} labelled and {sampler.num_unlabeled} unlabelled images"
+    recipe = plan.student.recipe
+    teacher = config.teacher.method or recipe.method.teacher
+    return "\n".join(
+        [
+            f"Augmentation: shifts of up to {recipe.crop_padding} pixels, "
+            + ("and mirroring (data.flip)" if recipe.flip else "no mirroring"),
+            *([line(plan.teacher, teacher)] if plan.teacher else []),
+            f"{line(plan.student, config.method)}, at epsilon {config.epsilon:.4g}",
+            f"Devices: {device_name()}" + (", with the images streamed" if recipe.streams else ""),
+        ]
     )
 
 
@@ -74,35 +71,28 @@ def device_name() -> str:
     return f"{jax.device_count()} x {jax.devices()[0].device_kind}"
 
 
-def check_batch_size(config: ConfigDict) -> None:
-    size, devices = config.train.batch_size, jax.device_count()
-    if size % devices:
-        raise UserError(
-            f"train.batch_size is {size}, which {devices} devices cannot share equally. Use a "
-            f"multiple of {devices}, such as --config.train.batch_size={size + -size % devices}."
-        )
-
-
-def run(config: ConfigDict, data: Data, workdir: Workdir) -> tuple[Classifier, dict[str, Any]]:
+def run(plan: Plan, data: Data, workdir: Workdir) -> tuple[Classifier, dict[str, Any]]:
     """Returns the trained student, and the facts of its training that belong in the results."""
-    images, split = steps.replicate(data.dataset.train.images), data.split
-    labels = split.visible_labels(data.dataset.train.labels)
-    make_stage = functools.partial(_stage, config, data, images)
-    teacher, facts, teacher_seconds = methods.METHODS[config.method].teacher, {}, 0.0
-    if teacher and len(split.unlabeled):
-        if not workdir.pseudo_labels.exists():
-            stage = make_stage("teacher", teacher, labels)
-            _teach(stage, split.unlabeled, config.train.batch_size, workdir)
-        pseudo = files.read_arrays(workdir.pseudo_labels)
-        labels[pseudo["rows"]], teacher_seconds = pseudo["labels"], float(pseudo["seconds"])
-        facts = _pseudo_label_accuracy(pseudo["labels"], data.dataset.train.labels[pseudo["rows"]])
-    student, record = train.fit(make_stage("student", config.method, labels), workdir)
+    student, hidden, facts = plan.student, data.dataset.train.labels, {}
+    pseudo = _teach(plan.teacher, data.split.unlabeled, workdir) if plan.teacher else plan.pseudo
+    if pseudo:
+        if hosts.is_leader() and not workdir.pseudo_labels.exists():
+            pseudo.save(workdir.pseudo_labels)
+        if (accuracy := pseudo.accuracy(hidden)) is not None:
+            log.info("The pseudo-labels are %.1f%% correct.", accuracy)
+            facts["pseudo_label_accuracy"] = accuracy
+        student = _taught(student, pseudo)
+    classifier, record, table = train.fit(student, workdir)
+    if pseudo and facts and table is not None and student.recipe.relabel_rate:
+        relabeled = pseudo._replace(probabilities=table[pseudo.rows])
+        facts["relabeled_accuracy"] = relabeled.accuracy(hidden) or 0.0
     epoch_seconds = np.diff([0, *(epoch["seconds"] for epoch in record.history)])
-    return student, {
+    return classifier, {
         "device": device_name(),
-        "train_seconds": teacher_seconds + record.seconds,
+        "train_seconds": (pseudo.seconds if pseudo else 0) + record.seconds,
         "epoch_seconds": float(np.median(epoch_seconds)),
         "best_epoch": record.best_epoch,
+        "warnings": scores.collapse_warnings(record.history),
         **facts,
     }
 
@@ -112,79 +102,70 @@ def stage_seed(config: ConfigDict, name: str) -> int:
     return int(np.random.SeedSequence([config.seed, name == "teacher"]).generate_state(1)[0])
 
 
-def _teach(stage: train.Stage, rows: np.ndarray, batch_size: int, workdir: Workdir) -> None:
-    teacher, record = train.fit(stage, workdir)
+def _check_batch_size(size: int) -> None:
+    devices = jax.device_count()
+    if size % devices:
+        raise UserError(
+            f"train.batch_size is {size}, which {devices} devices cannot share equally. Use a "
+            f"multiple of {devices}, such as --config.train.batch_size={size + -size % devices}."
+        )
+
+
+def _teach(stage: train.Stage, rows: np.ndarray, workdir: Workdir) -> PseudoLabels:
+    teacher, record, _ = train.fit(stage, workdir)
     start = time.monotonic()
-    probabilities = train.label(teacher, stage.images, rows, batch_size)
-    pseudo_labels = {
-        "rows": rows,
-        "labels": probabilities.argmax(axis=-1).astype(np.int32),
-        "probabilities": probabilities,
-        "seconds": record.seconds + time.monotonic() - start,
-    }
-    files.write_arrays(workdir.pseudo_labels, pseudo_labels)
+    probabilities = train.label(teacher, stage.images, rows, stage.sampler.batch_size)
+    return PseudoLabels(rows, probabilities, record.seconds + time.monotonic() - start)
 
 
-def _pseudo_label_accuracy(guesses: np.ndarray, hidden: np.ndarray) -> dict[str, float]:
-    """The only use of the hidden labels, where the data has them. It is reported, nothing more."""
-    known = hidden != UNLABELED
-    if not known.any():
-        return {}
-    accuracy = 100 * float(np.mean(guesses[known] == hidden[known]))
-    log.info("The teacher's pseudo-labels are %.1f%% correct.", accuracy)
-    return {"pseudo_label_accuracy": accuracy}
+def _taught(student: train.Stage, pseudo: PseudoLabels) -> train.Stage:
+    """Fixed hard pseudo-labels simply join the labels. Others need a table on the devices."""
+    if student.recipe.soft_labels or student.recipe.relabel_rate:
+        table = np.zeros((len(student.labels), len(student.class_names)), np.float32)
+        table[pseudo.rows] = pseudo.probabilities
+        return student._replace(table=table)
+    labels = student.labels.copy()
+    labels[pseudo.rows] = pseudo.labels
+    return student._replace(labels=labels)
 
 
-def _sampler(config: ConfigDict, split: splits.Split, method: methods.Method, seed: int) -> Sampler:
-    return Sampler(
-        split.labeled,
-        split.unlabeled,
-        batch_size=config.train.batch_size,
-        unlabeled_share=config.train.unlabeled_share if method.uses_unlabeled else 0,
-        seed=seed,
-    )
-
-
-def _stage(
-    config: ConfigDict, data: Data, images: jax.Array, name: str, method: str, labels: np.ndarray
-) -> train.Stage:
+def _stage(config: ConfigDict, data: Data, name: str, method: str) -> train.Stage:
     own = config.teacher if name == "teacher" else config.train
-    seed = stage_seed(config, name)
-    steps_per_epoch = math.ceil(len(labels) / config.train.batch_size)
-    automatic = "float32" if jax.default_backend() == "cpu" else "bfloat16"
+    model = own.get("model") or config.model
+    split, seed, batch_size = data.split, stage_seed(config, name), config.train.batch_size
+    images, labels = data.dataset.train
+    steps_per_epoch = math.ceil(len(data.seen_rows) / batch_size)
+    numbers = {**config.teacher, **config.train, "epsilon": config.epsilon}
     recipe = steps.Recipe(
-        network=Network(config.model, len(data.class_names), data.mean, data.std),
+        network=Network(model, len(data.class_names), data.mean, data.std),
         method=methods.METHODS[method],
-        settings=_settings(config),
+        settings=methods.Settings(
+            **{field.name: numbers[field.name] for field in dataclasses.fields(methods.Settings)}
+        ),
         num_steps=own.epochs * steps_per_epoch,
         learning_rate=own.learning_rate,
         weight_decay=config.train.weight_decay,
         crop_padding=config.data.crop_padding,
         flip=config.data.flip,
-        precision=automatic if config.precision == "auto" else config.precision,
+        precision=steps.automatic_precision() if config.precision == "auto" else config.precision,
+        soft_labels=config.train.soft_labels,
+        relabel_rate=config.train.relabel_rate,
+        relabel_threshold=config.train.relabel_threshold,
+        streams=images.nbytes > config.data.device_gib * 2**30,
     )
+    memory.check(recipe, data.dataset.image_shape, batch_size)
+    share = config.train.unlabeled_share if recipe.method.uses_unlabeled else 0
     return train.Stage(
         name=name,
         recipe=recipe,
-        sampler=_sampler(config, data.split, recipe.method, seed),
+        sampler=Sampler(
+            split.labeled, split.unlabeled, batch_size=batch_size, unlabeled_share=share, seed=seed
+        ),
         steps_per_epoch=steps_per_epoch,
+        validate_every=config.train.validate_every,
         seed=seed,
         images=images,
-        labels=labels,
-        validation=data.dataset.train.take(data.split.validation),
+        labels=split.visible_labels(labels),
+        validation=data.dataset.train.take(split.validation),
         class_names=data.class_names,
-    )
-
-
-def _settings(config: ConfigDict) -> methods.Settings:
-    return methods.Settings(
-        epsilon=config.epsilon,
-        attack_steps=config.train.attack_steps,
-        attack_step_share=config.train.attack_step_share,
-        robust_weight=config.train.robust_weight,
-        beta=config.train.beta,
-        temperature=config.train.temperature,
-        contrast=config.train.contrast,
-        label_smoothing=config.train.label_smoothing,
-        consistency_cost=config.teacher.consistency_cost,
     )

@@ -14,6 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from wscat_jax import methods, optim
 from wscat_jax.data import augment
+from wscat_jax.methods.robust import init_heads
 from wscat_jax.models import Classifier, Network
 from wscat_jax.models.network import Variables
 
@@ -34,6 +35,10 @@ class Recipe:
     crop_padding: int = 4
     flip: bool = True
     precision: str = "float32"
+    soft_labels: bool = False
+    relabel_rate: float = 0.0
+    relabel_threshold: float = 0.7
+    streams: bool = False  # Whether the step is handed its batch's images, in place of all images.
 
     @property
     def schedule(self) -> optim.Schedule:
@@ -44,27 +49,32 @@ class Recipe:
         return optim.sgd(self.schedule, self.weight_decay)
 
 
+def automatic_precision() -> str:
+    return "float32" if jax.default_backend() == "cpu" else "bfloat16"
+
+
 class TrainState(NamedTuple):
     step: Array
     params: methods.Params
     opt_state: optax.OptState
     average: Any  # Of the network's parameters.
     batch_stats: Any
+    table: Any = None  # [N, K]: pseudo-labels as probabilities, if they are soft or may change.
 
     def averaged_variables(self) -> Variables:
         return {"params": self.average, "batch_stats": self.batch_stats}
 
 
-def init_state(recipe: Recipe, key: Array) -> TrainState:
+def init_state(recipe: Recipe, key: Array, table: np.ndarray | None = None) -> TrainState:
     """The state before the first step, on the host."""
     model_key, heads_key = jax.random.split(key)
     variables = _init_network(recipe.network, model_key)
-    params = {"model": variables["params"]}
+    model, statistics = variables["params"], variables["batch_stats"]
+    params = {"model": model}
     if recipe.method.has_heads:
-        params["heads"] = methods.init_heads(heads_key, len(params["model"]["fc"]["kernel"]))
+        params["heads"] = init_heads(heads_key, len(model["fc"]["kernel"]))
     opt_state = jax.jit(recipe.optimizer.init)(params)
-    state = TrainState(jnp.int32(0), params, opt_state, params["model"], variables["batch_stats"])
-    return to_host(state)
+    return to_host(TrainState(jnp.int32(0), params, opt_state, model, statistics, table))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -72,23 +82,22 @@ def _init_network(network: Network, key: Array) -> Variables:
     return dict(network.init(key, jnp.zeros((1, 8, 8, len(network.mean)))))
 
 
-def forward_pass(network: Network, params: Any, images: Array) -> methods.Pass:
-    outputs, mutated = network.apply({"params": params}, images, train=True, mutable="batch_stats")
+def forward_pass(
+    network: Network, params: Any, images: Array, statistics: Any = None
+) -> methods.Pass:
+    """The network on the batch's own statistics, unless others are given."""
+    variables = {"params": params, "batch_stats": statistics or {}}
+    outputs, used = network.apply(variables, images, train=not statistics, mutable="batch_stats")
     logits, features = outputs
-    return methods.Pass(logits, features, mutated["batch_stats"])
+    return methods.Pass(logits, features, used["batch_stats"])
 
 
 def train_step(
     recipe: Recipe, state: TrainState, key: Array, images: Array, labels: Array, rows: Array
 ) -> tuple[TrainState, dict[str, Array]]:
     """One step on this device's `rows` of the uint8 training `images`."""
-    # A key for each place in the global batch, so that the device count changes nothing.
-    places = lax.axis_index(AXIS) * len(rows) + jnp.arange(len(rows))
-    step_key = jax.random.fold_in(key, state.step)
-    keys = jax.vmap(lambda place: jax.random.split(jax.random.fold_in(step_key, place)))(places)
-    crop = functools.partial(augment.crop_and_flip, padding=recipe.crop_padding, flip=recipe.flip)
-    cropped = augment.to_float(jax.vmap(crop)(keys[:, 0], images[rows]))
-    batch = methods.Batch(cropped, labels[rows], keys[:, 1])
+    pixels = images if recipe.streams else images[rows]
+    batch = make_batch(recipe, state, key, pixels, labels[rows], rows)
 
     # One device has nothing to exchange, and collectives would only hinder fusion.
     axis_name = AXIS if lax.axis_size(AXIS) > 1 else None
@@ -97,12 +106,37 @@ def train_step(
     context = methods.Context(forward, state.average, state.step / recipe.num_steps, axis_name)
 
     def loss_fn(params: methods.Params) -> tuple[Array, methods.Outcome]:
-        outcome = recipe.method.loss(recipe.settings, context, params, batch)
+        # The convolutions' kernels are cast here once, and not in each pass of the attack's loop.
+        cast = jax.tree.map(lambda p: p.astype(network.dtype) if p.ndim == 4 else p, params)
+        outcome = recipe.method.loss(recipe.settings, context, cast, batch)
         return outcome.loss, outcome
 
     grads, outcome = jax.grad(loss_fn, has_aux=True)(state.params)
     grads, metrics = lax.pmean((grads, {"loss": outcome.loss, **outcome.metrics}), AXIS)
-    return _advance(recipe, state, grads, outcome.passes), metrics
+    state = _advance(recipe, state, grads, outcome.passes)
+    if state.table is not None and recipe.relabel_rate:
+        logits = forward(state.average, augment.to_float(pixels), state.batch_stats).logits
+        table, metrics["relabeled"] = relabel(recipe, state.table, rows, labels[rows] < 0, logits)
+        state = state._replace(table=table)
+    return state, metrics
+
+
+def make_batch(
+    recipe: Recipe, state: TrainState, key: Array, pixels: Array, labels: Array, rows: Array
+) -> methods.Batch:
+    """Augments the `pixels`, and looks up pseudo-labels for the `rows` that have no label."""
+    # A key for each place in the global batch, so that the device count changes nothing.
+    places = lax.axis_index(AXIS) * len(rows) + jnp.arange(len(rows))
+    step_key = jax.random.fold_in(key, state.step)
+    keys = jax.vmap(lambda place: jax.random.split(jax.random.fold_in(step_key, place)))(places)
+    crop = functools.partial(augment.crop_and_flip, padding=recipe.crop_padding, flip=recipe.flip)
+    batch = methods.Batch(augment.to_float(jax.vmap(crop)(keys[:, 0], pixels)), labels, keys[:, 1])
+    if state.table is None:
+        return batch
+    known = jax.nn.one_hot(labels, recipe.network.num_classes)
+    targets = jnp.where(labels[:, None] < 0, state.table[rows], known)
+    soft_labels = targets if recipe.soft_labels else None
+    return batch._replace(labels=targets.argmax(axis=-1), soft_labels=soft_labels)
 
 
 def _advance(
@@ -116,7 +150,21 @@ def _advance(
     batch_stats = state.batch_stats
     for one in passes:
         batch_stats = optax.incremental_update(one.statistics, batch_stats, share)
-    return TrainState(state.step + 1, params, opt_state, average, batch_stats)
+    return TrainState(state.step + 1, params, opt_state, average, batch_stats, state.table)
+
+
+def relabel(
+    recipe: Recipe, table: Array, rows: Array, unlabeled: Array, logits: Array
+) -> tuple[Array, Array]:
+    """Moves pseudo-labels towards confident predictions. Also returns the share of rows moved.
+
+    The `logits` are of unaugmented images, so a row that was drawn twice gets one value.
+    """
+    rows, unlabeled, logits = lax.all_gather((rows, unlabeled, logits), AXIS, tiled=True)
+    guesses = jax.nn.softmax(logits)
+    moves = unlabeled & (guesses.max(axis=-1) >= recipe.relabel_threshold)
+    moved = table[rows] + recipe.relabel_rate * moves[:, None] * (guesses - table[rows])
+    return table.at[rows].set(moved), moves.mean()
 
 
 def compile_train_step(recipe: Recipe) -> Callable[..., tuple[TrainState, dict[str, Array]]]:
@@ -124,25 +172,26 @@ def compile_train_step(recipe: Recipe) -> Callable[..., tuple[TrainState, dict[s
     return jax.pmap(
         functools.partial(train_step, recipe),
         AXIS,
-        in_axes=(None, None, None, None, 0),
+        in_axes=(None, None, 0 if recipe.streams else None, None, 0),
         out_axes=None,
         donate_argnums=0,
     )
 
 
-@functools.partial(jax.pmap, axis_name=AXIS, in_axes=(None, None, 0))
-def label_step(classifier: Classifier, images: Array, rows: Array) -> Array:
-    """The class probabilities of this device's `rows` of the uint8 `images`, unaugmented."""
-    return jax.nn.softmax(classifier(augment.to_float(images[rows])))
+@functools.partial(jax.pmap, axis_name=AXIS, in_axes=(None, 0), out_axes=None)
+def label_step(classifier: Classifier, pixels: Array) -> Array:
+    """The class probabilities of the whole batch, from each device's uint8 `pixels`."""
+    return lax.all_gather(jax.nn.softmax(classifier(augment.to_float(pixels))), AXIS, tiled=True)
 
 
 def replicate(tree: Any) -> Any:
-    """Puts a copy on every device, placed as the compiled steps return it."""
-    return jax.device_put(tree, NamedSharding(Mesh(jax.devices(), (AXIS,)), PartitionSpec()))
+    """Puts a copy on each of this host's devices, placed as the compiled steps return it."""
+    return jax.device_put(tree, NamedSharding(Mesh(jax.local_devices(), (AXIS,)), PartitionSpec()))
 
 
-def shard(batch: np.ndarray) -> np.ndarray:
-    return batch.reshape(jax.device_count(), -1, *batch.shape[1:])
+def shard(rows: np.ndarray) -> np.ndarray:
+    """[local devices, b]: this host's share of the global batch."""
+    return rows.reshape(jax.process_count(), jax.local_device_count(), -1)[jax.process_index()]
 
 
 def to_host(tree: Any) -> Any:

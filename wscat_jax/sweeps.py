@@ -69,7 +69,7 @@ def _read(directory: Path) -> tables.Run:
     settings = {
         key: value
         for key, value in configuration.flatten(experiment.stored_config(directory)).items()
-        if key not in ("method", "seed", "model", "data.path") and not key.startswith("eval.")
+        if key not in ("method", "seed", "model") and configuration.shapes_training(key)
     }
     workdir = Workdir(directory)
     settings["data"] = files.read_json(workdir.config)["data"]

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from wscat_jax import progress, steps
+from wscat_jax import feed, hosts, progress, scores, steps
 from wscat_jax.checkpoints import Checkpoints
 from wscat_jax.data.batches import Sampler
 from wscat_jax.data.dataset import Examples
@@ -25,7 +25,9 @@ from wscat_jax.models import Classifier
 from wscat_jax.workdir import Workdir
 
 STEPS_AHEAD = 4  # How far the host runs ahead of the devices, which therefore never wait for it.
+STEPS_PER_VOTE = 32  # How often several hosts agree on whether to save or to stop.
 SHORTEST_SAVE_GAP = 5.0  # Seconds. An epoch that ends sooner after a save is not saved.
+MOST_SAVING_SHARE = 0.02  # Nor is one whose saving would hold up training by more than this.
 LONGEST_SAVE_GAP = 300.0  # Seconds. A longer epoch is also saved part-way.
 
 log = logging.getLogger(__name__)
@@ -38,11 +40,13 @@ class Stage(NamedTuple):
     recipe: steps.Recipe
     sampler: Sampler
     steps_per_epoch: int
+    validate_every: int  # Epochs.
     seed: int
-    images: jax.Array  # uint8, on every device
+    images: np.ndarray  # uint8
     labels: np.ndarray  # Only those that this stage may see.
     validation: Examples
     class_names: tuple[str, ...]
+    table: np.ndarray | None = None  # The first value of `TrainState.table`.
 
 
 @dataclasses.dataclass
@@ -56,66 +60,91 @@ class Record:
     sums: dict[str, float] = dataclasses.field(default_factory=dict)  # Over the epoch so far.
 
 
-def fit(stage: Stage, workdir: Workdir) -> tuple[Classifier, Record]:
-    """Trains the stage from its last checkpoint on, and returns the averaged network to keep."""
-    with contextlib.closing(Checkpoints(workdir.checkpoints / stage.name)) as checkpoints:
-        loop = _Loop(stage, checkpoints)
-        metrics = MetricsLog(workdir.metrics, workdir.tensorboard, stage.name, loop.record.history)
-        with contextlib.closing(metrics), _caught_signals() as caught:
-            loop.run(metrics, caught)
-    if caught:
+class Trained(NamedTuple):
+    classifier: Classifier  # The averaged network to keep.
+    record: Record
+    table: np.ndarray | None
+
+
+def fit(stage: Stage, workdir: Workdir) -> Trained:
+    """Trains the stage from its last checkpoint on."""
+    with contextlib.ExitStack() as stack:
+        checkpoints = Checkpoints(workdir.checkpoints / stage.name)
+        stack.callback(checkpoints.close)
+        loop, metrics = _Loop(stage, checkpoints), None
+        if hosts.is_leader():
+            history = loop.record.history
+            metrics = MetricsLog(workdir.metrics, workdir.tensorboard, stage.name, history)
+            stack.callback(metrics.close)
+        number = loop.run(metrics, stack.enter_context(_caught_signals()))
+    if number:
         message = f"Saved the {stage.name} at step {loop.record.step}. Run again to resume."
-        raise Interrupted(message, caught[0])
-    return Classifier(stage.recipe.network, loop.best, stage.class_names), loop.record
+        raise Interrupted(message, number)
+    classifier = Classifier(stage.recipe.network, loop.best, stage.class_names)
+    return Trained(classifier, loop.record, steps.to_host(loop.state.table))
 
 
 def label(
-    classifier: Classifier, images: jax.Array, rows: np.ndarray, batch_size: int
+    classifier: Classifier, images: np.ndarray, rows: np.ndarray, batch_size: int
 ) -> np.ndarray:
-    """The class probabilities of `rows` of the devices' `images`."""
+    """The class probabilities of `rows` of the `images`."""
     classifier = steps.replicate(classifier)
-    batches = np.resize(rows.astype(np.int32), (math.ceil(len(rows) / batch_size), batch_size))
-    results = [steps.label_step(classifier, images, steps.shard(batch)) for batch in batches]
-    return np.reshape(jax.device_get(results), (batches.size, -1))[: len(rows)]
+    batches = np.resize(rows, (math.ceil(len(rows) / batch_size), batch_size))
+    results = [
+        np.array(steps.label_step(classifier, pixels))
+        for pixels, _ in feed.streamed(images, batches)
+    ]
+    return np.concatenate(results)[: len(rows)]
 
 
 class _Loop:
     def __init__(self, stage: Stage, checkpoints: Checkpoints) -> None:
         self._stage, self._checkpoints = stage, checkpoints
-        self._clock, self._saved_at = time.monotonic(), -math.inf
+        self._clock = self._saved_at = time.monotonic()
+        self._save_gap = 0.0
         self._pending: collections.deque[dict[str, jax.Array]] = collections.deque()
         init_key, key = jax.random.split(jax.random.key(stage.seed))
-        state = steps.init_state(stage.recipe, init_key)
+        state = steps.init_state(stage.recipe, init_key, stage.table)
         self.best, self.record = state.averaged_variables(), Record()
         if checkpoints.latest_step() is not None:
-            arrays, record = checkpoints.restore({"state": state, "best": self.best})
-            state, self.best, self.record = arrays["state"], arrays["best"], Record(**record)
+            arrays, record = checkpoints.restore(self._arrays(state))
+            state = steps.TrainState(**arrays["state"])
+            self.best, self.record = arrays["best"], Record(**record)
             log.info("Resuming the %s at step %d.", stage.name, self.record.step)
-        self._state, self._key, self._labels = steps.replicate((state, key, stage.labels))
+        self.state, self._key, self._labels = steps.replicate((state, key, stage.labels))
 
-    def run(self, metrics: MetricsLog, caught: list[int]) -> None:
-        stage, num_steps = self._stage, self._stage.recipe.num_steps
-        train_step, started = steps.compile_train_step(stage.recipe), time.monotonic()
-        with progress.bar(stage.name, num_steps, self.record.step) as bar:
-            for step in range(self.record.step + 1, num_steps + 1):
-                rows = steps.shard(stage.sampler.rows(step - 1))
-                self._state, figures = train_step(
-                    self._state, self._key, stage.images, self._labels, rows
-                )
+    def run(self, metrics: MetricsLog | None, caught: list[int]) -> int:
+        """Trains to the end, or until a signal is `caught`. Returns the signal's number, or 0."""
+        stage, done, num_steps = self._stage, self.record.step, self._stage.recipe.num_steps
+        train_step = steps.compile_train_step(stage.recipe)
+        source = feed.streamed if stage.recipe.streams else feed.resident
+        batches = source(stage.images, map(stage.sampler.rows, range(done, num_steps)))
+        with progress.bar(stage.name, num_steps, done, hidden=not hosts.is_leader()) as bar:
+            for step, (images, rows) in enumerate(batches, done + 1):
+                self.state, figures = train_step(self.state, self._key, images, self._labels, rows)
                 self._pending.append(figures)
                 self._collect(leave=STEPS_AHEAD)
                 bar.update()
-                due = time.monotonic() - max(self._saved_at, started) > LONGEST_SAVE_GAP
-                if step % stage.steps_per_epoch == 0:
+                ends_epoch = step % stage.steps_per_epoch == 0
+                if ends_epoch:
                     epoch = self._end_epoch()
-                    metrics.extend([epoch])
-                    bar.set_postfix_str(_describe(epoch), refresh=False)
-                    due = time.monotonic() - self._saved_at >= SHORTEST_SAVE_GAP
-                stopping = bool(caught)
-                if due or stopping or step == num_steps:
-                    self._save()
-                if stopping:
-                    break
+                    if metrics:
+                        metrics.extend([epoch])
+                    if "val_natural" in epoch:
+                        bar.set_postfix_str(_describe(epoch), refresh=False)
+                if ends_epoch or jax.process_count() == 1 or step % STEPS_PER_VOTE == 0:
+                    gap = self._save_gap if ends_epoch else LONGEST_SAVE_GAP
+                    votes = [time.monotonic() - self._saved_at >= gap, max(caught, default=0)]
+                    due, number = hosts.gather(votes).max(axis=0)
+                    if due or number or step == num_steps:
+                        self._save()
+                    if number:
+                        return int(number)
+        return 0
+
+    def _arrays(self, state: steps.TrainState) -> dict[str, Any]:
+        parts = {name: part for name, part in state._asdict().items() if part is not None}
+        return {"state": parts, "best": self.best}
 
     def _collect(self, leave: int = 0) -> None:
         """Reads the figures of all steps but the last `leave`."""
@@ -144,33 +173,44 @@ class _Loop:
     def _end_epoch(self) -> Epoch:
         self._collect()
         stage, record = self._stage, self.record
-        variables = self._state.averaged_variables()
         epoch: Epoch = {
             "stage": stage.name,
             "epoch": len(record.history) + 1,
             "step": record.step,
             **{name: total / stage.steps_per_epoch for name, total in record.sums.items()},
-            **_validate(stage, Classifier(stage.recipe.network, variables, stage.class_names)),
         }
-        # An undefended network has no robustness to choose by, so its last epoch is kept.
-        if not stage.recipe.method.adversarial or all(
-            _score(epoch) >= _score(earlier) for earlier in record.history
-        ):
-            self.best, record.best_epoch = steps.to_host(variables), epoch["epoch"]
+        if epoch["epoch"] % stage.validate_every == 0 or record.step == stage.recipe.num_steps:
+            self._judge(epoch)
         self._tick()
         epoch["seconds"] = record.seconds
         record.history.append(epoch)
         record.sums = {}
         return epoch
 
+    def _judge(self, epoch: Epoch) -> None:
+        """Adds the validation figures to `epoch`, and keeps its network if it is the best."""
+        stage, history = self._stage, self.record.history
+        variables = self.state.averaged_variables()
+        figures = _validate(stage, Classifier(stage.recipe.network, variables, stage.class_names))
+        # The leader's figures count, so that the hosts' rounding cannot make them choose apart.
+        epoch.update(zip(figures, hosts.gather(list(figures.values()))[0].tolist(), strict=True))
+        # An undefended network has no robustness to choose by, so its last epoch is kept.
+        if all(_score(epoch) >= _score(rival) for rival in history if "val_cw" in rival):
+            self.best, self.record.best_epoch = steps.to_host(variables), epoch["epoch"]
+        elif not scores.collapse_warnings(history):
+            for warning in scores.collapse_warnings([*history, epoch]):
+                log.warning("%s", warning)
+
     def _save(self) -> None:
         self._collect()
-        state = steps.to_host(self._state)
-        self._check_finite("state", state)
         self._tick()
-        arrays = {"state": state, "best": self.best}
-        self._checkpoints.save(self.record.step, arrays, dataclasses.asdict(self.record))
+        state = steps.to_host(self.state)
+        self._check_finite("state", state)
+        record = dataclasses.asdict(self.record)
+        self._checkpoints.save(self.record.step, self._arrays(state), record)
         self._saved_at = time.monotonic()
+        affordable = (self._saved_at - self._clock) / MOST_SAVING_SHARE
+        self._save_gap = min(max(SHORTEST_SAVE_GAP, affordable), LONGEST_SAVE_GAP)
 
 
 def _validate(stage: Stage, classifier: Classifier) -> dict[str, float]:
@@ -179,7 +219,7 @@ def _validate(stage: Stage, classifier: Classifier) -> dict[str, float]:
         stage.validation,
         epsilon=stage.recipe.settings.epsilon,
         seed=stage.seed,
-        batch_size=stage.sampler.num_labeled + stage.sampler.num_unlabeled,
+        batch_size=stage.sampler.batch_size // jax.process_count(),
     )
     flags = {"val_natural": evaluator.natural()}
     if stage.recipe.method.adversarial:

@@ -13,6 +13,7 @@ class Workdir:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.config = root / "config.json"
+        self.data = root / "arrays_of_fit.npz"
         self.checkpoints = root / "checkpoints"
         self.metrics = root / "metrics.jsonl"
         self.tensorboard = root / "tensorboard"
@@ -23,10 +24,13 @@ class Workdir:
         self.results = root / "results.json"
         self.report = root / "report.html"
 
+    def own_files(self) -> list[Path]:
+        return [path for path in vars(self).values() if path != self.root]
+
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:
         """Keeps other runs out. The system lifts the lock when this process ends or is killed."""
-        taken = [path.name for path in vars(self).values() if path != self.root and path.exists()]
+        taken = [path.name for path in self.own_files() if path.exists()]
         if taken and not self.config.exists():
             raise UserError(
                 f"{self.root} holds {', '.join(taken)} but no config.json, so it is not a run "

@@ -17,6 +17,7 @@ class Sampler:
         unlabeled_share: float,
         seed: int,
     ) -> None:
+        self.batch_size = batch_size
         self.num_unlabeled = int(batch_size * unlabeled_share + 1e-9) if len(unlabeled) else 0
         self.num_labeled = batch_size - self.num_unlabeled
         self._labeled, self._unlabeled, self._seed = labeled, unlabeled, seed

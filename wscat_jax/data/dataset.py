@@ -1,13 +1,15 @@
-"""A data set in memory, and the checks that arrays pass to become one."""
+"""A data set, the checks that arrays pass to become one, and what is measured of it."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from wscat_jax.errors import UserError
 
 UNLABELED = -1
+LARGEST_SIDE = 256  # The networks keep the full resolution through a third of their depth.
 
 
 class Examples(NamedTuple):
@@ -20,16 +22,23 @@ class Examples(NamedTuple):
 
 class Dataset(NamedTuple):
     train: Examples  # Its labels may be UNLABELED.
-    test: Examples
+    test: Examples  # It may be empty.
     class_names: tuple[str, ...]
+    num_validation: int = 0  # So many of the last training rows came as a validation set.
+
+    @property
+    def image_shape(self) -> tuple[int, ...]:
+        return self.train.images.shape[1:]
 
 
-def from_arrays(arrays: Mapping[str, np.ndarray]) -> Dataset:
-    """Checks `x_train`, `y_train`, `x_test` and `y_test`, and brings them into one form."""
-    missing = [key for key in ("x_train", "y_train", "x_test", "y_test") if key not in arrays]
-    if missing:
+def from_arrays(arrays: Mapping[str, Any]) -> Dataset:
+    """Checks `x_train`, `y_train` and, if given, `x_test`, `y_test` and `class_names`."""
+    has_test = "x_test" in arrays or "y_test" in arrays
+    wanted = ("x_train", "y_train", "x_test", "y_test")[: 4 if has_test else 2]
+    if missing := [key for key in wanted if key not in arrays]:
         raise UserError(f"The data lacks {', '.join(missing)}. It has: {', '.join(arrays)}.")
-    train, test = (_examples(arrays, part) for part in ("train", "test"))
+    train = _examples(arrays, "train")
+    test = _examples(arrays, "test") if has_test else train.take(slice(0))
     if train.images.shape[1:] != test.images.shape[1:]:
         raise UserError(
             f"Images in x_train have shape {train.images.shape[1:]}, "
@@ -43,19 +52,63 @@ def from_arrays(arrays: Mapping[str, np.ndarray]) -> Dataset:
         raise UserError(f"Class {empty} has no image in y_train. Number the classes 0, 1, 2, ...")
     if strangers := np.setdiff1d(test.labels, classes).tolist():
         raise UserError(f"y_test has labels that are not classes of y_train: {strangers}.")
-    return Dataset(train, test, tuple(map(str, classes)))
+    names = np.ravel(arrays.get("class_names", classes)).astype(str).tolist()
+    if len(names) != len(classes):
+        raise UserError(f"y_train has {len(classes)} classes, but class_names {len(names)}.")
+    return Dataset(train, test, tuple(names))
 
 
-def channel_statistics(images: np.ndarray) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """Each channel's mean and standard deviation, on the [0, 1] scale."""
+def to_arrays(dataset: Dataset) -> dict[str, Any]:
+    """The inverse of `from_arrays`."""
+    arrays: dict[str, Any] = {"class_names": dataset.class_names}
+    for part, (images, labels) in (("train", dataset.train), ("test", dataset.test)):
+        if len(labels):
+            arrays |= {f"x_{part}": images, f"y_{part}": labels}
+    return arrays
+
+
+def from_parts(images: np.ndarray, labels: Sequence[Any], class_names: tuple[str, ...]) -> Dataset:
+    """Views of one array of the labelled, unlabelled, validation and test images, in turn."""
+    *_, validation, test = labels
+    whole = Examples(images, np.concatenate(labels).astype(np.int32))
+    size = len(images) - len(test)
+    return Dataset(
+        whole.take(slice(size)), whole.take(slice(size, None)), class_names, len(validation)
+    )
+
+
+def check_image_size(shape: tuple[int, ...]) -> None:
+    if shape[0] * shape[1] > LARGEST_SIDE**2:
+        raise UserError(
+            f"Images of {shape[0]} x {shape[1]} pixels are past the limit of {LARGEST_SIDE} x "
+            f"{LARGEST_SIDE}. Shrink them with, for example, --config.data.image_size=64."
+        )
+
+
+def channel_statistics(
+    images: np.ndarray, rows: np.ndarray
+) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """Each channel's mean and standard deviation over `rows`, on the [0, 1] scale."""
     channels = range(images.shape[-1])
     counts = np.zeros((len(channels), 256))
-    for block in np.array_split(images, 1 + images.size // 2**20):
+    for part in np.array_split(rows, 1 + images.size // 2**20):
+        block = images[part]
         counts += [np.bincount(block[..., c].ravel(), minlength=256) for c in channels]
     shares, levels = counts / counts.sum(axis=1, keepdims=True), np.arange(256) / 255
     mean = shares @ levels
     std = np.sqrt(np.maximum(shares @ levels**2 - mean**2, 1e-4))
     return tuple(mean.round(4).tolist()), tuple(std.round(4).tolist())
+
+
+def count_repeats(test: np.ndarray, images: np.ndarray, rows: np.ndarray) -> int:
+    """How many `test` images are, pixel for pixel, among `rows` of `images`."""
+
+    def digests(source: np.ndarray, rows: Any) -> Iterator[bytes]:
+        return (hashlib.sha256(source[row].tobytes()).digest() for row in rows)
+
+    wanted = list(digests(test, range(len(test))))
+    repeated = set(wanted).intersection(digests(images, rows))
+    return sum(digest in repeated for digest in wanted)
 
 
 def _examples(arrays: Mapping[str, np.ndarray], part: str) -> Examples:

@@ -1,75 +1,54 @@
-"""Where data sets come from: the package, an `.npz` file, or tensorflow-datasets."""
+"""Where data sets come from: the package, folders, an `.npz` file, or tensorflow-datasets."""
 
 import functools
-import importlib.util
-import logging
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from wscat_jax import files
-from wscat_jax.data.dataset import Dataset, from_arrays
-from wscat_jax.errors import UserError, check_choice
+from wscat_jax.data import catalog, folders, pictures
+from wscat_jax.data.dataset import Dataset, Examples, check_image_size, from_arrays
+from wscat_jax.errors import UserError
 
-log = logging.getLogger(__name__)
 
+def load(name: str, path: str, side: int = 0) -> Dataset:
+    """The data at `path` or, if that is empty, the data set called `name`.
 
-def load(name: str, path: str) -> Dataset:
-    """The data at `path` or, if that is empty, the data set called `name`."""
+    With a `side`, the images are resized to squares of it.
+    """
+    check_image_size((side, side))
     if path:
-        return from_npz(Path(path).expanduser())
+        place = Path(path).expanduser()
+        if not place.exists():
+            raise UserError(f"data.path is {place}, which does not exist.")
+        return folders.load(place, side) if place.is_dir() else from_npz(place, side)
     if name == "custom":
-        raise UserError("Say where your images are, with --config.data.path=FILE.npz.")
-    check_choice("data set", name, DATASETS)
-    return DATASETS[name]()
+        raise UserError("Say where your images are, with --config.data.path=FOLDER or FILE.npz.")
+    return DATASETS[name](side) if name in DATASETS else catalog.load(name, side)
 
 
-def from_npz(path: Path) -> Dataset:
-    return from_arrays(files.read_npz(path))
+def from_npz(path: Path, side: int = 0) -> Dataset:
+    return resized(from_arrays(files.read_npz(path)), side)
 
 
-def from_tfds(name: str, test_split: str = "test", num_classes: int | None = None) -> Dataset:
-    """A TFDS data set, cut to its first `num_classes` classes."""
-    builder = _prepared_builder(name)
-    class_names = tuple(builder.info.features["label"].names[:num_classes])
-    arrays = {}
-    for part, split in (("train", "train"), ("test", test_split)):
-        records = tqdm(builder.as_data_source(split), f"Reading {split}", leave=False, disable=None)
-        kept = [record for record in records if record["label"] < len(class_names)]
-        # TFDS shuffles. The ids restore the official order, on which the split depends.
-        kept.sort(key=lambda record: record.get("id", 0))
-        arrays[f"x_{part}"] = np.stack([record["image"] for record in kept])
-        arrays[f"y_{part}"] = np.array([record["label"] for record in kept])
-    return from_arrays(arrays)._replace(class_names=class_names)
+def resized(dataset: Dataset, side: int) -> Dataset:
+    """A data set in memory, at the size that is trained on."""
+
+    def resize(examples: Examples) -> Examples:
+        images = np.empty((len(examples.labels), side, side, dataset.image_shape[-1]), np.uint8)
+        for target, image in zip(images, examples.images, strict=True):
+            target[...] = pictures.resize(image, (side, side))
+        return examples._replace(images=images)
+
+    if side:
+        dataset = dataset._replace(train=resize(dataset.train), test=resize(dataset.test))
+    check_image_size(dataset.image_shape)
+    return dataset
 
 
-def _prepared_builder(name: str) -> Any:
-    import tensorflow_datasets as tfds  # Slow to import, and not needed with `data.path`.
-
-    builder = tfds.builder(name, file_format="array_record")
-    if builder.is_prepared():
-        return builder
-    if not importlib.util.find_spec("tensorflow"):
-        raise UserError(
-            f"tensorflow-datasets needs TensorFlow to prepare {name} once: pip install tensorflow "
-            "(the `prepare` extra). Or give an .npz file with --config.data.path."
-        )
-    log.info("Downloading %s to %s. Offline, this takes minutes to fail.", name, builder.data_dir)
-    try:
-        builder.download_and_prepare()
-    except (OSError, tfds.download.DownloadError) as error:
-        raise UserError(
-            f"Cannot download {name}: {error}. Give an .npz file with --config.data.path."
-        ) from error
-    return builder
-
-
-DATASETS: dict[str, Callable[[], Dataset]] = {
+# Any other name is looked up in tensorflow-datasets.
+DATASETS: dict[str, Callable[[int], Dataset]] = {
     "digits": functools.partial(from_npz, Path(__file__).with_name("digits.npz")),
-    "cifar10": functools.partial(from_tfds, "cifar10"),
-    "cifar100": functools.partial(from_tfds, "cifar100"),
-    "imagenet32": functools.partial(from_tfds, "imagenet_resized/32x32", "validation", 100),
+    "imagenet32": functools.partial(catalog.load, "imagenet_resized/32x32", num_classes=100),
 }

@@ -1,14 +1,14 @@
-"""Which training images keep their labels, and which of those are held out for validation."""
+"""Which training images keep their labels, and which are held out to validate and to test on."""
 
 import logging
 from typing import NamedTuple
 
 import numpy as np
 
-from wscat_jax.data.dataset import UNLABELED
+from wscat_jax.data.dataset import UNLABELED, Dataset
 from wscat_jax.errors import UserError
 
-MOST_VALIDATION_IMAGES = 2000
+MOST_HELD_OUT = {"validation": 2000, "test": 10_000}
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +19,7 @@ class Split(NamedTuple):
     labeled: np.ndarray
     validation: np.ndarray
     unlabeled: np.ndarray
+    test: np.ndarray  # Empty, unless the data set has no test images of its own.
 
     def visible_labels(self, labels: np.ndarray) -> np.ndarray:
         """All that training may know: `labels`, with every other row UNLABELED."""
@@ -27,29 +28,47 @@ class Split(NamedTuple):
         return visible
 
 
-def split(labels: np.ndarray, *, num_labeled: int, validation_share: float, seed: int) -> Split:
+def split(
+    dataset: Dataset, *, num_labeled: int, validation_share: float, test_share: float, seed: int
+) -> Split:
     """Keeps `num_labeled` labels, equally many per class, or all of them if that is 0."""
-    num_classes = int(labels.max()) + 1
+    num_classes, everything = len(dataset.class_names), np.arange(len(dataset.train.labels))
     if num_labeled % num_classes:
         raise UserError(
             f"data.num_labeled is {num_labeled}, which {num_classes} classes cannot share equally. "
             f"Give a multiple of {num_classes}, or 0 to keep every label."
         )
-    rng = np.random.default_rng(seed)
-    kept = [
-        rng.permutation(np.flatnonzero(labels == label))[: num_labeled // num_classes or None]
-        for label in range(num_classes)
-    ]
-    total = sum(map(len, kept))
-    if total < num_labeled:
-        log.warning("Only %d of the %d labels of data.num_labeled exist.", total, num_labeled)
-    share = min(validation_share, MOST_VALIDATION_IMAGES / total)
-    validation = np.concatenate([rows[: int(len(rows) * share + 1e-9)] for rows in kept])
-    if not len(validation):
-        raise UserError(
-            f"data.validation_share={validation_share} of {total} labels leaves no image to "
-            "validate on. Raise it, or label more images."
-        )
+
+    def shuffled_classes(rows: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
+        labels = dataset.train.labels[rows]
+        return [rng.permutation(rows[labels == label]) for label in range(num_classes)]
+
+    free, validation = np.split(everything, [len(everything) - dataset.num_validation])
+    test = everything[:0]
+    if not len(dataset.test.labels):
+        rng = np.random.default_rng(0)  # Runs of every seed are tested on the same images.
+        test = rng.permutation(_hold_out("test", shuffled_classes(free, rng), test_share))
+        free = np.setdiff1d(free, test)
+    classes = shuffled_classes(free, np.random.default_rng(seed))
+    kept = [rows[: num_labeled // num_classes or None] for rows in classes]
     known = np.concatenate(kept)
-    unlabeled = np.setdiff1d(np.arange(len(labels)), known)
-    return Split(np.setdiff1d(known, validation), validation, unlabeled)
+    if len(known) < num_labeled:
+        log.warning("Only %d of the %d labels of data.num_labeled exist.", len(known), num_labeled)
+    if not len(validation):
+        validation = _hold_out("validation", kept, validation_share)
+    return Split(np.setdiff1d(known, validation), validation, np.setdiff1d(free, known), test)
+
+
+def _hold_out(purpose: str, classes: list[np.ndarray], share: float) -> np.ndarray:
+    """The first rows of each class: its share, rounded down. Every class keeps an image."""
+    total = sum(map(len, classes))
+    capped = min(share, MOST_HELD_OUT[purpose] / total)
+    counts = [int(len(rows) * capped + 1e-9) for rows in classes]
+    if share and not any(counts):
+        counts = [int(len(rows) > 1) for rows in classes]
+    if not any(counts):
+        raise UserError(
+            f"data.{purpose}_share={share} of {total} labels leaves no image for the {purpose} "
+            "set. Raise it, or label more images."
+        )
+    return np.concatenate([rows[:count] for rows, count in zip(classes, counts, strict=True)])

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from wscat_jax.models.conv import conv
+from wscat_jax.models.conv import Convolve
 
 
 class Conv(nn.Module):
@@ -18,13 +18,13 @@ class Conv(nn.Module):
     width: int
     size: int
     stride: int
+    convolve: Convolve
 
     @nn.compact
     def __call__(self, inputs: Array) -> Array:
         shape = (self.size, self.size, inputs.shape[-1], self.width)
-        return conv(
-            inputs, self.param("kernel", _he_normal, shape).astype(inputs.dtype), self.stride
-        )
+        kernel = self.param("kernel", _he_normal, shape)
+        return self.convolve(inputs, kernel.astype(inputs.dtype), self.stride)
 
 
 class BatchNorm(nn.Module):
@@ -58,9 +58,10 @@ class Layers(NamedTuple):
     train: bool
     axis_name: str | None
     activate: Callable[[Array], Array]
+    convolve: Convolve
 
     def conv(self, name: str, inputs: Array, width: int, size: int = 3, stride: int = 1) -> Array:
-        return Conv(width, size, stride, name=name)(inputs)
+        return Conv(width, size, stride, self.convolve, name=name)(inputs)
 
     def norm(self, name: str, inputs: Array) -> Array:
         return BatchNorm(self.train, self.axis_name, name=name)(inputs)

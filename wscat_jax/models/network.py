@@ -8,8 +8,9 @@ from flax import struct
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from wscat_jax.models.conv import conv, plain_conv
 from wscat_jax.models.layers import Layers
-from wscat_jax.models.trunks import find_trunk
+from wscat_jax.models.trunks import find_activation, find_trunk
 
 Variables = dict[str, Any]
 
@@ -21,12 +22,13 @@ class Network(nn.Module):
     mutable `batch_stats` collection. Keeping a running average of them is up to the caller.
 
     Attributes:
-        architecture: such as "wrn-28-10" or "resnet-50".
+        architecture: such as "wrn-28-10", "wrn-28-10-silu" or "resnet-50".
         num_classes: the number of logits.
         mean: per channel. Normalisation is inside the network, so that ε is in pixels.
         std: per channel.
         dtype: the type that convolutions run in. Weights and statistics stay float32.
         axis_name: the device axis to synchronise batch norm over.
+        portable: whether to use only stock convolutions, which converters understand.
     """
 
     architecture: str
@@ -35,6 +37,7 @@ class Network(nn.Module):
     std: tuple[float, ...]
     dtype: DTypeLike = jnp.float32
     axis_name: str | None = None
+    portable: bool = False
 
     def setup(self) -> None:
         uniform = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
@@ -47,21 +50,31 @@ class Network(nn.Module):
     def feature_map(self, images: Array, train: bool = False) -> Array:
         """The last feature map, before its activation."""
         normalised = (images - jnp.array(self.mean)) / jnp.array(self.std)
-        layers = Layers(train, self.axis_name, nn.relu)
+        convolve = plain_conv if self.portable else conv
+        layers = Layers(train, self.axis_name, find_activation(self.architecture), convolve)
         return find_trunk(self.architecture)(layers, normalised.astype(self.dtype))
 
     def head(self, feature_map: Array) -> tuple[Array, Array]:
-        features = jnp.mean(nn.relu(feature_map), axis=(1, 2), dtype=jnp.float32)
+        activated = find_activation(self.architecture)(feature_map)
+        features = jnp.mean(activated, axis=(1, 2), dtype=jnp.float32)
         return self.fc(features), features
 
 
 @struct.dataclass(eq=False)  # Hashed by identity, so that `jax.jit(classifier)` works.
 class Classifier:
-    """A trained network in inference mode: a `logits_fn` whose weights are its pytree leaves."""
+    """A trained network in inference mode: a `logits_fn` whose weights are its pytree leaves.
+
+    Attributes:
+        network: the Flax module.
+        variables: its `params` and `batch_stats`.
+        class_names: in the order of the logits.
+        image_shape: the (H, W, C) that it was trained on, or () where that is not known.
+    """
 
     network: Network = struct.field(pytree_node=False)
     variables: Variables
     class_names: tuple[str, ...] = struct.field(pytree_node=False)
+    image_shape: tuple[int, ...] = struct.field(pytree_node=False, default=())
 
     def __call__(self, images: ArrayLike) -> Array:
         """Logits [B, K] of float images [B, H, W, C] in [0, 1]."""

@@ -15,6 +15,7 @@ from flax import traverse_util
 from wscat_jax import files
 from wscat_jax.errors import UserError
 from wscat_jax.models.network import Classifier, Network, Variables
+from wscat_jax.models.trunks import SILU
 
 CIFAR10_MEAN = (0.4914, 0.4822, 0.4465)
 CIFAR10_STD = (0.2023, 0.1994, 0.2010)
@@ -57,6 +58,10 @@ def load_wide_resnet(
     flat = {name.removeprefix(prefixes[0]): value for name, value in flat.items()}
     blocks = sum(name.startswith("block3.") and name.endswith(".conv1.weight") for name in flat)
     architecture = f"wrn-{6 * blocks + 4}-{len(flat[landmark]) // 64}"
+    if not isinstance(source, Mapping) and _stored(Path(source)).get("architecture", "").endswith(
+        SILU
+    ):
+        architecture += SILU  # Weights do not show their activation, but our own files state it.
     num_classes = len(_weight(flat, "fc.weight"))
     network = Network(architecture, num_classes, tuple(mean), tuple(std))
     return Classifier(network, from_state_dict(network, flat), tuple(map(str, range(num_classes))))
@@ -86,28 +91,39 @@ def from_state_dict(network: Network, weights: Mapping[str, Any]) -> Variables:
     return dict(traverse_util.path_aware_map(convert, template))
 
 
-def save_classifier(path: Path, classifier: Classifier) -> None:
-    """Writes a safetensors state dict, with all that is needed to use it in its metadata."""
+def metadata(classifier: Classifier) -> dict[str, str]:
+    """All that is needed to use a classifier besides its weights, as model files hold it."""
     network = classifier.network
-    metadata = {
+    return {
         "format_version": str(files.FORMAT_VERSION),
         "architecture": network.architecture,
         "mean": json.dumps(network.mean),
         "std": json.dumps(network.std),
         "class_names": json.dumps(classifier.class_names),
+        "image_shape": json.dumps(classifier.image_shape),
     }
-    files.write_bytes(path, safetensors.numpy.save(to_state_dict(classifier.variables), metadata))
+
+
+def to_safetensors(classifier: Classifier) -> bytes:
+    return safetensors.numpy.save(to_state_dict(classifier.variables), metadata(classifier))
 
 
 def load_classifier(path: Path) -> Classifier:
-    """Reads what `save_classifier` wrote."""
+    """Reads a file of `to_safetensors`."""
     weights = _read(path)
+    stored = {"image_shape": "[]", **_stored(path)}
+    files.check_version(stored.get("format_version"), path)
+    keys = ("mean", "std", "class_names", "image_shape")
+    mean, std, names, shape = (tuple(json.loads(stored[key])) for key in keys)
+    network = Network(stored["architecture"], len(names), mean, std)
+    return Classifier(network, from_state_dict(network, weights), names, shape)
+
+
+def _stored(path: Path) -> dict[str, str]:
+    if path.suffix != ".safetensors":
+        return {}
     with safetensors.safe_open(path, "numpy") as file:
-        metadata = file.metadata() or {}
-    files.check_version(metadata.get("format_version"), path)
-    mean, std, names = (tuple(json.loads(metadata[key])) for key in ("mean", "std", "class_names"))
-    network = Network(metadata["architecture"], len(names), mean, std)
-    return Classifier(network, from_state_dict(network, weights), names)
+        return file.metadata() or {}
 
 
 def _torch_name(path: tuple[str, ...]) -> str:

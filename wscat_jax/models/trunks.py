@@ -4,12 +4,15 @@ import functools
 import re
 from collections.abc import Callable
 
+import jax
 from jax import Array
 
 from wscat_jax.errors import UserError
 from wscat_jax.models.layers import Layers
 
 Trunk = Callable[[Layers, Array], Array]
+
+SILU = "-silu"  # After a model's name, it replaces ReLU.
 
 
 def wide_resnet(layers: Layers, x: Array, *, depth: int, widen: int) -> Array:
@@ -61,13 +64,18 @@ MODELS: dict[str, Trunk] = {
 
 def find_trunk(name: str) -> Trunk:
     """The architecture called `name`: a key of `MODELS`, or wrn-DEPTH-WIDTH."""
-    if name in MODELS:
-        return MODELS[name]
-    if match := re.fullmatch(r"wrn-(\d+)-([1-9]\d*)", name):
+    shape = name.removesuffix(SILU)
+    if shape in MODELS:
+        return MODELS[shape]
+    if match := re.fullmatch(r"wrn-(\d+)-([1-9]\d*)", shape):
         depth, widen = map(int, match.groups())
         if depth >= 10 and depth % 6 == 4:
             return functools.partial(wide_resnet, depth=depth, widen=widen)
     raise UserError(
         f"Unknown model {name!r}. Choose {', '.join(MODELS)}, or wrn-DEPTH-WIDTH with a depth "
-        "of 10, 16, 22, 28 and so on, such as wrn-28-10."
+        f"of 10, 16, 22, 28 and so on, such as wrn-28-10. Any of them may end in {SILU}."
     )
+
+
+def find_activation(name: str) -> Callable[[Array], Array]:
+    return jax.nn.silu if name.endswith(SILU) else jax.nn.relu

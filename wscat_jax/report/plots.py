@@ -41,9 +41,9 @@ def learning_curves(history: Sequence[Mapping[str, Any]]) -> str:
             (right, "validation accuracy, %", {"val_natural": "Natural", "val_cw": "CW"}),
         )
         for axes, title, curves in panels:
-            for key in filter(epochs[0].__contains__, curves):
-                values = [epoch[key] for epoch in epochs]
-                axes.plot(range(1, len(values) + 1), values, ".-", ms=4, label=curves[key])
+            for key in filter(epochs[-1].__contains__, curves):
+                points = [(epoch["epoch"], epoch[key]) for epoch in epochs if key in epoch]
+                axes.plot(*zip(*points, strict=True), ".-", ms=4, label=curves[key])
             axes.set(title=f"{stage.capitalize()}: {title}", xlabel="epoch", ylim=(0, None))
             axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
             axes.legend(loc="center left", bbox_to_anchor=(1, 0.5))

@@ -5,7 +5,7 @@ import io
 import math
 import re
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tabulate import tabulate
@@ -28,17 +28,21 @@ def render(runs: Sequence[Run], form: str) -> str:
     headers = [header for header in order if any(row.get(header) for row in rows)]
     cells = [[row.get(header, "") for header in headers] for row in rows]
     if form == "csv":
-        text = io.StringIO()
-        # A leading apostrophe keeps a spreadsheet from running a name as a formula.
-        safe = [[re.sub(r"^(?=[=+\-@\t\r])", "'", cell) for cell in row] for row in cells]
-        csv.writer(text, lineterminator="\n").writerows([headers, *safe])
-        return text.getvalue().rstrip()
+        return as_csv([headers, *cells])
     if form == "latex":
         return tabulate(cells, headers, "latex_booktabs", disable_numparse=True).replace(
             "±", r"$\pm$"
         )
     safe = [[re.sub(r"([\\|<*`\[])", r"\\\1", cell) for cell in row] for row in cells]
     return tabulate(safe, headers, "github", disable_numparse=True)
+
+
+def as_csv(rows: Iterable[Sequence[str]]) -> str:
+    """A leading apostrophe keeps a spreadsheet from running a name as a formula."""
+    text = io.StringIO()
+    safe = ([re.sub(r"^(?=[=+\-@\t\r])", "'", cell) for cell in row] for row in rows)
+    csv.writer(text, lineterminator="\n").writerows(safe)
+    return text.getvalue().rstrip()
 
 
 def _rows(runs: Sequence[Run]) -> Iterator[dict[str, str]]:

@@ -1,0 +1,132 @@
+"""Any image classification data set of tensorflow-datasets' catalogue."""
+
+import importlib.util
+import io
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from wscat_jax.data import cache, pictures
+from wscat_jax.data.dataset import UNLABELED, Dataset, from_parts
+from wscat_jax.errors import UserError, check_choice
+
+log = logging.getLogger(__name__)
+
+
+def load(name: str, side: int = 0, num_classes: int | None = None) -> Dataset:
+    """The data set `name`, cut to its first `num_classes` classes.
+
+    Where the test split is missing or keeps its labels secret, the validation split is the test.
+    """
+    builder = _builder(name)
+    image_key, label_key = _keys(builder)
+    _prepare(builder)
+    class_names = tuple(builder.info.features[label_key].names[:num_classes])
+
+    def fill(folder: Path) -> None:
+        train, unlabeled, validation, test = (
+            _index(builder, splits, label_key, len(class_names))
+            for splits in (["train"], ["unlabeled", "unlabelled"], ["validation"], ["test"])
+        )
+        validation, test = ([row for row in rows if row[0] >= 0] for rows in (validation, test))
+        if not test:
+            validation, test = [], validation
+        parts = [train, [(UNLABELED, *row[1:]) for row in unlabeled], validation, test]
+        for number, part in enumerate(parts):
+            np.save(folder / f"labels{number}.npy", [label for label, _, _ in part])
+        rows = [row for part in parts for row in part]
+        shape = pictures.choose_shape(_Encoded(rows[: len(rows) - len(test)], image_key), side)
+        cache.decode(folder / "images.npy", _Encoded(rows, image_key), shape)
+
+    state = [str(split.num_bytes) for split in builder.info.splits.values()]
+    stored = cache.arrays(f"{builder.data_dir} of {num_classes} at {side}", state, fill)
+    return from_parts(stored["images"], [stored[f"labels{n}"] for n in range(4)], class_names)
+
+
+Row = tuple[int, Callable[[int], Any], int]  # The label, its split's reader, and its place there.
+
+
+class _Encoded(Sequence[pictures.Source]):
+    """The rows' image files, read as they are asked for."""
+
+    def __init__(self, rows: list[Row], key: str) -> None:
+        self._rows, self._key, self._lock = rows, key, threading.Lock()
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, row: Any) -> Any:
+        _, read, place = self._rows[row]
+        with self._lock:
+            return io.BytesIO(read(place)[self._key])
+
+
+def _index(builder: Any, spellings: list[str], label_key: str, num_classes: int) -> list[Row]:
+    """The rows of a split, if the data set has it. No image is decoded."""
+    import tensorflow_datasets as tfds
+
+    split = next(filter(builder.info.splits.__contains__, spellings), None)
+    if split is None:
+        return []
+    raw = builder.as_data_source(split, deserialize_method=tfds.decode.DeserializeMethod.RAW_BYTES)
+    parser = tfds.core.example_parser.ExampleParserNp(builder.info.features.get_serialized_info())
+
+    def read(place: int) -> Any:
+        return parser.parse_example(raw[place])
+
+    found = []
+    for place in tqdm(range(len(raw)), f"Reading {split}", leave=False, disable=None):
+        record = read(place)
+        if record[label_key] < num_classes:
+            found.append((record.get("id", 0), place, int(record[label_key])))
+    # TFDS shuffles. The ids restore the official order, on which the split depends.
+    return [(label, read, place) for _, place, label in sorted(found)]
+
+
+def _builder(name: str) -> Any:
+    import tensorflow_datasets as tfds  # Slow to import, and not needed with `data.path`.
+
+    try:
+        return tfds.builder(name, file_format="array_record")
+    except (tfds.core.DatasetNotFoundError, ValueError, AssertionError, ImportError) as error:
+        known = tfds.list_builders(with_community_datasets=False)
+        check_choice("data set", name.split("/")[0].split(":")[0], known)
+        raise UserError(f"Cannot open {name}: {str(error).splitlines()[0]}") from error
+
+
+def _keys(builder: Any) -> tuple[str, str]:
+    """The features that hold the image and its class."""
+    import tensorflow_datasets as tfds
+
+    features = dict(builder.info.features or {})
+    image, label = (builder.info.supervised_keys or ("image", "label"))[:2]
+    for key, kind in ((image, tfds.features.Image), (label, tfds.features.ClassLabel)):
+        if not (isinstance(key, str) and isinstance(features.get(key), kind)):
+            raise UserError(
+                f"{builder.name} is not an image classification data set: it has no "
+                f"{kind.__name__} among its features {', '.join(features)}."
+            )
+    return image, label
+
+
+def _prepare(builder: Any) -> None:
+    import tensorflow_datasets as tfds
+
+    name, way_out = builder.name, "Or give your own copy with --config.data.path."
+    if builder.is_prepared():
+        return
+    if not importlib.util.find_spec("tensorflow"):
+        raise UserError(
+            f"tensorflow-datasets needs TensorFlow to prepare {name} once: pip install tensorflow "
+            f"(the `prepare` extra). {way_out}"
+        )
+    log.info("Downloading %s to %s. Offline, this takes minutes to fail.", name, builder.data_dir)
+    try:
+        builder.download_and_prepare()
+    except (OSError, AssertionError, tfds.download.DownloadError) as error:
+        raise UserError(f"Cannot download {name}: {error}. {way_out}") from error

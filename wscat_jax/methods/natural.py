@@ -1,0 +1,59 @@
+"""The losses without an attack, which the teachers train on."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from wscat_jax import losses, optim
+from wscat_jax.data import randaugment
+from wscat_jax.methods.interface import Batch, Context, Outcome, Params, Settings
+
+
+def standard_loss(settings: Settings, context: Context, params: Params, batch: Batch) -> Outcome:
+    clean = context.forward(params["model"], batch.images)
+    targets = batch.labels if batch.soft_labels is None else batch.soft_labels
+    each = losses.cross_entropy(clean.logits, targets, label_smoothing=settings.label_smoothing)
+    ce = _masked_mean(each, batch.labels >= 0, context.axis_name)
+    return Outcome(ce, {"ce": ce}, (clean,))
+
+
+def mean_teacher_loss(
+    settings: Settings, context: Context, params: Params, batch: Batch
+) -> Outcome:
+    """Cross-entropy where there are labels. Elsewhere, agreement with the averaged network."""
+    ce, metrics, (clean,) = standard_loss(settings, context, params, batch)
+    target = lax.stop_gradient(context.forward(context.average, batch.images).logits)
+    distance = jnp.mean((jax.nn.softmax(clean.logits) - jax.nn.softmax(target)) ** 2, axis=-1)
+    consistency = _masked_mean(distance, batch.labels < 0, context.axis_name)
+    weight = settings.consistency_cost * optim.consistency_ramp(context.progress)
+    return Outcome(ce + weight * consistency, {**metrics, "consistency": consistency}, (clean,))
+
+
+def fixmatch_loss(settings: Settings, context: Context, params: Params, batch: Batch) -> Outcome:
+    """FixMatch (Sohn et al. 2020): a confident guess is the label of the distorted image.
+
+    Labels are not smoothed, since that would hold every guess below the threshold.
+    """
+    unlabeled = batch.labels < 0
+    distorted = jax.vmap(randaugment.distort)(batch.keys, batch.images)
+    images = jnp.where(unlabeled[:, None, None, None], distorted, batch.images)
+    trained = context.forward(params["model"], images)
+    weights, statistics = lax.stop_gradient((params["model"], trained.statistics))
+    guesses = jax.nn.softmax(context.forward(weights, batch.images, statistics).logits)
+    confident = (guesses.max(axis=-1) >= settings.threshold).astype(jnp.float32)
+    targets = jnp.where(unlabeled, guesses.argmax(axis=-1), batch.labels)
+    each = losses.cross_entropy(trained.logits, targets)
+    metrics = {
+        "ce": _masked_mean(each, ~unlabeled, context.axis_name),
+        "consistency": _masked_mean(confident * each, unlabeled, context.axis_name),
+        "confident": _masked_mean(confident, unlabeled, context.axis_name),
+    }
+    return Outcome(metrics["ce"] + metrics["consistency"], metrics, (trained,))
+
+
+def _masked_mean(values: Array, mask: Array, axis_name: str | None) -> Array:
+    """A value whose mean over the devices is the mean of all masked rows, however they fall."""
+    count = jnp.sum(mask, dtype=jnp.float32)
+    if axis_name is not None:
+        count = lax.pmean(count, axis_name)
+    return jnp.sum(values, where=mask) / jnp.where(count > 0, count, 1)

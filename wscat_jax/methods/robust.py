@@ -1,0 +1,130 @@
+"""The adversarial loss: WSCAT's and, without the contrastive term, TRADES'."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+from wscat_jax import attacks, losses, optim
+from wscat_jax.attacks import threat
+from wscat_jax.methods.interface import Batch, Context, Outcome, Params, Pass, Settings
+from wscat_jax.methods.natural import standard_loss
+
+HEAD_WIDTH = 256
+CONTRASTS = {"release": losses.supervised_contrastive, "paper": losses.contrastive_shift}
+ATTACK_STATISTICS = ("own", "clean")
+
+Positives = Callable[[Pass, Batch], Array | None]
+
+
+def predicted_class(clean: Pass, batch: Batch) -> Array:
+    return jnp.argmax(clean.logits, axis=-1)
+
+
+def stored_label(clean: Pass, batch: Batch) -> Array:
+    return batch.labels
+
+
+def other_view(clean: Pass, batch: Batch) -> None:
+    return None
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def init_heads(key: Array, num_features: int) -> Params:
+    """h₁ and h₂, initialised as PyTorch's linear layers are."""
+    bound = num_features**-0.5
+    weights = jax.random.uniform(
+        key, (2, num_features + 1, HEAD_WIDTH), minval=-bound, maxval=bound
+    )
+    return {
+        name: {"kernel": head[1:], "bias": head[0]}
+        for name, head in zip(("clean", "adv"), weights, strict=True)
+    }
+
+
+def robust_loss(
+    settings: Settings, context: Context, params: Params, batch: Batch, positives: Positives | None
+) -> Outcome:
+    """CE + λ·R, at the images that maximise R. With no `positives`, R is TRADES' KL alone."""
+    regularize = functools.partial(_regularize, settings, context, batch, positives)
+    natural = standard_loss(settings, context, params, batch)
+    strength = optim.linear_ramp(context.progress, settings.epsilon_ramp)
+    frozen = lax.stop_gradient(params)
+    clean = lax.stop_gradient(natural.passes[0])
+    statistics = clean.statistics if settings.attack_statistics == "clean" else None
+    epsilon = strength * settings.epsilon
+    adversarial = attacks.maximize_linf(
+        batch.keys[0],
+        lambda x: regularize(frozen, clean, context.forward(frozen["model"], x, statistics)).loss,
+        batch.images,
+        epsilon=epsilon,
+        step_size=epsilon * settings.attack_step_share,
+        num_steps=settings.attack_steps,
+        init=batch.images + epsilon * threat.uniform_noise(batch.keys, batch.images),
+        unroll=False,
+    )
+
+    def total(params: Params, natural: Outcome) -> Outcome:
+        attacked = context.forward(params["model"], adversarial)
+        robust = regularize(params, natural.passes[0], attacked)
+        loss = natural.loss + settings.robust_weight * robust.loss
+        return Outcome(loss, natural.metrics | robust.metrics, natural.passes + robust.passes)
+
+    if not settings.weight_perturbation:
+        return total(params, natural)
+
+    def at(params: Params) -> Outcome:
+        return total(params, standard_loss(settings, context, params, batch))
+
+    slope = jax.grad(lambda model: at({**frozen, "model": model}).loss)(frozen["model"])
+    size = strength * settings.weight_perturbation
+    return at({**params, "model": _perturb(params["model"], slope, size, context.axis_name)})
+
+
+def _regularize(
+    settings: Settings,
+    context: Context,
+    batch: Batch,
+    positives: Positives | None,
+    params: Params,
+    clean: Pass,
+    attacked: Pass,
+) -> Outcome:
+    """R = KL + β·Con."""
+    kl = jnp.mean(losses.kl_divergence(attacked.logits, clean.logits))
+    if positives is None:
+        return Outcome(kl, {"kl": kl}, (attacked,))
+    heads = params["heads"]
+    # The paper's form subtracts two losses of one embedding, so both views share a head.
+    adv_head = heads["clean" if settings.contrast == "paper" else "adv"]
+    con = CONTRASTS[settings.contrast](
+        clean.features @ heads["clean"]["kernel"] + heads["clean"]["bias"],
+        attacked.features @ adv_head["kernel"] + adv_head["bias"],
+        positives(clean, batch),
+        temperature=settings.temperature,
+        axis_name=context.axis_name,
+    ).mean()
+    return Outcome(kl + settings.beta * con, {"kl": kl, "con": con}, (attacked,))
+
+
+def _perturb(weights: Any, slope: Any, size: threat.Scalar, axis_name: str | None) -> Any:
+    """Adversarial weight perturbation (Wu, Xia and Wang 2020).
+
+    Each kernel moves up the loss by `size` times its own norm. The move is a constant, so the
+    gradient at the moved weights is applied to the unmoved ones.
+    """
+
+    def move(weight: Array, gradient: Array) -> Array:
+        if weight.ndim < 2:
+            return weight
+        gradient = gradient.astype(jnp.float32)
+        if axis_name is not None:
+            gradient = lax.pmean(gradient, axis_name)
+        length = size * optax.safe_norm(weight.astype(jnp.float32), 0.0)
+        return weight + lax.stop_gradient(length * gradient / optax.safe_norm(gradient, 1e-20))
+
+    return jax.tree.map(move, weights, slope)

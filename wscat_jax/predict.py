@@ -1,0 +1,48 @@
+"""Classifies image files."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from wscat_jax import progress
+from wscat_jax.attacks.batching import Batcher
+from wscat_jax.data import pictures
+from wscat_jax.data.augment import to_float
+from wscat_jax.errors import UserError
+from wscat_jax.models import Classifier
+from wscat_jax.report.tables import as_csv
+
+FILES_AT_ONCE = 4096
+
+
+def find_images(places: Sequence[Path]) -> list[str]:
+    """The files as they are given, and the images in and below the folders."""
+    paths = []
+    for place in places:
+        if not place.exists():
+            raise UserError(f"{place} does not exist.")
+        found = pictures.find(place) if place.is_dir() else [str(place)]
+        if not found:
+            raise UserError(f"There is no image in or below {place}.")
+        paths += found
+    return paths
+
+
+def predict(classifier: Classifier, paths: Sequence[str]) -> str:
+    """CSV, with each file's likeliest class and its probability."""
+    batcher, rows = Batcher(classifier, classifier.image_shape), []
+    with progress.bar("predicting", len(paths), delay=5) as bar:
+        for start in range(0, len(paths), FILES_AT_ONCE):
+            some = paths[start : start + FILES_AT_ONCE]
+            pixels = np.empty((len(some), *classifier.image_shape), np.uint8)
+            pictures.decode_into(pixels, some)
+            for path, shares in zip(some, batcher.map(_probabilities, pixels), strict=True):
+                rows.append((path, classifier.class_names[shares.argmax()], f"{shares.max():.4f}"))
+            bar.update(len(some))
+    return as_csv([("path", "label", "confidence"), *rows])
+
+
+def _probabilities(classifier: Classifier, pixels: jax.Array) -> jax.Array:
+    return jax.nn.softmax(classifier(to_float(pixels)))

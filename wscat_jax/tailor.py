@@ -1,0 +1,55 @@
+"""Chooses the keys that a config leaves open, to suit the data's size and the kind of device."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+from wscat_jax import config as configuration
+from wscat_jax import memory
+from wscat_jax.prepare import Data
+from wscat_jax.presets import AUTO
+
+SMALL_TEACHER = "wrn-16-4"
+
+
+def tailor(config: ConfigDict, data: Data, stored: ConfigDict | None = None) -> ConfigDict:
+    """A copy of `config` with no open key. A run that is resumed keeps what it `stored`."""
+    keys = configuration.flatten(config)
+    if stored is None:
+        chosen = _choices(data)
+        if keys["teacher.model"] is AUTO:
+            student = keys["model"] or chosen["model"]
+            chosen["teacher.model"] = min(student, SMALL_TEACHER, key=memory.num_weights)
+    else:
+        chosen = configuration.flatten(stored)
+    return configuration.from_stored({k: chosen[k] if v is AUTO else v for k, v in keys.items()})
+
+
+def _choices(data: Data) -> dict[str, Any]:
+    height, width, _ = data.dataset.image_shape
+    size, devices = len(data.seen_rows), jax.device_count()
+    area = max(height * width / 32**2, 0.25)
+    if jax.default_backend() == "cpu":  # Sized to end within an hour, where one epoch does.
+        model, batch_size, images_seen, most_epochs = "wrn-10-1", 64, 60_000, 30
+        test_sizes = (1000, 64, 128)
+    else:  # The paper's five million images.
+        model = "wrn-28-4" if size >= 20_000 else "wrn-16-4"
+        batch_size, images_seen, most_epochs = 128, 5_000_000, 300
+        test_sizes = (0, 1000, 512)
+    batch_size = max(8, int(min(batch_size, size / 8, 4 * batch_size / area)) // 8 * 8)
+    epochs = int(np.clip(round(images_seen / area / size), 1, most_epochs))
+    unlabeled_share = len(data.split.unlabeled) / (size - len(data.split.validation))
+    return {
+        "model": model,
+        "data.crop_padding": min(height, width) // 8,
+        "teacher.epochs": epochs,
+        "train.epochs": epochs,
+        "train.batch_size": batch_size + -batch_size % devices,
+        # At least one row of a batch of 8, so that a few unlabelled images are used too.
+        "train.unlabeled_share": unlabeled_share and float(np.clip(unlabeled_share, 1 / 8, 3 / 4)),
+        "eval.num_images": test_sizes[0],
+        "eval.num_slow_images": test_sizes[1],
+        "eval.num_report_images": test_sizes[2],
+    }
