@@ -1,0 +1,69 @@
+"""WSCAT's regulariser in a Flax NNX training loop of your own."""
+
+from importlib import resources
+
+import jax
+import numpy as np
+import optax
+from flax import nnx
+from jax import Array
+
+from wscat_jax import attacks, losses
+
+EPSILON = 0.1
+
+
+class Model(nnx.Module):
+    """Any model will do that gives logits and features. WSCAT adds the two heads."""
+
+    def __init__(self, rngs: nnx.Rngs) -> None:
+        self.hidden, self.output = nnx.Linear(64, 128, rngs=rngs), nnx.Linear(128, 10, rngs=rngs)
+        self.clean_head, self.adv_head = (nnx.Linear(128, 32, rngs=rngs) for _ in range(2))
+
+    def __call__(self, images: Array) -> tuple[Array, Array]:
+        features = nnx.relu(self.hidden(images.reshape(len(images), -1)))
+        return self.output(features), features
+
+
+def loss(model: Model, key: Array, images: Array, labels: Array) -> Array:
+    logits, features = model(images)
+    z = model.clean_head(features)
+
+    def regularizer(points: Array) -> Array:
+        adv_logits, adv_features = model(points)
+        z_adv = model.adv_head(adv_features)
+        return losses.wscat_regularizer(logits, adv_logits, z, z_adv, beta=0.05)
+
+    adversarial = attacks.maximize_linf(
+        key, regularizer, images, epsilon=EPSILON, step_size=EPSILON / 2, num_steps=3
+    )
+    return (losses.cross_entropy(logits, labels) + 5 * regularizer(adversarial)).mean()
+
+
+@nnx.jit
+def step(model: Model, optimizer: nnx.Optimizer, key: Array, images: Array, labels: Array) -> Array:
+    value, grads = nnx.value_and_grad(loss)(model, key, images, labels)
+    optimizer.update(model, grads)
+    return value
+
+
+def digits(part: str) -> tuple[np.ndarray, np.ndarray]:
+    with (resources.files("wscat_jax.data") / "digits.npz").open("rb") as file:
+        arrays = np.load(file)
+        return arrays[f"x_{part}"].reshape(-1, 8, 8, 1) / np.float32(255), arrays[f"y_{part}"]
+
+
+def train() -> Model:
+    (images, labels), rng = digits("train"), np.random.default_rng(0)
+    model = Model(nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, optax.adam(3e-3), wrt=nnx.Param)
+    for number, key in enumerate(jax.random.split(jax.random.key(0), 400), 1):
+        rows = rng.choice(len(labels), 64)
+        value = step(model, optimizer, key, images[rows], labels[rows])
+        if number % 100 == 0:
+            print(f"step {number}: loss {value:.3f}")
+    return model
+
+
+if __name__ == "__main__":
+    train()
