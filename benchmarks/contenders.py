@@ -1,0 +1,137 @@
+"""The steps that `train_step.py` times. Each lives in a process of its own, behind `call`."""
+
+import functools
+import math
+import resource
+import time
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from wscat_jax import methods, steps
+from wscat_jax.attacks import threat
+from wscat_jax.models import Classifier, Network
+from wscat_jax.models.state_dict import CIFAR10_MEAN, CIFAR10_STD
+
+_contender: Any = None
+
+
+class Start(NamedTuple):
+    """Our weights, and the batch and the attack's noise of our first step."""
+
+    classifier: Classifier
+    heads: Any
+    settings: methods.Settings
+    images: np.ndarray
+    labels: np.ndarray
+    noise: np.ndarray
+
+
+class Ours:
+    """The step that training runs, augmentation included, on one device."""
+
+    def __init__(self, model: str, batch_size: int, attack_steps: int, seed: int) -> None:
+        self.device = jax.devices()[0]
+        self.recipe = steps.Recipe(
+            Network(model, 10, CIFAR10_MEAN, CIFAR10_STD),
+            methods.METHODS["wscat"],
+            methods.Settings(attack_steps=attack_steps),
+            num_steps=39_100,
+            precision=steps.automatic_precision(),
+        )
+        rng, key = np.random.default_rng(seed), jax.random.key(seed)
+        images = rng.integers(0, 256, (batch_size, 32, 32, 3), np.uint8)
+        placed = NamedSharding(Mesh([self.device], (steps.AXIS,)), PartitionSpec())
+        labels = rng.integers(0, 10, batch_size, np.int32)
+        self.inputs = jax.device_put((key, images, labels), placed)
+        self.rows = np.arange(batch_size, dtype=np.int32)[None]
+        self.state = jax.device_put(steps.init_state(self.recipe, key), placed)
+        self.compiled = steps.compile_train_step(self.recipe)
+
+    def start(self) -> Start:
+        make = functools.partial(steps.make_batch, self.recipe, self.state, *self.inputs)
+        batch = jax.tree.map(lambda x: x[0], jax.vmap(make, axis_name=steps.AXIS)(self.rows))
+        noise = threat.uniform_noise(batch.keys, batch.images)
+        classifier = Classifier(self.recipe.network, self.state.averaged_variables(), ())
+        weights = steps.to_host((classifier, self.state.params["heads"]))
+        arrays = steps.to_host((batch.images, batch.labels, noise))
+        return Start(weights[0], weights[1], self.recipe.settings, *arrays)
+
+    def step(self) -> Any:
+        self.state, figures = self.compiled(self.state, *self.inputs, self.rows)
+        return figures
+
+    def device_bytes(self) -> int | None:
+        return (self.device.memory_stats() or {}).get("peak_bytes_in_use")
+
+    def flops(self) -> float:
+        """Of the convolutions: 6 passes for the two losses, and 2 for each step of the attack."""
+        classifier = Classifier(
+            self.recipe.network.clone(portable=True), self.state.averaged_variables(), ()
+        )
+        forward = jax.make_jaxpr(lambda x: classifier(x))(jnp.zeros((self.rows.size, 32, 32, 3)))
+        products = sum(
+            math.prod(eqn.outvars[0].aval.shape) * math.prod(eqn.invars[1].aval.shape[:3])
+            for eqn in forward.eqns
+            if eqn.primitive.name == "conv_general_dilated"
+        )
+        return 2 * products * (6 + 2 * self.recipe.settings.attack_steps)
+
+    def matrix_peak(self) -> float:
+        """The best FLOP/s of a large matrix product, in the precision of our convolutions."""
+        side = 2048 if self.device.platform == "cpu" else 8192
+        matrix = jax.random.normal(jax.random.key(0), (side, side), self.recipe.precision)
+        seconds = []
+        for _ in range(12):
+            begun = time.perf_counter()
+            jnp.matmul(matrix, matrix).block_until_ready()
+            seconds.append(time.perf_counter() - begun)
+        return 2 * side**3 / min(seconds)
+
+
+class Peer:
+    """The PyTorch step. It is handed its batch already augmented and on the device."""
+
+    def __init__(self, start: Start, device: str, tuned: bool) -> None:
+        import torch
+        from torch_step import Step
+
+        self.torch, self.device = torch, device
+        step = Step(start.classifier, start.heads, start.settings, device, tuned)
+        labels = torch.tensor(start.labels, device=device).long()
+        self.step = functools.partial(
+            step, step.place(start.images), labels, step.place(start.noise)
+        )
+
+    def device_bytes(self) -> int | None:
+        return self.torch.cuda.max_memory_allocated() if self.device == "cuda" else None
+
+
+def describe() -> tuple[str, str]:
+    return jax.default_backend(), jax.devices()[0].device_kind
+
+
+def create(kind: type, *arguments: Any) -> None:
+    global _contender
+    _contender = kind(*arguments)
+
+
+def call(name: str) -> Any:
+    return getattr(_contender, name)()
+
+
+def run(num_steps: int) -> tuple[float, dict[str, float]]:
+    """The seconds of a step, over steps that are sent back to back, and the last one's losses."""
+    begun = time.perf_counter()
+    for _ in range(num_steps):
+        figures = _contender.step()
+    losses = {name: float(value) for name, value in figures.items()}
+    return (time.perf_counter() - begun) / num_steps, losses
+
+
+def peak_bytes() -> int:
+    """On the device or, for the CPU, in the whole process."""
+    return _contender.device_bytes() or 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

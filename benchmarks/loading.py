@@ -1,0 +1,61 @@
+"""The time and the peak memory of loading a folder, by its number of images.
+
+Each load is all that `train` does with its data before training, in a fresh process: first
+decoding, and then from the cache.
+"""
+
+import argparse
+import multiprocessing
+import os
+import resource
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from wscat_jax import config as configuration
+from wscat_jax import prepare
+
+
+def write(root: Path, numbers: range, side: int) -> None:
+    """A tenth of the images is labelled, a tenth is for testing, and the rest is unlabelled."""
+    for number in numbers:
+        part, label = number % 10, number // 10 % 10
+        folder = root / {0: f"train/{label}", 1: f"test/{label}"}.get(part, "unlabeled")
+        folder.mkdir(parents=True, exist_ok=True)
+        pixels = np.random.default_rng(number).integers(0, 256, (side, side, 3), np.uint8)
+        Image.fromarray(pixels).save(folder / f"{number}.png", compress_level=1)
+
+
+def load(root: Path) -> tuple[float, int]:
+    config = configuration.update(configuration.defaults(), {"data.path": str(root)})
+    begun = time.perf_counter()
+    prepare.load_data(config).fingerprint()
+    return time.perf_counter() - begun, 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--num-images", type=int, nargs="+", default=[5000, 50_000])
+    parser.add_argument("--side", type=int, default=32)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        root, written = Path(scratch, "images"), 0
+        os.environ["XDG_CACHE_HOME"] = scratch
+        for count in sorted(args.num_images):
+            write(root, range(written, count), args.side)
+            written, pixels = count, count * args.side**2 * 3
+            for occasion in ("decoding", "cached"):
+                with multiprocessing.get_context("spawn").Pool(1) as pool:
+                    seconds, peak = pool.apply(load, (root,))
+                print(
+                    f"{count:6} images, {pixels / 1e6:.0f} MB of pixels, {occasion}: "
+                    f"{seconds:.1f} s, peak {peak / 1e6:.0f} MB",
+                    flush=True,
+                )
+
+
+if __name__ == "__main__":
+    main()
