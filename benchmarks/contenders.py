@@ -52,8 +52,11 @@ class Ours:
         self.compiled = steps.compile_train_step(self.recipe)
 
     def start(self) -> Start:
-        make = functools.partial(steps.make_batch, self.recipe, self.state, *self.inputs)
-        batch = jax.tree.map(lambda x: x[0], jax.vmap(make, axis_name=steps.AXIS)(self.rows))
+        key, images, labels = self.inputs
+        make = functools.partial(steps.make_batch, self.recipe, self.state, key, images, labels)
+        batch = jax.tree.map(
+            lambda x: x[0], jax.vmap(make, axis_name=steps.AXIS)(jnp.asarray(self.rows))
+        )
         noise = threat.uniform_noise(batch.keys, batch.images)
         classifier = Classifier(self.recipe.network, self.state.averaged_variables(), ())
         weights = steps.to_host((classifier, self.state.params["heads"]))

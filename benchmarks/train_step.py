@@ -64,8 +64,10 @@ def measure(args: argparse.Namespace, stack: contextlib.ExitStack) -> dict[str, 
             first[name] = peer.apply_async(contenders.run, (1,)).get(
                 args.patience if tuned else None
             )
-        except multiprocessing.TimeoutError:
-            print(f"torch.compile took over {args.patience:g} s. Raise --patience to include it.")
+        except Exception as error:  # It needs a compiler, Triton and --patience.
+            if not tuned:
+                raise
+            print(f"The compiled peer is left out: {error!r}")
             peer.terminate()
             continue
         check_losses(name, first[name][1], first["wscat_jax"][1], rough=tuned or not on_cpu)

@@ -47,10 +47,11 @@ def step(model: Model, optimizer: nnx.Optimizer, key: Array, images: Array, labe
     return value
 
 
-def digits(part: str) -> tuple[np.ndarray, np.ndarray]:
+def digits(part: str) -> tuple[Array, Array]:
     with (resources.files("wscat_jax.data") / "digits.npz").open("rb") as file:
         arrays = np.load(file)
-        return arrays[f"x_{part}"].reshape(-1, 8, 8, 1) / np.float32(255), arrays[f"y_{part}"]
+        images, labels = arrays[f"x_{part}"], arrays[f"y_{part}"]
+    return jax.device_put((images.reshape(-1, 8, 8, 1) / np.float32(255), labels))
 
 
 def train() -> Model:

@@ -1,7 +1,6 @@
 """The --config flag, and a --config.KEY flag for each key of the config that it names."""
 
 import argparse
-import os
 import runpy
 from collections.abc import Callable, Sequence
 from fractions import Fraction
@@ -11,6 +10,7 @@ from typing import Any, NoReturn
 from ml_collections import ConfigDict
 
 from wscat_jax import config as configuration
+from wscat_jax import files
 from wscat_jax.errors import UserError, check_choice
 
 PACKAGED = {path.stem: path for path in sorted(Path(__file__).parents[1].glob("configs/[!_]*.py"))}
@@ -31,7 +31,7 @@ def load_config(spec: str) -> ConfigDict:
     name, _, choices = spec.partition(":")
     if not name.endswith(".py"):
         check_choice("config", name, PACKAGED)
-    file = PACKAGED.get(name, path(name))
+    file = PACKAGED.get(name, files.user_path(name))
     try:
         config = runpy.run_path(str(file))["get_config"](*filter(None, [choices]))
         return configuration.from_stored(config.to_dict())
@@ -57,10 +57,12 @@ def override(config: ConfigDict, arguments: Sequence[str]) -> ConfigDict:
 
 
 def path(text: str) -> Path:
-    """A shell leaves the ~ in --flag=~/name as it is."""
     if not text:
         raise ValueError(text)
-    return Path(os.path.expanduser(text))  # noqa: PTH111  Path's own fails on an unknown ~name.
+    try:
+        return files.user_path(text)
+    except UserError as error:
+        raise argparse.ArgumentTypeError(str(error).rstrip(".")) from error
 
 
 def number(text: str) -> float:

@@ -18,7 +18,7 @@ if not __package__:  # Run as a script, from a checkout that need not be install
 
 import jax
 
-from wscat_jax import export, files, hosts, sweeps
+from wscat_jax import export, files, hosts, progress, sweeps
 from wscat_jax.errors import Interrupted, UserError
 from wscat_jax.report import tables
 
@@ -83,16 +83,9 @@ def run(arguments: Sequence[str]) -> str:
     return args.action(args)
 
 
-class Formatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return ("Warning: " if record.levelno == logging.WARNING else "") + record.getMessage()
-
-
 def set_up() -> None:
     """Logs to standard error, and keeps compiled programs between runs."""
-    log.handlers, log.propagate = [logging.StreamHandler()], False
-    log.handlers[0].setFormatter(Formatter())
-    log.setLevel(logging.INFO)
+    progress.show_messages()
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         jax.config.update("jax_compilation_cache_dir", str(files.cache_folder()))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
@@ -104,6 +97,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(run((sys.argv[1:] if arguments is None else arguments) or EXAMPLE))
     except (UserError, OSError) as error:
         log.error("Error: %s", error)
+        return 2
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        log.error(
+            "Error: A device ran out of memory. Lower eval.batch_size or data.device_gib or, in a "
+            "new --workdir, train.batch_size."
+        )
         return 2
     except Interrupted as stop:
         log.error("%s", stop)

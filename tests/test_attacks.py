@@ -94,7 +94,7 @@ def test_under_grad_the_adversarial_images_are_constants(name):
         return ATTACKS[name](KEY, model, images, labels, epsilon=EPSILON)
 
     through = jax.grad(lambda model: jnp.sum(model(attack(model)) ** 2))(model)
-    beside = jax.grad(lambda other: jnp.sum(other(attack(model)) ** 2))(model)
+    beside = jax.grad(lambda other: jnp.sum(other(jax.jit(attack)(model)) ** 2))(model)
     np.testing.assert_allclose(through.args[0], beside.args[0], rtol=1e-4, atol=1e-4)
 
 

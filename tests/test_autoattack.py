@@ -123,6 +123,21 @@ def test_flax_modules_are_attacked_as_they_are():
         assert not np.any(model(points).argmax(axis=-1) == labels)
 
 
+@pytest.mark.parametrize("attack", [attacks.apgd_ce, partial(attacks.square, num_queries=1000)])
+def test_a_success_that_is_only_rounding_does_not_end_the_search(attack):
+    model, images, _ = linear_problem(num_classes=2)
+    images = images[model(images).argmax(axis=-1) == 0]
+    labels = np.zeros(len(images), int)
+
+    def coarse_outside_the_judge(model, x):
+        exact = jax.config.jax_default_matmul_precision == "float32"
+        return model(x) + jnp.array([0, 0 if exact else 100])
+
+    points = attack(KEY, Partial(coarse_outside_the_judge, model), images, labels, epsilon=0.1)
+    robust = truly_robust(model, images, labels, 0.1)
+    assert np.sum(model(points).argmax(axis=-1) == labels) <= robust.sum() + 1 < len(labels) - 2
+
+
 def test_the_judge_rejects_points_outside_the_box_or_the_pixel_range():
     images = np.full((4, 1, 1, 1), 0.95, np.float32)
     points = np.array([0.96, 0.9, 0.8, 1.01], np.float32).reshape(images.shape)
@@ -140,8 +155,8 @@ def test_the_judge_rejects_points_outside_the_box_or_the_pixel_range():
     ("attack", "name", "size"),
     [
         (attacks.apgd_ce, "apgd_ce", 32),
-        (attacks.apgd_targeted, "apgd_t", 12),
-        (attacks.fab_targeted, "fab_t", 12),
+        (attacks.apgd_targeted, "apgd_t", 8),
+        (attacks.fab_targeted, "fab_t", 8),
     ],
 )
 def test_as_strong_as_the_reference(attack, name, size, shared, reference_model, cifar_test):

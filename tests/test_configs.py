@@ -1,5 +1,7 @@
 """Configs, flags, and the mistakes that can be made in them."""
 
+import json
+
 import jax
 import numpy as np
 import pytest
@@ -74,6 +76,9 @@ def test_flags_take_values_as_people_type_them():
         ("--config.train.relabel_rate=2", "at most 1"),
         ("--config.train.batch_size=400000000", "GiB of memory"),
         ("--config=:fast", "Unknown config ''"),
+        ("--workdir=gs://bucket/run", "is a URL"),
+        ("--config.data.path=~nobody_at_all", "does not exist"),
+        ("--config.data.pseudo_labels=~nobody.npz", "nobody.npz"),
         ("--workdir=", "invalid path"),
         ("--process-id=0", "--coordinator=HOST:PORT"),
         ("--coordinator=localhost", "--coordinator=HOST:PORT"),
@@ -152,6 +157,11 @@ def test_open_keys_suit_the_data_but_given_and_stored_ones_hold(
 def test_a_directory_without_a_run_is_named(command, tmp_path):
     with pytest.raises(UserError, match=tmp_path.name):
         main.run([*command, str(tmp_path)])
+
+
+def test_numpys_numbers_are_stored_as_plain_ones():
+    config = configuration.from_stored({"seed": np.int64(3), "data.mean": np.float32([0.5])})
+    assert json.dumps([config.seed, config.data.mean]) == "[3, [0.5]]"
 
 
 def test_the_tables_have_the_papers_rows():

@@ -1,5 +1,7 @@
 """Images and folders as people really keep them."""
 
+import os
+import sys
 import unicodedata
 
 import numpy as np
@@ -107,6 +109,13 @@ def test_an_accent_names_one_class_however_it_is_spelt(root):
     (root / "train/cat").rename(root / "train" / unicodedata.normalize("NFD", "café"))
     (root / "test/cat").rename(root / "test/café")
     assert folders.load(root).class_names == ("café", "dog")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_a_class_name_that_is_not_utf8_becomes_text(root):
+    write_folders(root, {"train/new": 1})
+    (root / "train/new").rename(root / "train" / os.fsdecode(b"caf\xe9"))
+    assert folders.load(root).class_names[0] == r"caf\xe9"
 
 
 def test_what_is_skipped_is_named(root, caplog):

@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from tests.support import SETTINGS, LinearCase, assert_trees_equal, digits_arrays, relative_error
-from wscat_jax import attacks, losses, methods, models, steps
+from wscat_jax import attacks, feed, losses, methods, models, steps
 from wscat_jax.models import state_dict
 
 pytestmark = pytest.mark.xdist_group("steps")
@@ -95,7 +95,7 @@ def test_the_step_traces_once_donates_its_state_and_keeps_the_averages():
 
     def counted(*args):
         traces.append(1)
-        return methods.standard_loss(*args)
+        return methods.METHODS["standard"].loss(*args)
 
     recipe = dataclasses.replace(
         recipe_for("standard", crop_padding=0, flip=False), method=methods.Method(counted)
@@ -113,6 +113,18 @@ def test_the_step_traces_once_donates_its_state_and_keeps_the_averages():
     expected = jax.tree.map(lambda first, second: 0.99 * first + 0.01 * second, *statistics)
     close = functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-5)
     jax.tree.map(close, state.batch_stats, expected)
+
+
+def test_streamed_images_give_the_step_of_resident_ones():
+    key, images, labels = step_inputs("mean_teacher")
+    batches = [np.arange(16), *np.random.default_rng(0).integers(0, 256, (9, 16))]
+    streamed = list(feed.streamed(images, batches))
+    for (pixels, rows), batch in zip(streamed, batches, strict=True):
+        assert_trees_equal((pixels.reshape(16, 8, 8, 1), rows.ravel()), (images[batch], batch))
+    recipe, (pixels, rows) = recipe_for("mean_teacher", streams=True), streamed[0]
+    start, step = steps.init_state(recipe, jax.random.key(0)), steps.compile_train_step(recipe)
+    _, figures = step(start, key, pixels, labels, rows)
+    assert figures["loss"] == pytest.approx(first_step("mean_teacher", 4, "float32")[1]["loss"])
 
 
 def test_the_accelerators_step_gives_nearly_the_float32_loss(monkeypatch):

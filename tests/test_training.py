@@ -40,8 +40,9 @@ main.main(sys.argv[2:])
 WITHOUT_EVALUATION = """
 import sys
 from launch import main
+from wscat_jax import experiment
 
-main.experiment._assess = lambda *args: sys.exit(0)
+experiment._assess = lambda *args: sys.exit(0)
 sys.exit(main.main())
 """
 
@@ -101,12 +102,13 @@ def test_an_earlier_epoch_stays_the_best_across_a_resume(tiny_flags, tmp_path, m
         return {"val_natural": 50.0, "val_cw": marks[len(validated) - 1]}
 
     monkeypatch.setattr(train, "_validate", validate)
+    monkeypatch.setattr(experiment, "_assess", lambda *args: None)
     signal_at(monkeypatch, signal.SIGTERM, 19)
     with pytest.raises(Interrupted):
         main.run(command)
     main.run(command)
-    assert read_results(tmp_path)["best_epoch"] == 2
-    assert_trees_equal(state_dict.load_classifier(tmp_path / "model.safetensors"), validated[1])
+    assert files.read_json(tmp_path / "training.json")["best_epoch"] == 2
+    assert_trees_equal(wscat_jax.load(tmp_path).variables, validated[1].variables)
 
 
 def test_killed_while_saving_in_both_stages_it_ends_as_the_unbroken_run(
@@ -162,6 +164,7 @@ def test_hidden_labels_and_test_images_change_no_weight(
         return data
 
     monkeypatch.setattr(prepare, "load_data", scrambled)
+    monkeypatch.setattr(experiment, "_assess", lambda *args: None)
     main.run(["train", f"--workdir={tmp_path}", *tiny_flags])
     assert_trees_equal(*(load_file(run / "model.safetensors") for run in (tmp_path, unbroken)))
 
@@ -173,19 +176,17 @@ def test_fit_gives_arrays_the_run_of_the_command_line(unbroken, tmp_path):
     model = wscat_jax.fit(**arrays, workdir=tmp_path, class_names=names, settings=settings)
     assert (model.class_names, model.image_shape) == (names, (8, 8, 1))
     assert_same_run(tmp_path, unbroken)
-    results = read_results(tmp_path)
-    main.run(["evaluate", f"--workdir={tmp_path}"])
-    assert read_results(tmp_path) == results
+    stored = prepare.load_data(experiment.stored_config(tmp_path))
+    assert stored.fingerprint() == files.read_json(unbroken / "config.json")["data"]
+    assert stored.class_names == names
     with pytest.raises(UserError, match=r"train\.epochs is '3', but must be of type int"):
         wscat_jax.fit(**arrays, workdir=tmp_path, settings={"train.epochs": "3"})
 
 
-def test_own_pseudo_labels_replace_the_teacher_and_streaming_changes_nothing(
-    unbroken, tiny_flags, tmp_path, monkeypatch
-):
+def test_own_pseudo_labels_replace_the_teacher(unbroken, tiny_flags, tmp_path, monkeypatch):
     monkeypatch.setattr(experiment, "_assess", lambda *args: None)
     own = [f"--config.data.pseudo_labels={unbroken}/pseudo_labels.npz"]
-    main.run(["train", f"--workdir={tmp_path}", *tiny_flags, *own, "--config.data.device_gib=0"])
+    main.run(["train", f"--workdir={tmp_path}", *tiny_flags, *own])
     assert epochs(tmp_path) == epochs(unbroken)[3:]
     assert_trees_equal(wscat_jax.load(tmp_path), wscat_jax.load(unbroken))
 

@@ -2,13 +2,12 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from numpy.typing import ArrayLike
 
 from wscat_jax import config as configuration
-from wscat_jax import experiment, presets
+from wscat_jax import experiment, files, presets, progress
 from wscat_jax.data.dataset import from_arrays
 from wscat_jax.models import Classifier
 from wscat_jax.workdir import Workdir
@@ -27,7 +26,7 @@ def fit(
 ) -> Classifier:
     """Does for arrays what `wscat train --config=custom` does for files, and returns the model.
 
-    Called again, it resumes. What it chose is logged to the logger "wscat_jax", at INFO.
+    Called again, it resumes. What it chose is printed, unless logging has been set up.
 
     Args:
         x_train: [N, H, W, C] or [N, H, W], as integers in 0..255 or floats in [0, 1].
@@ -42,14 +41,16 @@ def fit(
     given = {"x_test": x_test, "y_test": y_test, "class_names": class_names}
     optional = {name: value for name, value in given.items() if value is not None}
     dataset = from_arrays({"x_train": x_train, "y_train": y_train, **optional})
-    root, config = Path(workdir), configuration.defaults()
+    root, config = files.user_path(workdir), configuration.defaults()
     presets.own_data(config)
     configuration.choose(config, preset)
     configuration.update(config, {**(settings or {}), "data.path": str(Workdir(root).data)})
+    if not progress.log.hasHandlers():
+        progress.show_messages()
     experiment.train(config, root, dataset)
     return load(root)
 
 
 def load(workdir: str | os.PathLike[str]) -> Classifier:
     """The model of a finished run: a `logits_fn`, with `class_names` and `image_shape`."""
-    return experiment.stored_model(Path(workdir))
+    return experiment.stored_model(files.user_path(workdir))

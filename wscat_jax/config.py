@@ -5,6 +5,7 @@ import numbers
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+import numpy as np
 from flax import traverse_util
 from ml_collections import ConfigDict
 
@@ -108,13 +109,19 @@ def types() -> dict[str, type]:
 def update(config: ConfigDict, values: Mapping[str, Any]) -> ConfigDict:
     """Sets keys, given nested or with dots. It refuses unknown keys, and values of a wrong type."""
     kinds = types()
-    accepted: dict[type, Any] = {int: numbers.Integral, float: numbers.Real, tuple: tuple | list}
+    accepted: dict[type, Any] = {
+        int: numbers.Integral,
+        float: numbers.Real,
+        tuple: tuple | list | np.ndarray,
+    }
     for key, value in traverse_util.flatten_dict(dict(values), sep=".").items():
         check_choice("config key", key, kinds)
         kind = kinds[key]
         if value is not presets.AUTO and not isinstance(value, accepted.get(kind, kind)):
             raise UserError(f"{key} is {value!r}, but must be of type {kind.__name__}.")
-        config.update_from_flattened_dict({key: value if value is presets.AUTO else kind(value)})
+        if value is not presets.AUTO:
+            value = kind(np.asarray(value).tolist())  # Plain Python, which JSON can hold.
+        config.update_from_flattened_dict({key: value})
     return config
 
 
@@ -195,7 +202,7 @@ def check(config: ConfigDict) -> None:
 
 def _check_range(key: str, value: Any) -> None:
     rules = {
-        "finite and not negative": lambda x: isinstance(x, numbers.Real) and 0 <= x < math.inf,
+        "finite and not negative": lambda x: isinstance(x, int | float) and 0 <= x < math.inf,
         **{rule: holds for rule, (holds, keys) in _RANGES.items() if key in keys},
     }
     for rule, holds in rules.items():

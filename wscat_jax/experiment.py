@@ -18,6 +18,8 @@ from wscat_jax.prepare import Data
 from wscat_jax.tailor import tailor
 from wscat_jax.workdir import Workdir
 
+Subject = dict[str, str | None]  # Fingerprints of the training "data", and of audited "weights".
+
 log = logging.getLogger(__name__)
 
 
@@ -29,17 +31,23 @@ def train(config: ConfigDict, root: Path, dataset: Dataset | None = None) -> dic
     workdir = Workdir(root)
     with hosts.together():
         config, data = _load(config, workdir, dataset)
+        subject = {"data": data.fingerprint(), "weights": None}
+        _check_same_run(config, workdir, subject)
         plan = None if workdir.model.exists() else stages.plan(config, data, workdir)
     with contextlib.ExitStack() as claim:
         with hosts.together():
             if hosts.is_leader():
                 claim.enter_context(workdir.claim())
-                _register(config, workdir, data=data.fingerprint())
+                _register(config, workdir, subject)
                 if dataset:
                     files.write_arrays(workdir.data, to_arrays(dataset))
+        with hosts.together():
+            if not workdir.config.exists():
+                raise UserError(f"Every host must see the same {root}. Put it on a shared disk.")
+            _check_same_run(config, workdir, subject)
         log.info("%s", prepare.describe(data))
         if plan:
-            log.info("%s", stages.describe(config, plan))
+            log.info("%s", stages.describe(plan))
             for warning in data.warnings:
                 log.warning("%s", warning)
             classifier, facts = stages.run(plan, data, workdir)
@@ -55,7 +63,7 @@ def evaluate(config: ConfigDict, root: Path) -> dict[str, Any]:
     config, data = _load(config, workdir)
     with workdir.claim():
         weights = files.read_json(workdir.config).get("weights")
-        _register(config, workdir, data=data.fingerprint(), weights=weights)
+        _register(config, workdir, {"data": data.fingerprint(), "weights": weights})
         return _assess(config, data, workdir)
 
 
@@ -70,7 +78,7 @@ def audit(config: ConfigDict, root: Path, checkpoint: Path) -> dict[str, Any]:
         )
     weights = files.fingerprint(state_dict.to_state_dict(classifier.variables).values())
     with workdir.claim():
-        _register(config, workdir, data=data.fingerprint(), weights=weights)
+        _register(config, workdir, {"data": data.fingerprint(), "weights": weights})
         facts = {"method": "external", "device": stages.device_name(), "train_seconds": None}
         _keep(classifier, facts, data, workdir)
         return _assess(config, data, workdir)
@@ -105,31 +113,36 @@ def _load(
     configuration.check(config)
     stored = stored_config(workdir.root) if workdir.config.exists() else None
     data = prepare.load_data(config, dataset)
-    return tailor(config, data, stored), data
+    config = tailor(config, data, stored)
+    for key in ("path", "pseudo_labels"):  # So that they hold from any folder.
+        config.data[key] = config.data[key] and str(files.user_path(config.data[key]).resolve())
+    return config, data
 
 
-def _register(config: ConfigDict, workdir: Workdir, data: str, weights: str | None = None) -> None:
-    """Records what the directory is for, unless it is already for something else.
+def _check_same_run(config: ConfigDict, workdir: Workdir, subject: Subject) -> None:
+    """Refuses a directory that is already for something else."""
+    if not workdir.config.exists():
+        return
+    stored = files.read_json(workdir.config)
+    causes = configuration.differences(stored_config(workdir.root), config)
+    if stored["data"] != subject["data"]:
+        causes.append("its training data differs")
+    if stored.get("weights") != subject["weights"]:
+        causes.append("its model came from elsewhere")
+    if causes:
+        raise UserError(
+            f"{workdir.root} holds a run with another config: {'; '.join(causes)}. "
+            "Choose another --workdir."
+        )
 
-    `data` and `weights` are fingerprints: of the training images, and of an audited model.
-    """
+
+def _register(config: ConfigDict, workdir: Workdir, subject: Subject) -> None:
+    """Records what the claimed directory is for."""
+    _check_same_run(config, workdir, subject)
     keys = config.to_dict()
-    if workdir.config.exists():
-        stored = files.read_json(workdir.config)
-        keys["eval"] = stored["config"]["eval"]  # Other settings hold for one evaluation only.
-        causes = configuration.differences(stored_config(workdir.root), config)
-        if stored["data"] != data:
-            causes.append("its training data differs")
-        if stored.get("weights") != weights:
-            causes.append("its model came from elsewhere")
-        if causes:
-            raise UserError(
-                f"{workdir.root} holds a run with another config: {'; '.join(causes)}. "
-                "Choose another --workdir."
-            )
-    if config.data.path:
-        keys["data"]["path"] = str(Path(config.data.path).expanduser().resolve())
-    files.write_json(workdir.config, {"config": keys, "data": data, "weights": weights})
+    if workdir.config.exists():  # Other evaluation settings hold for this evaluation only.
+        keys["eval"] = files.read_json(workdir.config)["config"]["eval"]
+    files.write_json(workdir.config, {"config": keys, **subject})
 
 
 def _keep(classifier: Classifier, facts: dict[str, Any], data: Data, workdir: Workdir) -> None:

@@ -15,9 +15,7 @@ def to_onnx(classifier: Classifier) -> bytes:
         import jax2onnx
         import onnx
     except ImportError as error:
-        raise UserError(
-            'Export to ONNX needs the `onnx` extra: pip install ".[onnx]" in the checkout.'
-        ) from error
+        raise UserError("Export to ONNX needs the `onnx` extra: pip install jax2onnx.") from error
     portable = dataclasses.replace(classifier, network=classifier.network.clone(portable=True))
     model = jax2onnx.to_onnx(
         lambda images: portable(images),

@@ -18,6 +18,13 @@ from wscat_jax.errors import UserError, gibibytes
 FORMAT_VERSION = 1
 
 
+def user_path(text: str | os.PathLike[str]) -> Path:
+    """A path as people type it. A shell leaves the ~ in --flag=~/name as it is."""
+    if "://" in str(text):
+        raise UserError(f"{text} is a URL. Mount it, and give the path of the mount.")
+    return Path(os.path.expanduser(text))  # noqa: PTH111  Path's own fails on an unknown ~name.
+
+
 def cache_folder() -> Path:
     """Where compiled programs and decoded images are kept. It may be deleted between runs."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "wscat-jax")
@@ -73,7 +80,10 @@ def read_npz(path: Path) -> dict[str, np.ndarray]:
     """Reads anybody's `.npz` file. Pickled objects are refused."""
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
-            needed = sum(member.file_size for member in archive.zip.infolist())
+            members = zipfile.ZipFile(file).infolist()
+            if not any(member.filename.endswith(".npy") for member in members):
+                raise ValueError("it holds no arrays. If it holds image folders, unpack it")
+            needed = sum(member.file_size for member in members)
             if needed > (free := psutil.virtual_memory().available):
                 raise MemoryError(f"it holds {gibibytes(needed)}, and {gibibytes(free)} are free")
             return dict(archive)

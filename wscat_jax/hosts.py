@@ -10,6 +10,8 @@ from jax.experimental import multihost_utils
 
 from wscat_jax.errors import UserError
 
+_joined = contextlib.ExitStack()
+
 
 def join(coordinator: str | None, num_processes: int | None, process_id: int | None) -> None:
     """Waits for the other hosts. What is not given is detected on TPU VMs, Slurm and Open MPI."""
@@ -23,13 +25,14 @@ def join(coordinator: str | None, num_processes: int | None, process_id: int | N
         jax.distributed.initialize(coordinator, num_processes, process_id)
     except (ValueError, RuntimeError) as error:
         raise UserError(f"Cannot join the other hosts: {error} {advice}") from error
+    _joined.callback(jax.distributed.shutdown)
     gather([0])  # Connects the devices now, while no host is ahead of another.
 
 
 def leave() -> None:
-    """Ends the cooperation, so that the leader may go on alone for as long as it needs."""
+    """Ends what `join` began, so that the leader may go on alone for as long as it needs."""
     gather([0])
-    jax.distributed.shutdown()
+    _joined.close()
 
 
 def is_leader() -> bool:

@@ -39,7 +39,8 @@ def predict(classifier: Classifier, paths: Sequence[str]) -> str:
             pixels = np.empty((len(some), *classifier.image_shape), np.uint8)
             pictures.decode_into(pixels, some)
             for path, shares in zip(some, batcher.map(_probabilities, pixels), strict=True):
-                rows.append((path, classifier.class_names[shares.argmax()], f"{shares.max():.4f}"))
+                name = classifier.class_names[shares.argmax()]
+                rows.append((pictures.legible(path), name, f"{shares.max():.4f}"))
             bar.update(len(some))
     return as_csv([("path", "label", "confidence"), *rows])
 

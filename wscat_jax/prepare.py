@@ -65,7 +65,7 @@ def load_data(config: ConfigDict, dataset: Dataset | None = None) -> Data:
 
 def describe(data: Data) -> str:
     split, (height, width, channels) = data.split, data.dataset.image_shape
-    counts = np.bincount(data.dataset.train.labels[split.labeled])
+    counts = np.bincount(data.dataset.train.labels[split.labeled], minlength=len(data.class_names))
     classes = [f"{name} ({count})" for name, count in zip(data.class_names, counts, strict=True)]
     held_out = " held out of the labelled images"
     return (

@@ -1,9 +1,23 @@
-"""The progress bar that every long job shows."""
+"""What a run shows on standard error: its messages, and the bar of every long job."""
 
+import logging
 import sys
 from typing import Any
 
 from tqdm import tqdm
+
+log = logging.getLogger("wscat_jax")
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return ("Warning: " if record.levelno == logging.WARNING else "") + record.getMessage()
+
+
+def show_messages() -> None:
+    log.handlers, log.propagate = [logging.StreamHandler()], False
+    log.handlers[0].setFormatter(_Formatter())
+    log.setLevel(logging.INFO)
 
 
 def bar(title: str, total: int, done: int = 0, *, hidden: bool = False, delay: float = 0) -> Any:

@@ -42,26 +42,26 @@ def plan(config: ConfigDict, data: Data, workdir: Workdir) -> Plan:
     if workdir.pseudo_labels.exists() or own_file:
         path = workdir.pseudo_labels if workdir.pseudo_labels.exists() else Path(own_file)
         sizes = len(student.labels), len(data.class_names)
-        return Plan(student, pseudo=pseudo_labels.read(path.expanduser(), unlabeled, *sizes))
+        return Plan(student, pseudo=pseudo_labels.read(path, unlabeled, *sizes))
     return Plan(student, _stage(config, data, "teacher", config.teacher.method or teacher))
 
 
-def describe(config: ConfigDict, plan: Plan) -> str:
-    def line(stage: train.Stage, method: str) -> str:
+def describe(plan: Plan) -> str:
+    def line(stage: train.Stage) -> str:
         return (
-            f"{stage.name.capitalize()}: {method} with {stage.recipe.network.architecture}, "
-            f"{stage.recipe.num_steps} steps of {stage.sampler.num_labeled} labelled and "
-            f"{stage.sampler.num_unlabeled} unlabelled images"
+            f"{stage.name.capitalize()}: {stage.method_name} with "
+            f"{stage.recipe.network.architecture}, {stage.recipe.num_steps} steps of "
+            f"{stage.sampler.num_labeled} labelled and {stage.sampler.num_unlabeled} unlabelled "
+            "images"
         )
 
     recipe = plan.student.recipe
-    teacher = config.teacher.method or recipe.method.teacher
     return "\n".join(
         [
             f"Augmentation: shifts of up to {recipe.crop_padding} pixels, "
             + ("and mirroring (data.flip)" if recipe.flip else "no mirroring"),
-            *([line(plan.teacher, teacher)] if plan.teacher else []),
-            f"{line(plan.student, config.method)}, at epsilon {config.epsilon:.4g}",
+            *([line(plan.teacher)] if plan.teacher else []),
+            f"{line(plan.student)}, at epsilon {recipe.settings.epsilon:.4g}",
             f"Devices: {device_name()}" + (", with the images streamed" if recipe.streams else ""),
         ]
     )
@@ -157,6 +157,7 @@ def _stage(config: ConfigDict, data: Data, name: str, method: str) -> train.Stag
     share = config.train.unlabeled_share if recipe.method.uses_unlabeled else 0
     return train.Stage(
         name=name,
+        method_name=method,
         recipe=recipe,
         sampler=Sampler(
             split.labeled, split.unlabeled, batch_size=batch_size, unlabeled_share=share, seed=seed

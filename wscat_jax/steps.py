@@ -107,8 +107,10 @@ def train_step(
 
     def loss_fn(params: methods.Params) -> tuple[Array, methods.Outcome]:
         # The convolutions' kernels are cast here once, and not in each pass of the attack's loop.
-        cast = jax.tree.map(lambda p: p.astype(network.dtype) if p.ndim == 4 else p, params)
-        outcome = recipe.method.loss(recipe.settings, context, cast, batch)
+        # But a small perturbation of the weights would be lost in rounded ones.
+        if not recipe.settings.weight_perturbation:
+            params = jax.tree.map(lambda p: p.astype(network.dtype) if p.ndim == 4 else p, params)
+        outcome = recipe.method.loss(recipe.settings, context, params, batch)
         return outcome.loss, outcome
 
     grads, outcome = jax.grad(loss_fn, has_aux=True)(state.params)

@@ -71,6 +71,7 @@ def _read(directory: Path) -> tables.Run:
         for key, value in configuration.flatten(experiment.stored_config(directory)).items()
         if key not in ("method", "seed", "model") and configuration.shapes_training(key)
     }
+    settings["data.pseudo_labels"] = bool(settings["data.pseudo_labels"])  # Each seed has its own.
     workdir = Workdir(directory)
     settings["data"] = files.read_json(workdir.config)["data"]
     return tables.Run(files.read_json(workdir.results), settings)

@@ -47,8 +47,7 @@ def _choices(data: Data) -> dict[str, Any]:
         "teacher.epochs": epochs,
         "train.epochs": epochs,
         "train.batch_size": batch_size + -batch_size % devices,
-        # At least one row of a batch of 8, so that a few unlabelled images are used too.
-        "train.unlabeled_share": unlabeled_share and float(np.clip(unlabeled_share, 1 / 8, 3 / 4)),
+        "train.unlabeled_share": round(min(unlabeled_share, 0.75), 6),
         "eval.num_images": test_sizes[0],
         "eval.num_slow_images": test_sizes[1],
         "eval.num_report_images": test_sizes[2],

@@ -37,6 +37,7 @@ class Stage(NamedTuple):
     """One network's training."""
 
     name: str
+    method_name: str
     recipe: steps.Recipe
     sampler: Sampler
     steps_per_epoch: int

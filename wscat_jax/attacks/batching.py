@@ -74,7 +74,8 @@ class Batcher:
     def _run(self, jitted: Any, jobs: Iterator[tuple[Any, int]], drive: Callable[..., Any]) -> Any:
         """Each job's first `count` rows of `drive(program, arguments, stop)`, joined."""
         programs: dict[int, Any] = {}
-        results, stop = [], threading.Event()
+        results: list[Any] = []
+        stop = threading.Event()
 
         def work(job: tuple[Any, int]) -> Any:
             arguments, count = job

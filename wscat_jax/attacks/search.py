@@ -114,9 +114,7 @@ def run(
     for targets in all_targets:
         aimed = problem._replace(targets=targets.astype(np.int32))
         rows, found = _survive(search, batcher, aimed, robust, lambda n: on_progress(n * share))
-        if len(rows):
-            broken, _ = batcher.map(judge, (take(problem, rows), found))
-            result[rows[broken]], robust[rows[broken]] = found[broken], False
+        result[rows], robust[rows] = found, False
     return result, robust
 
 
@@ -151,18 +149,22 @@ def _survive(
     wanted: np.ndarray,
     on_steps: Callable[[int], object],
 ) -> tuple[np.ndarray, np.ndarray]:
-    """One run on the `wanted` rows. Returns the rows that it claims to break, and their points."""
+    """One run on the `wanted` rows. Returns the rows that it breaks, and their points."""
     rows, advance = np.flatnonzero(wanted), _advancer(search.step)
-    claimed, points = [rows[:0]], [problem.images[:0]]
+    broken, points = [rows[:0]], [problem.images[:0]]
     carry: Any = batcher.map(_starter(search.init), take(problem, rows)) if len(rows) else None
     for span in _rounds(len(search.cues)):
         if len(rows):
             carry = batcher.repeat(advance, take(problem, rows), carry, search.cues, span)
-            claimed.append(rows[carry.found])
+            # An accelerator's steps round more coarsely than the judge. A rejected row goes on.
+            if len(claims := np.flatnonzero(carry.found)):
+                tried = take(problem, rows[claims]), carry.adversarial[claims]
+                carry.found[claims] = batcher.map(judge, tried)[0]
+            broken.append(rows[carry.found])
             points.append(carry.adversarial[carry.found])
             rows, carry = take((rows, carry), ~carry.found)
         on_steps(len(span))
-    return np.concatenate(claimed), np.concatenate(points)
+    return np.concatenate(broken), np.concatenate(points)
 
 
 def _rounds(num_steps: int) -> Iterator[range]:
@@ -186,7 +188,7 @@ def _starter(init: Callable[[Problem], Any]) -> Callable[[LogitsFn, Problem], _C
 def _advancer(step: Callable[..., Any]) -> Callable[[LogitsFn, Problem, _Carry, Array], _Carry]:
     def advance(logits_fn: LogitsFn, problem: Problem, carry: _Carry, cue: Array) -> _Carry:
         state, points, success = step(logits_fn, problem, carry.state, cue)
-        adversarial = select(success & ~carry.found, points, carry.adversarial)
-        return _Carry(state, adversarial, carry.found | success)
+        # The latest success is kept, since the first barely crosses the boundary.
+        return _Carry(state, select(success, points, carry.adversarial), carry.found | success)
 
     return advance

@@ -18,7 +18,8 @@ class Sampler:
         seed: int,
     ) -> None:
         self.batch_size = batch_size
-        self.num_unlabeled = int(batch_size * unlabeled_share + 1e-9) if len(unlabeled) else 0
+        rounded = max(1, int(batch_size * unlabeled_share + 1e-9))
+        self.num_unlabeled = rounded if len(unlabeled) and unlabeled_share else 0
         self.num_labeled = batch_size - self.num_unlabeled
         self._labeled, self._unlabeled, self._seed = labeled, unlabeled, seed
         self._pass = functools.lru_cache(maxsize=2)(self._shuffle)

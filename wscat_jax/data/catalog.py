@@ -26,6 +26,8 @@ def load(name: str, side: int = 0, num_classes: int | None = None) -> Dataset:
     builder = _builder(name)
     image_key, label_key = _keys(builder)
     _prepare(builder)
+    if "train" not in builder.info.splits:
+        raise UserError(f"{name} has no train split, only {', '.join(builder.info.splits)}.")
     class_names = tuple(builder.info.features[label_key].names[:num_classes])
 
     def fill(folder: Path) -> None:

@@ -1,15 +1,19 @@
 """A data set, the checks that arrays pass to become one, and what is measured of it."""
 
 import hashlib
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from wscat_jax.errors import UserError
+from wscat_jax.errors import UserError, some_of
 
 UNLABELED = -1
 LARGEST_SIDE = 256  # The networks keep the full resolution through a third of their depth.
+KEYS = ("x_train", "y_train", "x_test", "y_test", "class_names")
+
+log = logging.getLogger(__name__)
 
 
 class Examples(NamedTuple):
@@ -34,9 +38,12 @@ class Dataset(NamedTuple):
 def from_arrays(arrays: Mapping[str, Any]) -> Dataset:
     """Checks `x_train`, `y_train` and, if given, `x_test`, `y_test` and `class_names`."""
     has_test = "x_test" in arrays or "y_test" in arrays
-    wanted = ("x_train", "y_train", "x_test", "y_test")[: 4 if has_test else 2]
-    if missing := [key for key in wanted if key not in arrays]:
-        raise UserError(f"The data lacks {', '.join(missing)}. It has: {', '.join(arrays)}.")
+    if missing := [key for key in KEYS[: 4 if has_test else 2] if key not in arrays]:
+        raise UserError(f"The data lacks {', '.join(missing)}. It has: {some_of([*arrays])}.")
+    if unused := [key for key in arrays if key not in (*KEYS, "format_version")]:
+        log.warning(
+            "Skipped the arrays %s. Only these are read: %s.", some_of(unused), some_of(KEYS)
+        )
     train = _examples(arrays, "train")
     test = _examples(arrays, "test") if has_test else train.take(slice(0))
     if train.images.shape[1:] != test.images.shape[1:]:
@@ -55,6 +62,9 @@ def from_arrays(arrays: Mapping[str, Any]) -> Dataset:
     names = np.ravel(arrays.get("class_names", classes)).astype(str).tolist()
     if len(names) != len(classes):
         raise UserError(f"y_train has {len(classes)} classes, but class_names {len(names)}.")
+    if np.count_nonzero(np.diff(test.labels)) < len(np.unique(test.labels)):
+        # They come class by class, so the first so many would be no fair sample.
+        test = test.take(np.random.default_rng(0).permutation(len(test.labels)))
     return Dataset(train, test, tuple(names))
 
 

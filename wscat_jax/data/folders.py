@@ -13,7 +13,7 @@ from wscat_jax.errors import UserError, some_of
 
 LAYOUT = "train/CLASS/, and optionally unlabeled/, val/CLASS/ and test/CLASS/"
 SPELLINGS = {"unlabelled": "unlabeled", "valid": "val", "validation": "val"}
-PARTS = ("train", "unlabeled", "val", "test")
+PARTS: tuple[str, ...] = ("train", "unlabeled", "val", "test")
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 def load(root: Path, side: int = 0) -> Dataset:
     """Decodes the images, or maps those that were decoded before if no file has changed."""
     parts = _parts(root)
-    classes = {part: _classes(parts[part]) for part in ("train", "val", "test") if part in parts}
+    classes = {part: _classes(folder) for part, folder in parts.items() if part != "unlabeled"}
     names = sorted(classes["train"])
     if len(names) < 2:
         raise UserError(f"{parts['train']} needs a folder for each of at least two classes.")
@@ -79,7 +79,8 @@ def _classes(part: Path) -> dict[str, list[str]]:
             if not images:
                 raise UserError(f"The class {child} has no images. Add some, or remove it.")
             # macOS and Linux spell an accent in different ways.
-            classes.setdefault(unicodedata.normalize("NFC", child.name), []).extend(images)
+            name = unicodedata.normalize("NFC", pictures.legible(child.name))
+            classes.setdefault(name, []).extend(images)
         elif child.suffix.lower() in pictures.SUFFIXES:
             raise UserError(f"{child} is in no class. Move it into a folder {part / 'CLASS'}.")
     return classes

@@ -33,9 +33,15 @@ def is_visible(name: str) -> bool:
     return not name.startswith(".") and name.lower() not in SYSTEM_FILES
 
 
+def legible(name: str) -> str:
+    """A file's name as text. Bytes that are not UTF-8, as in old archives, become escapes."""
+    return os.fsencode(name).decode(errors="backslashreplace")
+
+
 def find(folder: Path) -> list[str]:
     """The image files in and below `folder`, sorted. Other visible files get a warning."""
-    images, others = [], []
+    images: list[str] = []
+    others: list[str] = []
     for path in _walk(str(folder)):
         (images if path.lower().endswith(SUFFIXES) else others).append(path)
     if others:
@@ -73,9 +79,8 @@ def resize(image: np.ndarray, size: Shape) -> np.ndarray:
     if image.shape[:2] == size:
         return image
     planes = (Image.fromarray(plane) for plane in np.moveaxis(image, -1, 0))
-    return np.dstack(
-        [plane.resize((size[1], size[0]), Image.Resampling.BICUBIC) for plane in planes]
-    )
+    resized = (plane.resize((size[1], size[0]), Image.Resampling.BICUBIC) for plane in planes)
+    return np.dstack(list(map(np.asarray, resized)))
 
 
 def _walk(folder: str) -> Iterator[str]:
@@ -129,4 +134,4 @@ def _as_shown(image: Image.Image, channels: int) -> np.ndarray:
     mode = ("L", "LA", "RGB", "RGBA")[channels - 1]
     if image.has_transparency_data and not mode.endswith("A"):
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return np.atleast_3d(image.convert(mode))
+    return np.atleast_3d(np.asarray(image.convert(mode)))

@@ -19,7 +19,7 @@ def load(name: str, path: str, side: int = 0) -> Dataset:
     """
     check_image_size((side, side))
     if path:
-        place = Path(path).expanduser()
+        place = files.user_path(path)
         if not place.exists():
             raise UserError(f"data.path is {place}, which does not exist.")
         return folders.load(place, side) if place.is_dir() else from_npz(place, side)

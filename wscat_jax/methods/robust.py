@@ -121,10 +121,9 @@ def _perturb(weights: Any, slope: Any, size: threat.Scalar, axis_name: str | Non
     def move(weight: Array, gradient: Array) -> Array:
         if weight.ndim < 2:
             return weight
-        gradient = gradient.astype(jnp.float32)
         if axis_name is not None:
             gradient = lax.pmean(gradient, axis_name)
-        length = size * optax.safe_norm(weight.astype(jnp.float32), 0.0)
+        length = size * optax.safe_norm(weight, 0.0)
         return weight + lax.stop_gradient(length * gradient / optax.safe_norm(gradient, 1e-20))
 
     return jax.tree.map(move, weights, slope)

@@ -40,7 +40,7 @@ def render(runs: Sequence[Run], form: str) -> str:
 def as_csv(rows: Iterable[Sequence[str]]) -> str:
     """A leading apostrophe keeps a spreadsheet from running a name as a formula."""
     text = io.StringIO()
-    safe = ([re.sub(r"^(?=[=+\-@\t\r])", "'", cell) for cell in row] for row in rows)
+    safe = ([re.sub(r"^(?![+\-]\d+$)(?=[=+\-@\t\r])", "'", cell) for cell in row] for row in rows)
     csv.writer(text, lineterminator="\n").writerows(safe)
     return text.getvalue().rstrip()
 
