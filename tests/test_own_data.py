@@ -34,6 +34,7 @@ KEYS = {
     "teacher.threshold": 0.6,
     "train.epochs": 3,
     "train.attack_steps": 1,
+    "train.soft_labels": True,
     "train.relabel_rate": 0.5,
     "train.relabel_threshold": 0.5,
     "train.validate_every": 2,

@@ -26,7 +26,6 @@ def fast(config: ConfigDict) -> None:
     """Still WSCAT, with a stronger teacher and a cheaper attack. `docs/method.md` says why."""
     config.teacher.method = "fixmatch"
     config.teacher.model = AUTO
-    config.train.soft_labels = True
     config.train.attack_steps = 3
     config.train.attack_step_share = 0.5
     config.train.attack_statistics = "clean"
