@@ -11,7 +11,7 @@ import inputs
 import jax
 
 from wscat_jax.attacks import batching, ensemble, search
-from wscat_jax.data.augment import to_float
+from wscat_jax.utils.pixels import to_float
 
 
 def main() -> None:

@@ -3,7 +3,7 @@
 import inputs
 import numpy as np
 
-from wscat_jax.evaluate import Evaluator
+from wscat_jax.evaluation.evaluator import Evaluator
 
 REFERENCE_NAMES = {
     "apgd_ce": "apgd_ce",
@@ -29,7 +29,7 @@ def main() -> None:
     survivors = evaluator.natural()
     show("natural", survivors)
     for name in REFERENCE_NAMES:
-        alone = evaluator.robust(name)
+        alone = evaluator.member(name)
         survivors = survivors & alone
         show(name, alone)
     show("autoattack", survivors)

@@ -18,8 +18,8 @@ from pyautoattack import AutoAttack
 from torch_model import WideResNet
 
 from wscat_jax import attacks
-from wscat_jax.data.augment import to_float
-from wscat_jax.stages import device_name
+from wscat_jax.training import devices
+from wscat_jax.utils.pixels import to_float
 
 
 def main() -> None:
@@ -57,7 +57,7 @@ def main() -> None:
         robust[name] = int(inputs.correct(classifier, points, labels).sum())
         print(f"{name}: {robust[name]} of {len(labels)} robust, {seconds[name]} s", flush=True)
     speedup = round(seconds["pyautoattack"] / seconds["wscat_jax"], 2)
-    facts = {"device": device_name(), "num_images": len(labels), "seed": args.seed}
+    facts = {"device": devices.describe(), "num_images": len(labels), "seed": args.seed}
     print(json.dumps({**facts, "robust": robust, "seconds": seconds, "speedup": speedup}))
 
 

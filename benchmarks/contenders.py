@@ -11,10 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from wscat_jax import methods, steps
+from wscat_jax import methods
 from wscat_jax.attacks import threat
 from wscat_jax.models import Classifier, Network
 from wscat_jax.models.state_dict import CIFAR10_MEAN, CIFAR10_STD
+from wscat_jax.settings import StepSettings
+from wscat_jax.training.devices import AXIS, to_host
+from wscat_jax.training.state import Recipe, init_state
+from wscat_jax.training.step import compile_train_step, make_batch
 
 _contender: Any = None
 
@@ -35,33 +39,31 @@ class Ours:
 
     def __init__(self, model: str, batch_size: int, attack_steps: int, seed: int) -> None:
         self.device = jax.devices()[0]
-        self.recipe = steps.Recipe(
+        self.recipe = Recipe(
             Network(model, 10, CIFAR10_MEAN, CIFAR10_STD),
             methods.METHODS["wscat"],
             methods.Settings(attack_steps=attack_steps),
+            StepSettings(),
             num_steps=39_100,
-            precision=steps.automatic_precision(),
         )
         rng, key = np.random.default_rng(seed), jax.random.key(seed)
         images = rng.integers(0, 256, (batch_size, 32, 32, 3), np.uint8)
-        placed = NamedSharding(Mesh([self.device], (steps.AXIS,)), PartitionSpec())
+        placed = NamedSharding(Mesh([self.device], (AXIS,)), PartitionSpec())
         labels = rng.integers(0, 10, batch_size, np.int32)
         self.inputs = jax.device_put((key, images, labels), placed)
         self.rows = np.arange(batch_size, dtype=np.int32)[None]
-        self.state = jax.device_put(steps.init_state(self.recipe, key), placed)
-        self.compiled = steps.compile_train_step(self.recipe)
+        self.state = jax.device_put(init_state(self.recipe, key), placed)
+        self.compiled = compile_train_step(self.recipe)
 
     def start(self) -> Start:
         key, images, labels = self.inputs
-        make = functools.partial(steps.make_batch, self.recipe, self.state, key, images, labels)
-        batch = jax.tree.map(
-            lambda x: x[0], jax.vmap(make, axis_name=steps.AXIS)(jnp.asarray(self.rows))
-        )
+        make = functools.partial(make_batch, self.recipe.step, self.state, key, images, labels)
+        batch = jax.tree.map(lambda x: x[0], jax.vmap(make, axis_name=AXIS)(jnp.asarray(self.rows)))
         noise = threat.uniform_noise(batch.keys, batch.images)
         classifier = Classifier(self.recipe.network, self.state.averaged_variables(), ())
-        weights = steps.to_host((classifier, self.state.params["heads"]))
-        arrays = steps.to_host((batch.images, batch.labels, noise))
-        return Start(weights[0], weights[1], self.recipe.settings, *arrays)
+        weights = to_host((classifier, self.state.params["heads"]))
+        arrays = to_host((batch.images, batch.labels, noise))
+        return Start(weights[0], weights[1], self.recipe.loss, *arrays)
 
     def step(self) -> Any:
         self.state, figures = self.compiled(self.state, *self.inputs, self.rows)
@@ -81,12 +83,12 @@ class Ours:
             for eqn in forward.eqns
             if eqn.primitive.name == "conv_general_dilated"
         )
-        return 2 * products * (6 + 2 * self.recipe.settings.attack_steps)
+        return 2 * products * (6 + 2 * self.recipe.loss.attack_steps)
 
     def matrix_peak(self) -> float:
         """The best FLOP/s of a large matrix product, in the precision of our convolutions."""
         side = 2048 if self.device.platform == "cpu" else 8192
-        matrix = jax.random.normal(jax.random.key(0), (side, side), self.recipe.precision)
+        matrix = jax.random.normal(jax.random.key(0), (side, side), self.recipe.dtype)
         seconds = []
         for _ in range(12):
             begun = time.perf_counter()

@@ -15,8 +15,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from wscat_jax import config as configuration
-from wscat_jax import prepare
+from wscat_jax.data.prepared import prepare
+from wscat_jax.settings import DataSettings
 
 
 def write(root: Path, numbers: range, side: int) -> None:
@@ -30,9 +30,9 @@ def write(root: Path, numbers: range, side: int) -> None:
 
 
 def load(root: Path) -> tuple[float, int]:
-    config = configuration.update(configuration.defaults(), {"data.path": str(root)})
     begun = time.perf_counter()
-    prepare.load_data(config).fingerprint()
+    data = prepare(DataSettings(path=str(root)), seed=1)
+    _ = data.normalisation, data.leak_warnings, data.fingerprint  # Each is a pass over the images.
     return time.perf_counter() - begun, 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 

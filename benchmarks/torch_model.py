@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.functional import relu, silu
 
 from wscat_jax.models import Classifier, state_dict
-from wscat_jax.models.trunks import SILU
+from wscat_jax.models.architectures import SILU
 
 Activation = Callable[[torch.Tensor], torch.Tensor]
 

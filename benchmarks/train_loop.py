@@ -12,21 +12,27 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from wscat_jax import config as configuration
-from wscat_jax import feed, prepare, stages, steps, train
+from wscat_jax import config
 from wscat_jax.data.dataset import from_arrays
-from wscat_jax.workdir import Workdir
+from wscat_jax.data.prepared import prepare
+from wscat_jax.experiment import plan
+from wscat_jax.experiment.workdir import Workdir
+from wscat_jax.training import devices, inputs, loop
+from wscat_jax.training.stage import Stage
+from wscat_jax.training.state import init_state
+from wscat_jax.training.step import compile_train_step
+from wscat_jax.utils.plugins import Plugins
 
 
-def bare_seconds(stage: train.Stage, num_steps: int) -> float:
+def bare_seconds(stage: Stage, num_steps: int) -> float:
     """Of one step, over steps that are sent back to back."""
-    step, key = steps.compile_train_step(stage.recipe), jax.random.key(0)
-    state, *inputs = steps.replicate((steps.init_state(stage.recipe, key), key, stage.labels))
-    images, rows = next(feed.resident(stage.images, [stage.sampler.rows(0)]))
+    step, key = compile_train_step(stage.recipe), jax.random.key(0)
+    state, key, labels = devices.replicate((init_state(stage.recipe, key), key, stage.labels))
+    images, rows = next(inputs.resident(stage.images, [stage.sampler.rows(0)]))
     for count in (2, num_steps):
         begun = time.perf_counter()
         for _ in range(count):
-            state, _ = step(state, inputs[0], images, inputs[1], rows)
+            state, _ = step(state, key, images, labels, rows)
         jax.block_until_ready(state)
     return (time.perf_counter() - begun) / num_steps
 
@@ -41,17 +47,17 @@ def main() -> None:
     labels = np.arange(args.num_images) % 10
     arrays = {"x_train": images[1:], "y_train": labels, "x_test": images[:1], "y_test": labels[:1]}
     keys = {"method": "wscat_sup", "model": args.model, "train.epochs": 4}
-    config = configuration.from_stored({**keys, "data.validation_share": 800 / 50_000})
-    data = prepare.load_data(config, from_arrays(arrays))
+    given = config.from_stored({**keys, "data.validation_share": 800 / 50_000})
+    settings = config.freeze(given, Plugins())
+    data = prepare(settings.data, settings.run.seed, from_arrays(arrays))
     with tempfile.TemporaryDirectory() as scratch:
-        workdir = Workdir(Path(scratch))
-        stage = stages.plan(config, data, workdir).student
-        history = train.fit(stage, workdir).record.history
-    loop = float(np.diff([epoch["seconds"] for epoch in history]).mean()) / stage.steps_per_epoch
+        stage = plan.make(settings, data, Workdir(Path(scratch)), Plugins()).student
+        history = loop.train(stage).record.history
+    whole = float(np.diff([epoch["seconds"] for epoch in history]).mean()) / stage.steps_per_epoch
     bare = bare_seconds(stage, min(100, stage.steps_per_epoch))
-    times = {"loop_ms": round(1000 * loop, 1), "bare_ms": round(1000 * bare, 1)}
-    facts = {"device": stages.device_name(), "model": args.model, "num_images": args.num_images}
-    print(json.dumps({**facts, **times, "overhead": round(loop / bare - 1, 3)}))
+    times = {"loop_ms": round(1000 * whole, 1), "bare_ms": round(1000 * bare, 1)}
+    facts = {"device": devices.describe(), "model": args.model, "num_images": args.num_images}
+    print(json.dumps({**facts, **times, "overhead": round(whole / bare - 1, 3)}))
 
 
 if __name__ == "__main__":

@@ -1,69 +1,90 @@
 """What each command does with its flags. Each returns what it prints."""
 
+import sys
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ml_collections import ConfigDict
-
-from wscat_jax import experiment, presets, sweeps
-from wscat_jax import export as exporting
-from wscat_jax import predict as predicting
-from wscat_jax.errors import UserError
+from wscat_jax import config, presets
+from wscat_jax.experiment import run, sweeps
+from wscat_jax.experiment.workdir import Workdir
+from wscat_jax.inference import export as exporting
+from wscat_jax.inference import predict as predicting
+from wscat_jax.models import Classifier
 from wscat_jax.report import summary
-from wscat_jax.workdir import Workdir
+from wscat_jax.settings import Settings
+from wscat_jax.utils.errors import UserError
+from wscat_jax.utils.plugins import Plugins
 
 from . import flags
 
 
 def train(args: Namespace) -> str:
-    results = experiment.train(_config(args), args.workdir)
+    settings, plugins = _settings(args)
+    results = run.train(settings, args.workdir, plugins)
     return _summary(results, args.workdir) if results else ""
 
 
 def evaluate(args: Namespace) -> str:
+    settings, plugins = _settings(args)
     if args.checkpoint:
-        results = experiment.audit(_config(args), args.workdir, args.checkpoint)
+        results = run.audit(settings, args.workdir, plugins, args.checkpoint)
     else:
-        results = experiment.evaluate(_config(args), args.workdir)
+        results = run.evaluate(settings, args.workdir, plugins)
     return _summary(results, args.workdir)
 
 
 def predict(args: Namespace) -> str:
     paths = predicting.find_images(args.images)
-    return predicting.predict(experiment.stored_model(args.workdir), paths)
+    return predicting.predict(_model(args), paths)
 
 
 def export(args: Namespace) -> str:
     if args.out.resolve() in Workdir(args.workdir.resolve()).own_files():
         raise UserError(f"{args.out} is one of the run's own files. Give --out another name.")
-    exporting.export(experiment.stored_model(args.workdir), args.format, args.out)
+    exporting.export(_model(args), args.format, args.out)
     return f"Wrote {args.out}"
 
 
 def reproduce(args: Namespace) -> str:
-    configs = []
+    plugins, configs = _plugins(config.named_in(args.overrides)), []
     for seed in args.seeds:
         for row in sweeps.rows(args.table, args.dataset):
-            config = flags.load_config(f"{row.dataset}:{row.method}")
+            keys = flags.load_config(f"{row.dataset}:{row.method}")
             if row.supervised:
-                presets.supervised(config)
-            config.model, config.seed = row.model, seed
-            configs.append(flags.override(config, args.overrides))
-    return sweeps.tabulate(sweeps.run_all(configs, args.workdir), args.format)
+                presets.supervised(keys)
+            keys.model, keys.seed = row.model, seed
+            configs.append(config.freeze(config.update(keys, args.overrides), plugins))
+    return sweeps.tabulate(sweeps.run_all(configs, args.workdir, plugins), args.format)
 
 
 def tables(args: Namespace) -> str:
     return sweeps.tabulate(args.directories, args.format)
 
 
-def _config(args: Namespace) -> ConfigDict:
+def _settings(args: Namespace) -> tuple[Settings, Plugins]:
+    """A config file and flags are the caller's own words. A stored config is not."""
     if args.config:
-        return flags.override(flags.load_config(args.config), args.overrides)
-    if not Workdir(args.workdir).config.exists():
-        raise UserError(f"{args.workdir} holds no run. Start one with `train` and --config.")
-    return flags.override(experiment.stored_config(args.workdir), args.overrides)
+        keys = config.update(flags.load_config(args.config), args.overrides)
+    else:
+        stored = config.from_stored(Workdir(args.workdir).read_config()["config"])
+        keys = config.update(stored, args.overrides)
+    plugins = _plugins(config.named_in(config.flatten(keys) if args.config else args.overrides))
+    return config.freeze(keys, plugins), plugins
+
+
+def _model(args: Namespace) -> Classifier:
+    _plugins([args.model])
+    return run.stored_model(args.workdir, args.model)
+
+
+def _plugins(names: Iterable[Any]) -> Plugins:
+    """A module that is named may also lie in the current folder, as it may for `python -m`."""
+    plugins = Plugins(names)
+    if plugins.names and str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    return plugins
 
 
 def _summary(results: Mapping[str, Any], root: Path) -> str:

@@ -2,18 +2,19 @@
 
 import argparse
 import runpy
-from collections.abc import Callable, Sequence
-from fractions import Fraction
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 from ml_collections import ConfigDict
 
-from wscat_jax import config as configuration
-from wscat_jax import files
-from wscat_jax.errors import UserError, check_choice
+from wscat_jax import config
+from wscat_jax.settings import KEYS
+from wscat_jax.utils import files, keys
+from wscat_jax.utils.errors import UserError, check_choice
 
 PACKAGED = {path.stem: path for path in sorted(Path(__file__).parents[1].glob("configs/[!_]*.py"))}
+PREFIX = "--config."
 
 
 class Parser(argparse.ArgumentParser):
@@ -33,27 +34,50 @@ def load_config(spec: str) -> ConfigDict:
         check_choice("config", name, PACKAGED)
     file = PACKAGED.get(name, files.user_path(name))
     try:
-        config = runpy.run_path(str(file))["get_config"](*filter(None, [choices]))
-        return configuration.from_stored(config.to_dict())
+        loaded = runpy.run_path(str(file))["get_config"](*filter(None, [choices]))
+        return config.from_stored(loaded.to_dict())
     except UserError:
         raise
     except Exception as error:  # The file is the user's, and may fail in any way.
         raise UserError(f"Cannot load the config {file}: {error!r}") from error
 
 
-def override(config: ConfigDict, arguments: Sequence[str]) -> ConfigDict:
-    """Applies flags such as --config.train.epochs=10."""
-    keys = configuration.types()
-    parser = Parser(add_help=False, argument_default=argparse.SUPPRESS)
-    for key, kind in keys.items():
-        parser.add_argument(f"--config.{key}", dest=key, type=_TYPES[kind])
-    values, unknown = parser.parse_known_args(arguments)
-    if unknown:
-        flag = unknown[0].partition("=")[0]
-        if flag.startswith("--config."):
-            check_choice("config key", flag.removeprefix("--config."), keys)
-        parser.error(f"unknown argument {unknown[0]!r}")
-    return configuration.update(config, vars(values))
+def add_keys(command: argparse.ArgumentParser) -> None:
+    """Adds a flag for each key, such as --config.train.epochs=10."""
+    group = command.add_argument_group(
+        "config keys",
+        "The defaults are what a config starts from. A method of your own adds "
+        f"{PREFIX}{keys.OWN_SECTION}.NAME.",
+    )
+    command.set_defaults(takes_keys=True)
+    usage = command.format_usage().removeprefix("usage: ").rstrip()
+    command.usage = f"{usage} [{PREFIX}KEY=VALUE ...]"  # In place of every one of them.
+    for name, kind, default, valid, meaning in config.manual():
+        notes = "; ".join(filter(None, [default and f"default: {default}", valid]))
+        group.add_argument(
+            PREFIX + name,
+            dest=PREFIX + name,
+            type=keys.PARSERS[kind],
+            default=argparse.SUPPRESS,
+            metavar=kind.__name__.upper(),
+            help=f"{meaning} ({notes})" if notes else meaning,
+        )
+
+
+def overrides(args: argparse.Namespace, unknown: Sequence[str]) -> dict[str, Any]:
+    """The keys that flags set. Of the `unknown` arguments, only a method's own settings pass."""
+    parser, own = Parser(add_help=False), f"{PREFIX}{keys.OWN_SECTION}."
+    flags = dict.fromkeys(argument.partition("=")[0] for argument in unknown)
+    for flag in flags if "takes_keys" in args else ():
+        if flag.startswith(own):
+            parser.add_argument(flag, dest=flag)  # As text: only the method knows the type.
+        elif flag.startswith(PREFIX):
+            check_choice("config key", flag.removeprefix(PREFIX), KEYS)
+    texts, rest = parser.parse_known_args(unknown)
+    if rest:
+        parser.error(f"unknown argument {rest[0]!r}")
+    given = vars(args) | vars(texts)
+    return {flag.removeprefix(PREFIX): given[flag] for flag in given if flag.startswith(PREFIX)}
 
 
 def path(text: str) -> Path:
@@ -65,30 +89,5 @@ def path(text: str) -> Path:
         raise argparse.ArgumentTypeError(str(error).rstrip(".")) from error
 
 
-def number(text: str) -> float:
-    """A decimal, or a fraction such as 8/255."""
-    try:
-        return float(Fraction(text))
-    except ArithmeticError as error:
-        raise ValueError(text) from error
-
-
-def numbers(text: str) -> tuple[float, ...]:
-    return tuple(map(number, text.strip("()[]").replace(",", " ").split()))
-
-
 def integers(text: str) -> list[int]:
     return [int(part) for part in text.split(",")]
-
-
-def boolean(text: str) -> bool:
-    return bool(["false", "true", "0", "1"].index(text.lower()) % 2)
-
-
-_TYPES: dict[type, Callable[[str], Any]] = {
-    bool: boolean,
-    int: int,
-    float: number,
-    str: str,
-    tuple: numbers,
-}

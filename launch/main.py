@@ -18,9 +18,11 @@ if not __package__:  # Run as a script, from a checkout that need not be install
 
 import jax
 
-from wscat_jax import export, files, hosts, progress, sweeps
-from wscat_jax.errors import Interrupted, UserError
+from wscat_jax.experiment import sweeps
+from wscat_jax.inference import export
 from wscat_jax.report import tables
+from wscat_jax.utils import files, hosts, progress
+from wscat_jax.utils.errors import Interrupted, UserError
 
 from . import commands, flags
 
@@ -48,9 +50,12 @@ def parser() -> argparse.ArgumentParser:
         command.add_argument("--workdir", type=flags.path, required=True, metavar="DIR")
     for command in (train, evaluate):
         command.add_argument("--config", help="NAME or FILE.py, then :METHOD; by default the run's")
-    for command in (train, evaluate, reproduce):
-        command.set_defaults(overrides=[])
-        command.epilog = "Any key of the config is a flag too, such as --config.train.epochs=10."
+    for command in (predict, exporter):
+        command.add_argument(
+            "--config.model",
+            dest="model",
+            help="package.module:factory, if the network is your own",
+        )
     for command in (reproduce, table):
         command.add_argument("--format", choices=tables.FORMATS, default="markdown")
     cluster = train.add_argument_group("several hosts", "Run the same command on each.")
@@ -66,15 +71,15 @@ def parser() -> argparse.ArgumentParser:
     reproduce.add_argument("--seeds", type=flags.integers, default="1,2,3")
     reproduce.add_argument("--dataset", help="run only the rows of this data set")
     table.add_argument("directories", type=flags.path, nargs="+", metavar="DIR")
+    for command in (train, evaluate, reproduce):
+        flags.add_keys(command)
     return root
 
 
 def run(arguments: Sequence[str]) -> str:
     """Runs one command, and returns what it prints."""
     args, rest = parser().parse_known_args(arguments)
-    if rest and "overrides" not in args:
-        parser().error(f"unknown argument {rest[0]!r}")
-    args.overrides = rest
+    args.overrides = flags.overrides(args, rest)
     if args.command == "train":
         place = args.coordinator, args.num_processes, args.process_id
         if args.distributed or place != (None, None, None):

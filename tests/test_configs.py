@@ -12,7 +12,7 @@ from wscat_jax import config as configuration
 from wscat_jax import methods, sweeps
 from wscat_jax.data.dataset import Dataset, Examples
 from wscat_jax.data.splits import Split
-from wscat_jax.errors import UserError
+from wscat_jax.utils.errors import UserError
 from wscat_jax.prepare import Data
 from wscat_jax.tailor import tailor
 

@@ -10,7 +10,7 @@ from PIL import Image
 from tests.support import assert_trees_equal, digits_arrays
 from wscat_jax.data import augment, catalog, dataset, sources, splits
 from wscat_jax.data.batches import Sampler
-from wscat_jax.errors import UserError
+from wscat_jax.utils.errors import UserError
 
 
 def test_the_digits_are_all_there():

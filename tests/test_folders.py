@@ -12,7 +12,7 @@ from tests.support import assert_trees_equal, write_folders
 from wscat_jax import config as configuration
 from wscat_jax import prepare
 from wscat_jax.data import cache, folders, pictures
-from wscat_jax.errors import UserError
+from wscat_jax.utils.errors import UserError
 
 COLOURS = np.array([[[255, 0, 0], [0, 255, 0]], [[0, 0, 255], [255, 255, 255]]], np.uint8)
 PICTURE = Image.fromarray(COLOURS.repeat(16, axis=0).repeat(24, axis=1))  # 32 high, 48 wide

@@ -6,7 +6,7 @@ from safetensors.numpy import load_file
 
 from tests.support import assert_trees_equal
 from wscat_jax import models
-from wscat_jax.errors import UserError
+from wscat_jax.utils.errors import UserError
 from wscat_jax.models import conv, state_dict
 
 IMAGES = np.zeros((2, 32, 32, 3), np.float32)

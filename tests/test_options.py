@@ -11,7 +11,7 @@ from PIL import Image, ImageEnhance, ImageOps
 from tests.support import LinearCase
 from wscat_jax import attacks, losses, methods, models, pseudo_labels, scores, steps
 from wscat_jax.data import randaugment
-from wscat_jax.errors import UserError
+from wscat_jax.utils.errors import UserError
 
 PIXELS = np.random.default_rng(0).integers(30, 200, (32, 32, 3), np.uint8)
 IMAGE = PIXELS / np.float32(255)

@@ -22,7 +22,7 @@ from launch import main
 from tests.support import ROOT, assert_trees_equal, read_results, signal_at, write_folders
 from wscat_jax import experiment, export, metrics, models
 from wscat_jax.data import folders
-from wscat_jax.errors import Interrupted, UserError
+from wscat_jax.utils.errors import Interrupted, UserError
 
 pytestmark = pytest.mark.xdist_group("own data")
 

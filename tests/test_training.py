@@ -16,7 +16,7 @@ from launch import main
 from tests.support import ROOT, assert_trees_equal, digits_arrays, read_results, signal_at
 from wscat_jax import config as configuration
 from wscat_jax import experiment, files, metrics, nrf, prepare, stages, steps, train
-from wscat_jax.errors import Interrupted, UserError
+from wscat_jax.utils.errors import Interrupted, UserError
 from wscat_jax.evaluate import Evaluator
 from wscat_jax.models import state_dict
 from wscat_jax.workdir import Workdir

@@ -1,6 +1,7 @@
 """Semi-supervised adversarial training (WSCAT) and AutoAttack in JAX.
 
-The public surface is `fit` and `load`, and the modules `losses`, `attacks` and `models`.
+The public surface is `fit` and `load`, and the modules `losses`, `attacks`, `models` and
+`methods`.
 """
 
 import importlib

@@ -6,11 +6,15 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from wscat_jax import config as configuration
-from wscat_jax import experiment, files, presets, progress
+from wscat_jax import config, presets
 from wscat_jax.data.dataset import from_arrays
+from wscat_jax.experiment import run
+from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.models import Classifier
-from wscat_jax.workdir import Workdir
+from wscat_jax.models.own import Factory
+from wscat_jax.utils import files, progress
+from wscat_jax.utils.errors import UserError
+from wscat_jax.utils.plugins import Plugins, name_of
 
 
 def fit(
@@ -23,6 +27,7 @@ def fit(
     class_names: Sequence[str] | None = None,
     preset: str = "",
     settings: Mapping[str, Any] | None = None,
+    model: Factory | str | None = None,
 ) -> Classifier:
     """Does for arrays what `wscat train --config=custom` does for files, and returns the model.
 
@@ -37,20 +42,34 @@ def fit(
         class_names: one for each class number.
         preset: what follows the colon in --config, such as "fast" or "trades".
         settings: config keys, such as `{"epsilon": 4 / 255, "train.epochs": 20}`.
+        model: the network, for teacher and student: a name as in the config, or a function
+            `factory(num_classes)` that gives a linen module. `module(images, train=...)` takes
+            normalised images [B, H, W, C], and returns `(logits, features)`.
     """
     given = {"x_test": x_test, "y_test": y_test, "class_names": class_names}
     optional = {name: value for name, value in given.items() if value is not None}
     dataset = from_arrays({"x_train": x_train, "y_train": y_train, **optional})
-    root, config = files.user_path(workdir), configuration.defaults()
-    presets.own_data(config)
-    configuration.choose(config, preset)
-    configuration.update(config, {**(settings or {}), "data.path": str(Workdir(root).data)})
+    root, keys = files.user_path(workdir), config.defaults()
+    presets.own_data(keys)
+    config.choose(keys, preset)
+    config.update(keys, {**(settings or {}), "data.path": str(Workdir(root).data)})
+    objects = {}
+    if model is not None:
+        if keys.model is not presets.AUTO:
+            raise UserError("The model is given twice: as `model`, and in `settings`. Keep one.")
+        objects = {name_of(model): model} if callable(model) else {}
+        config.update(keys, {"model": next(iter(objects), model)})
+    plugins = Plugins(config.named_in(config.flatten(keys)), objects)
     if not progress.log.hasHandlers():
         progress.show_messages()
-    experiment.train(config, root, dataset)
-    return load(root)
+    run.train(config.freeze(keys, plugins), root, plugins, dataset)
+    return load(root, model=model or keys.model)
 
 
-def load(workdir: str | os.PathLike[str]) -> Classifier:
-    """The model of a finished run: a `logits_fn`, with `class_names` and `image_shape`."""
-    return experiment.stored_model(files.user_path(workdir))
+def load(workdir: str | os.PathLike[str], *, model: Factory | str | None = None) -> Classifier:
+    """The model of a finished run: a `logits_fn`, with `class_names` and `image_shape`.
+
+    Opening a run imports nothing by itself. If it trained a network of your own, give that one's
+    factory, or its package.module:factory, as `model`.
+    """
+    return run.stored_model(files.user_path(workdir), model)

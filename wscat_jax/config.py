@@ -1,96 +1,73 @@
-"""A run's config: its keys and their defaults, how it is checked, and how it is stored."""
+"""The ConfigDict that config files and flags edit, and how it is checked and frozen.
 
-import math
-import numbers
-from collections.abc import Callable, Collection, Mapping
-from typing import Any
+The keys themselves are declared in `settings`.
+"""
 
-import numpy as np
+from collections.abc import Collection, Mapping
+from fractions import Fraction
+from typing import Any, NamedTuple
+
 from flax import traverse_util
 from ml_collections import ConfigDict
 
-from wscat_jax import methods, presets
+from wscat_jax import presets, settings
 from wscat_jax.attacks import threat
-from wscat_jax.errors import UserError, check_choice
-from wscat_jax.methods import robust
-from wscat_jax.models.trunks import find_trunk
+from wscat_jax.evaluation.columns import ATTACKS
+from wscat_jax.methods import METHODS, registry
+from wscat_jax.models.architectures import find_trunk
+from wscat_jax.settings import KEYS, PRECISIONS, Settings, shapes_training
+from wscat_jax.teachers import TEACHERS
+from wscat_jax.utils import keys
+from wscat_jax.utils.errors import UserError, check_choice
+from wscat_jax.utils.plugins import Plugins, is_plugin
 
-ATTACKS = (
-    *("fgsm", "pgd", "cw"),
-    *("apgd_ce", "apgd_targeted", "fab_targeted", "square"),
-    *("autoattack", "nrf"),
-)
-PRECISIONS = ("auto", "float32", "bfloat16")
+# Users' config files import from here, so each of these keeps working.
+__all__ = [
+    "ATTACKS",
+    "PRECISIONS",
+    "attack_names",
+    "check",
+    "choose",
+    "defaults",
+    "differences",
+    "flatten",
+    "from_stored",
+    "shapes_training",
+    "types",
+    "update",
+]
+
+PLUGIN_KEYS = ("method", "model", "teacher.model")  # These may name a user's own code.
+_REGISTRIES: dict[str, Collection[str]] = {
+    "method": METHODS,
+    "teacher.method": TEACHERS,
+    "eval.attacks": ATTACKS,
+}
+_SECTIONS = ("", "data", "teacher", "train", "eval")
+
+
+class Entry(NamedTuple):
+    name: str
+    kind: type
+    default: str
+    valid: str
+    meaning: str
 
 
 def defaults() -> ConfigDict:
-    """Every key, at the paper's setting for CIFAR-10. `docs/configuration.md` explains them."""
-    paper = methods.Settings()
-    keys = {
-        "method": "wscat",
-        "seed": 1,
-        "model": "wrn-28-10",
-        "epsilon": paper.epsilon,
-        "precision": "auto",
-        "data": {
-            "name": "custom",
-            "path": "",
-            "image_size": 0,
-            "num_labeled": 0,
-            "validation_share": 0.2,
-            "test_share": 0.2,
-            "pseudo_labels": "",
-            "device_gib": 2.0,
-            "mean": (),
-            "std": (),
-            "crop_padding": 4,
-            "flip": True,
-        },
-        "teacher": {
-            "method": "",
-            "model": "",
-            "epochs": 100,
-            "learning_rate": 0.1,
-            "consistency_cost": paper.consistency_cost,
-            "threshold": paper.threshold,
-        },
-        "train": {
-            "epochs": 100,
-            "batch_size": 128,
-            "unlabeled_share": 0.92,
-            "learning_rate": 0.1,
-            "weight_decay": 5e-4,
-            "label_smoothing": paper.label_smoothing,
-            "robust_weight": paper.robust_weight,
-            "beta": paper.beta,
-            "temperature": paper.temperature,
-            "contrast": paper.contrast,
-            "attack_steps": paper.attack_steps,
-            "attack_step_share": paper.attack_step_share,
-            "attack_statistics": paper.attack_statistics,
-            "epsilon_ramp": paper.epsilon_ramp,
-            "weight_perturbation": paper.weight_perturbation,
-            "soft_labels": False,
-            "relabel_rate": 0.0,
-            "relabel_threshold": 0.7,
-            "validate_every": 1,
-        },
-        "eval": {
-            "attacks": "fgsm,pgd,cw,autoattack,nrf",
-            "num_images": 0,
-            "num_slow_images": 0,
-            "num_report_images": 512,
-            "batch_size": 0,
-        },
-    }
-    return ConfigDict(keys).lock()
+    """Every key, at the paper's setting for CIFAR-10."""
+    values = {name: key.default for name, key in KEYS.items()}
+    config = ConfigDict({**traverse_util.unflatten_dict(values, "."), keys.OWN_SECTION: {}}).lock()
+    config[keys.OWN_SECTION].unlock()  # Only the method knows its keys.
+    return config
 
 
 def choose(config: ConfigDict, choices: str, **own: presets.Preset) -> ConfigDict:
     """Applies what follows the colon in --config: a method or presets, separated by commas."""
     known = {"supervised": presets.supervised, "fast": presets.fast, **own}
-    for choice in _names(choices):
-        check_choice("method or preset", choice, [*methods.METHODS, *known])
+    for choice in settings.split_names(choices):
+        if not is_plugin(choice):
+            check_choice("method or preset", choice, [*METHODS, *known])
         if choice in known:
             known[choice](config)
         else:
@@ -103,25 +80,20 @@ def flatten(config: ConfigDict) -> dict[str, Any]:
 
 
 def types() -> dict[str, type]:
-    return {key: type(value) for key, value in flatten(defaults()).items()}
+    return {name: key.kind for name, key in KEYS.items()}
 
 
 def update(config: ConfigDict, values: Mapping[str, Any]) -> ConfigDict:
     """Sets keys, given nested or with dots. It refuses unknown keys, and values of a wrong type."""
-    kinds = types()
-    accepted: dict[type, Any] = {
-        int: numbers.Integral,
-        float: numbers.Real,
-        tuple: tuple | list | np.ndarray,
-    }
-    for key, value in traverse_util.flatten_dict(dict(values), sep=".").items():
-        check_choice("config key", key, kinds)
-        kind = kinds[key]
-        if value is not presets.AUTO and not isinstance(value, accepted.get(kind, kind)):
-            raise UserError(f"{key} is {value!r}, but must be of type {kind.__name__}.")
-        if value is not presets.AUTO:
-            value = kind(np.asarray(value).tolist())  # Plain Python, which JSON can hold.
-        config.update_from_flattened_dict({key: value})
+    for name, value in traverse_util.flatten_dict(dict(values), sep=".").items():
+        section, _, field = name.partition(".")
+        if section == keys.OWN_SECTION and field.isidentifier():
+            with config[section].ignore_type():  # `freeze` checks these, once it has the method.
+                config[section][field] = tuple(value) if isinstance(value, list) else value
+        else:
+            check_choice("config key", name, KEYS)
+            plain = value if value is presets.AUTO else KEYS[name].plain(value)
+            config.update_from_flattened_dict({name: plain})
     return config
 
 
@@ -131,84 +103,65 @@ def from_stored(stored: Mapping[str, Any]) -> ConfigDict:
 
 
 def attack_names(config: ConfigDict) -> list[str]:
-    return [name for name in _names(config.eval.attacks) if name != "natural"]
-
-
-def shapes_training(key: str) -> bool:
-    """Evaluation may change within a run, and data may move or stream."""
-    return key not in ("data.path", "data.device_gib") and not key.startswith("eval.")
+    return settings.EvalSettings(attacks=config.eval.attacks).attack_names
 
 
 def differences(stored: ConfigDict, given: ConfigDict) -> list[str]:
     """What would make `given` another training run."""
-    before, after = flatten(stored), flatten(given)
-    return [
-        f"{key} is {before[key]!r} there and {after[key]!r} here"
-        for key in filter(shapes_training, before)
-        if before[key] != after[key]
-    ]
-
-
-_CHOICES: dict[str, Collection[str]] = {
-    "method": methods.METHODS,
-    "precision": PRECISIONS,
-    "teacher.method": methods.TEACHERS,
-    "train.contrast": robust.CONTRASTS,
-    "train.attack_statistics": robust.ATTACK_STATISTICS,
-}
-_RANGES: dict[str, tuple[Callable[[Any], bool], tuple[str, ...]]] = {
-    "above 0": (
-        lambda value: value > 0,
-        (
-            *("teacher.epochs", "teacher.learning_rate", "train.epochs", "train.batch_size"),
-            *("train.learning_rate", "train.temperature", "train.validate_every", "data.std"),
-            "eval.num_report_images",
-        ),
-    ),
-    "below 1": (
-        lambda value: value < 1,
-        (
-            *("data.validation_share", "data.test_share", "train.unlabeled_share"),
-            *("train.label_smoothing", "train.relabel_threshold", "teacher.threshold"),
-        ),
-    ),
-    "at most 1": (
-        lambda value: value <= 1,
-        ("data.mean", "train.epsilon_ramp", "train.relabel_rate"),
-    ),
-    "at most 256": (lambda value: value <= 256, ("data.crop_padding",)),
-    "below 2**32": (lambda value: value < 2**32, ("seed",)),
-}
+    return settings.differences(flatten(stored), flatten(given))
 
 
 def check(config: ConfigDict) -> None:
-    """Refuses values that are wrong whatever the data."""
-    for key, value in flatten(config).items():
+    """Refuses values that are wrong whatever the data. It imports no plugin."""
+    values = flatten(config)
+    for name, key in KEYS.items():
+        value = values[name]
         if value is presets.AUTO:
-            if key not in presets.TAILORED:
-                raise UserError(f"{key} is None, but it is not chosen from the data. Give a value.")
-        elif value == "" and key.startswith("teacher."):
+            if not key.automatic:
+                raise UserError(f"{name} is None, but is not chosen from the data. Give a value.")
+        elif (name in PLUGIN_KEYS and is_plugin(value)) or value == key.default:
             continue
-        elif key in _CHOICES:
-            check_choice(key, value, _CHOICES[key])
-        elif key in ("model", "teacher.model"):
+        elif name in ("model", "teacher.model"):
             find_trunk(value)
-        elif not isinstance(value, str):
-            _check_range(key, value)
-    for name in attack_names(config):
-        check_choice("attack", name, ATTACKS)
-    threat.check_epsilon(config.epsilon)
+        elif name == "eval.attacks":
+            for attack in attack_names(config):
+                check_choice("attack", attack, ATTACKS)
+        elif name in _REGISTRIES:
+            check_choice(name, value, _REGISTRIES[name])
+        elif name == "epsilon":
+            threat.check_epsilon(value)  # It knows the usual mistake, of giving grey levels.
+        else:
+            key.check(value)
 
 
-def _check_range(key: str, value: Any) -> None:
-    rules = {
-        "finite and not negative": lambda x: isinstance(x, int | float) and 0 <= x < math.inf,
-        **{rule: holds for rule, (holds, keys) in _RANGES.items() if key in keys},
-    }
-    for rule, holds in rules.items():
-        if not all(map(holds, value if isinstance(value, tuple) else [value])):
-            raise UserError(f"{key} is {value}, but must be {rule}.")
+def named_in(values: Mapping[str, Any]) -> list[Any]:
+    """The names that may be plugins among the `values` that a caller has given."""
+    return [values.get(name) for name in PLUGIN_KEYS]
 
 
-def _names(text: str) -> list[str]:
-    return [name.strip() for name in text.split(",") if name.strip()]
+def freeze(config: ConfigDict, plugins: Plugins) -> Settings:
+    """The checked config as frozen values. A method that may be imported fills in its own keys."""
+    check(config)
+    frozen = Settings.of(flatten(config))
+    name = frozen.run.method
+    if is_plugin(name) and name not in plugins.names:
+        return frozen
+    values = registry.own_values(name, registry.find(name, plugins), frozen.method_settings)
+    return frozen._replace(method_settings=values)
+
+
+def as_stored(frozen: Settings) -> dict[str, Any]:
+    """The nested keys that `from_stored` reads."""
+    return traverse_util.unflatten_dict(dict(sorted(frozen.values().items())), ".")
+
+
+def manual() -> list[Entry]:
+    """Every key as `--help` and the manual list it, section by section."""
+    entries = []
+    for name, key in sorted(KEYS.items(), key=lambda item: _SECTIONS.index(item[1].section)):
+        default = "" if key.default == () else str(key.default).lower()
+        if key.kind is float and len(default) > 10:
+            default = str(Fraction(key.default).limit_denominator(255))
+        valid = ", ".join(_REGISTRIES.get(name) or key.choices or key.rules())
+        entries.append(Entry(name, key.kind, default, valid, key.help))
+    return entries

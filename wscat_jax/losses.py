@@ -14,6 +14,8 @@ Example:
     (4,)
 """
 
+from collections.abc import Callable
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -167,8 +169,9 @@ def wscat_regularizer(
     beta: float,
     temperature: float = 0.07,
     axis_name: str | None = None,
+    contrast: Callable[..., Array] = supervised_contrastive,
 ) -> Array:
-    """R = KL(clean ‖ adversarial) + β·`supervised_contrastive`.
+    """R = KL(clean ‖ adversarial) + β·Con.
 
     WSCAT's attack ascends R, and its loss adds λ·R to the cross-entropy.
 
@@ -181,6 +184,7 @@ def wscat_regularizer(
         beta: the weight of the contrastive term.
         temperature: divides the cosine similarity.
         axis_name: the device axis that the batch is spread over.
+        contrast: Con. It is the release's by default, and `contrastive_shift` is the paper's.
 
     Returns:
         float32 [B].
@@ -188,10 +192,10 @@ def wscat_regularizer(
     chex.assert_equal_shape_prefix([clean_logits, z_clean], 1)
     if labels is None:
         labels = jnp.argmax(clean_logits, axis=-1)
-    contrast = supervised_contrastive(
+    kl = kl_divergence(adv_logits, clean_logits)
+    return kl + beta * contrast(
         z_clean, z_adv, labels, temperature=temperature, axis_name=axis_name
     )
-    return kl_divergence(adv_logits, clean_logits) + beta * contrast
 
 
 def _float32(array: Array) -> Array:

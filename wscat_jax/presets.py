@@ -4,15 +4,13 @@ from collections.abc import Callable
 
 from ml_collections import ConfigDict
 
+from wscat_jax.settings import KEYS
+
 Preset = Callable[[ConfigDict], None]
 
-AUTO = None  # A key that `tailor` sets from the data and the device.
-SIZES = (
-    *("model", "data.crop_padding", "teacher.epochs"),
-    *("train.epochs", "train.batch_size", "train.unlabeled_share"),
-    *("eval.num_images", "eval.num_slow_images", "eval.num_report_images"),
-)
-TAILORED = (*SIZES, "teacher.model")
+AUTO = None  # A key that is left open, to be chosen from the data and the device.
+TAILORED = tuple(name for name, key in KEYS.items() if key.automatic)  # Those that may be open.
+SIZES = tuple(name for name in TAILORED if name != "teacher.model")
 
 
 def supervised(config: ConfigDict) -> None:

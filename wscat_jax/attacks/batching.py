@@ -1,137 +1,132 @@
 """Runs a model over any number of host rows, in a few fixed shapes, on all local devices."""
 
-import contextlib
 import functools
-import itertools
 import os
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jax.tree_util import Partial
 
+from wscat_jax.attacks.closures import as_pytree
 from wscat_jax.attacks.threat import LogitsFn
+from wscat_jax.utils import threads
 
 SMALLEST_BATCH = 8
 MOST_AT_ONCE = 4
 
 
+class _Batch(NamedTuple):
+    model: LogitsFn  # For batches of this size.
+    rows: Any  # On the devices, padded with copies of the last row.
+    num_real: int  # How many of them are not padding.
+
+
 class Batcher:
     """Holds a model's weights on the devices, and passes batches of rows through it.
 
-    An accelerator holds one batch at a time, so its memory does not depend on the number of rows.
-    The CPU works on a few at once, because XLA spreads one small batch poorly over its cores.
+    Rows are a pytree of host arrays with one row per image, and so are the results. An accelerator
+    holds one batch at a time, so its memory does not depend on the number of rows.
+
+    Attributes:
+        sizes: the batch sizes that are compiled for, largest first.
+        at_once: how many batches are worked on together. It is 1, except on a lone CPU device,
+            where XLA spreads one small batch poorly over the cores.
     """
 
     def __init__(
         self, logits_fn: LogitsFn, image_shape: tuple[int, ...], batch_size: int | None = None
     ) -> None:
-        devices = jax.local_device_count()
-        share = -(-batch_size // devices) if batch_size else _default_share(image_shape)
+        devices = jax.local_devices()
+        share = -(-batch_size // len(devices)) if batch_size else _default_share(image_shape)
         smaller = [part for part in (share // 4, share // 16) if part >= SMALLEST_BATCH]
-        self.sizes = [devices * part for part in (share, *smaller)]
-        one_cpu = jax.default_backend() == "cpu" and devices == 1
-        self.at_once = min(os.cpu_count() or 1, MOST_AT_ONCE) if one_cpu else 1
+        self.sizes = [len(devices) * part for part in (share, *smaller)]
+        is_lone_cpu = jax.default_backend() == "cpu" and len(devices) == 1
+        self.at_once = min(os.cpu_count() or 1, MOST_AT_ONCE) if is_lone_cpu else 1
+        mesh = Mesh(devices, ("batch",))
+        self._split = NamedSharding(mesh, PartitionSpec("batch"))
+        self._copied = NamedSharding(mesh, PartitionSpec())
         self._logits_fn, self._image_shape = logits_fn, image_shape
         self._models: dict[int, LogitsFn] = {}
-        self._placed: dict[int, tuple[Any, Array]] = {}
+        self._weights: dict[int, tuple[Any, Array]] = {}
+        self._programs: dict[tuple[Any, ...], Any] = {}
 
-    def map(self, step: Callable[..., Any], rows: Any, *shared: Any) -> Any:
-        """`step(logits_fn, batch, *shared)` over all `rows`, compiled for one shape only.
+    def map(self, step: Callable[..., Any], rows: Any) -> Any:
+        """`step(logits_fn, batch)` over all `rows`, compiled for the largest size only."""
 
-        `rows` and the result are pytrees of host arrays that have one row per image.
-        """
-        batches = self._batches(rows, self.sizes[:1])
-        jobs = (((model, batch, *shared), count) for model, batch, count in batches)
-        return self._run(_compile(step), jobs, lambda program, arguments, _: program(*arguments))
+        def job(batch: _Batch) -> threads.Job[Any]:
+            program = self._program(_jit(step, self._split), batch.model, batch.rows)
+            return lambda stop: _fetch(program(batch.model, batch.rows), batch.num_real)
+
+        return self._join(job(batch) for batch in self._batches(rows, self.sizes[:1]))
 
     def repeat(
         self, step: Callable[..., Any], rows: Any, state: Any, cues: np.ndarray, span: range
     ) -> Any:
         """Applies `state = step(logits_fn, batch, state, cues[i])` to all `rows`, for i in `span`.
 
-        The host drives the loop, because on the CPU the gradient of a stock convolution is far
-        slower inside a compiled one. It sends nothing per step, and waits once per batch.
+        The host drives this loop, because on the CPU the gradient of a stock convolution is far
+        slower inside a compiled one. The cues and the counter i stay on the devices, so the host
+        sends nothing per step and waits once per batch.
         """
+        jitted = _jit_with_counter(step, self._split, self._copied)
+        schedule, first = jax.device_put((cues, np.int32(span.start)), self._copied)
 
-        def drive(program: Any, arguments: Any, stop: threading.Event) -> Any:
-            model, batch, carry, schedule, index = arguments
-            for _ in itertools.takewhile(lambda _: not stop.is_set(), span):
-                carry, index = program(model, batch, carry, schedule, index)
-            return carry
+        def job(batch: _Batch) -> threads.Job[Any]:
+            fixed, start = batch.rows
+            program = self._program(jitted, batch.model, fixed, start, schedule, first)
 
-        clock = jax.device_put((cues, np.int32(span.start)), _sharding())
-        batches = self._batches((rows, state), self.sizes)
-        jobs = (((model, *batch, *clock), count) for model, batch, count in batches)
-        return self._run(_compile_counting(step), jobs, drive)
+            def loop(stop: threading.Event) -> Any:
+                state, index = start, first
+                for _ in span:
+                    if stop.is_set():
+                        break
+                    state, index = program(batch.model, fixed, state, schedule, index)
+                return _fetch(state, batch.num_real)
 
-    def _run(self, jitted: Any, jobs: Iterator[tuple[Any, int]], drive: Callable[..., Any]) -> Any:
-        """Each job's first `count` rows of `drive(program, arguments, stop)`, joined."""
-        programs: dict[int, Any] = {}
-        results: list[Any] = []
-        stop = threading.Event()
+            return loop
 
-        def work(job: tuple[Any, int]) -> Any:
-            arguments, count = job
-            return _fetch(drive(programs[id(arguments[0])], arguments, stop), count)
+        return self._join(job(batch) for batch in self._batches((rows, state), self.sizes))
 
-        with ThreadPoolExecutor(self.at_once) as pool, contextlib.ExitStack() as stack:
-            stack.callback(stop.set)  # So that Ctrl-C does not wait for the other threads.
-            while wave := list(itertools.islice(jobs, self.at_once)):
-                # Each size has its own model. It is traced here, under the caller's JAX settings.
-                for arguments, _ in wave:
-                    if id(arguments[0]) not in programs:
-                        programs[id(arguments[0])] = jitted.lower(*arguments).compile()
-                results += pool.map(work, wave)
+    def _join(self, jobs: Iterator[threads.Job[Any]]) -> Any:
+        results = threads.in_waves(jobs, self.at_once)
         return jax.tree.map(lambda *parts: np.concatenate(parts), *results)
 
-    def _batches(self, rows: Any, sizes: list[int]) -> Iterator[tuple[LogitsFn, Any, int]]:
+    def _batches(self, rows: Any, sizes: list[int]) -> Iterator[_Batch]:
+        """Each has the largest of `sizes` that the rows left fill to over three quarters."""
         start, total = 0, len(jax.tree.leaves(rows)[0])
         while start < total:
             size = next((size for size in sizes if total - start > 0.75 * size), sizes[-1])
-            padded = np.minimum(np.arange(start, start + size), total - 1)
-            batch = jax.device_put(take(rows, padded), _sharding("batch"))
-            yield self._model(size), batch, min(size, total - start)
+            padded = take(rows, np.minimum(np.arange(start, start + size), total - 1))
+            count = min(size, total - start)
+            yield _Batch(self._model(size), jax.device_put(padded, self._split), count)
             start += size
+
+    def _program(self, jitted: Any, *arguments: Any) -> Any:
+        """Compiles ahead of the call, since other threads lack the caller's JAX settings."""
+        signature = jitted, *(leaf.shape for leaf in jax.tree.leaves(arguments))
+        if signature not in self._programs:
+            self._programs[signature] = jitted.lower(*arguments).compile()
+        return self._programs[signature]
 
     def _model(self, size: int) -> LogitsFn:
         if size not in self._models:
             model = as_pytree(self._logits_fn, (size, *self._image_shape))
-            # All shapes have the same weights, so they share one copy on the devices.
-            self._models[size] = jax.tree.map(self._place, model)
+            self._models[size] = jax.tree.map(self._on_devices, model)
         return self._models[size]
 
-    def _place(self, array: Any) -> Array:
-        if id(array) not in self._placed:
-            self._placed[id(array)] = array, jax.device_put(array, _sharding())
-        return self._placed[id(array)][1]
+    def _on_devices(self, weight: Any) -> Array:
+        """One copy for all sizes. The original is held too, so that its id stays its own."""
+        if id(weight) not in self._weights:
+            self._weights[id(weight)] = weight, jax.device_put(weight, self._copied)
+        return self._weights[id(weight)][1]
 
 
 def take(rows: Any, which: np.ndarray) -> Any:
     return jax.tree.map(lambda array: array[which], rows)
-
-
-def as_pytree(logits_fn: LogitsFn, shape: tuple[int, ...]) -> LogitsFn:
-    """The model with its weights as pytree leaves, which compile as arguments, not constants.
-
-    A plain function is traced on images of `shape`, to find the arrays that it closes over.
-    """
-    if all(isinstance(leaf, Array | np.ndarray) for leaf in jax.tree.leaves(logits_fn)):
-        return logits_fn
-    is_jitted = isinstance(logits_fn, jax.stages.Wrapped)
-    jitted: Any = logits_fn if is_jitted else jax.jit(lambda images: logits_fn(images))
-    traced = jitted.trace(jax.ShapeDtypeStruct(shape, np.float32)).jaxpr
-
-    def apply(weights: list[Array], images: Array) -> Array:
-        return jaxpr_as_fun(ClosedJaxpr(traced.jaxpr, weights))(images)[0]
-
-    return Partial(apply, list(traced.consts))
 
 
 def _default_share(image_shape: tuple[int, ...]) -> int:
@@ -140,21 +135,17 @@ def _default_share(image_shape: tuple[int, ...]) -> int:
     return int(np.clip(pixels // (image_shape[0] * image_shape[1]), SMALLEST_BATCH, 256))
 
 
-def _sharding(*axes: str) -> NamedSharding:
-    return NamedSharding(Mesh(jax.local_devices(), ("batch",)), PartitionSpec(*axes))
+@functools.cache
+def _jit(step: Callable[..., Any], split: NamedSharding) -> Any:
+    return jax.jit(step, out_shardings=split)
 
 
 @functools.cache
-def _compile(step: Callable[..., Any]) -> Callable[..., Any]:
-    return jax.jit(step, out_shardings=_sharding("batch"))
-
-
-@functools.cache
-def _compile_counting(step: Callable[..., Any]) -> Callable[..., Any]:
+def _jit_with_counter(step: Callable[..., Any], split: NamedSharding, copied: NamedSharding) -> Any:
     def counting(model: LogitsFn, batch: Any, state: Any, cues: Array, index: Array) -> Any:
         return step(model, batch, state, cues[index]), index + 1
 
-    return jax.jit(counting, out_shardings=(_sharding("batch"), _sharding()), donate_argnums=2)
+    return jax.jit(counting, out_shardings=(split, copied), donate_argnums=2)
 
 
 def _fetch(batch: Any, count: int) -> Any:

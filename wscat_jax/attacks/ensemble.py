@@ -11,7 +11,8 @@ import numpy as np
 from jax import Array
 
 from wscat_jax.attacks import apgd, fab, search, squares, threat
-from wscat_jax.attacks.batching import Batcher, as_pytree, take
+from wscat_jax.attacks.batching import Batcher, take
+from wscat_jax.attacks.closures import as_pytree
 from wscat_jax.attacks.threat import AnyArray, LogitsFn, Scalar
 
 

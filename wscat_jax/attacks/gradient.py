@@ -29,7 +29,8 @@ def maximize_linf(
     """Ascends `objective` by signed steps, within `epsilon` of `images` and inside [0, 1].
 
     Args:
-        key: draws the start.
+        key: draws the start. With one key for each image, an image's start does not depend on
+            the batch that it is in.
         objective: maps images to a scalar, or to one value per image, which are summed.
         images: floats [B, H, W, C] in [0, 1].
         epsilon: the L∞ radius.
@@ -46,7 +47,7 @@ def maximize_linf(
     threat.check_epsilon(epsilon)
     clean = lax.stop_gradient(jnp.asarray(images))
     if init is None:
-        init = clean + epsilon * jax.random.uniform(key, clean.shape, clean.dtype, -1, 1)
+        init = clean + epsilon * _noise(key, clean)
     chex.assert_equal_shape([clean, init])
 
     def project(points: Array) -> Array:
@@ -87,15 +88,17 @@ def pgd(
     epsilon: Scalar,
     step_size: Scalar | None = None,
     num_steps: int = NUM_STEPS,
+    unroll: bool | None = None,
 ) -> Array:
     """Ascent on the cross-entropy from a uniform start (Madry et al. 2018).
 
-    `step_size` defaults to `epsilon` / 8, which is 1/255 at ε = 8/255.
+    `step_size` defaults to `epsilon` / 8, which is 1/255 at ε = 8/255. `key` and `unroll` are as
+    in `maximize_linf`.
     """
     objective = _objective(losses.cross_entropy, logits_fn, labels)
     size = epsilon * STEP_SHARE if step_size is None else step_size
     return maximize_linf(
-        key, objective, images, epsilon=epsilon, step_size=size, num_steps=num_steps
+        key, objective, images, epsilon=epsilon, step_size=size, num_steps=num_steps, unroll=unroll
     )
 
 
@@ -108,13 +111,20 @@ def cw(
     epsilon: Scalar,
     step_size: Scalar | None = None,
     num_steps: int = NUM_STEPS,
+    unroll: bool | None = None,
 ) -> Array:
     """`pgd` on the margin of Carlini and Wagner (2017): largest wrong logit minus true logit."""
     objective = _objective(threat.margin, logits_fn, labels)
     size = epsilon * STEP_SHARE if step_size is None else step_size
     return maximize_linf(
-        key, objective, images, epsilon=epsilon, step_size=size, num_steps=num_steps
+        key, objective, images, epsilon=epsilon, step_size=size, num_steps=num_steps, unroll=unroll
     )
+
+
+def _noise(key: Array, images: Array) -> Array:
+    if jax.random.key_data(key).ndim == 1:
+        return jax.random.uniform(key, images.shape, images.dtype, -1, 1)
+    return threat.uniform_noise(key, images)
 
 
 def _objective(

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from wscat_jax.errors import UserError
+from wscat_jax.utils.errors import UserError
 
 AnyArray = Array | np.ndarray
 LogitsFn = Callable[[Array], Array]

@@ -1,1 +1,1 @@
-"""From files to batches: sources, splits, batch order and augmentation."""
+"""From files to examples: sources, splits and augmentation."""

@@ -1,18 +1,8 @@
 """Augmentation on the device. Each function takes one image and its own key."""
 
-from typing import TypeVar
-
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
-
-Pixels = TypeVar("Pixels", Array, np.ndarray)
-
-
-def to_float(images: Pixels) -> Pixels:
-    """uint8 pixels as float32 in [0, 1]."""
-    return images.astype(np.float32) / 255
 
 
 def crop_and_flip(key: Array, image: Array, *, padding: int, flip: bool) -> Array:

@@ -9,10 +9,10 @@ from pathlib import Path
 import filelock
 import numpy as np
 
-from wscat_jax import files
 from wscat_jax.data import pictures
 from wscat_jax.data.dataset import check_image_size
-from wscat_jax.errors import UserError, gibibytes
+from wscat_jax.utils import files
+from wscat_jax.utils.errors import UserError, gibibytes
 
 
 def arrays(
@@ -38,8 +38,9 @@ def arrays(
         return {path.stem: np.asarray(np.load(path, "r")) for path in entry.glob("*.npy")}
 
 
-def decode(path: Path, sources: Sequence[pictures.Source], shape: pictures.Shape) -> None:
-    """Writes the images as one `.npy` file."""
+def decode(path: Path, sources: Sequence[pictures.Source], num_test: int, side: int) -> None:
+    """Writes the images as one `.npy` file. The last `num_test` have no say in their shape."""
+    shape = pictures.choose_shape(sources[: len(sources) - num_test], side)
     check_image_size(shape)
     needed, free = len(sources) * math.prod(shape), shutil.disk_usage(path.parent).free
     if needed > free:

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from wscat_jax.data import cache, pictures
 from wscat_jax.data.dataset import UNLABELED, Dataset, from_parts
-from wscat_jax.errors import UserError, check_choice
+from wscat_jax.utils.errors import UserError, check_choice
 
 log = logging.getLogger(__name__)
 
@@ -42,8 +42,7 @@ def load(name: str, side: int = 0, num_classes: int | None = None) -> Dataset:
         for number, part in enumerate(parts):
             np.save(folder / f"labels{number}.npy", [label for label, _, _ in part])
         rows = [row for part in parts for row in part]
-        shape = pictures.choose_shape(_Encoded(rows[: len(rows) - len(test)], image_key), side)
-        cache.decode(folder / "images.npy", _Encoded(rows, image_key), shape)
+        cache.decode(folder / "images.npy", _Encoded(rows, image_key), len(test), side)
 
     state = [str(split.num_bytes) for split in builder.info.splits.values()]
     stored = cache.arrays(f"{builder.data_dir} of {num_classes} at {side}", state, fill)
@@ -63,6 +62,8 @@ class _Encoded(Sequence[pictures.Source]):
         return len(self._rows)
 
     def __getitem__(self, row: Any) -> Any:
+        if isinstance(row, slice):
+            return _Encoded(self._rows[row], self._key)
         _, read, place = self._rows[row]
         with self._lock:
             return io.BytesIO(read(place)[self._key])

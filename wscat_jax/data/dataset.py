@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from wscat_jax.errors import UserError, some_of
+from wscat_jax.utils.errors import UserError, some_of
 
 UNLABELED = -1
 LARGEST_SIDE = 256  # The networks keep the full resolution through a third of their depth.
@@ -40,7 +40,7 @@ def from_arrays(arrays: Mapping[str, Any]) -> Dataset:
     has_test = "x_test" in arrays or "y_test" in arrays
     if missing := [key for key in KEYS[: 4 if has_test else 2] if key not in arrays]:
         raise UserError(f"The data lacks {', '.join(missing)}. It has: {some_of([*arrays])}.")
-    if unused := [key for key in arrays if key not in (*KEYS, "format_version")]:
+    if unused := [key for key in arrays if key not in (*KEYS, "format_version", "fingerprint")]:
         log.warning(
             "Skipped the arrays %s. Only these are read: %s.", some_of(unused), some_of(KEYS)
         )

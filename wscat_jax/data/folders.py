@@ -9,7 +9,7 @@ import numpy as np
 
 from wscat_jax.data import cache, pictures
 from wscat_jax.data.dataset import UNLABELED, Dataset, from_parts
-from wscat_jax.errors import UserError, some_of
+from wscat_jax.utils.errors import UserError, some_of
 
 LAYOUT = "train/CLASS/, and optionally unlabeled/, val/CLASS/ and test/CLASS/"
 SPELLINGS = {"unlabelled": "unlabeled", "valid": "val", "validation": "val"}
@@ -45,8 +45,7 @@ def load(root: Path, side: int = 0) -> Dataset:
         labels[part] = [label for _, label in rows]
 
     def fill(folder: Path) -> None:
-        shape = pictures.choose_shape(paths[: len(paths) - len(labels["test"])], side)
-        cache.decode(folder / "images.npy", paths, shape)
+        cache.decode(folder / "images.npy", paths, len(labels["test"]), side)
 
     state = (_describe(path, root) for path in paths)
     images = cache.arrays(f"{root.resolve()} at {side}", state, fill)["images"]

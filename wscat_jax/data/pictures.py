@@ -11,8 +11,8 @@ from typing import IO, Any
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from wscat_jax import progress
-from wscat_jax.errors import UserError, some_of
+from wscat_jax.utils import progress
+from wscat_jax.utils.errors import UserError, some_of
 
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif"),

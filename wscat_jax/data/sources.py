@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from wscat_jax import files
 from wscat_jax.data import catalog, folders, pictures
 from wscat_jax.data.dataset import Dataset, Examples, check_image_size, from_arrays
-from wscat_jax.errors import UserError
+from wscat_jax.utils import files
+from wscat_jax.utils.errors import UserError
 
 
 def load(name: str, path: str, side: int = 0) -> Dataset:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from wscat_jax.data.dataset import UNLABELED, Dataset
-from wscat_jax.errors import UserError
+from wscat_jax.utils.errors import UserError
 
 MOST_HELD_OUT = {"validation": 2000, "test": 10_000}
 

@@ -1,14 +1,25 @@
-"""The training methods, each a small value made of pure functions."""
+"""Training methods. Each is a small value made of pure functions, and you can write your own.
 
-import functools
+`--config.method=package.module:name` trains with the `Method` of that name.
 
-from wscat_jax import optim
-from wscat_jax.methods import natural, robust
+Example:
+    >>> from wscat_jax import losses, methods
+    >>> def loss(settings, context, params, batch):
+    ...     def cost(one):
+    ...         return losses.cross_entropy(one.logits, batch.labels).mean()
+    ...     images = methods.attack(settings, context, params, batch, cost)
+    ...     attacked = context.forward(params["model"], images)
+    ...     return methods.Outcome(cost(attacked), {}, (attacked,))
+    >>> madry = methods.Method(loss, adversarial=True)
+"""
+
 from wscat_jax.methods.interface import Batch, Context, Method, Outcome, Params, Pass, Settings
+from wscat_jax.methods.registry import METHODS
+from wscat_jax.methods.robust import attack
+from wscat_jax.utils.keys import setting
 
 __all__ = [
     "METHODS",
-    "TEACHERS",
     "Batch",
     "Context",
     "Method",
@@ -16,31 +27,6 @@ __all__ = [
     "Params",
     "Pass",
     "Settings",
+    "attack",
+    "setting",
 ]
-
-
-def _robust(positives: robust.Positives | None, teacher: str | None = None) -> Method:
-    return Method(
-        functools.partial(robust.robust_loss, positives=positives),
-        adversarial=True,
-        has_heads=positives is not None,
-        uses_unlabeled=teacher is not None,
-        teacher=teacher,
-    )
-
-
-METHODS = {
-    "standard": Method(natural.standard_loss),
-    "trades": _robust(None),
-    "wscat_sup": _robust(robust.predicted_class),
-    "mean_teacher": Method(
-        natural.mean_teacher_loss, optim.mean_teacher_cosine, uses_unlabeled=True
-    ),
-    "fixmatch": Method(natural.fixmatch_loss, uses_unlabeled=True),
-    "rst": _robust(None, teacher="standard"),
-    "wscat": _robust(robust.predicted_class, teacher="mean_teacher"),
-    "wscat_fixed": _robust(robust.stored_label, teacher="mean_teacher"),
-    "wscat_self": _robust(robust.other_view, teacher="mean_teacher"),
-    "wscat_std": _robust(robust.predicted_class, teacher="standard"),
-}
-TEACHERS = [name for name, method in METHODS.items() if not method.adversarial]

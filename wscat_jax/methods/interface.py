@@ -1,37 +1,19 @@
 """What a method is given, and what it returns."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from jax import Array
 
-from wscat_jax import optim
+from wscat_jax.methods import schedules
+from wscat_jax.settings import LossSettings
 
 Params = dict[str, Any]  # The network's under "model", and the method's own under "heads".
-
-
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    """The numbers that the losses need, named as in the config. The defaults are the paper's."""
-
-    epsilon: float = 8 / 255
-    epsilon_ramp: float = 0.0
-    attack_steps: int = 10
-    attack_step_share: float = 0.25
-    attack_statistics: str = "own"
-    weight_perturbation: float = 0.0
-    robust_weight: float = 5.0
-    beta: float = 0.05
-    temperature: float = 0.07
-    contrast: str = "release"
-    label_smoothing: float = 0.1
-    consistency_cost: float = 50.0
-    threshold: float = 0.95
+Settings = LossSettings
 
 
 class Pass(NamedTuple):
-    """One forward pass, and the statistics that its batch norm used."""
+    """One forward pass: float32 logits [b, K] and features [b, D], and batch norm's statistics."""
 
     logits: Array
     features: Array
@@ -39,34 +21,69 @@ class Pass(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """This device's part of the batch."""
+    """This device's part of the batch.
 
-    images: Array  # float32 [b, H, W, C], augmented
-    labels: Array  # [b]: the label, the pseudo-label, or -1 where there is neither
-    keys: Array  # [b]
-    soft_labels: Array | None = None  # [b, K]: if given, the cross-entropy's targets
+    Attributes:
+        images: float32 [b, H, W, C] in [0, 1], augmented.
+        labels: [b]. The label, the pseudo-label, or -1 where there is neither.
+        keys: a PRNG key for each image.
+        soft_labels: [b, K], with `train.soft_labels`: the cross-entropy's targets.
+    """
+
+    images: Array
+    labels: Array
+    keys: Array
+    soft_labels: Array | None = None
 
 
 class Context(NamedTuple):
-    """What a loss may know besides its parameters and its batch."""
+    """What a loss may know besides its parameters and its batch.
 
-    # Takes the network's parameters, images and, optionally, statistics to use for the batch's.
+    Attributes:
+        forward: `forward(weights, images)` is a `Pass` in training mode. Given the statistics of
+            another pass as a third argument, it is one in inference mode on those.
+        average: the averaged weights of the network.
+        progress: from 0 to 1 over the training.
+        axis_name: the device axis to gather or average over, or None on one device.
+    """
+
     forward: Callable[..., Pass]
-    average: Any  # The averaged parameters of the network.
-    progress: Array  # From 0 to 1 over the stage.
+    average: Any
+    progress: Array
     axis_name: str | None
 
 
 class Outcome(NamedTuple):
-    loss: Array  # Its mean over the devices is the loss of the global batch.
+    """What a loss returns.
+
+    Attributes:
+        loss: a scalar, whose mean over the devices is the loss of the whole batch.
+        metrics: more such scalars, which are logged for each epoch.
+        passes: those that update the running statistics, in order.
+    """
+
+    loss: Array
     metrics: dict[str, Array]
-    passes: tuple[Pass, ...]  # Those that update the running statistics, in order.
+    passes: tuple[Pass, ...]
 
 
 class Method(NamedTuple):
+    """A way to train a network.
+
+    Attributes:
+        loss: `loss(settings, context, params, batch)` gives an `Outcome`.
+        adversarial: whether to keep the epoch with the best CW accuracy, and not the last.
+        teacher: the one whose pseudo-labels it trains on: standard, mean_teacher or fixmatch.
+        uses_unlabeled: whether batches hold unlabelled images even though it has no teacher.
+        settings: a frozen dataclass of `setting`s. The loss finds their values in `settings.own`.
+        init_heads: `init_heads(key, num_features)` gives `params["heads"]`, which is trained too.
+        schedule: of the learning rate and the weight average. It is not for use from outside.
+    """
+
     loss: Callable[[Settings, Context, Params, Batch], Outcome]
-    schedule: Callable[[float, int], optim.Schedule] = optim.one_cycle
     adversarial: bool = False
-    has_heads: bool = False
+    teacher: str | None = None
     uses_unlabeled: bool = False
-    teacher: str | None = None  # The method whose pseudo-labels it trains on.
+    settings: type | None = None
+    init_heads: Callable[[Array, int], Any] | None = None
+    schedule: Callable[[float, int], schedules.Schedule] = schedules.one_cycle

@@ -4,8 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from wscat_jax import losses, optim
+from wscat_jax import losses
 from wscat_jax.data import randaugment
+from wscat_jax.methods import schedules
 from wscat_jax.methods.interface import Batch, Context, Outcome, Params, Settings
 
 
@@ -25,7 +26,7 @@ def mean_teacher_loss(
     target = lax.stop_gradient(context.forward(context.average, batch.images).logits)
     distance = jnp.mean((jax.nn.softmax(clean.logits) - jax.nn.softmax(target)) ** 2, axis=-1)
     consistency = _masked_mean(distance, batch.labels < 0, context.axis_name)
-    weight = settings.consistency_cost * optim.consistency_ramp(context.progress)
+    weight = settings.consistency_cost * schedules.consistency_ramp(context.progress)
     return Outcome(ce + weight * consistency, {**metrics, "consistency": consistency}, (clean,))
 
 

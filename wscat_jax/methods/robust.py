@@ -9,31 +9,31 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from wscat_jax import attacks, losses, optim
+from wscat_jax import attacks, losses
 from wscat_jax.attacks import threat
+from wscat_jax.methods import schedules
 from wscat_jax.methods.interface import Batch, Context, Outcome, Params, Pass, Settings
 from wscat_jax.methods.natural import standard_loss
 
 HEAD_WIDTH = 256
 CONTRASTS = {"release": losses.supervised_contrastive, "paper": losses.contrastive_shift}
-ATTACK_STATISTICS = ("own", "clean")
 
-Positives = Callable[[Pass, Batch], Array | None]
+Positives = Callable[[Pass, Batch, str | None], Array]  # Images of equal value attract each other.
 
 
-def predicted_class(clean: Pass, batch: Batch) -> Array:
+def predicted_class(clean: Pass, batch: Batch, axis_name: str | None) -> Array:
     return jnp.argmax(clean.logits, axis=-1)
 
 
-def stored_label(clean: Pass, batch: Batch) -> Array:
+def stored_label(clean: Pass, batch: Batch, axis_name: str | None) -> Array:
     return batch.labels
 
 
-def other_view(clean: Pass, batch: Batch) -> None:
-    return None
+def other_view(clean: Pass, batch: Batch, axis_name: str | None) -> Array:
+    size = len(batch.labels)
+    return jnp.arange(size) + (0 if axis_name is None else size * lax.axis_index(axis_name))
 
 
-@functools.partial(jax.jit, static_argnums=1)
 def init_heads(key: Array, num_features: int) -> Params:
     """h₁ and h₂, initialised as PyTorch's linear layers are."""
     bound = num_features**-0.5
@@ -46,26 +46,43 @@ def init_heads(key: Array, num_features: int) -> Params:
     }
 
 
+def attack(
+    settings: Settings,
+    context: Context,
+    params: Params,
+    batch: Batch,
+    objective: Callable[[Pass], Array],
+    clean: Pass | None = None,
+) -> Array:
+    """The batch's images, moved to raise `objective` of their pass. No gradient flows through them.
+
+    The attack's radius, ramp and steps are those of `settings`. With the `clean` pass,
+    `train.attack_statistics=clean` is heeded too.
+    """
+    weights = lax.stop_gradient(params["model"])
+    shares_statistics = settings.attack_statistics == "clean"
+    statistics = lax.stop_gradient(clean.statistics) if clean and shares_statistics else None
+    epsilon = schedules.linear_ramp(context.progress, settings.epsilon_ramp) * settings.epsilon
+    return attacks.maximize_linf(
+        batch.keys,
+        lambda images: objective(context.forward(weights, images, statistics)),
+        batch.images,
+        epsilon=epsilon,
+        step_size=epsilon * settings.attack_step_share,
+        num_steps=settings.attack_steps,
+        unroll=False,
+    )
+
+
 def robust_loss(
     settings: Settings, context: Context, params: Params, batch: Batch, positives: Positives | None
 ) -> Outcome:
     """CE + λ·R, at the images that maximise R. With no `positives`, R is TRADES' KL alone."""
     regularize = functools.partial(_regularize, settings, context, batch, positives)
     natural = standard_loss(settings, context, params, batch)
-    strength = optim.linear_ramp(context.progress, settings.epsilon_ramp)
-    frozen = lax.stop_gradient(params)
-    clean = lax.stop_gradient(natural.passes[0])
-    statistics = clean.statistics if settings.attack_statistics == "clean" else None
-    epsilon = strength * settings.epsilon
-    adversarial = attacks.maximize_linf(
-        batch.keys[0],
-        lambda x: regularize(frozen, clean, context.forward(frozen["model"], x, statistics)).loss,
-        batch.images,
-        epsilon=epsilon,
-        step_size=epsilon * settings.attack_step_share,
-        num_steps=settings.attack_steps,
-        init=batch.images + epsilon * threat.uniform_noise(batch.keys, batch.images),
-        unroll=False,
+    frozen, clean = lax.stop_gradient((params, natural.passes[0]))
+    adversarial = attack(
+        settings, context, params, batch, lambda one: regularize(frozen, clean, one).loss, clean
     )
 
     def total(params: Params, natural: Outcome) -> Outcome:
@@ -81,6 +98,7 @@ def robust_loss(
         return total(params, standard_loss(settings, context, params, batch))
 
     slope = jax.grad(lambda model: at({**frozen, "model": model}).loss)(frozen["model"])
+    strength = schedules.linear_ramp(context.progress, settings.epsilon_ramp)
     size = strength * settings.weight_perturbation
     return at({**params, "model": _perturb(params["model"], slope, size, context.axis_name)})
 
@@ -101,14 +119,18 @@ def _regularize(
     heads = params["heads"]
     # The paper's form subtracts two losses of one embedding, so both views share a head.
     adv_head = heads["clean" if settings.contrast == "paper" else "adv"]
-    con = CONTRASTS[settings.contrast](
+    views = (
         clean.features @ heads["clean"]["kernel"] + heads["clean"]["bias"],
         attacked.features @ adv_head["kernel"] + adv_head["bias"],
-        positives(clean, batch),
-        temperature=settings.temperature,
-        axis_name=context.axis_name,
-    ).mean()
-    return Outcome(kl + settings.beta * con, {"kl": kl, "con": con}, (attacked,))
+        positives(clean, batch, context.axis_name),
+    )
+    contrast = CONTRASTS[settings.contrast]
+    options: dict[str, Any] = {"temperature": settings.temperature, "axis_name": context.axis_name}
+    total = losses.wscat_regularizer(
+        clean.logits, attacked.logits, *views, beta=settings.beta, contrast=contrast, **options
+    )
+    # The two parts are only logged. The compiler computes them once for both uses.
+    return Outcome(total.mean(), {"kl": kl, "con": contrast(*views, **options).mean()}, (attacked,))
 
 
 def _perturb(weights: Any, slope: Any, size: threat.Scalar, axis_name: str | None) -> Any:

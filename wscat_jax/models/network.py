@@ -1,16 +1,16 @@
-"""A network (the architecture) and a classifier (a network with its weights)."""
+"""The Flax module of the built-in architectures."""
 
 from typing import Any
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import Array, lax
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import DTypeLike
 
-from wscat_jax.models.conv import conv, plain_conv
+from wscat_jax.models import conv, cpu_conv
+from wscat_jax.models.architectures import find_activation, find_trunk
 from wscat_jax.models.layers import Layers
-from wscat_jax.models.trunks import find_activation, find_trunk
 
 Variables = dict[str, Any]
 
@@ -39,6 +39,11 @@ class Network(nn.Module):
     axis_name: str | None = None
     portable: bool = False
 
+    @property
+    def image_shape(self) -> tuple[int, ...]:
+        """A shape to initialise with. The weights are the same for any."""
+        return 8, 8, len(self.mean)
+
     def setup(self) -> None:
         uniform = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
         self.fc = nn.Dense(self.num_classes, kernel_init=uniform, precision=lax.Precision.HIGHEST)
@@ -50,7 +55,8 @@ class Network(nn.Module):
     def feature_map(self, images: Array, train: bool = False) -> Array:
         """The last feature map, before its activation."""
         normalised = (images - jnp.array(self.mean)) / jnp.array(self.std)
-        convolve = plain_conv if self.portable else conv
+        is_tuned = jax.default_backend() == "cpu" and not self.portable
+        convolve = cpu_conv.conv if is_tuned else conv.conv
         layers = Layers(train, self.axis_name, find_activation(self.architecture), convolve)
         return find_trunk(self.architecture)(layers, normalised.astype(self.dtype))
 
@@ -59,34 +65,7 @@ class Network(nn.Module):
         features = jnp.mean(activated, axis=(1, 2), dtype=jnp.float32)
         return self.fc(features), features
 
-
-@struct.dataclass(eq=False)  # Hashed by identity, so that `jax.jit(classifier)` works.
-class Classifier:
-    """A trained network in inference mode: a `logits_fn` whose weights are its pytree leaves.
-
-    Attributes:
-        network: the Flax module.
-        variables: its `params` and `batch_stats`.
-        class_names: in the order of the logits.
-        image_shape: the (H, W, C) that it was trained on, or () where that is not known.
-    """
-
-    network: Network = struct.field(pytree_node=False)
-    variables: Variables
-    class_names: tuple[str, ...] = struct.field(pytree_node=False)
-    image_shape: tuple[int, ...] = struct.field(pytree_node=False, default=())
-
-    def __call__(self, images: ArrayLike) -> Array:
-        """Logits [B, K] of float images [B, H, W, C] in [0, 1]."""
-        return self.head(self.feature_map(images))[0]
-
-    def feature_map(self, images: ArrayLike) -> Array:
-        """The last feature map, before its activation."""
-        return self._apply("feature_map", images)
-
-    def head(self, feature_map: Array) -> tuple[Array, Array]:
-        """The logits and the pooled features of a feature map."""
-        return self._apply("head", feature_map)
-
-    def _apply(self, method: str, inputs: ArrayLike) -> Any:
-        return self.network.apply(self.variables, inputs, method=method)
+    @nn.nowrap
+    def cast(self, params: Any, dtype: DTypeLike) -> Any:
+        """Casts the convolutions' kernels ahead of time, to save doing so in every pass."""
+        return jax.tree.map(lambda p: p.astype(dtype) if p.ndim == 4 else p, params)

@@ -1,6 +1,5 @@
-"""Weights under PyTorch's names and in its layouts, and the model file that holds them so."""
+"""The weights of the built-in networks, under PyTorch's names and in its layouts."""
 
-import json
 import os
 import pickle
 from collections.abc import Mapping, Sequence
@@ -12,10 +11,10 @@ import numpy as np
 import safetensors.numpy
 from flax import traverse_util
 
-from wscat_jax import files
-from wscat_jax.errors import UserError
-from wscat_jax.models.network import Classifier, Network, Variables
-from wscat_jax.models.trunks import SILU
+from wscat_jax.models.architectures import SILU
+from wscat_jax.models.classifier import Classifier, shapes_of
+from wscat_jax.models.network import Network, Variables
+from wscat_jax.utils.errors import UserError
 
 CIFAR10_MEAN = (0.4914, 0.4822, 0.4465)
 CIFAR10_STD = (0.2023, 0.1994, 0.2010)
@@ -45,7 +44,7 @@ def load_wide_resnet(
         mean: the normalisation that the network expects, per channel. CIFAR-10's by default.
         std: likewise.
     """
-    weights = source if isinstance(source, Mapping) else _read(Path(source))
+    weights = source if isinstance(source, Mapping) else read_weights(Path(source))
     flat = traverse_util.flatten_dict({str(k): v for k, v in weights.items()})
     flat = {".".join(map(str, path)): value for path, value in flat.items()}
     landmark = "block3.layer.0.conv1.weight"
@@ -58,9 +57,8 @@ def load_wide_resnet(
     flat = {name.removeprefix(prefixes[0]): value for name, value in flat.items()}
     blocks = sum(name.startswith("block3.") and name.endswith(".conv1.weight") for name in flat)
     architecture = f"wrn-{6 * blocks + 4}-{len(flat[landmark]) // 64}"
-    if not isinstance(source, Mapping) and _stored(Path(source)).get("architecture", "").endswith(
-        SILU
-    ):
+    stated = {} if isinstance(source, Mapping) else read_metadata(Path(source))
+    if stated.get("architecture", "").endswith(SILU):
         architecture += SILU  # Weights do not show their activation, but our own files state it.
     num_classes = len(_weight(flat, "fc.weight"))
     network = Network(architecture, num_classes, tuple(mean), tuple(std))
@@ -75,9 +73,6 @@ def to_state_dict(variables: Variables) -> dict[str, np.ndarray]:
 
 
 def from_state_dict(network: Network, weights: Mapping[str, Any]) -> Variables:
-    images = np.zeros((1, 8, 8, len(network.mean)), np.float32)
-    template = jax.eval_shape(network.init, jax.random.key(0), images)
-
     def convert(path: tuple[Any, ...], wanted: jax.ShapeDtypeStruct) -> jax.Array:
         name, axes = _torch_name(path), _TORCH_AXES[wanted.ndim]
         value, shape = _weight(weights, name), tuple(wanted.shape[axis] for axis in axes)
@@ -88,56 +83,17 @@ def from_state_dict(network: Network, weights: Mapping[str, Any]) -> Variables:
             )
         return jax.device_put(value.transpose(np.argsort(axes)))
 
-    return dict(traverse_util.path_aware_map(convert, template))
+    return dict(traverse_util.path_aware_map(convert, shapes_of(network)))
 
 
-def metadata(classifier: Classifier) -> dict[str, str]:
-    """All that is needed to use a classifier besides its weights, as model files hold it."""
-    network = classifier.network
-    return {
-        "format_version": str(files.FORMAT_VERSION),
-        "architecture": network.architecture,
-        "mean": json.dumps(network.mean),
-        "std": json.dumps(network.std),
-        "class_names": json.dumps(classifier.class_names),
-        "image_shape": json.dumps(classifier.image_shape),
-    }
-
-
-def to_safetensors(classifier: Classifier) -> bytes:
-    return safetensors.numpy.save(to_state_dict(classifier.variables), metadata(classifier))
-
-
-def load_classifier(path: Path) -> Classifier:
-    """Reads a file of `to_safetensors`."""
-    weights = _read(path)
-    stored = {"image_shape": "[]", **_stored(path)}
-    files.check_version(stored.get("format_version"), path)
-    keys = ("mean", "std", "class_names", "image_shape")
-    mean, std, names, shape = (tuple(json.loads(stored[key])) for key in keys)
-    network = Network(stored["architecture"], len(names), mean, std)
-    return Classifier(network, from_state_dict(network, weights), names, shape)
-
-
-def _stored(path: Path) -> dict[str, str]:
+def read_metadata(path: Path) -> dict[str, str]:
     if path.suffix != ".safetensors":
         return {}
     with safetensors.safe_open(path, "numpy") as file:
         return file.metadata() or {}
 
 
-def _torch_name(path: tuple[str, ...]) -> str:
-    _, layer, leaf = path
-    return f"{layer}.{_TORCH_NAMES[leaf]}"
-
-
-def _weight(weights: Mapping[str, Any], name: str) -> np.ndarray:
-    if name not in weights:
-        raise UserError(f"The weights lack {name!r}.")
-    return np.asarray(weights[name]).astype(np.float32)
-
-
-def _read(path: Path) -> Mapping[str, Any]:
+def read_weights(path: Path) -> Mapping[str, Any]:
     try:
         if path.suffix == ".safetensors":
             return safetensors.numpy.load_file(path)
@@ -154,3 +110,14 @@ def _read(path: Path) -> Mapping[str, Any]:
         safetensors.SafetensorError,
     ) as error:
         raise UserError(f"Cannot read weights from {path}: {error}") from error
+
+
+def _torch_name(path: tuple[str, ...]) -> str:
+    _, layer, leaf = path
+    return f"{layer}.{_TORCH_NAMES[leaf]}"
+
+
+def _weight(weights: Mapping[str, Any], name: str) -> np.ndarray:
+    if name not in weights:
+        raise UserError(f"The weights lack {name!r}.")
+    return np.asarray(weights[name]).astype(np.float32)

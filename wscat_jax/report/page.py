@@ -1,6 +1,6 @@
 """`report.html`: one self-contained page per run."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,18 +13,22 @@ NUM_PICTURES = 12
 
 
 class Exhibits(NamedTuple):
-    """What the page draws besides the results. Each pair is (clean, under PGD)."""
+    """The first test images, as the page draws them. Each pair is (clean, under PGD)."""
 
-    history: list[dict[str, Any]]
     labels: np.ndarray
     images: tuple[np.ndarray, np.ndarray]
     logits: tuple[np.ndarray, np.ndarray]
-    features: tuple[np.ndarray, np.ndarray]
-    pseudo_probabilities: np.ndarray | None
+    features: tuple[np.ndarray, ...]
 
 
-def render(results: Mapping[str, Any], exhibits: Exhibits) -> str:
-    names, pseudo = results["class_names"], exhibits.pseudo_probabilities
+def render(
+    results: Mapping[str, Any],
+    exhibits: Exhibits,
+    history: Sequence[Mapping[str, Any]] = (),
+    pseudo: np.ndarray | None = None,
+) -> str:
+    """`history` has the epochs of training, and `pseudo` the pseudo-labels' probabilities."""
+    names = results["class_names"]
     pictures = [
         {
             "label": names[label],
@@ -42,7 +46,7 @@ def render(results: Mapping[str, Any], exhibits: Exhibits) -> str:
         headers=summary.HEADERS,
         rows=summary.rows(results),
         pictures=pictures,
-        learning_curves=exhibits.history and plots.learning_curves(exhibits.history),
+        learning_curves=history and plots.learning_curves(history),
         epsilon_curve=plots.epsilon_curve(results["epsilon_curve"], results["epsilon"]),
         per_class=plots.per_class(results),
         embeddings=plots.embeddings(exhibits.features, exhibits.labels, names),

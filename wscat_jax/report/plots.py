@@ -14,6 +14,7 @@ from matplotlib.ticker import MaxNLocator
 from wscat_jax.report.summary import TITLES
 
 MOST_NAMED_CLASSES = 20
+NOT_LOSSES = ("format_version", "stage", "epoch", "step", "seconds", "confident", "relabeled")
 
 _STYLE = {
     "axes.spines.right": False,
@@ -36,8 +37,9 @@ def learning_curves(history: Sequence[Mapping[str, Any]]) -> str:
         stages, figure.subplots(len(stages), 2, squeeze=False), strict=True
     ):
         epochs = [epoch for epoch in history if epoch["stage"] == stage]
+        parts = [key for key in epochs[-1] if key not in NOT_LOSSES and not key.startswith("val_")]
         panels = (
-            (left, "loss", {key: key for key in ("loss", "ce", "kl", "con", "consistency")}),
+            (left, "loss", {key: key for key in ("loss", *parts)}),
             (right, "validation accuracy, %", {"val_natural": "Natural", "val_cw": "CW"}),
         )
         for axes, title, curves in panels:

@@ -1,6 +1,6 @@
 """One run's table of accuracies, for the terminal and for the page."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from tabulate import tabulate
@@ -44,9 +44,13 @@ def rows(results: Mapping[str, Any]) -> list[tuple[str, ...]]:
             str(results["num_images"][name]),
             notes.get(name, ""),
         )
-        for name, title in TITLES.items()
-        if name in results["accuracy"]
+        for name, title in titles(results["accuracy"]).items()
     ]
+
+
+def titles(columns: Collection[str]) -> dict[str, str]:
+    """In the order of `TITLES`. A column that has no title there goes by its name, at the end."""
+    return {name: TITLES.get(name, name) for name in (*TITLES, *columns) if name in columns}
 
 
 def as_text(results: Mapping[str, Any]) -> str:

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 from tabulate import tabulate
 
 from wscat_jax.report import paper
-from wscat_jax.report.summary import TITLES
+from wscat_jax.report.summary import TITLES, titles
 
 FORMATS = ("markdown", "csv", "latex")
-_TITLES = {**TITLES, "epoch_seconds": "Epoch s"}
+_TIME = {"epoch_seconds": "Epoch s"}
 
 
 class Run(NamedTuple):
@@ -24,7 +24,8 @@ class Run(NamedTuple):
 
 def render(runs: Sequence[Run], form: str) -> str:
     rows = list(_rows(runs))
-    order = ["Data", "Model", "Method", "Settings", "Source", "Images", *_TITLES.values()]
+    columns = titles([*TITLES, *(name for run in runs for name in run.results["accuracy"])]) | _TIME
+    order = ["Data", "Model", "Method", "Settings", "Source", "Images", *columns.values()]
     headers = [header for header in order if any(row.get(header) for row in rows)]
     cells = [[row.get(header, "") for header in headers] for row in rows]
     if form == "csv":
@@ -63,7 +64,8 @@ def _rows(runs: Sequence[Run]) -> Iterator[dict[str, str]]:
         source = f"{len(seeds)} run{'s' * (len(seeds) > 1)}"
         yield {**names, "Settings": settings, "Source": source, "Images": counts, **_figures(seeds)}
         if _is_comparable(row, seeds[0]) and (printed := paper.figures(row)):
-            yield {**names, "Source": "the paper", **{_TITLES[k]: v for k, v in printed.items()}}
+            figures = {(TITLES | _TIME)[name]: value for name, value in printed.items()}
+            yield {**names, "Source": "the paper", **figures}
 
 
 def _image_counts(results: Mapping[str, Any]) -> str:
@@ -74,7 +76,7 @@ def _image_counts(results: Mapping[str, Any]) -> str:
 
 def _figures(seeds: Sequence[Mapping[str, Any]]) -> dict[str, str]:
     cells = {}
-    for name, title in _TITLES.items():
+    for name, title in (titles(seeds[0]["accuracy"]) | _TIME).items():
         values = [results["accuracy"].get(name, results.get(name)) for results in seeds]
         if None not in values:
             spread = f" ± {statistics.stdev(values):.2f}" if len(values) > 1 else ""

@@ -1,0 +1,1 @@
+"""Measures a trained classifier: attacks over a test set, their scores, and the theory."""

@@ -1,0 +1,143 @@
+"""Runs attacks over a set of images, and says of each whether it stays correct."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import numpy as np
+from jax import Array
+
+from wscat_jax import attacks
+from wscat_jax.attacks import ensemble, search, threat
+from wscat_jax.attacks.batching import Batcher, take
+from wscat_jax.attacks.threat import LogitsFn
+from wscat_jax.data.dataset import Examples
+from wscat_jax.evaluation.ledger import Ledger, OnProgress
+from wscat_jax.utils.pixels import to_float
+
+BATCHES_PER_SAVE = 8
+
+# `attack(key, logits_fn, images, labels, epsilon=...)`, as the library's are called. It runs under
+# `jit`, with one key for each image and one `epsilon` [B, 1, 1, 1].
+PureAttack = Callable[..., Array]
+
+PGD = functools.partial(attacks.pgd, unroll=False)  # Twenty steps written out are slow to compile.
+CW = functools.partial(attacks.cw, unroll=False)
+
+
+class Evaluator:
+    """An image counts as robust if it is classified correctly both clean and attacked."""
+
+    def __init__(
+        self,
+        logits_fn: LogitsFn,
+        examples: Examples,
+        *,
+        epsilon: float,
+        seed: int,
+        batch_size: int | None = None,
+        ledger: Ledger | None = None,
+    ) -> None:
+        self.model, self.examples, self.epsilon = logits_fn, examples, epsilon
+        self.key, self.ledger = jax.random.key(seed), ledger or Ledger()
+        self.batcher = Batcher(logits_fn, examples.images.shape[1:], batch_size)
+        self._chunk = BATCHES_PER_SAVE * self.batcher.sizes[0] * self.batcher.at_once
+        self._searches = ensemble.standard_searches(examples.images.shape[1:])
+
+    @functools.cached_property
+    def logits(self) -> np.ndarray:
+        def measure(rows: slice, on_progress: OnProgress) -> np.ndarray:
+            problem = self._pose(rows, 0.0)
+            return self.batcher.map(search.judge, (problem, problem.images))[1]
+
+        return self.ledger.column("natural", len(self.examples.labels), self._chunk, measure)
+
+    def natural(self) -> np.ndarray:
+        return threat.is_correct(self.logits, self.examples.labels)
+
+    def robust(
+        self, name: str, attack: PureAttack, size: int | None = None, scale: float = 1.0
+    ) -> np.ndarray:
+        """Which of the first images survive `attack` at `scale` times ε."""
+
+        def survive(problem: search.Problem, on_progress: OnProgress) -> np.ndarray:
+            points = self.batcher.map(_on_problem(attack), problem)
+            return ~self.batcher.map(search.judge, (problem, points))[0]
+
+        name = name if scale == 1 else f"{name} at {scale:g} epsilon"
+        return self._survivors(name, survive, self.natural()[:size], scale * self.epsilon)
+
+    def member(self, name: str, size: int | None = None) -> np.ndarray:
+        """Which of the first images survive one member of AutoAttack alone."""
+        return self._search(name, name, self.natural()[:size])
+
+    def autoattack(self, size: int | None = None) -> dict[str, np.ndarray]:
+        """The survivors after each member. The last are AutoAttack's."""
+        stages, alive = {}, self.natural()[:size]
+        for member in self._searches:
+            alive = stages[member] = self._search(f"autoattack: {member}", member, alive)
+        return stages
+
+    def attacked_images(self, size: int) -> tuple[np.ndarray, np.ndarray]:
+        """The first images under PGD, and their logits."""
+        problem = self._pose(slice(0, size), self.epsilon)
+        points = self.batcher.map(_on_problem(PGD), problem)
+        return points, self.batcher.map(search.judge, (problem, points))[1]
+
+    def zero_gradients(self, size: int) -> np.ndarray:
+        """Which of the first images a step on the cross-entropy leaves where they are."""
+
+        def measure(rows: slice, on_progress: OnProgress) -> np.ndarray:
+            problem = self._pose(rows, 0.5)
+            points = self.batcher.map(_on_problem(attacks.fgsm), problem)
+            return np.all(points == problem.images, axis=(1, 2, 3))
+
+        return self.ledger.column("zero gradients", size, self._chunk, measure)
+
+    def _pose(self, rows: slice, epsilon: float) -> search.Problem:
+        images, labels = self.examples.take(rows)
+        return search.pose(self.key, to_float(images), labels, epsilon, rows.start)
+
+    def _search(self, name: str, member: str, alive: np.ndarray) -> np.ndarray:
+        def survive(problem: search.Problem, on_progress: OnProgress) -> np.ndarray:
+            return search.run(self._searches[member], self.batcher, problem, on_progress)[1]
+
+        return self._survivors(name, survive, alive, self.epsilon)
+
+    def _survivors(
+        self,
+        name: str,
+        survive: Callable[[search.Problem, OnProgress], np.ndarray],
+        alive: np.ndarray,
+        epsilon: float,
+    ) -> np.ndarray:
+        """The ledger's column `name`, which attacks only the images that are `alive`."""
+
+        def measure(rows: slice, on_progress: OnProgress) -> np.ndarray:
+            survivors = alive[rows].copy()
+            if epsilon == 0 or not survivors.any():
+                return survivors
+            problem = take(self._pose(rows, epsilon), survivors)
+            weight = len(survivors) / len(problem.labels)
+            survivors[alive[rows]] = survive(problem, lambda n: on_progress(n * weight))
+            return survivors
+
+        return self.ledger.column(name, len(alive), self._chunk, measure)
+
+
+def validate(
+    logits_fn: LogitsFn, examples: Examples, *, epsilon: float | None, seed: int, batch_size: int
+) -> dict[str, float]:
+    """An epoch's figures, in percent: natural accuracy and, with an `epsilon`, CW's."""
+    judged = Evaluator(logits_fn, examples, epsilon=epsilon or 0, seed=seed, batch_size=batch_size)
+    flags = {"val_natural": judged.natural()}
+    if epsilon is not None:
+        flags["val_cw"] = judged.robust("cw", CW)
+    return {name: 100 * float(correct.mean()) for name, correct in flags.items()}
+
+
+@functools.cache  # The same function each time, so that it is compiled once.
+def _on_problem(attack: PureAttack) -> Callable[[LogitsFn, search.Problem], Array]:
+    return lambda logits_fn, problem: attack(
+        problem.keys(), logits_fn, problem.images, problem.labels, epsilon=problem.epsilon
+    )

@@ -1,0 +1,56 @@
+"""From per-image outcomes to figures: accuracies and their intervals."""
+
+from collections.abc import Mapping, Sequence
+from statistics import harmonic_mean
+from typing import Any
+
+import numpy as np
+from scipy import stats
+
+MEAN_OF = ("natural", "fgsm", "pgd", "cw", "autoattack")
+NUM_RESAMPLES = 1000
+
+Outcomes = Mapping[str, np.ndarray]  # By attack: whether each of the first images stayed correct.
+
+
+def percent(correct: np.ndarray) -> float:
+    return 100 * int(correct.sum()) / len(correct)
+
+
+def wilson_interval(correct: np.ndarray) -> list[float]:
+    """The 95% interval of an accuracy, in percent. It keeps a width at 0% and at 100%."""
+    interval = stats.binomtest(int(correct.sum()), len(correct)).proportion_ci(method="wilson")
+    return [100 * float(end) for end in interval]
+
+
+def summarize(outcomes: Outcomes, labels: np.ndarray, num_classes: int) -> dict[str, Any]:
+    """The figures of `results.json`. The mean is there only if all five of its parts are."""
+    accuracy = {name: percent(correct) for name, correct in outcomes.items()}
+    num_images = {name: len(correct) for name, correct in outcomes.items()}
+    interval = {name: wilson_interval(correct) for name, correct in outcomes.items()}
+    if set(MEAN_OF) <= set(outcomes):
+        accuracy["mean"] = float(harmonic_mean([accuracy[name] for name in MEAN_OF]))
+        num_images["mean"] = min(num_images[name] for name in MEAN_OF)
+        interval["mean"] = _mean_interval([outcomes[name] for name in MEAN_OF])
+    per_class = {}
+    for name, correct in outcomes.items():
+        groups = (correct[labels[: len(correct)] == label] for label in range(num_classes))
+        per_class[name] = [percent(group) if len(group) else None for group in groups]
+    return {
+        "accuracy": accuracy,
+        "num_images": num_images,
+        "interval": interval,
+        "per_class": per_class,
+    }
+
+
+def _mean_interval(columns: Sequence[np.ndarray]) -> list[float]:
+    """A Bayesian bootstrap over images. The columns share images, so they share the weights."""
+    rng, means = np.random.default_rng(0), []
+    for _ in range(NUM_RESAMPLES):
+        weights = rng.exponential(size=max(map(len, columns)))
+        shares = [float(np.average(c, weights=weights[: len(c)])) for c in columns]
+        means.append(100 * harmonic_mean(shares))
+    low, high = np.percentile(means, [2.5, 97.5])
+    # Resampling cannot lift a column from 0, so there the upper ends of the columns stand in.
+    return [float(low), float(high or harmonic_mean([wilson_interval(c)[1] for c in columns]))]

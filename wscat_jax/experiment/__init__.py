@@ -1,0 +1,1 @@
+"""One run from its data to its report, its work directory, and sweeps of runs."""

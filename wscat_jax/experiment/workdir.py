@@ -1,0 +1,72 @@
+"""A work directory: where each file of a run stands, and who may write there."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from wscat_jax.training.stage import Storage
+from wscat_jax.utils import files
+from wscat_jax.utils.errors import UserError
+
+
+class Workdir:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.config = root / "config.json"
+        self.data = root / "arrays_of_fit.npz"
+        self.checkpoints = root / "checkpoints"
+        self.history = root / "metrics.jsonl"
+        self.tensorboard = root / "tensorboard"
+        self.pseudo_labels = root / "pseudo_labels.npz"
+        self.training = root / "training.json"
+        self.model = root / "model.safetensors"
+        self.evaluation = root / "evaluation.npz"
+        self.results = root / "results.json"
+        self.report = root / "report.html"
+
+    def own_files(self) -> list[Path]:
+        return [path for path in vars(self).values() if path != self.root]
+
+    def storage(self, stage: str) -> Storage:
+        return Storage(self.checkpoints / stage, self.history, self.tensorboard / stage)
+
+    def read_config(self) -> dict[str, Any]:
+        """The keys under "config", and fingerprints of the "data" and of audited "weights"."""
+        if not self.config.exists():
+            raise UserError(
+                f"{self.root} holds no run: it has no config.json. Start one with `train` and "
+                "--config."
+            )
+        return files.read_json(self.config)
+
+    def check_finished(self) -> None:
+        self.read_config()
+        if not self.model.exists():
+            raise UserError(f"Training has not finished in {self.root}. Run `train` to resume it.")
+
+    @contextlib.contextmanager
+    def claim(self) -> Iterator[None]:
+        """Keeps other runs out. The system lifts the lock when this process ends or is killed."""
+        taken = [path.name for path in self.own_files() if path.exists()]
+        if taken and not self.config.exists():
+            raise UserError(
+                f"{self.root} holds {', '.join(taken)} but no config.json, so it is not a run "
+                "that can be resumed. Choose another --workdir."
+            )
+        lock = filelock.FileLock(self.root / ".lock", timeout=0)
+        try:
+            self.root.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except filelock.Timeout:
+            raise UserError(
+                f"{self.root} is in use by a live run. Stop that run, or choose another --workdir."
+            ) from None
+        except OSError as error:
+            raise UserError(f"Cannot use {self.root} as the work directory: {error}") from error
+        try:
+            yield
+        finally:
+            lock.release()

@@ -1,0 +1,1 @@
+"""Uses a trained classifier: predicts with it, and exports it."""

@@ -1,0 +1,72 @@
+"""Finds a method by its name, and the values of the settings that it declares."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from wscat_jax.methods import natural, robust, schedules
+from wscat_jax.methods.interface import Method
+from wscat_jax.utils import keys
+from wscat_jax.utils.errors import UserError, check_choice
+from wscat_jax.utils.plugins import Plugins, is_plugin
+
+
+def _robust(positives: robust.Positives | None, teacher: str | None = None) -> Method:
+    loss = functools.partial(robust.robust_loss, positives=positives)
+    init_heads = robust.init_heads if positives else None
+    return Method(loss, adversarial=True, teacher=teacher, init_heads=init_heads)
+
+
+METHODS = {
+    "standard": Method(natural.standard_loss),
+    "trades": _robust(None),
+    "wscat_sup": _robust(robust.predicted_class),
+    "mean_teacher": Method(
+        natural.mean_teacher_loss, uses_unlabeled=True, schedule=schedules.mean_teacher_cosine
+    ),
+    "fixmatch": Method(natural.fixmatch_loss, uses_unlabeled=True),
+    "rst": _robust(None, teacher="standard"),
+    "wscat": _robust(robust.predicted_class, teacher="mean_teacher"),
+    "wscat_fixed": _robust(robust.stored_label, teacher="mean_teacher"),
+    "wscat_self": _robust(robust.other_view, teacher="mean_teacher"),
+    "wscat_std": _robust(robust.predicted_class, teacher="standard"),
+}
+
+
+def find(name: str, plugins: Plugins) -> Method:
+    method = plugins.find("method", name) if is_plugin(name) else METHODS[name]
+    if not isinstance(method, Method):
+        raise UserError(
+            f"The method {name} is a {type(method).__name__}, but must be a "
+            "wscat_jax.methods.Method(loss, ...)."
+        )
+    return method
+
+
+def own_values(name: str, method: Method, given: Mapping[str, Any]) -> dict[str, Any]:
+    """All of the method's own keys, checked: the `given` values or text, and else the defaults."""
+    declared = _own_keys(name, method.settings) if method.settings else {}
+    values = {key.name: key.default for key in declared.values()}
+    for key_name, value in given.items():
+        if not declared:
+            raise UserError(f"{key_name} is given, but {name} has no settings of its own.")
+        check_choice("config key", key_name, declared)
+        key = declared[key_name]
+        values[key_name] = key.parse(value) if isinstance(value, str) else key.plain(value)
+    for key_name, value in values.items():
+        declared[key_name].check(value)
+    return values
+
+
+def _own_keys(name: str, holder: Any) -> dict[str, keys.Key]:
+    if isinstance(holder, type) and dataclasses.is_dataclass(holder):
+        declared = keys.declared(holder)
+        usable = [key for key in declared.values() if key.kind in keys.PARSERS]
+        is_frozen = holder.__dataclass_params__.frozen  # type: ignore[attr-defined]
+        if is_frozen and len(usable) == len(dataclasses.fields(holder)):
+            return declared
+    raise UserError(
+        f"The settings of {name} must be a class under @dataclass(frozen=True), whose fields each "
+        "have a bool, an int, a float, a string or a tuple of numbers as their default."
+    )

@@ -1,0 +1,76 @@
+"""`model.safetensors`: a classifier's weights, and all else that is needed to use them.
+
+A built-in network is stored as a PyTorch state dict. A user's own keeps Flax's paths and layouts.
+"""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors.numpy
+from flax import traverse_util
+
+from wscat_jax.models import state_dict
+from wscat_jax.models.classifier import Classifier, build_network, shapes_of
+from wscat_jax.models.network import Network, Variables
+from wscat_jax.models.own import OwnNetwork
+from wscat_jax.utils import files
+from wscat_jax.utils.errors import UserError
+from wscat_jax.utils.plugins import Plugins
+
+
+def metadata(classifier: Classifier) -> dict[str, str]:
+    network = classifier.network
+    return {
+        "format_version": str(files.FORMAT_VERSION),
+        "architecture": network.architecture,
+        "mean": json.dumps(network.mean),
+        "std": json.dumps(network.std),
+        "class_names": json.dumps(classifier.class_names),
+        "image_shape": json.dumps(classifier.image_shape),
+    }
+
+
+def to_bytes(classifier: Classifier) -> bytes:
+    if isinstance(classifier.network, Network):
+        weights = state_dict.to_state_dict(classifier.variables)
+    else:
+        flat = traverse_util.flatten_dict(classifier.variables, sep="/")
+        weights = {path: np.array(value, np.float32, order="C") for path, value in flat.items()}
+    return safetensors.numpy.save(weights, metadata(classifier))
+
+
+def architecture(path: Path) -> str:
+    return state_dict.read_metadata(path)["architecture"]
+
+
+def read(path: Path, plugins: Plugins) -> Classifier:
+    weights = state_dict.read_weights(path)
+    stored = {"image_shape": "[]", **state_dict.read_metadata(path)}
+    files.check_version(stored.get("format_version"), path)
+    keys = ("mean", "std", "class_names", "image_shape")
+    mean, std, names, shape = (tuple(json.loads(stored[key])) for key in keys)
+    network = build_network(stored["architecture"], len(names), (mean, std), shape, plugins)
+    if isinstance(network, Network):
+        return Classifier(network, state_dict.from_state_dict(network, weights), names, shape)
+    return Classifier(network, _own_variables(network, weights, path), names, shape)
+
+
+def _own_variables(network: OwnNetwork, weights: Mapping[str, Any], path: Path) -> Variables:
+    template = shapes_of(network)
+    wanted = traverse_util.flatten_dict(template, sep="/")
+    for name in sorted({*wanted, *weights}):
+        built, stored = (held[name].shape if name in held else None for held in (wanted, weights))
+        if built != stored:
+            raise UserError(
+                f"{network.architecture} is not the network that was trained: {name} is "
+                f"{built or 'missing'} in it, and {stored or 'missing'} in {path}."
+            )
+
+    def convert(at: tuple[Any, ...], like: jax.ShapeDtypeStruct) -> jax.Array:
+        return jax.device_put(weights["/".join(at)].astype(like.dtype))
+
+    return dict(traverse_util.path_aware_map(convert, template))

@@ -1,0 +1,22 @@
+"""A teacher is whatever turns the data into pseudo-labels, trained or not."""
+
+import functools
+from pathlib import Path
+
+from wscat_jax.teachers import pseudo_labels
+from wscat_jax.teachers.interface import Lesson, Task, Teacher
+from wscat_jax.teachers.trained import trained
+
+__all__ = ["TEACHERS", "Lesson", "Task", "Teacher", "from_file"]
+
+TEACHERS: dict[str, Teacher] = {
+    "standard": functools.partial(trained, "standard"),
+    "mean_teacher": functools.partial(trained, "mean_teacher"),
+    "fixmatch": functools.partial(trained, "fixmatch"),
+}
+
+
+def from_file(path: Path, task: Task) -> Lesson:
+    """Pseudo-labels that exist already: a user's own, or those of a run that is resumed."""
+    stored = pseudo_labels.read(path, task.rows, len(task.examples.labels), task.num_classes)
+    return Lesson(f"the pseudo-labels in {path}", lambda: stored)

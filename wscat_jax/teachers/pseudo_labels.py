@@ -1,0 +1,74 @@
+"""The file of pseudo-labels: a teacher's, or one that the user brings."""
+
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from wscat_jax.data.dataset import UNLABELED
+from wscat_jax.utils import files
+from wscat_jax.utils.errors import UserError
+
+
+class PseudoLabels(NamedTuple):
+    rows: np.ndarray  # Of the training images.
+    probabilities: np.ndarray  # float32 [len(rows), K]
+    seconds: float  # What the teacher took.
+
+    @property
+    def labels(self) -> np.ndarray:
+        return self.probabilities.argmax(axis=-1).astype(np.int32)
+
+    def accuracy(self, hidden: np.ndarray) -> float | None:
+        """The only use of the hidden labels, where the data has them: to be reported."""
+        known = hidden[self.rows] != UNLABELED
+        correct = (self.labels == hidden[self.rows])[known]
+        return 100 * int(correct.sum()) / len(correct) if len(correct) else None
+
+    def save(self, path: Path) -> None:
+        files.write_arrays(path, {**self._asdict(), "labels": self.labels})
+
+
+def read(path: Path, unlabeled: np.ndarray, num_images: int, num_classes: int) -> PseudoLabels:
+    """The pseudo-labels of the `unlabeled` rows. What the file says of other rows is ignored."""
+    arrays = files.read_npz(path)
+    files.check_version(arrays.get("format_version", files.FORMAT_VERSION), path)
+    probabilities = _probabilities(arrays, path, num_classes)
+    count = len(probabilities)
+    if "rows" not in arrays and count not in (num_images, len(unlabeled)):
+        raise UserError(
+            f"{path} has {count} pseudo-labels. Give one for each of the {len(unlabeled)} "
+            f"unlabelled images, or for all {num_images} training images, or say which in `rows`."
+        )
+    rows = np.ravel(arrays.get("rows", np.arange(count) if count == num_images else unlabeled))
+    if not len(rows) == len(np.unique(rows)) == count:
+        raise UserError(f"`rows` in {path} must hold {count} different row numbers.")
+    _, _, places = np.intersect1d(unlabeled, rows, return_indices=True)
+    chosen = probabilities[places]
+    if missing := len(unlabeled) - np.count_nonzero(chosen.any(axis=1)):
+        raise UserError(
+            f"{path} has no pseudo-label for {missing} of the {len(unlabeled)} unlabelled images. "
+            "Was it made for another seed or split?"
+        )
+    if not np.allclose(chosen.sum(axis=1), 1, atol=0.01) or chosen.min(initial=0) < 0:
+        raise UserError(f"`probabilities` in {path} must be rows that sum to 1, not logits.")
+    return PseudoLabels(unlabeled, chosen, float(arrays.get("seconds", 0)))
+
+
+def _probabilities(arrays: dict[str, np.ndarray], path: Path, num_classes: int) -> np.ndarray:
+    """[N, K]. A label of -1 gives a row of zeros."""
+    soft, hard = arrays.get("probabilities"), arrays.get("labels")
+    if soft is not None and (soft.shape[1:] != (num_classes,) or soft.dtype.kind not in "biuf"):
+        raise UserError(f"`probabilities` in {path} must be numbers [N, {num_classes}].")
+    if hard is None:
+        if soft is None:
+            raise UserError(f"{path} needs `labels` or `probabilities`: it has {list(arrays)}.")
+        return soft.astype(np.float32)
+    if math.prod(hard.shape[1:]) > 1 or not np.isin(hard, range(UNLABELED, num_classes)).all():
+        raise UserError(f"`labels` in {path} must be one class in 0..{num_classes - 1} per image.")
+    if soft is None:
+        return (hard.reshape(-1, 1) == np.arange(num_classes)).astype(np.float32)
+    if not np.array_equal(soft.argmax(axis=1), hard.ravel()):
+        raise UserError(f"`labels` and `probabilities` in {path} disagree. Keep only one of them.")
+    return soft.astype(np.float32)

@@ -1,0 +1,32 @@
+"""Moves arrays between the host and the devices, placed as the pmapped steps want them."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+AXIS = "batch"
+
+
+def replicate(tree: Any) -> Any:
+    """Puts a copy on each of this host's devices, placed as the compiled steps return it."""
+    return jax.device_put(tree, NamedSharding(Mesh(jax.local_devices(), (AXIS,)), PartitionSpec()))
+
+
+def shard(rows: np.ndarray) -> np.ndarray:
+    """[local devices, b]: this host's share of the global batch."""
+    return rows.reshape(jax.process_count(), jax.local_device_count(), -1)[jax.process_index()]
+
+
+def to_host(tree: Any) -> Any:
+    """Copies, since on the CPU a mere view would share memory that the next step reuses."""
+    return jax.tree.map(np.array, jax.device_get(tree))
+
+
+def describe() -> str:
+    return f"{jax.device_count()} x {jax.devices()[0].device_kind}"
+
+
+def automatic_precision() -> str:
+    return "float32" if jax.default_backend() == "cpu" else "bfloat16"

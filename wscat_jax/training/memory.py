@@ -1,0 +1,51 @@
+"""Whether a training step can fit on a device, found from shapes alone and so at once."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import psutil
+
+from wscat_jax.models.classifier import AnyNetwork
+from wscat_jax.training.state import Recipe
+from wscat_jax.utils.errors import UserError, gibibytes
+
+COPIES_OF_WEIGHTS = 4  # Themselves, their gradient, their momentum and their average.
+
+
+def least_bytes(recipe: Recipe, image_shape: tuple[int, ...], batch_size: int) -> int:
+    """What a device must hold during a step: the weights, and each layer's output in each pass."""
+    weights, outputs = sizes(recipe.network, image_shape)
+    rows = batch_size // jax.device_count() * (2 if recipe.method.adversarial else 1)
+    return 4 * COPIES_OF_WEIGHTS * weights + recipe.dtype.itemsize * rows * outputs
+
+
+def device_bytes() -> int:
+    """The memory of one device. CPU devices share the host's."""
+    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    return limit or psutil.virtual_memory().total // jax.local_device_count()
+
+
+def check(recipe: Recipe, image_shape: tuple[int, ...], batch_size: int) -> None:
+    needed, limit = least_bytes(recipe, image_shape, batch_size), device_bytes()
+    if needed > limit:
+        raise UserError(
+            f"A step of {recipe.network.architecture} on {batch_size} images of {image_shape[0]} x "
+            f"{image_shape[1]} needs at least {gibibytes(needed)} of memory, but a device has "
+            f"{gibibytes(limit)}. Lower train.batch_size or data.image_size, or choose a smaller "
+            "model."
+        )
+
+
+@functools.lru_cache(maxsize=16)
+def sizes(network: AnyNetwork, image_shape: tuple[int, ...]) -> tuple[int, int]:
+    """How many weights there are, and how many values the layers put out for one image."""
+    init = functools.partial(network.init, mutable=True, capture_intermediates=True)
+    images = jax.ShapeDtypeStruct((1, *image_shape), jnp.float32)
+    shapes = jax.eval_shape(init, jax.random.key(0), images)
+
+    def count(tree: Any) -> int:
+        return sum(leaf.size for leaf in jax.tree.leaves(tree))
+
+    return count(shapes["params"]), count(shapes["intermediates"])

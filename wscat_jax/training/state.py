@@ -1,0 +1,78 @@
+"""What is fixed when the training step is compiled, and what the step changes."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from wscat_jax import methods
+from wscat_jax.methods.schedules import Schedule
+from wscat_jax.models.classifier import AnyNetwork, init_variables
+from wscat_jax.models.network import Variables
+from wscat_jax.settings import LossSettings, StepSettings
+from wscat_jax.training import devices
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """Equal recipes share one compiled step."""
+
+    network: AnyNetwork
+    method: methods.Method
+    loss: LossSettings
+    step: StepSettings
+    num_steps: int
+    streams: bool = False  # Whether the step is handed its batch's images, in place of all images.
+
+    @property
+    def dtype(self) -> np.dtype:
+        asked = self.step.precision
+        return jnp.dtype(devices.automatic_precision() if asked == "auto" else asked)
+
+    @property
+    def schedule(self) -> Schedule:
+        return self.method.schedule(self.step.learning_rate, self.num_steps)
+
+    @property
+    def optimizer(self) -> optax.GradientTransformation:
+        """SGD with Nesterov momentum, and weight decay on every parameter."""
+        return optax.chain(
+            optax.add_decayed_weights(self.step.weight_decay),
+            optax.sgd(self.schedule.learning_rate, momentum=0.9, nesterov=True),
+        )
+
+
+class TrainState(NamedTuple):
+    step: Array
+    params: methods.Params
+    opt_state: optax.OptState
+    average: Any  # Of the network's parameters.
+    batch_stats: Any
+    table: Any = None  # [N, K]: pseudo-labels as probabilities, if they are soft or may change.
+
+    def averaged_variables(self) -> Variables:
+        return {"params": self.average, "batch_stats": self.batch_stats}
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def first_state(recipe: Recipe, key: Array, variables: Variables) -> TrainState:
+    """The state before the first step, around a network's first `variables`."""
+    params = {"model": variables["params"]}
+    if recipe.method.init_heads:
+        images = jax.ShapeDtypeStruct((1, *recipe.network.image_shape), jnp.float32)
+        _, features = jax.eval_shape(recipe.network.apply, variables, images)
+        params["heads"] = recipe.method.init_heads(key, features.shape[-1])
+    opt_state = recipe.optimizer.init(params)
+    return TrainState(jnp.int32(0), params, opt_state, params["model"], variables["batch_stats"])
+
+
+def init_state(recipe: Recipe, key: Array, table: np.ndarray | None = None) -> TrainState:
+    """The state before the first step, on the host."""
+    model_key, heads_key = jax.random.split(key)
+    state = first_state(recipe, heads_key, init_variables(recipe.network, model_key))
+    return devices.to_host(state._replace(table=table))

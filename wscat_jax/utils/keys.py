@@ -1,0 +1,153 @@
+"""Declares a config key as a field of a frozen dataclass, and parses and checks its values."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from wscat_jax.utils.errors import UserError, check_choice
+
+OWN_SECTION = "method_settings"  # Holds the keys that a user's method declares.
+
+
+def number(text: str) -> float:
+    """A decimal, or a fraction such as 8/255."""
+    try:
+        return float(Fraction(text))
+    except ArithmeticError as error:
+        raise ValueError(text) from error
+
+
+def number_list(text: str) -> tuple[float, ...]:
+    return tuple(map(number, text.strip("()[]").replace(",", " ").split()))
+
+
+def boolean(text: str) -> bool:
+    return bool(["false", "true", "0", "1"].index(text.lower()) % 2)
+
+
+PARSERS: dict[type, Callable[[str], Any]] = {
+    bool: boolean,
+    int: int,
+    float: number,
+    str: str,
+    tuple: number_list,
+}
+_ACCEPTED: dict[type, Any] = {
+    int: numbers.Integral,
+    float: numbers.Real,
+    tuple: tuple | list | np.ndarray,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Key:
+    """One config key. Its type is that of its default, and its bounds hold for each number in it.
+
+    Attributes:
+        automatic: it may be left open, to be chosen from the data.
+        free: it may change within a run, since it does not shape the training.
+    """
+
+    section: str
+    default: Any
+    help: str
+    at_least: float | None = 0
+    above: float | None = None
+    below: float | None = None
+    at_most: float | None = None
+    choices: tuple[str, ...] = ()
+    automatic: bool = False
+    free: bool = False
+    field: str = ""
+
+    @property
+    def name(self) -> str:
+        return f"{self.section}.{self.field}" if self.section else self.field
+
+    @property
+    def kind(self) -> type:
+        return type(self.default)
+
+    def rules(self) -> dict[str, Callable[[float], bool]]:
+        """What a number must be, in words and as a test."""
+        at_least, above, below, at_most = self.at_least, self.above, self.below, self.at_most
+        rules: dict[str, Callable[[float], bool]] = {}
+        if above is not None:
+            rules[f"above {above}"] = lambda x: x > above
+        elif at_least is not None:
+            rules[f"at least {at_least}" if at_least else "not negative"] = lambda x: x >= at_least
+        if below is not None:
+            rules[f"below {below}"] = lambda x: x < below
+        if at_most is not None:
+            rules[f"at most {at_most}"] = lambda x: x <= at_most
+        return {} if self.kind in (str, bool) else rules
+
+    def plain(self, value: Any) -> Any:
+        """`value` in the key's own type, which JSON can hold."""
+        if not isinstance(value, _ACCEPTED.get(self.kind, self.kind)):
+            raise UserError(f"{self.name} is {value!r}, but must be of type {self.kind.__name__}.")
+        return self.kind(np.asarray(value).tolist())
+
+    def parse(self, text: str) -> Any:
+        try:
+            return PARSERS[self.kind](text)
+        except ValueError:
+            return self.plain(text)  # It names the type that was wanted.
+
+    def check(self, value: Any) -> None:
+        if self.choices:
+            check_choice(self.name, value, self.choices)
+        if self.kind is str:
+            return
+        rules = {"finite": lambda x: isinstance(x, int | float) and abs(x) < math.inf}
+        for rule, holds in (rules | self.rules()).items():
+            if not all(map(holds, value if isinstance(value, tuple) else [value])):
+                raise UserError(f"{self.name} is {value}, but must be {rule}.")
+
+
+def key(section: str, default: Any, help: str, **options: Any) -> Any:
+    """A dataclass field that is the config key `section`.FIELD. The `options` are `Key`'s."""
+    return dataclasses.field(
+        default=default, metadata={"key": Key(section, default, help, **options)}
+    )
+
+
+def setting(
+    default: Any,
+    help: str = "",
+    *,
+    at_least: float | None = None,
+    above: float | None = None,
+    below: float | None = None,
+    at_most: float | None = None,
+    choices: tuple[str, ...] = (),
+) -> Any:
+    """A field of a method's own settings, which is then set by --config.method_settings.FIELD.
+
+    Its type is that of `default`: a bool, an int, a float, a string or a tuple of numbers. A value
+    outside the bounds or the `choices` is refused before training starts.
+    """
+    bounds = {"at_least": at_least, "above": above, "below": below, "at_most": at_most}
+    return key(OWN_SECTION, default, help, choices=tuple(choices), **bounds)
+
+
+def declared(holder: type) -> dict[str, Key]:
+    """The keys of the dataclass `holder`, by name. A field with a bare default is a `setting`."""
+    keys = []
+    for field in dataclasses.fields(holder):
+        bare = Key(OWN_SECTION, field.default, "", at_least=None)
+        key = field.metadata.get("key", bare)
+        is_float = field.type in (float, "float") and key.kind is int  # As in `weight: float = 6`.
+        default = float(key.default) if is_float else key.default
+        keys.append(dataclasses.replace(key, field=field.name, default=default))
+    return {key.name: key for key in keys if key.default is not None}
+
+
+def build(holder: type, values: Mapping[str, Any]) -> Any:
+    """A `holder` of its own keys among `values`."""
+    return holder(**{key.field: values[name] for name, key in declared(holder).items()})
