@@ -2,7 +2,7 @@
 
     python launch/main.py train --config=configs/digits.py:wscat --workdir=runs/digits
 
-`docs/results.md` has the figures to expect, and how these settings were chosen.
+`docs/results.md` has the figures to expect.
 """
 
 from ml_collections import ConfigDict

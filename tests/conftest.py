@@ -3,8 +3,8 @@
 import logging
 import os
 import shutil
+import tarfile
 from importlib.metadata import version
-from pathlib import Path
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
@@ -13,20 +13,41 @@ os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 if version("jaxlib").startswith("0.10."):
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 
+import filelock
+import jax
 import numpy as np
 import pytest
 from PIL import Image
 
 from launch import main
-from tests.support import TINY, digits_arrays
+from tests.support import FOLDER_CLASSES, FOLDER_FLAGS, ROOT, TINY, digits_arrays, write_folders
 from wscat_jax import models
+from wscat_jax.experiment import run
 
-SHARED = Path(__file__).parents[2] / "shared"
+SHARED = ROOT.parent / "shared"
+
+
+@pytest.fixture(scope="session")
+def once(tmp_path_factory):
+    """`once(name, fill)` is a folder that all workers share, and that the first to ask fills."""
+    own = tmp_path_factory.getbasetemp()
+    common = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+    def folder(name, fill):
+        path, mark = common / name, common / f"{name}.done"
+        with filelock.FileLock(common / f"{name}.lock"):
+            if not mark.exists():
+                path.mkdir(exist_ok=True)
+                fill(path)
+                mark.touch()
+        return path
+
+    return folder
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _caches(tmp_path_factory):
-    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+def _caches(once):
+    os.environ["XDG_CACHE_HOME"] = str(once("cache", lambda path: None))
     os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
     main.set_up()
 
@@ -58,23 +79,75 @@ def cifar_test(shared):
     return images.astype(np.float32) / 255, np.load(shared / "cifar10/labels.npz")["test"][:256]
 
 
+@pytest.fixture
+def one_device(monkeypatch):
+    """The attacks see a lone CPU device, as on a laptop, and so they work in threads."""
+    devices = jax.local_devices()[:1]
+    monkeypatch.setattr(jax, "local_devices", lambda: devices)
+    monkeypatch.setattr(os, "cpu_count", lambda: 2)
+
+
+@pytest.fixture
+def no_evaluation(monkeypatch):
+    """A run ends once its model is stored."""
+    monkeypatch.setattr(run, "_publish", lambda *args: None)
+
+
 @pytest.fixture(scope="session")
-def tiny_flags(tmp_path_factory):
+def tiny_flags(once):
     """The flags of a run of both stages that takes seconds."""
-    path = tmp_path_factory.mktemp("data") / "digits.npz"
-    np.savez(path, **digits_arrays())
-    return [*TINY, f"--config.data.path={path}"]
+    folder = once("digits", lambda path: np.savez(path / "digits.npz", **digits_arrays()))
+    return [*TINY, f"--config.data.path={folder / 'digits.npz'}"]
 
 
 @pytest.fixture(scope="session")
-def unbroken(tmp_path_factory, tiny_flags):
+def unbroken(once, tiny_flags):
     """The work directory of that run. Tests only read it."""
-    workdir = tmp_path_factory.mktemp("unbroken")
-    main.run(["train", f"--workdir={workdir}", *tiny_flags])
-    return workdir
+    return once("unbroken", lambda path: main.run(["train", f"--workdir={path}", *tiny_flags]))
 
 
 @pytest.fixture
 def finished(unbroken, tmp_path):
     """A copy that a test may change."""
     return shutil.copytree(unbroken, tmp_path / "run")
+
+
+@pytest.fixture(scope="session")
+def images(once):
+    """Two classes, one bright and one dark, some unlabelled images, and no test folder."""
+
+    def fill(root):
+        write_folders(root, {f"train/{FOLDER_CLASSES[0]}": 50, "unlabeled/a": 25}, low=100)
+        write_folders(root, {f"train/{FOLDER_CLASSES[1]}": 40, "unlabeled/b": 25}, high=150)
+
+    return once("images", fill)
+
+
+@pytest.fixture(scope="session")
+def folder_command(images):
+    return ["train", "--config=custom:fast", f"--config.data.path={images}", *FOLDER_FLAGS]
+
+
+@pytest.fixture(scope="session")
+def folder_run(once, folder_command):
+    """The work directory of `custom:fast` on those images. Tests only read it."""
+    return once("folder_run", lambda path: main.run([*folder_command, f"--workdir={path}"]))
+
+
+@pytest.fixture
+def released(tmp_path):
+    """What the release of format 1 stored, with its configs and examples."""
+    with tarfile.open(ROOT / "tests/released/format-1.tar.xz") as archive:
+        archive.extractall(tmp_path / "released", filter="data")
+    return tmp_path / "released"
+
+
+@pytest.fixture
+def example(released):
+    """The folders of the released and the current examples, or one if the files are the same."""
+
+    def folders(*names):
+        both = released / "examples", ROOT / "examples"
+        return {tuple((f / name).read_bytes() for name in names): f for f in both}.values()
+
+    return folders

@@ -11,16 +11,20 @@ import jax
 import numpy as np
 from jax.tree_util import Partial
 from PIL import Image
+from safetensors.numpy import load_file
 
 from wscat_jax import methods
 from wscat_jax.data import sources
-from wscat_jax.data.batches import Sampler
 from wscat_jax.methods.robust import init_heads
+from wscat_jax.models.architectures import MODELS
+from wscat_jax.training import history
+from wscat_jax.training.sampler import Sampler
 
 ROOT = Path(__file__).parents[1]
 SETTINGS = methods.Settings(epsilon=0.05, attack_steps=2)
 TINY = [
     "--config=digits:wscat",
+    "--config.model=tiny-silu",
     "--config.epsilon=0.05",
     "--config.data.num_labeled=80",
     "--config.data.crop_padding=1",
@@ -32,6 +36,37 @@ TINY = [
     "--config.eval.batch_size=32",
     "--config.eval.num_report_images=16",
 ]
+
+# The run on folders has every option on, and class names that are awkward to print.
+FOLDER_CLASSES = ("=1+1", "<b>dark, é")
+FOLDER_FLAGS = [
+    "--config.model=wrn-10-1-silu",
+    "--config.data.device_gib=0",
+    "--config.teacher.epochs=3",
+    "--config.teacher.threshold=0.6",
+    "--config.train.epochs=3",
+    "--config.train.attack_steps=1",
+    "--config.train.soft_labels=true",
+    "--config.train.relabel_rate=0.5",
+    "--config.train.relabel_threshold=0.5",
+    "--config.train.validate_every=2",
+    "--config.eval.attacks=pgd",
+    "--config.eval.batch_size=16",
+    "--config.eval.num_report_images=16",
+]
+
+
+def tiny(layers, x):
+    """An architecture that compiles quickly, for the tests whose subject is not the network."""
+    x = layers.activate(layers.norm("bn1", layers.conv("conv1", x, 24, stride=2)))
+    return layers.norm("bn2", layers.conv("conv2", x, 24, stride=2))
+
+
+MODELS["tiny"] = tiny
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
 
 
 def digits_arrays():
@@ -67,6 +102,16 @@ def signal_at(monkeypatch, number, step):
 
 def read_results(workdir):
     return json.loads((workdir / "results.json").read_text())
+
+
+def epochs(workdir):
+    return [epoch | {"seconds": None} for epoch in history.read(workdir / "metrics.jsonl")]
+
+
+def assert_same_run(workdir, other):
+    assert_trees_equal(*(load_file(run / "model.safetensors") for run in (workdir, other)))
+    assert epochs(workdir) == epochs(other)
+    assert read_results(workdir)["accuracy"] == read_results(other)["accuracy"]
 
 
 def _linear(weights, bias, images):
@@ -127,3 +172,17 @@ def relative_error(actual, expected):
 
 def assert_trees_equal(left, right):
     jax.tree.map(np.testing.assert_array_equal, left, right)
+
+
+def assert_onnx_matches(content, model):
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(content)
+    points = np.random.default_rng(0).random((5, *model.image_shape), np.float32)
+    expected = jax.jit(model)(points)
+    for size in (1, 5):
+        (logits,) = session.run(["logits"], {"images": points[:size]})
+        np.testing.assert_allclose(logits, expected[:size], atol=1e-4, rtol=0)
+    assert json.loads(session.get_modelmeta().custom_metadata_map["class_names"]) == list(
+        model.class_names
+    )

@@ -1,5 +1,6 @@
 import re
 import runpy
+import sys
 from unittest import mock
 
 import jax
@@ -8,16 +9,38 @@ import wscat_jax
 from tests.support import ROOT, linear_problem, truly_robust
 from wscat_jax import config as configuration
 
-
-def test_the_manual_names_every_key():
-    documented = re.findall(r"`([\w.]+)`", (ROOT / "docs/configuration.md").read_text())
-    assert set(configuration.flatten(configuration.defaults())) <= set(documented)
+MANUAL = ROOT / "docs/configuration.md"
 
 
-def test_the_nnx_examples_train_a_robust_model_and_attack_it(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "examples")
-    names = runpy.run_path(str(ROOT / "examples/attack_your_model.py"))
-    assert names["natural"] > names["robust"] > 0.5
+def with_current_keys(text):
+    rows = [
+        f"| `{name}` | {default} | {valid} | {meaning} |\n"
+        for name, _, default, valid, meaning in configuration.manual()
+    ]
+    header = "| key | default | valid | meaning |\n|---|---|---|---|\n"
+    before, after = text.split(header)
+    return "".join([before, header, *rows, re.sub(r"\A(\|.*\n)*", "", after)])
+
+
+def test_the_manual_has_every_key_as_it_is_declared():
+    assert MANUAL.read_text() == with_current_keys(MANUAL.read_text()), "Run scripts/update-docs."
+
+
+def test_links_lead_somewhere():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / (file or page.name)
+            assert target.exists(), f"{page.name}: {file}"
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+
+
+def test_the_nnx_examples_train_a_robust_model_and_attack_it(example, monkeypatch, one_device):
+    for folder in example("attack_your_model.py", "nnx_training.py"):
+        monkeypatch.syspath_prepend(folder)
+        names = runpy.run_path(str(folder / "attack_your_model.py"))
+        del sys.modules["nnx_training"]
+        assert names["natural"] > names["robust"] > 0.5
 
 
 def test_the_librarys_snippets_run(monkeypatch):
@@ -34,3 +57,7 @@ def test_the_librarys_snippets_run(monkeypatch):
     for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs/library.md").read_text(), re.S):
         exec(code, names)
     assert names["robust_accuracy"] == truly_robust(linear, images, labels, 8 / 255).mean()
+
+
+if __name__ == "__main__":
+    MANUAL.write_text(with_current_keys(MANUAL.read_text()))

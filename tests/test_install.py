@@ -8,11 +8,12 @@ from tests.support import ROOT
 
 FROM_THE_WHEEL = """
 import sys
-from wscat_jax import prepare
+from wscat_jax.data import sources
 from wscat_jax.launch import flags, main
 
-assert main.__file__.startswith(sys.argv[1]) and prepare.__file__.startswith(sys.argv[1])
-print(*flags.PACKAGED, len(prepare.load_data(flags.load_config("digits:wscat")).test.labels))
+assert main.__file__.startswith(sys.argv[1]) and sources.__file__.startswith(sys.argv[1])
+name = flags.load_config("digits:wscat").data.name
+print(*flags.PACKAGED, len(sources.load(name, "").test.labels))
 """
 
 

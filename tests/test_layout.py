@@ -6,24 +6,18 @@ import sys
 
 from tests.support import ROOT
 
+PACKAGE = ROOT / "wscat_jax"
 LAYERS = [
-    "errors progress",
-    "files hosts",
-    "losses optim checkpoints metrics workdir scores report",
-    "models data attacks",
-    "methods pseudo_labels",
-    "steps",
-    "evaluate feed memory",
-    "train",
-    "nrf theory predict export",
+    "utils",
+    "losses settings",
+    "models data attacks report",
+    "methods",
+    "training",
+    "teachers evaluation inference",
     "presets",
     "config",
-    "prepare",
-    "tailor",
-    "stages",
-    "assess",
     "experiment",
-    "sweeps api",
+    "api",
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names.split()}
 
@@ -36,14 +30,18 @@ def imports(path):
             yield from (alias.name.split(".") for alias in node.names)
 
 
-def test_imports_go_only_down():
-    package = ROOT / "wscat_jax"
-    for path in set(package.rglob("*.py")) - {package / "__init__.py"}:
-        own = path.relative_to(package).parts[0].removesuffix(".py")
+def test_imports_go_only_down_and_the_config_dict_stays_at_the_top():
+    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:
+        own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
         for top, *rest in imports(path):
             if top == "wscat_jax" and rest[0] != own:
                 assert LEVEL[rest[0]] < LEVEL[own], f"{path} imports {rest[0]}"
-            assert top != "ml_collections" or LEVEL[own] >= LEVEL["presets"], path
+            assert top != "ml_collections" or own in ("config", "presets"), path
+
+
+def test_the_tests_mirror_the_folders():
+    for package in PACKAGE.glob("*/__init__.py"):
+        assert list((ROOT / "tests" / package.parent.name).glob("test_*.py")), package
 
 
 def test_the_losses_and_attacks_load_no_framework():

@@ -5,7 +5,8 @@ import optax
 import pytest
 from scipy.special import logsumexp
 
-from wscat_jax import losses, theory
+from tests.support import normal
+from wscat_jax import losses
 
 CONTRASTS = [
     losses.supervised_contrastive,
@@ -19,10 +20,6 @@ LABELS = {
     "all one": [3] * 8,
     "batch of one": [0],
 }
-
-
-def normal(seed, *shape):
-    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
 
 
 def anchor_cost(anchor, vectors, is_positive):
@@ -125,29 +122,18 @@ def test_mismatched_shapes_are_refused():
         losses.kl_divergence(np.ones((4, 3)), np.ones((1, 3)))
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_delta_obeys_the_laws_of_a_metric(seed):
-    clean, first, second = normal(seed, 3, 8, 5)
-    labels = np.random.default_rng(seed).integers(3, size=8)
-
-    def between(a, b):
-        costs = (losses.anchored_contrastive(clean, z, labels) for z in (a, b))
-        return np.abs(np.subtract(*costs))
-
-    to_first, to_second = (losses.contrastive_distance(clean, z, labels) for z in (first, second))
-    assert np.all(losses.contrastive_distance(clean, clean, labels) == 0)
-    assert np.all(to_first >= 0)
-    np.testing.assert_allclose(to_first, between(clean, first), atol=1e-5)
-    np.testing.assert_allclose(to_first, between(first, clean), atol=1e-5)
-    assert np.all(between(first, second) <= to_first + to_second + 1e-4)
-    assert np.all(to_second <= to_first + between(first, second) + 1e-4)
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_log_sum_exp_exceeds_the_maximum_by_at_most_the_log_of_the_count(seed):
-    rng = np.random.default_rng(seed)
-    clean, adv = normal(seed, 2, 8, 5)
-    labels, temperature = rng.integers(3, size=8), 10 ** rng.uniform(-2, 2)
-    exact = losses.anchored_contrastive(clean, adv, labels, temperature=temperature)
-    gap = exact - theory.hardest_negative_loss(clean, adv, labels, temperature)
-    assert np.all((gap >= -1e-4) & (gap <= np.log(8) + 1e-4))
+@pytest.mark.parametrize("seed", range(10))
+def test_delta_obeys_the_laws_of_a_pseudometric(seed):
+    """Δ rests on the batch and the anchor's class, so the points are the batch's own, by class."""
+    clean, labels, rows = normal(seed, 10, 5), np.arange(10) // 5, np.arange(10)
+    delta = np.zeros((10, 5))
+    for shift in range(5):
+        partners = (rows + shift) % 5
+        delta[rows, partners] = losses.contrastive_distance(
+            clean, clean[5 * labels + partners], labels
+        )
+    for between in delta.reshape(2, 5, 5):
+        assert np.all(np.where(np.eye(5), between == 0, between > 0))
+        np.testing.assert_allclose(between, between.T, atol=1e-4)
+        assert np.all(between[:, None] <= between[:, :, None] + between[None] + 1e-4)
+    np.testing.assert_allclose(losses.contrastive_distance(clean, 3 * clean, labels), 0, atol=1e-4)

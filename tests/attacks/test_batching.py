@@ -1,0 +1,96 @@
+import threading
+import time
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen, nnx
+from jax.tree_util import Partial
+
+from tests.support import linear_problem
+from wscat_jax import attacks
+from wscat_jax.attacks import apgd, batching, search
+from wscat_jax.attacks.batching import Batcher
+
+KEY = jax.random.key(0)
+
+
+@pytest.mark.parametrize("attack", [attacks.apgd_ce, partial(attacks.square, num_queries=200)])
+def test_the_batch_size_changes_nothing(attack):
+    model, images, labels = linear_problem(size=101)
+    small, large = (
+        attack(KEY, model, images, labels, epsilon=0.08, batch_size=n) for n in (30, 128)
+    )
+    np.testing.assert_allclose(small, large, atol=1e-6)
+
+
+def test_broken_images_get_no_more_work_and_shapes_are_few():
+    model, images, labels = linear_problem(size=1000)
+    traced, evaluated = [], []
+
+    class CountingBatcher(Batcher):
+        def repeat(self, step, rows, state, cues, span):
+            evaluated.append(len(rows.labels) * len(span))
+            return super().repeat(step, rows, state, cues, span)
+
+    def logits_fn(model, x):
+        traced.append(len(x))
+        return model(x)
+
+    batcher = CountingBatcher(Partial(logits_fn, model), images.shape[1:], 128)
+    _, robust = search.run(apgd.search(), batcher, search.pose(KEY, images, labels, 0.1))
+    assert 0 < robust.sum() < 300
+    assert sum(evaluated) < 101 * robust.sum() + 3 * 1000
+    assert sorted(traced) == [32, 128, 128]  # The step in two shapes, and the judge.
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["closure", "jitted closure"])
+def test_weights_are_not_baked_into_the_program(wrap):
+    weights = jnp.asarray(np.random.default_rng(0).normal(size=(3072, 10)), jnp.float32)
+    batcher = Batcher(wrap(lambda x: x.reshape(len(x), -1) @ weights), (32, 32, 3), 4)
+    images = np.zeros((4, 32, 32, 3), np.float32)
+    program = jax.jit(lambda model, x: model(x)).lower(batcher._model(4), images).as_text()
+    assert len(program) < weights.size
+
+
+def test_flax_modules_are_attacked_as_they_are():
+    _, images, _ = linear_problem()
+
+    def flatten(x):
+        return x.reshape(len(x), -1)
+
+    class Linen(linen.Module):
+        dtype: type = jnp.float32
+
+        @linen.compact
+        def __call__(self, x):
+            return linen.Dense(4, dtype=self.dtype)(flatten(x))
+
+    rngs = nnx.Rngs(0)
+    layers = nnx.Linear(24, 4, rngs=rngs), nnx.BatchNorm(4, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
+    module = nnx.Sequential(flatten, *layers)
+    module.eval()
+    for model in (module, lambda x: module(x), Linen().bind(Linen().init(KEY, images))):
+        labels = model(images).argmax(axis=-1)
+        points = attacks.apgd_ce(KEY, model, images, labels, epsilon=0.5, num_steps=5)
+        assert not np.any(model(points).argmax(axis=-1) == labels)
+
+
+@pytest.mark.parametrize("attack", [attacks.apgd_ce, partial(attacks.square, num_queries=200)])
+def test_threads_on_one_device_give_the_result_of_four_devices(attack, request, monkeypatch):
+    model, images, labels = linear_problem(size=101)
+    spread = attack(KEY, model, images, labels, epsilon=0.08, batch_size=30)
+    request.getfixturevalue("one_device")
+    fetch, threads = batching._fetch, set()
+
+    def first_ends_last(batch, count):
+        threads.add(threading.get_ident())
+        time.sleep(0.01 * (count == 30))
+        return fetch(batch, count)
+
+    monkeypatch.setattr(batching, "_fetch", first_ends_last)
+    threaded = attack(KEY, model, images, labels, epsilon=0.08, batch_size=30)
+    np.testing.assert_allclose(threaded, spread, atol=1e-6)
+    assert len(threads) > 1

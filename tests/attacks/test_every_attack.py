@@ -1,0 +1,120 @@
+"""What every attack must do, on linear models, whose worst case has a closed form."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.tree_util import Partial
+
+from tests.support import assert_in_box, linear_problem, truly_robust
+from wscat_jax import attacks
+
+KEY = jax.random.key(0)
+EPSILON = 0.04
+ATTACKS = {
+    "fgsm": attacks.fgsm,
+    "pgd": attacks.pgd,
+    "cw": attacks.cw,
+    "apgd_ce": attacks.apgd_ce,
+    "apgd_targeted": attacks.apgd_targeted,
+    "fab_targeted": attacks.fab_targeted,
+    "square": functools.partial(attacks.square, num_queries=1500),
+    "autoattack": attacks.autoattack,
+}
+every_attack = pytest.mark.parametrize("name", ATTACKS)
+
+
+def survivors(model, points, labels):
+    return model(np.asarray(points)).argmax(axis=-1) == labels
+
+
+@every_attack
+@pytest.mark.parametrize(
+    ("num_classes", "shape"), [(2, (4, 6, 1)), (3, (5, 5, 3)), (4, (4, 6, 1)), (8, (7, 2, 3))]
+)
+def test_attacks_stay_in_the_box_and_break_what_can_be_broken(name, num_classes, shape):
+    model, images, labels = linear_problem(num_classes, shape)
+    robust = truly_robust(model, images, labels, EPSILON)
+    assert 0 < robust.sum() < len(robust)
+    points = ATTACKS[name](KEY, model, images, labels, epsilon=EPSILON)
+    assert_in_box(points, images, EPSILON)
+    left = survivors(model, points, labels)
+    if name in ("apgd_targeted", "fab_targeted", "autoattack") or num_classes == 2:
+        np.testing.assert_array_equal(left, robust)
+    else:
+        assert (~left).sum() >= (~robust).sum() / 2
+
+
+@every_attack
+def test_zero_epsilon_changes_nothing(name):
+    model, images, labels = linear_problem()
+    np.testing.assert_array_equal(ATTACKS[name](KEY, model, images, labels, epsilon=0), images)
+
+
+@every_attack
+def test_batches_that_are_all_wrong_or_all_broken_at_once(name):
+    model, images, labels = linear_problem()
+    wrong = (labels + 1) % 4
+    assert_in_box(ATTACKS[name](KEY, model, images, wrong, epsilon=EPSILON), images, EPSILON)
+    assert not survivors(model, ATTACKS[name](KEY, model, images, labels, epsilon=1), labels).any()
+
+
+@every_attack
+def test_bad_input_is_named(name):
+    model, images, labels = linear_problem()
+    for bad in (255 * images, (images - 0.5) / 0.25, (255 * images).astype(np.uint8)):
+        with pytest.raises(ValueError, match=r"\[0, 1\]"):
+            ATTACKS[name](KEY, model, bad, labels, epsilon=EPSILON)
+    with pytest.raises(ValueError, match="8/255"):
+        ATTACKS[name](KEY, model, images, labels, epsilon=8)
+    with pytest.raises(ValueError, match=r"labels must be 0\.\.3"):
+        ATTACKS[name](KEY, model, images, labels + 1, epsilon=EPSILON)
+
+
+@every_attack
+def test_attacks_work_under_jit_and_pmap(name):
+    model, images, labels = linear_problem(num_classes=2)
+    robust = truly_robust(model, images, labels, EPSILON)
+    attack = functools.partial(ATTACKS[name], KEY, model, epsilon=EPSILON)
+    spread = jax.pmap(attack)(images.reshape(4, 6, 4, 6, 1), labels.reshape(4, 6))
+    for points in (jax.jit(attack)(images, labels), np.reshape(spread, images.shape)):
+        assert_in_box(points, images, EPSILON)
+        np.testing.assert_array_equal(survivors(model, points, labels), robust)
+
+
+@pytest.mark.parametrize("name", ["fgsm", "pgd", "cw", "apgd_ce"])
+def test_under_grad_the_adversarial_images_are_constants(name):
+    model, images, labels = linear_problem()
+
+    def attack(model):
+        return ATTACKS[name](KEY, model, images, labels, epsilon=EPSILON)
+
+    through = jax.grad(lambda model: jnp.sum(model(attack(model)) ** 2))(model)
+    beside = jax.grad(lambda other: jnp.sum(other(jax.jit(attack)(model)) ** 2))(model)
+    np.testing.assert_allclose(through.args[0], beside.args[0], rtol=1e-4, atol=1e-4)
+
+
+@every_attack
+def test_nan_gradients_do_not_leave_the_box(name):
+    model, images, labels = linear_problem()
+    broken = Partial(lambda model, x: model(x + jnp.sqrt(0 * x)), model)
+    assert_in_box(ATTACKS[name](KEY, broken, images, labels, epsilon=EPSILON), images, EPSILON)
+
+
+@pytest.mark.parametrize("unroll", [False, True])
+def test_maximize_linf_projects_its_start_and_every_step(unroll):
+    images = np.array([0.0, 0.5, 0.5, 0.98], np.float32).reshape(1, 2, 2, 1)
+    slopes = np.array([-1, 1, -1, 1], np.float32).reshape(images.shape)
+    ascend = functools.partial(
+        attacks.maximize_linf, KEY, lambda x: slopes * x, images, epsilon=0.1, step_size=0.03
+    )
+    np.testing.assert_allclose(
+        ascend(num_steps=2, init=np.ones_like(images), unroll=unroll).ravel(),
+        [0.04, 0.6, 0.54, 1],
+        atol=1e-6,
+    )
+    start = ascend(num_steps=0, unroll=unroll)
+    assert_in_box(start, images, 0.1)
+    assert not np.allclose(start, images)

@@ -1,0 +1,138 @@
+"""Folders as people really keep them."""
+
+import os
+import sys
+import unicodedata
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.support import assert_trees_equal, write_folders
+from wscat_jax.data import cache, folders, pictures
+from wscat_jax.data.prepared import prepare
+from wscat_jax.settings import DataSettings
+from wscat_jax.utils.errors import UserError
+
+
+def load(root, **keys):
+    return prepare(DataSettings(path=str(root), **keys), seed=1)
+
+
+@pytest.fixture
+def root(tmp_path):
+    counts = {"train/cat": 10, "train/dog": 10, "unlabeled": 6, "test/cat": 4, "test/dog": 4}
+    return write_folders(tmp_path / "images", counts)
+
+
+def test_a_messy_folder_equals_a_clean_one(root, caplog):
+    clean = folders.load(root)
+    for path in sorted(root.rglob("*.png")):
+        path.rename(path.with_name(f"{path.stem}, é [copy].PNG"))
+    for junk in ("train/.DS_Store", "train/cat/._0.png", "train/cat/Thumbs.db", "desktop.ini"):
+        (root / junk).write_text("junk")
+    write_folders(root, {"train/.ipynb_checkpoints": 1, "__MACOSX/train": 1})
+    (root / "unlabeled").rename(root / "Unlabelled")
+    (root / "train/dog").rename(root / "train/.moved")
+    (root / "train/dog").mkdir()
+    (root / "train/.moved").rename(root / "train/dog/nested")
+    assert_trees_equal(folders.load(root), clean)
+    assert not caplog.records
+    assert clean.train.labels.tolist() == [0] * 10 + [1] * 10 + [-1] * 6
+    assert sorted(clean.test.labels) == [0] * 4 + [1] * 4 != clean.test.labels.tolist()
+
+
+def test_an_accent_names_one_class_however_it_is_spelt(root):
+    (root / "train/cat").rename(root / "train" / unicodedata.normalize("NFD", "café"))
+    (root / "test/cat").rename(root / "test/café")
+    assert folders.load(root).class_names == ("café", "dog")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_a_class_name_that_is_not_utf8_becomes_text(root):
+    write_folders(root, {"train/new": 1})
+    (root / "train/new").rename(root / "train" / os.fsdecode(b"caf\xe9"))
+    assert folders.load(root).class_names[0] == r"caf\xe9"
+
+
+def test_what_is_skipped_is_named(root, caplog):
+    (root / "train/cat/photo.heic").write_text("")
+    write_folders(root, {"testing/cat": 1})
+    folders.load(root)
+    assert "photo.heic" in caplog.text
+    assert "testing" in caplog.text
+
+
+def test_every_broken_image_is_named(root):
+    for name in ("train/cat/half.jpg", "unlabeled/half.png"):
+        Image.effect_noise((48, 32), 50).save(root / name)
+        (root / name).write_bytes((root / name).read_bytes()[:-40])
+    for _ in range(2):  # A failed attempt leaves nothing in the cache.
+        with pytest.raises(UserError, match=r"cat/half\.jpg.*unlabeled/half\.png"):
+            folders.load(root)
+
+
+@pytest.mark.parametrize(
+    ("counts", "message"),
+    [
+        ({"test/bird": 1}, "test has classes that train lacks: bird"),
+        ({"val/Cat": 1}, "val has classes that train lacks: Cat"),
+        ({"train/bird": 0}, "train/bird has no images"),
+        ({"train": 1}, "is in no class"),
+        ({"unlabelled": 1}, "both unlabeled and unlabelled"),
+    ],
+)
+def test_a_wrong_layout_is_named(root, counts, message):
+    with pytest.raises(UserError, match=message):
+        folders.load(write_folders(root, counts))
+
+
+def test_the_layout_is_explained(root, tmp_path):
+    with pytest.raises(UserError, match="must hold train/CLASS/"):
+        folders.load(root / "train")
+    with pytest.raises(UserError, match="at least two classes"):
+        folders.load(write_folders(tmp_path / "one", {"train/cat": 3}))
+
+
+def test_images_are_decoded_once_until_a_file_changes(root, monkeypatch):
+    first = folders.load(root)
+    with monkeypatch.context() as patch:
+        patch.setattr(Image, "open", None)
+        assert_trees_equal(folders.load(root), first)
+    Image.new("L", (8, 8), 7).save(root / "train/cat/0000.png")
+    assert (folders.load(root).train.images[0] == 7).all()
+
+
+def test_limits_are_refused_before_anything_is_decoded(root, monkeypatch):
+    monkeypatch.setattr(pictures, "decode_into", None)
+    with pytest.raises(UserError, match="limit of 256 x 256"):
+        load(root, image_size=257)
+    monkeypatch.setattr(cache.shutil, "disk_usage", lambda path: type("Disk", (), {"free": 100}))
+    with pytest.raises(UserError, match="larger disk"):
+        load(root)
+    Image.new("1", (9000, 9000)).save(root / "train/cat/huge.png")
+    with pytest.raises(UserError, match=r"huge\.png \(it has more than 80,000,000 pixels"):
+        load(root)
+
+
+def test_large_and_small_classes_are_all_trained_on_and_what_is_held_out_is_said(tmp_path):
+    data = load(write_folders(tmp_path, {"train/many": 500, "train/few": 5, "train/one": 1}))
+    assert [len(rows) for rows in data.split] == [325, 80, 0, 101]
+    assert sorted(np.concatenate(data.split)) == list(range(506))
+    text = data.describe()
+    assert "few (4), many (320), one (1)" in text
+    assert "101 held out of the labelled images for testing" in text
+    assert not data.leak_warnings
+
+
+def test_a_validation_folder_is_used_as_it_is(root):
+    data = load(write_folders(root, {"val/cat": 2, "val/dog": 1}))
+    assert [len(rows) for rows in data.split] == [20, 3, 6, 0]
+    assert data.dataset.train.labels[data.split.validation].tolist() == [0, 0, 1]
+
+
+def test_test_images_that_are_also_trained_on_are_counted(root):
+    for name in ("train/cat/0001.png", "unlabeled/0002.png"):
+        Image.open(root / name).save(root / "test/cat" / name.replace("/", "-"), "BMP")
+    (warning,) = load(root).leak_warnings
+    assert warning.startswith("2 of the 10 test images")

@@ -1,0 +1,68 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.tree_util import Partial
+
+from tests.support import linear_problem, truly_robust
+from wscat_jax import attacks
+from wscat_jax.data.dataset import Examples
+from wscat_jax.evaluation import diagnosis
+from wscat_jax.evaluation.columns import ATTACKS
+from wscat_jax.evaluation.evaluator import Evaluator
+
+MODEL, IMAGES, LABELS = linear_problem(size=101)
+LABELS[::10] = (LABELS[::10] + 1) % 4
+EXAMPLES = Examples(np.rint(255 * IMAGES).astype(np.uint8), LABELS)
+PIXELS = EXAMPLES.images / np.float32(255)
+
+
+def evaluator(model=MODEL, **options):
+    return Evaluator(model, EXAMPLES, **{"epsilon": 0.04, "seed": 0, "batch_size": 32, **options})
+
+
+def column(evaluator, name):
+    return ATTACKS[name].measure(evaluator, name, len(LABELS)).correct
+
+
+def outcomes(evaluator):
+    names = ("fgsm", "pgd", "cw", "autoattack")
+    return {"natural": evaluator.natural()} | {name: column(evaluator, name) for name in names}
+
+
+def test_every_image_counts_once_whatever_the_batch_size():
+    first, again, other = (outcomes(evaluator(batch_size=size)) for size in (32, 32, 101))
+    np.testing.assert_equal(first, again)
+    np.testing.assert_equal(first, other)
+    np.testing.assert_array_equal(first["natural"], MODEL(PIXELS).argmax(axis=-1) == LABELS)
+    np.testing.assert_array_equal(first["autoattack"], truly_robust(MODEL, PIXELS, LABELS, 0.04))
+    assert not any((correct & ~first["natural"]).any() for correct in first.values())
+
+
+@pytest.mark.parametrize("name", ["fgsm", "pgd", "cw"])
+def test_the_evaluators_ascents_are_the_librarys(name):
+    points = getattr(attacks, name)(jax.random.key(0), MODEL, PIXELS, LABELS, epsilon=0.04)
+    expected = evaluator().natural() & (MODEL(points).argmax(axis=-1) == LABELS)
+    assert np.sum(column(evaluator(), name) != expected) <= (name != "fgsm")  # The starts differ.
+
+
+def test_zero_epsilon_gives_natural_accuracy():
+    figures = outcomes(evaluator(epsilon=0.0))
+    np.testing.assert_equal(figures, dict.fromkeys(figures, figures["natural"]))
+
+
+def warnings_of(function):
+    judged = evaluator(Partial(function, MODEL))
+    figures, stages = {"natural": judged.natural()}, judged.autoattack()
+    return " ".join(
+        diagnosis.diagnose(judged.logits, LABELS, judged.zero_gradients(32), figures, stages)
+    )
+
+
+def test_warnings():
+    assert not warnings_of(lambda model, x: model(x))
+    assert "one class" in warnings_of(lambda model, x: 0 * model(x) + jnp.arange(4))
+    assert "random guess" in warnings_of(lambda model, x: jnp.sin(100 * model(x)))
+    masked = warnings_of(lambda model, x: model(jnp.round(255 * x) / 255))
+    assert "zero gradient at 32 of 32" in masked
+    assert "Square" in masked

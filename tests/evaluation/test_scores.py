@@ -1,0 +1,22 @@
+import numpy as np
+import pytest
+
+from wscat_jax.evaluation import scores
+
+
+def test_the_mean_is_harmonic_and_needs_all_five_parts():
+    def summary(counts):
+        flags = {k: np.arange(10_000) < n for k, n in zip(scores.MEAN_OF, counts, strict=False)}
+        return scores.summarize(flags, np.arange(10_000) // 5000, num_classes=3)
+
+    paper = summary([8093, 5962, 5852, 5315, 5223])
+    assert paper["accuracy"]["mean"] == pytest.approx(59.40, abs=0.005)
+    assert paper["interval"]["mean"] == pytest.approx([58.5, 60.3], abs=0.15)
+    assert paper["per_class"]["pgd"] == [100, 17.04, None]
+    assert summary([9515, 4237, 2, 1, 0])["accuracy"]["mean"] == 0
+    assert "mean" not in summary([8093, 5962, 5852, 5315])["accuracy"]
+
+
+def test_wilson_intervals():
+    assert scores.wilson_interval(np.arange(100) < 50) == pytest.approx([40.38, 59.62], abs=0.01)
+    assert scores.wilson_interval(np.zeros(100)) == pytest.approx([0, 3.70], abs=0.01)

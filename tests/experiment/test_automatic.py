@@ -1,0 +1,38 @@
+import jax
+import numpy as np
+import pytest
+
+from launch import flags
+from wscat_jax import config as configuration
+from wscat_jax.data.dataset import Dataset, Examples
+from wscat_jax.data.prepared import Data
+from wscat_jax.data.splits import Split
+from wscat_jax.experiment import automatic
+from wscat_jax.utils.plugins import Plugins
+
+
+@pytest.mark.parametrize(
+    ("backend", "size", "expected"),
+    [
+        ("cpu", 100, ("wrn-10-1", "wrn-10-1", 8, 30)),
+        ("cpu", 60_000, ("wrn-10-1", "wrn-10-1", 64, 1)),
+        ("gpu", 2000, ("wrn-16-4", "wrn-16-4", 128, 300)),
+        ("gpu", 60_000, ("wrn-28-4", "wrn-16-4", 128, 83)),
+    ],
+)
+def test_open_keys_suit_the_data_but_given_and_stored_ones_hold(
+    backend, size, expected, monkeypatch
+):
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    rows = np.arange(size)
+    examples = Examples(np.broadcast_to(np.uint8(0), (size, 32, 32, 3)), rows % 2)
+    split = Split(rows[: size // 2], rows[:0], rows[size // 2 :], rows[:0])
+    data = Data(Dataset(examples, examples, ("a", "b")), split)
+    given = configuration.update(flags.load_config("custom:fast"), {"teacher.epochs": 7})
+    settings = configuration.freeze(given, Plugins())
+    chosen = automatic.fill(settings, data)
+    sizes = chosen.run.model, chosen.teacher.model, chosen.loop.batch_size, chosen.loop.epochs
+    assert sizes == expected
+    assert (chosen.teacher.epochs, chosen.loop.unlabeled_share) == (7, 0.5)
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    assert automatic.fill(settings, data, stored=chosen) == chosen

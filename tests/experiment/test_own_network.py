@@ -1,0 +1,87 @@
+"""A user's own network, from training to ONNX."""
+
+import signal
+from functools import partial
+
+import jax
+import pytest
+from PIL import Image
+
+import wscat_jax
+from launch import main
+from tests import networks
+from tests.support import (
+    assert_onnx_matches,
+    assert_trees_equal,
+    digits_arrays,
+    read_results,
+    signal_at,
+)
+from wscat_jax.experiment import run
+from wscat_jax.inference import export
+from wscat_jax.utils.errors import Interrupted, UserError
+from wscat_jax.utils.pixels import to_float
+
+pytestmark = pytest.mark.xdist_group("own network")
+
+NAME = "examples.own_network:ConvNet"  # It has batch norm and dropout.
+FLAG = f"--config.model={NAME}"
+
+
+@pytest.fixture(scope="module")
+def own_run(once, tiny_flags):
+    return once("own", lambda path: main.run(["train", f"--workdir={path}", *tiny_flags, FLAG]))
+
+
+def test_it_learns_as_teacher_and_as_student_and_is_attacked(own_run):
+    results = read_results(own_run)
+    assert results["model"] == NAME
+    assert results["pseudo_label_accuracy"] > 30
+    assert 20 < results["accuracy"]["pgd"] < results["accuracy"]["natural"]
+
+
+@pytest.mark.usefixtures("no_evaluation")
+def test_it_resumes_exactly_once_it_is_named(own_run, tiny_flags, tmp_path, monkeypatch):
+    command = ["train", f"--workdir={tmp_path}"]
+    for step in (13, 11):  # One stop in each stage.
+        with monkeypatch.context() as patch, pytest.raises(Interrupted):
+            signal_at(patch, signal.SIGTERM, step)
+            main.run([*command, *tiny_flags, FLAG])
+    with pytest.raises(UserError, match=f"add {FLAG} or"):
+        main.run(command)
+    main.run([*command, FLAG])
+    assert_trees_equal(*(wscat_jax.load(root, model=NAME) for root in (tmp_path, own_run)))
+
+
+def test_it_predicts_and_exports(own_run, tmp_path):
+    model, pixels = wscat_jax.load(own_run, model=NAME), digits_arrays()["x_test"][:1]
+    Image.fromarray(pixels[0, ..., 0]).save(tmp_path / "a.png")
+    printed = main.run(["predict", f"--workdir={own_run}", FLAG, str(tmp_path / "a.png")])
+    shares = jax.nn.softmax(jax.jit(model)(to_float(pixels)))
+    label, confidence = printed.split(",")[-2:]
+    assert [int(label), float(confidence)] == pytest.approx(
+        [shares.argmax(), shares.max()], abs=1e-4
+    )
+    out = tmp_path / "model.onnx"
+    main.run(["export", f"--workdir={own_run}", FLAG, "--format=onnx", f"--out={out}"])
+    assert_onnx_matches(out, model)
+
+
+def test_fit_takes_a_factory_with_no_batch_norm(unbroken, tmp_path, monkeypatch, caplog):
+    settings = run.stored_settings(unbroken).values() | {"model": None, "eval.attacks": "pgd,nrf"}
+    fit = partial(wscat_jax.fit, **digits_arrays(), workdir=tmp_path, settings=settings)
+    with monkeypatch.context() as patch, pytest.raises(Interrupted):
+        signal_at(patch, signal.SIGTERM, 13)
+        fit(model=lambda num_classes: networks.Plain(num_classes))
+    model = fit(model=lambda num_classes: networks.Plain(num_classes))
+    assert "NRF is left out" in caplog.text
+    assert read_results(tmp_path)["accuracy"]["pgd"] > 50
+    assert_onnx_matches(export.to_onnx(model), model)
+
+    moved = wscat_jax.load(tmp_path, model="tests.networks:plain")
+    assert "Be sure that tests.networks:plain is the same" in caplog.text
+    assert_trees_equal(moved.variables, model.variables)
+    with pytest.raises(UserError, match=r"not the network that was trained: params/hidden/bias"):
+        wscat_jax.load(tmp_path, model=partial(networks.Plain, width=8))
+    with pytest.raises(UserError, match=r"is tiny-silu, not tests\.networks:plain"):
+        wscat_jax.load(unbroken, model=networks.plain)

@@ -1,0 +1,49 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import safetensors.numpy
+
+import wscat_jax
+from launch import main
+from tests.support import (
+    FOLDER_CLASSES,
+    FOLDER_FLAGS,
+    assert_onnx_matches,
+    assert_trees_equal,
+)
+from wscat_jax import models
+from wscat_jax.inference import export
+
+
+def test_safetensors_carries_all_that_is_needed(folder_run, tmp_path):
+    out, model = tmp_path / "out.safetensors", wscat_jax.load(folder_run)
+    main.run(["export", f"--workdir={folder_run}", "--format=safetensors", f"--out={out}"])
+    with safetensors.safe_open(out, "numpy") as file:
+        stored = file.metadata()
+        assert file.get_tensor("block2.layer.0.conv1.weight").shape == (32, 16, 3, 3)
+    mean, std, names, shape = (
+        json.loads(stored[k]) for k in ("mean", "std", "class_names", "image_shape")
+    )
+    assert (names, shape) == (sorted(FOLDER_CLASSES), [8, 8, 1])
+    again = models.load_wide_resnet(out, mean=mean, std=std)
+    assert again.network == model.network
+    assert_trees_equal(again.variables, model.variables)
+
+
+def test_the_example_goes_from_folders_to_onnx(example, folder_run, images, tmp_path):
+    workdir, photo = shutil.copytree(folder_run, tmp_path / "run"), images / "unlabeled/b/0000.png"
+    env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    for folder in example("folders_to_onnx.py"):
+        command = [sys.executable, folder / "folders_to_onnx.py", images, workdir, photo]
+        done = subprocess.run([*command, *FOLDER_FLAGS], env=env, capture_output=True, text=True)
+        assert done.stdout.splitlines()[-1:] == [FOLDER_CLASSES[1]], done.stderr
+        assert_onnx_matches(workdir / "model.onnx", wscat_jax.load(folder_run))
+
+
+def test_onnx_of_a_colour_model_on_images_that_are_not_square(reference_model):
+    model = reference_model.replace(image_shape=(20, 27, 3))
+    assert_onnx_matches(export.to_onnx(model), model)

@@ -1,0 +1,45 @@
+import csv
+import io
+
+import jax
+import numpy as np
+import pytest
+from PIL import Image
+
+import wscat_jax
+from launch import main
+from wscat_jax.data import folders
+from wscat_jax.utils.errors import UserError
+
+
+def test_predict_agrees_with_the_loaded_model(folder_run, images, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Image.new("RGB", (90, 50), (200, 200, 200)).save("@a, b.JPG")
+    printed = main.run(["predict", f"--workdir={folder_run}", str(images / "train"), "@a, b.JPG"])
+    header, *rows, last = csv.reader(io.StringIO(printed))
+    assert header == ["path", "label", "confidence"]
+    assert last[:2] == ["'@a, b.JPG", "'=1+1"]
+    model = wscat_jax.load(folder_run)
+    shares = jax.nn.softmax(
+        jax.jit(model)(folders.load(images).train.images[:90] / np.float32(255))
+    )
+    assert [row[1].lstrip("'") for row in rows] == [model.class_names[n] for n in shares.argmax(1)]
+    np.testing.assert_allclose([float(row[2]) for row in rows], shares.max(axis=1), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("predict nowhere.png", "nowhere.png does not exist"),
+        ("predict {run}/tensorboard", "no image in or below"),
+        ("predict {run}/config.json", "Cannot read .*config.json"),
+        ("predict {run} --config.seed=2", "Unknown argument"),
+        ("export --format=pt --out=x", "invalid choice"),
+        ("export --format=onnx --out=nowhere/x.onnx", "nowhere does not exist"),
+        ("export --format=onnx --out={run}", "is a folder"),
+        ("export --format=onnx --out={run}/model.safetensors", "the run's own files"),
+    ],
+)
+def test_mistakes_in_predict_and_export(arguments, message, folder_run):
+    with pytest.raises(UserError, match=message):
+        main.run([*arguments.format(run=folder_run).split(), f"--workdir={folder_run}"])

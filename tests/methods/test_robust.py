@@ -1,0 +1,116 @@
+import functools
+
+import jax
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from tests.support import LinearCase, relative_error
+from wscat_jax import attacks, losses, methods
+from wscat_jax.models import state_dict
+from wscat_jax.training.step import forward_pass
+
+KEY = jax.random.key(0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "method"), [("predicted", "wscat"), ("fixed", "wscat_fixed"), ("self", "wscat_self")]
+)
+def test_the_step_matches_the_authors(kind, method, shared, reference_model, monkeypatch):
+    stored = load_file(shared / "reference/step.safetensors")
+    heads = {
+        name: {"kernel": stored[f"head_{name}.weight"].T, "bias": stored[f"head_{name}.bias"]}
+        for name in ("clean", "adv")
+    }
+    seen, maximize_linf = {}, attacks.maximize_linf
+
+    def attack_from_the_stored_start(key, objective, images, **options):
+        seen["gradient"] = jax.grad(objective)(stored["start"])
+        seen["points"] = maximize_linf(
+            key, objective, images, **options | {"init": stored["start"]}
+        )
+        return stored[f"{kind}.adversarial"]
+
+    def loss(params):
+        forward = functools.partial(forward_pass, reference_model.network, {}, KEY)
+        keys = jax.random.split(KEY, 16)
+        batch = methods.Batch(stored["images"], stored["labels"].astype(int), keys)
+        context = methods.Context(forward, None, 0, None)
+        outcome = methods.METHODS[method].loss(methods.Settings(), context, params, batch)
+        return outcome.loss, (outcome, seen)
+
+    monkeypatch.setattr(attacks, "maximize_linf", attack_from_the_stored_start)
+    params = {"model": reference_model.variables["params"], "heads": heads}
+    grads, (outcome, attack) = jax.jit(jax.grad(loss, has_aux=True))(params)
+
+    np.testing.assert_allclose(outcome.passes[0].logits, stored["clean_logits"], atol=1e-4)
+    assert relative_error(attack["gradient"], stored[f"{kind}.attack_gradient"]) < 1e-2
+    assert np.mean(np.abs(attack["points"] - stored[f"{kind}.adversarial"]) < 1e-6) >= 0.9
+    for name, value in {"loss": outcome.loss, **outcome.metrics}.items():
+        np.testing.assert_allclose(value, stored[f"{kind}.{name}"], rtol=1e-4)
+    if kind == "predicted":
+        named = {**grads["model"], **{f"head_{k}": v for k, v in grads["heads"].items()}}
+        ours = state_dict.to_state_dict({"params": named})
+        assert len(ours) == sum(name.startswith("predicted.gradient.") for name in stored)
+        for name, gradient in ours.items():
+            assert relative_error(gradient, stored[f"predicted.gradient.{name}"]) < 2e-2, name
+
+
+def test_one_clean_pass_serves_the_attack_and_the_loss():
+    case = LinearCase()
+    assert len(case.outcome("wscat").passes) == 2
+    assert len(case.given_statistics) == 3  # Clean, the attack's loop body, adversarial.
+
+
+def test_trades_is_wscat_without_beta():
+    case = LinearCase()
+    np.testing.assert_allclose(case.outcome("trades").loss, case.outcome("wscat", beta=0.0).loss)
+    assert case.outcome("trades").loss < case.outcome("wscat").loss
+
+
+def test_the_papers_contrast_is_zero_without_an_attack_and_rises_under_one():
+    case = LinearCase()
+    assert case.outcome("wscat", contrast="paper", epsilon=0.0).metrics["con"] == 0
+    assert case.outcome("wscat", contrast="paper", beta=10.0, attack_steps=10).metrics["con"] > 0
+
+
+def test_epsilon_ramps_up_and_then_stays():
+    case = LinearCase()  # It is 15% through its run.
+    for ramp, share in ((0.3, 0.5), (0.1, 1)):
+        ramped = case.outcome("wscat", epsilon=0.2, epsilon_ramp=ramp).loss
+        np.testing.assert_allclose(ramped, case.outcome("wscat", epsilon=0.2 * share).loss, 1e-5)
+
+
+def test_only_the_attack_takes_the_clean_batchs_statistics():
+    for choice, given in (("own", [False, False, False]), ("clean", [False, True, False])):
+        case = LinearCase()
+        case.outcome("wscat", attack_statistics=choice)
+        assert case.given_statistics == given
+
+
+def test_weight_perturbation_takes_the_gradient_at_the_worst_nearby_weights(monkeypatch):
+    monkeypatch.setattr(attacks, "maximize_linf", lambda key, objective, x, **options: x / 2)
+    case = LinearCase()
+
+    def measure(weights, size):
+        def loss(weights):
+            return case.outcome("wscat", weights, weight_perturbation=size).loss
+
+        return jax.jit(jax.value_and_grad(loss))(weights)
+
+    plain, slope = measure(case.weights, 0.0)
+    moved = case.weights + 0.05 * np.linalg.norm(case.weights) * slope / np.linalg.norm(slope)
+    perturbed, expected = measure(case.weights, 0.05), measure(moved, 0.0)
+    assert perturbed[0] > plain
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), perturbed, expected)
+
+
+@pytest.mark.parametrize("contrast", ["release", "paper"])
+def test_the_regularizer_that_is_trained_on_is_the_librarys(contrast, monkeypatch):
+    case = LinearCase()
+    plain = case.outcome("wscat", contrast=contrast)
+    parts = plain.metrics
+    assert plain.loss == pytest.approx(parts["ce"] + 5 * (parts["kl"] + 0.05 * parts["con"]))
+    library = losses.wscat_regularizer
+    monkeypatch.setattr(losses, "wscat_regularizer", lambda *a, **k: library(*a, **k) + 1)
+    assert case.outcome("wscat", contrast=contrast).loss == pytest.approx(plain.loss + 5)

@@ -1,0 +1,28 @@
+import numpy as np
+import pytest
+
+from wscat_jax.methods import schedules
+
+PAPER_STEPS = 39_100
+
+
+def test_one_cycle():
+    rate, decay = schedules.one_cycle(0.1, 4000)
+    expected_rates = {0: 0.004, 100: 0.1, 2050: 0.05, 4000: 0}
+    expected_decays = {0: 0, 99: 0, 100: 0.1, 190: 0.91, 3999: 0.995}
+    assert {s: float(rate(s)) for s in expected_rates} == pytest.approx(expected_rates, abs=1e-6)
+    assert {s: float(decay(s)) for s in expected_decays} == pytest.approx(expected_decays)
+
+
+def test_the_mean_teachers_schedules():
+    rate, decay = schedules.mean_teacher_cosine(0.1, PAPER_STEPS)
+    assert [rate(0), rate(PAPER_STEPS / 2)] == pytest.approx([0.1, 0.05])
+    assert [decay(29 * 391), decay(31 * 391)] == pytest.approx([0.99, 0.999])
+    ramp = schedules.consistency_ramp(np.array([0, 0.15, 0.3, 1]))
+    np.testing.assert_allclose(ramp, np.exp([-5, -1.25, 0, 0]), rtol=1e-5)
+
+
+def test_only_short_runs_forget_faster():
+    assert schedules.fit_decay(0.999, PAPER_STEPS) == 0.999
+    assert schedules.fit_decay(0.999, 200) == pytest.approx(0.9)
+    assert schedules.fit_decay(0.99, 3) == 0

@@ -1,0 +1,53 @@
+"""Networks as users write them, rightly and wrongly. `examples/own_network.py` has one more."""
+
+import flax.linen as nn
+import jax.numpy as jnp
+
+
+class Plain(nn.Module):
+    """No batch norm, no dropout and no convolution, and its weights fit one size of image."""
+
+    num_classes: int
+    width: int = 32
+
+    def setup(self):
+        self.hidden, self.output = nn.Dense(self.width), nn.Dense(self.num_classes)
+
+    def __call__(self, images, *, train):
+        features = nn.tanh(self.hidden(images.reshape(len(images), -1)))
+        return self.output(features), features
+
+
+class Normed(nn.Module):
+    num_classes: int
+
+    @nn.compact
+    def __call__(self, images, train):
+        features = nn.BatchNorm(not train, momentum=0.9)(images).reshape(len(images), -1)
+        return nn.Dense(self.num_classes)(features), features
+
+
+class Faulty(nn.Module):
+    num_classes: int
+    fault: str
+
+    @nn.compact
+    def __call__(self, images, train):
+        features = images.mean(axis=(1, 2))
+        logits = nn.Dense(self.num_classes + (self.fault == "classes"))(features)
+        if self.fault == "state":
+            self.variable("counts", "calls", jnp.zeros, ())
+        if self.fault == "dropout":
+            logits = nn.Dropout(0.5, deterministic=False)(logits)
+        return {"logits": logits, "map": (logits, images)}.get(self.fault, (logits, features))
+
+
+class Modeless(nn.Module):
+    num_classes: int
+
+    def __call__(self, images):
+        return images, images
+
+
+def plain(num_classes):
+    return Plain(num_classes)

@@ -1,0 +1,95 @@
+"""What was stored with, or written against, the release of format 1 (commit 0ecf345).
+
+That commit wrote all of `format-1.tar.xz`, which must never be made again by a later one. The runs
+in it are `digits:wscat`, cut to three epochs a stage. `stopped` got SIGTERM at the student's step
+30, and has the architecture `support.tiny`. `unbroken` has the figures of the same run left alone.
+"""
+
+import tarfile
+
+import numpy as np
+import pytest
+
+import wscat_jax
+from launch import flags, main
+from launch.flags import PACKAGED
+from tests.support import epochs, read_results
+from wscat_jax import config as configuration
+from wscat_jax.data import sources
+from wscat_jax.evaluation import scores
+from wscat_jax.evaluation.evaluator import PGD, Evaluator
+
+
+def assert_figures(workdir, expected, most_images=0):
+    """Another processor rounds otherwise, and may so tip `most_images` the other way."""
+    results = read_results(workdir)
+    assert set(results) >= set(expected)
+    assert results["num_images"] == expected["num_images"]
+    for name, size in expected["num_images"].items():
+        tolerance = 100 * most_images / size + 1e-9
+        assert results["accuracy"][name] == pytest.approx(expected["accuracy"][name], abs=tolerance)
+
+
+def assert_opens(workdir):
+    expected, model = read_results(workdir), (workdir / "model.safetensors").read_bytes()
+    classifier = wscat_jax.load(workdir)
+    assert (classifier.class_names, classifier.image_shape) == (tuple("0123456789"), (8, 8, 1))
+    assert f"{expected['accuracy']['pgd']:.2f}" in main.run(["tables", str(workdir)])
+    main.run(["train", f"--workdir={workdir}"])
+    assert_figures(workdir, expected)
+    (workdir / "evaluation.npz").unlink()
+    main.run(["evaluate", f"--workdir={workdir}"])
+    assert_figures(workdir, expected, most_images=1)
+    assert (workdir / "model.safetensors").read_bytes() == model
+
+
+def assert_resumes(workdir, unbroken, rtol):
+    before = epochs(workdir)
+    main.run(["train", f"--workdir={workdir}"])
+    assert epochs(workdir)[: len(before)] == before
+    ours, theirs = ([epoch["loss"] for epoch in epochs(root)] for root in (workdir, unbroken))
+    np.testing.assert_allclose(ours, theirs, rtol=rtol)
+
+
+def test_a_finished_run_opens_and_evaluates_to_its_figures(released, one_device):
+    assert_opens(released / "finished")
+
+
+def test_a_stopped_run_resumes_to_the_figures_of_the_unbroken_one(released):
+    assert_resumes(released / "stopped", released / "unbroken", rtol=1e-3)
+    assert_figures(released / "stopped", read_results(released / "unbroken"), most_images=1)
+
+
+@pytest.fixture
+def example_runs(shared, tmp_path):
+    with tarfile.open(shared / "released/format-1.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    return tmp_path
+
+
+def test_the_released_example_opens_and_evaluates_to_its_figures(example_runs, one_device):
+    assert_opens(example_runs / "finished")
+
+
+def test_the_released_example_resumes(example_runs, no_evaluation):
+    assert_resumes(example_runs / "stopped", example_runs / "finished", rtol=2e-2)
+    _, test, *_ = sources.load("digits", "")
+    judged = Evaluator(wscat_jax.load(example_runs / "stopped"), test, epsilon=0.2, seed=1)
+    figures = [scores.percent(judged.natural()), scores.percent(judged.robust("pgd", PGD))]
+    assert figures == pytest.approx([94.44, 68.61], abs=2)
+
+
+@pytest.mark.parametrize("choices", ["", ":fast", ":trades,supervised"])
+def test_copies_of_the_released_configs_still_load(choices, released):
+    paths = sorted(released.glob("configs/[!_]*.py"))
+    assert len(paths) == 5
+    for path in paths:
+        copied = flags.load_config(f"{path}{choices}")
+        configuration.check(copied)
+        assert copied == flags.load_config(f"{PACKAGED[path.stem]}{choices}")
+
+
+def test_a_copy_of_a_released_config_trains(released, unbroken, tiny_flags, no_evaluation):
+    copied, workdir = f"--config={released}/configs/digits.py:wscat", released / "run"
+    main.run(["train", f"--workdir={workdir}", *tiny_flags, copied])
+    assert epochs(workdir) == epochs(unbroken)

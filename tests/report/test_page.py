@@ -1,0 +1,33 @@
+import base64
+import re
+
+import numpy as np
+
+from tests.support import (
+    read_results,
+)
+from wscat_jax import report
+
+
+def test_the_page_is_self_contained_and_complete(unbroken):
+    page = (unbroken / "report.html").read_text()
+    assert all(url.startswith("data:") for url in re.findall(r'(?:src|href)="([^"]*)"', page))
+    assert page.count('class="chart"') == 5
+    assert page.count("data:image/png") == 24
+    assert f"{read_results(unbroken)['accuracy']['pgd']:.2f}" in page
+
+
+def test_class_names_stay_text_on_the_page(unbroken):
+    names = ["<script>alert(1)</script>", r"$\oops$", "_hidden", *"3456789"]
+    rng = np.random.default_rng(0)
+    exhibits = report.Exhibits(
+        labels=np.arange(10),
+        images=rng.random((2, 10, 4, 6, 3)),
+        logits=rng.random((2, 10, 10)),
+        features=np.zeros((2, 10, 8)),
+    )
+    page = report.render(read_results(unbroken) | {"class_names": names}, exhibits)
+    assert "<script>" not in page
+    assert "&lt;script&gt;" in page
+    legend = base64.b64decode(re.findall(r"svg\+xml;base64,([^\"]*)", page)[-1]).decode()
+    assert all(name in legend for name in names[1:3])

@@ -1,0 +1,85 @@
+"""Two local processes of two devices, against the one process of four that the other tests use."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+
+import wscat_jax
+from launch import main
+from tests.support import ROOT, epochs, relative_error
+from tests.training import host
+from wscat_jax.training import loop
+from wscat_jax.utils import files
+
+
+@pytest.fixture
+def start(tmp_path):
+    started = []
+
+    def start(command, kill_at="", second_only=()):
+        with socket.socket() as free:
+            free.bind(("127.0.0.1", 0))
+            address = f"127.0.0.1:{free.getsockname()[1]}"
+        env = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "JAX_COORDINATOR_BIND_ADDRESS": address}
+        for number, moment in enumerate(("", kill_at)):
+            place = [f"--coordinator={address}", "--num-processes=2", f"--process-id={number}"]
+            with (tmp_path / f"{number}.log").open("w") as log:
+                script = [sys.executable, "-m", host.__name__, tmp_path, moment, *command, *place]
+                script += second_only if number else []
+                started.append(subprocess.Popen(script, cwd=ROOT, env=env, stdout=log, stderr=log))
+        return started[-2:]
+
+    yield start
+    for process in started:
+        process.kill()
+
+
+@pytest.mark.usefixtures("no_evaluation")
+def test_two_hosts_match_one_and_survive_the_death_of_one(start, tiny_flags, tmp_path, monkeypatch):
+    workdir = tmp_path / "run"
+    command = ["train", f"--workdir={workdir}", *tiny_flags]
+
+    def logs():
+        return [(tmp_path / f"{number}.log").read_text() for number in range(2)]
+
+    leader, other = start(command, kill_at="teacher 12")
+    assert other.wait(400) == -signal.SIGKILL, logs()
+    leader.kill()
+    leader.wait()
+    assert [process.wait(400) for process in start(command)] == [0, 0], logs()
+    assert "Resuming the teacher at step 8" in logs()[0]
+    assert ["Evaluated 101 images" in log for log in logs()] == [True, False]
+
+    alone = tmp_path / "alone"
+    monkeypatch.setattr(loop, "train", partial(host.train_and_keep_gradient, alone))
+    main.run(["train", f"--workdir={alone}", *tiny_flags])
+    for stage in ("teacher", "student"):
+        for number in range(2):
+            two, one = (
+                np.load(tmp_path / f"{stage} {number}.npy"),
+                np.load(alone / f"{stage} 0.npy"),
+            )
+            assert relative_error(two, one) < 1e-5
+
+    # The hosts add in another order. ReLU's kink would magnify that rounding, step by step, into
+    # other pseudo-labels and so another student. This network is smooth, and whole runs compare.
+    two, one = ([epoch["loss"] for epoch in epochs(root)] for root in (workdir, alone))
+    np.testing.assert_allclose(two[:3], one[:3], rtol=1e-5)
+    np.testing.assert_allclose(two[3:], one[3:], rtol=1e-3)
+    two, one = (files.read_arrays(root / "pseudo_labels.npz") for root in (workdir, alone))
+    np.testing.assert_allclose(two["probabilities"], one["probabilities"], atol=1e-4)
+    two, one = (jax.tree.leaves(wscat_jax.load(root)) for root in (workdir, alone))
+    assert max(map(relative_error, two, one)) < 1e-2
+    assert files.read_json(workdir / "training.json")["device"] == "4 x cpu"
+
+    refused = start(command, second_only=["--config.seed=2"])
+    assert [process.wait(100) for process in refused] == [2, 2], logs()
+    assert "seed is 1 there" in logs()[1]
+    assert "Traceback" not in "".join(logs())
