@@ -18,6 +18,18 @@ class Plain(nn.Module):
         return self.output(features), features
 
 
+class Convolutional(nn.Module):
+    """With batch norm and dropout."""
+
+    num_classes: int
+
+    @nn.compact
+    def __call__(self, images, train):
+        x = nn.relu(nn.BatchNorm(not train)(nn.Conv(4, (2, 2), strides=2)(images)))
+        features = x.reshape(len(x), -1)
+        return nn.Dense(self.num_classes)(nn.Dropout(0.1)(features, not train)), features
+
+
 class Normed(nn.Module):
     num_classes: int
 

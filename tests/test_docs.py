@@ -43,7 +43,7 @@ def test_the_nnx_examples_train_a_robust_model_and_attack_it(example, monkeypatc
         assert names["natural"] > names["robust"] > 0.5
 
 
-def test_the_librarys_snippets_run(monkeypatch):
+def test_the_librarys_snippets_run(monkeypatch, one_device):
     linear, images, labels = linear_problem()
 
     def model(images):

@@ -13,6 +13,8 @@ from tests.support import linear_problem, truly_robust
 from wscat_jax import attacks
 from wscat_jax.attacks import apgd, fab, search, squares
 
+pytestmark = pytest.mark.usefixtures("one_device")
+
 KEY = jax.random.key(0)
 
 
@@ -96,6 +98,7 @@ def test_the_judge_rejects_points_outside_the_box_or_the_pixel_range():
         (attacks.fab_targeted, "fab_t", 8),
     ],
 )
+@pytest.mark.usefixtures("optimized")
 def test_as_strong_as_the_reference(attack, name, size, shared, reference_model, cifar_test):
     """On few images, to be quick. `benchmarks/attack_strength.py` takes all 256, and Square."""
     images, labels = (array[:size] for array in cifar_test)

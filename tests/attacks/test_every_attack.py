@@ -24,6 +24,7 @@ ATTACKS = {
     "autoattack": attacks.autoattack,
 }
 every_attack = pytest.mark.parametrize("name", ATTACKS)
+on_one_device = pytest.mark.usefixtures("one_device")  # Square's many small steps are quicker so.
 
 
 def survivors(model, points, labels):
@@ -34,6 +35,7 @@ def survivors(model, points, labels):
 @pytest.mark.parametrize(
     ("num_classes", "shape"), [(2, (4, 6, 1)), (3, (5, 5, 3)), (4, (4, 6, 1)), (8, (7, 2, 3))]
 )
+@on_one_device
 def test_attacks_stay_in_the_box_and_break_what_can_be_broken(name, num_classes, shape):
     model, images, labels = linear_problem(num_classes, shape)
     robust = truly_robust(model, images, labels, EPSILON)
@@ -48,12 +50,14 @@ def test_attacks_stay_in_the_box_and_break_what_can_be_broken(name, num_classes,
 
 
 @every_attack
+@on_one_device
 def test_zero_epsilon_changes_nothing(name):
     model, images, labels = linear_problem()
     np.testing.assert_array_equal(ATTACKS[name](KEY, model, images, labels, epsilon=0), images)
 
 
 @every_attack
+@on_one_device
 def test_batches_that_are_all_wrong_or_all_broken_at_once(name):
     model, images, labels = linear_problem()
     wrong = (labels + 1) % 4
@@ -62,6 +66,7 @@ def test_batches_that_are_all_wrong_or_all_broken_at_once(name):
 
 
 @every_attack
+@on_one_device
 def test_bad_input_is_named(name):
     model, images, labels = linear_problem()
     for bad in (255 * images, (images - 0.5) / 0.25, (255 * images).astype(np.uint8)):
@@ -97,6 +102,7 @@ def test_under_grad_the_adversarial_images_are_constants(name):
 
 
 @every_attack
+@on_one_device
 def test_nan_gradients_do_not_leave_the_box(name):
     model, images, labels = linear_problem()
     broken = Partial(lambda model, x: model(x + jnp.sqrt(0 * x)), model)

@@ -59,7 +59,7 @@ def warnings_of(function):
     )
 
 
-def test_warnings():
+def test_warnings(one_device):
     assert not warnings_of(lambda model, x: model(x))
     assert "one class" in warnings_of(lambda model, x: 0 * model(x) + jnp.arange(4))
     assert "random guess" in warnings_of(lambda model, x: jnp.sin(100 * model(x)))

@@ -20,7 +20,7 @@ def test_evaluating_again_gives_the_same_figures_and_leaves_the_model(finished, 
     assert_same_run(finished, unbroken)
 
 
-def test_the_full_evaluation(finished):
+def test_the_full_evaluation(finished, one_device):
     flags = ["--config.eval.attacks=fgsm,pgd,cw,autoattack,nrf", "--config.eval.num_slow_images=6"]
     printed = main.run(["evaluate", f"--workdir={finished}", *flags])
     results = read_results(finished)

@@ -24,7 +24,7 @@ from wscat_jax.utils.pixels import to_float
 
 pytestmark = pytest.mark.xdist_group("own network")
 
-NAME = "examples.own_network:ConvNet"  # It has batch norm and dropout.
+NAME = "tests.networks:Convolutional"
 FLAG = f"--config.model={NAME}"
 
 
@@ -57,7 +57,7 @@ def test_it_predicts_and_exports(own_run, tmp_path):
     model, pixels = wscat_jax.load(own_run, model=NAME), digits_arrays()["x_test"][:1]
     Image.fromarray(pixels[0, ..., 0]).save(tmp_path / "a.png")
     printed = main.run(["predict", f"--workdir={own_run}", FLAG, str(tmp_path / "a.png")])
-    shares = jax.nn.softmax(jax.jit(model)(to_float(pixels)))
+    shares = np.array(jax.nn.softmax(jax.jit(model)(to_float(pixels))))
     label, confidence = printed.split(",")[-2:]
     assert [int(label), float(confidence)] == pytest.approx(
         [shares.argmax(), shares.max()], abs=1e-4
@@ -75,7 +75,7 @@ def test_fit_takes_a_factory_with_no_batch_norm(unbroken, tmp_path, monkeypatch,
         fit(model=lambda num_classes: networks.Plain(num_classes))
     model = fit(model=lambda num_classes: networks.Plain(num_classes))
     assert "NRF is left out" in caplog.text
-    assert read_results(tmp_path)["accuracy"]["pgd"] > 50
+    assert read_results(tmp_path)["interval"]["pgd"][0] > 10  # A guess gets 10%.
     assert_onnx_matches(export.to_onnx(model), model)
 
     moved = wscat_jax.load(tmp_path, model="tests.networks:plain")

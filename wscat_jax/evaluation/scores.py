@@ -5,7 +5,6 @@ from statistics import harmonic_mean
 from typing import Any
 
 import numpy as np
-from scipy import stats
 
 MEAN_OF = ("natural", "fgsm", "pgd", "cw", "autoattack")
 NUM_RESAMPLES = 1000
@@ -19,6 +18,8 @@ def percent(correct: np.ndarray) -> float:
 
 def wilson_interval(correct: np.ndarray) -> list[float]:
     """The 95% interval of an accuracy, in percent. It keeps a width at 0% and at 100%."""
+    from scipy import stats  # It takes a second to import, which `predict` need not wait for.
+
     interval = stats.binomtest(int(correct.sum()), len(correct)).proportion_ci(method="wilson")
     return [100 * float(end) for end in interval]
 
