@@ -27,6 +27,14 @@ from wscat_jax.experiment import run
 SHARED = ROOT.parent / "shared"
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One worker makes the run on folders and takes its tests, so that the other need not wait."""
+    for item in items:
+        if "folder_run" in item.fixturenames and not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group("onnx"))
+
+
 @pytest.fixture(scope="session")
 def once(tmp_path_factory):
     """`once(name, fill)` is a folder that all workers share, and that the first to ask fills."""
@@ -81,9 +89,11 @@ def cifar_test(shared):
 
 @pytest.fixture
 def one_device(monkeypatch):
-    """The attacks see a lone CPU device, as on a laptop, and so they work in threads."""
+    """All sees a lone CPU device, and so the attacks work in threads."""
     devices = jax.local_devices()[:1]
     monkeypatch.setattr(jax, "local_devices", lambda: devices)
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
+    monkeypatch.setattr(jax, "local_device_count", lambda: 1)
     monkeypatch.setattr(os, "cpu_count", lambda: 2)
 
 

@@ -25,9 +25,23 @@ class Convolutional(nn.Module):
 
     @nn.compact
     def __call__(self, images, train):
-        x = nn.relu(nn.BatchNorm(not train)(nn.Conv(4, (2, 2), strides=2)(images)))
+        x = nn.relu(nn.BatchNorm(not train)(nn.Conv(16, (2, 2), strides=2)(images)))
         features = x.reshape(len(x), -1)
         return nn.Dense(self.num_classes)(nn.Dropout(0.1)(features, not train)), features
+
+
+class Varied(nn.Module):
+    """Layers that a converter may stumble over."""
+
+    num_classes: int
+
+    @nn.compact
+    def __call__(self, images, train):
+        x = nn.gelu(nn.GroupNorm(2)(nn.Conv(4, (3, 3))(images)))
+        x = nn.avg_pool(nn.max_pool(x - 1, (3, 3), (2, 2), "SAME"), (2, 2), strides=(2, 2))
+        tokens = nn.LayerNorm()(x.reshape(len(x), -1, 4))
+        features = (tokens + nn.MultiHeadDotProductAttention(2)(tokens)).mean(axis=1)
+        return nn.Dense(self.num_classes)(features), features
 
 
 class Normed(nn.Module):

@@ -57,9 +57,9 @@ FOLDER_FLAGS = [
 
 
 def tiny(layers, x):
-    """An architecture that compiles quickly, for the tests whose subject is not the network."""
+    """For 8×8 images, and quick to compile, where the network is not the subject."""
     x = layers.activate(layers.norm("bn1", layers.conv("conv1", x, 24, stride=2)))
-    return layers.norm("bn2", layers.conv("conv2", x, 24, stride=2))
+    return layers.norm("bn2", layers.conv("conv2", x.reshape(len(x), 1, 1, -1), 32, size=1))
 
 
 MODELS["tiny"] = tiny

@@ -42,8 +42,9 @@ def test_contrastive_losses_equal_their_formulae(labels):
     )
     expected = [np.reshape(release, (2, -1)).mean(0), moved, moved - still, abs(moved - still)]
     for loss, values in zip(CONTRASTS, expected, strict=True):
-        np.testing.assert_allclose(loss(clean, adv, labels), values, rtol=1e-4, atol=1e-4)
-        assert np.isfinite(jax.grad(lambda z, f=loss: f(clean, z, labels).sum())(adv)).all()
+        actual, pull = jax.vjp(jax.jit(loss), clean, adv, labels)
+        np.testing.assert_allclose(actual, values, rtol=1e-4, atol=1e-4)
+        assert np.isfinite(pull(np.ones_like(actual))[1]).all()
 
 
 def test_without_labels_the_only_positive_is_the_other_view():

@@ -30,8 +30,10 @@ def outcomes(evaluator):
     return {"natural": evaluator.natural()} | {name: column(evaluator, name) for name in names}
 
 
-def test_every_image_counts_once_whatever_the_batch_size():
-    first, again, other = (outcomes(evaluator(batch_size=size)) for size in (32, 32, 101))
+def test_every_image_counts_once_whatever_the_batch_size_and_the_devices(request):
+    other = outcomes(evaluator(batch_size=101))
+    request.getfixturevalue("one_device")
+    first, again = outcomes(evaluator()), outcomes(evaluator())
     np.testing.assert_equal(first, again)
     np.testing.assert_equal(first, other)
     np.testing.assert_array_equal(first["natural"], MODEL(PIXELS).argmax(axis=-1) == LABELS)
@@ -51,9 +53,9 @@ def test_zero_epsilon_gives_natural_accuracy():
     np.testing.assert_equal(figures, dict.fromkeys(figures, figures["natural"]))
 
 
-def warnings_of(function):
+def warnings_of(function, attacked=True):
     judged = evaluator(Partial(function, MODEL))
-    figures, stages = {"natural": judged.natural()}, judged.autoattack()
+    figures, stages = {"natural": judged.natural()}, judged.autoattack() if attacked else {}
     return " ".join(
         diagnosis.diagnose(judged.logits, LABELS, judged.zero_gradients(32), figures, stages)
     )
@@ -61,8 +63,8 @@ def warnings_of(function):
 
 def test_warnings(one_device):
     assert not warnings_of(lambda model, x: model(x))
-    assert "one class" in warnings_of(lambda model, x: 0 * model(x) + jnp.arange(4))
-    assert "random guess" in warnings_of(lambda model, x: jnp.sin(100 * model(x)))
+    assert "one class" in warnings_of(lambda model, x: 0 * model(x) + jnp.arange(4), attacked=False)
+    assert "random guess" in warnings_of(lambda model, x: jnp.sin(100 * model(x)), attacked=False)
     masked = warnings_of(lambda model, x: model(jnp.round(255 * x) / 255))
     assert "zero gradient at 32 of 32" in masked
     assert "Square" in masked

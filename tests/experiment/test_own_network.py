@@ -4,6 +4,7 @@ import signal
 from functools import partial
 
 import jax
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -22,7 +23,7 @@ from wscat_jax.inference import export
 from wscat_jax.utils.errors import Interrupted, UserError
 from wscat_jax.utils.pixels import to_float
 
-pytestmark = pytest.mark.xdist_group("own network")
+pytestmark = pytest.mark.xdist_group("onnx")  # Each worker takes seconds to import the converter.
 
 NAME = "tests.networks:Convolutional"
 FLAG = f"--config.model={NAME}"

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
+import pytest
 import safetensors.numpy
 
 import wscat_jax
@@ -17,6 +19,11 @@ from tests.support import (
 )
 from wscat_jax import models
 from wscat_jax.inference import export
+from wscat_jax.models.classifier import build_network, init_variables
+from wscat_jax.utils.errors import UserError
+from wscat_jax.utils.plugins import Plugins
+
+pytestmark = pytest.mark.xdist_group("onnx")  # Each worker takes seconds to import the converter.
 
 
 def test_safetensors_carries_all_that_is_needed(folder_run, tmp_path):
@@ -47,3 +54,22 @@ def test_the_example_goes_from_folders_to_onnx(example, folder_run, images, tmp_
 def test_onnx_of_a_colour_model_on_images_that_are_not_square(reference_model):
     model = reference_model.replace(image_shape=(20, 27, 3))
     assert_onnx_matches(export.to_onnx(model), model)
+
+
+def own_classifier(name):
+    network = build_network(name, 3, ((0.5,), (0.2,)), (9, 8, 1), Plugins([name]))
+    variables = init_variables(network, jax.random.key(0))
+    return models.Classifier(network, variables, tuple("abc"), (9, 8, 1))
+
+
+def test_onnx_of_a_users_network_with_pools_norms_and_attention():
+    model = own_classifier("tests.networks:Varied")
+    assert_onnx_matches(export.to_onnx(model), model)
+
+
+def test_a_conversion_that_changes_the_logits_is_refused(monkeypatch):
+    model = own_classifier("tests.networks:plain")
+    sound = export.portable(model)
+    monkeypatch.setattr(export, "portable", lambda _: lambda images: 2 * sound(images))
+    with pytest.raises(UserError, match=r"Cannot convert tests\.networks:plain .* other logits"):
+        export.to_onnx(model)

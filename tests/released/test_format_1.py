@@ -67,11 +67,13 @@ def example_runs(shared, tmp_path):
     return tmp_path
 
 
-def test_the_released_example_opens_and_evaluates_to_its_figures(example_runs, one_device, optimized):
+def test_the_released_example_opens_and_evaluates_to_its_figures(
+    example_runs, one_device, optimized
+):
     assert_opens(example_runs / "finished")
 
 
-def test_the_released_example_resumes(example_runs, no_evaluation, optimized):
+def test_the_released_example_resumes(example_runs, one_device, no_evaluation, optimized):
     assert_resumes(example_runs / "stopped", example_runs / "finished", rtol=2e-2)
     _, test, *_ = sources.load("digits", "")
     judged = Evaluator(wscat_jax.load(example_runs / "stopped"), test, epsilon=0.2, seed=1)

@@ -10,6 +10,7 @@ import pytest
 from tests.support import SETTINGS, assert_trees_equal, digits_arrays, relative_error
 from wscat_jax import methods, models
 from wscat_jax.methods import schedules
+from wscat_jax.models.architectures import MODELS
 from wscat_jax.settings import StepSettings
 from wscat_jax.training import devices, inputs
 from wscat_jax.training.state import Recipe, TrainState, init_state
@@ -77,7 +78,11 @@ def test_the_weight_average_moves_towards_the_new_weights(method, number, decay)
 
 
 @pytest.mark.parametrize("architecture", ["resnet-18", "resnet-50"])
-def test_a_resnet_trains_every_weight(architecture):
+def test_a_resnet_trains_every_weight(architecture, monkeypatch):
+    # Both kinds of block, with and without a shortcut's convolution. `test_sizes` has the depths.
+    monkeypatch.setitem(
+        MODELS, architecture, functools.partial(MODELS[architecture], blocks=(2, 1))
+    )
     options = {"crop_padding": 0, "flip": False, "weight_decay": 0.0, "learning_rate": 0.01}
     recipe = recipe_for("standard", NETWORK.clone(architecture=architecture), **options)
     state = start = init_state(recipe, jax.random.key(0))

@@ -1,12 +1,17 @@
 """A trained classifier as one file that is used without JAX."""
 
-import dataclasses
+import logging
 from collections.abc import Callable
 from pathlib import Path
 
+import jax
+import numpy as np
+
+from wscat_jax.inference.portable import portable
 from wscat_jax.models import Classifier, model_file
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import UserError
+from wscat_jax.utils.plugins import explained
 
 
 def to_onnx(classifier: Classifier) -> bytes:
@@ -14,18 +19,29 @@ def to_onnx(classifier: Classifier) -> bytes:
     try:
         import jax2onnx
         import onnx
+        import onnxruntime
     except ImportError as error:
-        raise UserError("Export to ONNX needs the `onnx` extra: pip install jax2onnx.") from error
-    portable = dataclasses.replace(classifier, network=classifier.network.clone(portable=True))
-    model = jax2onnx.to_onnx(
-        lambda images: portable(images),
-        [("batch", *classifier.image_shape)],
-        model_name=classifier.network.architecture,
-        input_names=["images"],
-        output_names=["logits"],
-    )
-    onnx.helper.set_model_props(model, model_file.metadata(classifier))
-    return model.SerializeToString()
+        raise UserError("Export to ONNX needs the `onnx` extra: pip install '.[onnx]'.") from error
+    logging.getLogger("onnx_ir").setLevel(logging.ERROR)  # It warns of shapes that it then infers.
+    onnxruntime.set_default_logger_severity(3)  # And this, of constants that it drops.
+    name, shape = classifier.network.architecture, classifier.image_shape
+    trial = np.random.default_rng(0).random((3, *shape), np.float32)
+    with jax.default_matmul_precision("float32"):
+        expected = jax.jit(classifier)(trial)
+    with explained(f"Cannot convert {name} to ONNX", "--format=safetensors takes any network."):
+        model = jax2onnx.to_onnx(
+            portable(classifier),
+            [("batch", *shape)],
+            model_name=name,
+            input_names=["images"],
+            output_names=["logits"],
+        )
+        onnx.helper.set_model_props(model, model_file.metadata(classifier))
+        content = model.SerializeToString()
+        (logits,) = onnxruntime.InferenceSession(content).run(None, {"images": trial})
+        if not np.allclose(logits, expected, rtol=1e-3, atol=1e-3):
+            raise ValueError("the converted model gives other logits")
+    return content
 
 
 FORMATS: dict[str, Callable[[Classifier], bytes]] = {
