@@ -30,8 +30,15 @@ FLAG = f"--config.model={NAME}"
 
 
 @pytest.fixture(scope="module")
-def own_run(once, tiny_flags):
-    return once("own", lambda path: main.run(["train", f"--workdir={path}", *tiny_flags, FLAG]))
+def flags(tiny_flags):
+    """Its 256 features are not pooled, and overshoot at the usual learning rate."""
+    rates = [f"--config.{stage}.learning_rate=0.03" for stage in ("teacher", "train")]
+    return [*tiny_flags, FLAG, *rates, "--config.teacher.epochs=6", "--config.train.epochs=6"]
+
+
+@pytest.fixture(scope="module")
+def own_run(once, flags):
+    return once("own", lambda path: main.run(["train", f"--workdir={path}", *flags]))
 
 
 def test_it_learns_as_teacher_and_as_student_and_is_attacked(own_run):
@@ -42,12 +49,12 @@ def test_it_learns_as_teacher_and_as_student_and_is_attacked(own_run):
 
 
 @pytest.mark.usefixtures("no_evaluation")
-def test_it_resumes_exactly_once_it_is_named(own_run, tiny_flags, tmp_path, monkeypatch):
+def test_it_resumes_exactly_once_it_is_named(own_run, flags, tmp_path, monkeypatch):
     command = ["train", f"--workdir={tmp_path}"]
-    for step in (13, 11):  # One stop in each stage.
+    for step in (29, 27):  # One stop in each stage.
         with monkeypatch.context() as patch, pytest.raises(Interrupted):
             signal_at(patch, signal.SIGTERM, step)
-            main.run([*command, *tiny_flags, FLAG])
+            main.run([*command, *flags])
     with pytest.raises(UserError, match=f"add {FLAG} or"):
         main.run(command)
     main.run([*command, FLAG])
