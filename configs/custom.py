@@ -1,7 +1,8 @@
 """Your own images: a folder, an .npz file, or a data set of tensorflow-datasets.
 
-    wscat train --config=custom --config.data.path=my_images --workdir=run
+    wscat train --config=custom:pretrained --config.data.path=my_images --workdir=run
 
+`:pretrained` is for photographs. Without it, no outside data is used.
 The classes, the normalisation, the network and the schedule are chosen from the data.
 """
 

@@ -14,10 +14,11 @@ from wscat_jax.inference import predict as predicting
 from wscat_jax.models import Classifier
 from wscat_jax.report import summary
 from wscat_jax.settings import Settings
+from wscat_jax.utils import files
 from wscat_jax.utils.errors import UserError
 from wscat_jax.utils.plugins import Plugins
 
-from . import flags
+from . import cores, flags
 
 
 def train(args: Namespace) -> str:
@@ -68,8 +69,12 @@ def _settings(args: Namespace) -> tuple[Settings, Plugins]:
     if args.config:
         keys = config.update(flags.load_config(args.config), args.overrides)
     else:
-        stored = config.from_stored(Workdir(args.workdir).read_config()["config"])
-        keys = config.update(stored, args.overrides)
+        source, earlier = Workdir(args.workdir), args.overrides.get("train.start_from")
+        if earlier and not source.config.exists():
+            source = Workdir(files.user_path(earlier))
+        keys = config.update(config.from_stored(source.read_config()["config"]), args.overrides)
+    config.check(keys)
+    cores.split(keys.cpu_devices, keys.train.batch_size)
     plugins = _plugins(config.named_in(config.flatten(keys) if args.config else args.overrides))
     return config.freeze(keys, plugins), plugins
 

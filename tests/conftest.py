@@ -14,6 +14,7 @@ if version("jaxlib").startswith("0.10."):
     os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"
 
 import filelock
+import huggingface_hub.constants  # It finds the user's models before the tests move the cache.
 import jax
 import numpy as np
 import pytest
@@ -25,6 +26,7 @@ from wscat_jax import models
 from wscat_jax.experiment import run
 
 SHARED = ROOT.parent / "shared"
+HUB_CACHE = huggingface_hub.constants.HF_HUB_CACHE
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -4,19 +4,22 @@ import dataclasses
 import functools
 import json
 import os
+import re
 import zlib
 from pathlib import Path
 
 import jax
 import numpy as np
+from flax.traverse_util import flatten_dict
 from jax.tree_util import Partial
 from PIL import Image
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 from wscat_jax import methods
 from wscat_jax.data import sources
 from wscat_jax.methods.robust import init_heads
 from wscat_jax.models.architectures import MODELS
+from wscat_jax.models.dinov2 import Dinov2
 from wscat_jax.training import history
 from wscat_jax.training.sampler import Sampler
 
@@ -87,6 +90,22 @@ def write_folders(root, counts, low=0, high=256):
         for number, pixels in enumerate(rng.integers(low, high, (count, 8, 8), np.uint8)):
             Image.fromarray(pixels).save(root / name / f"{number:04}.png")
     return root
+
+
+def write_encoder(folder, **options):
+    """A tiny DINOv2 with random weights, in the files and layouts of a real one."""
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 56}
+    network, tensors = Dinov2(**sizes, **options), {}
+    shapes = jax.eval_shape(network.init, jax.random.key(0), np.zeros((1, 56, 56, 3)))
+    for seed, (path, wanted) in enumerate(flatten_dict(shapes["params"], sep=".").items()):
+        value = normal(seed, *wanted.shape)
+        if path.endswith("kernel"):
+            value = np.moveaxis(value, (-1, -2), (0, 1)) / np.float32(value[..., 0].size ** 0.5)
+        tensors[re.sub("(kernel|scale)$", "weight", path)] = np.ascontiguousarray(value)
+    folder.mkdir(exist_ok=True)
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps({"model_type": "dinov2", **sizes, **options}))
+    return folder
 
 
 def signal_at(monkeypatch, number, step):

@@ -64,7 +64,8 @@ def defaults() -> ConfigDict:
 
 def choose(config: ConfigDict, choices: str, **own: presets.Preset) -> ConfigDict:
     """Applies what follows the colon in --config: a method or presets, separated by commas."""
-    known = {"supervised": presets.supervised, "fast": presets.fast, **own}
+    shared = (presets.supervised, presets.fast, presets.pretrained)
+    known = {preset.__name__: preset for preset in shared} | own
     for choice in settings.split_names(choices):
         if not is_plugin(choice):
             check_choice("method or preset", choice, [*METHODS, *known])
@@ -121,6 +122,8 @@ def check(config: ConfigDict) -> None:
                 raise UserError(f"{name} is None, but is not chosen from the data. Give a value.")
         elif (name in PLUGIN_KEYS and is_plugin(value)) or value == key.default:
             continue
+        elif name == "teacher.model" and values["teacher.method"] == "frozen":
+            continue  # It names an encoder, which that teacher looks for.
         elif name in ("model", "teacher.model"):
             find_trunk(value)
         elif name == "eval.attacks":

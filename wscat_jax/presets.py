@@ -42,6 +42,26 @@ def fast_at_full_size(config: ConfigDict) -> None:
     config.train.validate_every = 4
 
 
+def pretrained(config: ConfigDict) -> None:
+    """For photographs: a frozen, pretrained teacher, and a student that learns in few steps."""
+    config.teacher.method = "frozen"
+    config.data.zoom = 0.2
+    config.data.jitter = 0.3
+    config.train.optimizer = "muon"
+    config.train.learning_rate = config.teacher.learning_rate = 0.008
+    config.train.weight_decay = 0.2
+    config.train.soft_labels = True
+    config.train.label_smoothing = 0.0
+    config.train.robust_weight = 3.0
+    config.train.attack_steps = 2
+    config.train.attack_step_share = 1.0
+    config.train.attack_statistics = "clean"
+    config.train.epsilon_ramp = 0.3
+    config.train.pseudo_validation = 0.07
+    config.train.validate_every = 5
+
+
 def own_data(config: ConfigDict) -> None:
     """Leaves all that depends on the data's size to be chosen once the data is read."""
     config.update_from_flattened_dict(dict.fromkeys(SIZES, AUTO))
+    config.cpu_devices = 0

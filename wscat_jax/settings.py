@@ -22,11 +22,20 @@ class RunSettings:
     model: str = key(
         "",
         "wrn-28-10",
-        "wrn-DEPTH-WIDTH, resnet-18, -34, -50 or -152, where the ending -silu replaces ReLU; or "
-        "your own package.module:factory.",
+        "wrn-DEPTH-WIDTH, photo-DEPTH-WIDTH, resnet-18, -34, -50 or -152, where the ending -silu "
+        "replaces ReLU; or your own package.module:factory.",
         automatic=True,
     )
     seed: int = key("", 1, "Fixes the split, weights, batches and attacks.", below=2**32)
+    start_from: str = key(
+        "train", "", "A finished run, whose weights the student starts from, with no epsilon_ramp."
+    )
+    cpu_devices: int = key(
+        "",
+        1,
+        "How many devices the command line makes of a CPU, at most. 0 is one for each core.",
+        free=True,
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +48,9 @@ class DataSettings:
         "digits, imagenet32 or a name in tensorflow-datasets, if there is no path.",
     )
     path: str = key("data", "", "A folder of images, or an .npz file.", free=True)
+    labels: str = key(
+        "data", "", "A CSV file with the columns path, below data.path, and label.", free=True
+    )
     image_size: int = key(
         "data", 0, "The side of the squares that images are stretched to. 0 goes by the data."
     )
@@ -59,7 +71,13 @@ class TeacherSettings:
 
     pseudo_labels: str = key("data", "", "An .npz file that takes the teacher's place.")
     method: str = key("teacher", "", "By default, the one that the student's method names.")
-    model: str = key("teacher", "", "By default, the student's.", automatic=True)
+    model: str = key(
+        "teacher",
+        "",
+        "By default, the student's. For frozen, a DINOv2 by its Hugging Face name or its folder, "
+        "and by default facebook/dinov2-small.",
+        automatic=True,
+    )
     epochs: int = key("teacher", 100, "As long as the student's epochs.", above=0, automatic=True)
     learning_rate: float = key("teacher", 0.1, "The peak.", above=0)
 
@@ -88,6 +106,12 @@ class LoopSettings:
     validate_every: int = key(
         "train", 1, "Epochs between validations. The last epoch is always validated.", above=0
     )
+    pseudo_validation: float = key(
+        "train",
+        0.0,
+        "The share of the pseudo-labelled images, up to 2,000, that joins the validation images.",
+        below=1,
+    )
     device_gib: float = key(
         "data", 2.0, "More training images are streamed, not copied to each device.", free=True
     )
@@ -107,6 +131,18 @@ class StepSettings:
         "data", 4, "Pixels of zeros around the image before its crop.", at_most=256, automatic=True
     )
     flip: bool = key("data", True, "Whether to mirror half of the images.")
+    zoom: float = key(
+        "data", 0.0, "Each side is stretched or squeezed at random, by up to this share.", below=1
+    )
+    jitter: float = key(
+        "data", 0.0, "Likewise for the brightness, the contrast and the saturation.", below=1
+    )
+    optimizer: str = key(
+        "train",
+        "sgd",
+        "muon wants a learning rate near 0.008, and a weight decay near 0.2.",
+        choices=("sgd", "muon"),
+    )
     learning_rate: float = key("train", 0.1, "The peak.", above=0)
     weight_decay: float = key("train", 5e-4, "On every parameter. The teacher uses it too.")
     soft_labels: bool = key(

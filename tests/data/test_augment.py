@@ -63,3 +63,24 @@ def test_distortions_vary_and_stay_pixels(image):
     assert drawn.shape[1:] == image.shape
     assert 0 <= drawn.min() <= drawn.max() <= 1 + 1e-6
     assert len(np.unique(drawn, axis=0)) > 60
+
+
+def test_zoom_scales_each_axis_about_the_centre():
+    ramps = np.stack(np.meshgrid(np.linspace(0, 1, 9), np.linspace(0, 1, 7)), -1).astype("f")
+    keys = jax.random.split(jax.random.key(0), 100)
+    drawn = np.array(jax.jit(jax.vmap(lambda key: augment.zoom(key, ramps, most=0.2)))(keys))
+    np.testing.assert_allclose(drawn[:, 3, 4], 0.5, atol=1e-6)
+    factors = 8 * (drawn[:, 3, 5, 0] - 0.5), 6 * (drawn[:, 4, 4, 1] - 0.5)
+    np.testing.assert_allclose(
+        [np.min(factors, 1), np.max(factors, 1)], [[0.8] * 2, [1.2] * 2], atol=0.02
+    )
+    assert abs(np.corrcoef(factors)[0, 1]) < 0.3
+
+
+def test_jitter_varies_the_colours_and_keeps_the_hue():
+    keys, image = jax.random.split(jax.random.key(0), 100), IMAGE / 2 + 0.1
+    drawn = np.array(jax.jit(jax.vmap(lambda key: augment.jitter(key, image, most=0.2)))(keys))
+    brightness = drawn.mean(axis=(1, 2, 3)) / image.mean()
+    np.testing.assert_allclose([brightness.min(), brightness.max()], [0.8, 1.2], atol=0.02)
+    assert np.ptp(drawn.std(axis=(1, 2, 3)) / brightness / image.std()) > 0.4
+    assert np.all(drawn.argmax(axis=-1) == image.argmax(axis=-1))

@@ -36,7 +36,7 @@ def test_a_messy_folder_equals_a_clean_one(root, caplog):
     (root / "train/dog").rename(root / "train/.moved")
     (root / "train/dog").mkdir()
     (root / "train/.moved").rename(root / "train/dog/nested")
-    assert_trees_equal(folders.load(root), clean)
+    assert_trees_equal(folders.load(root)[:4], clean[:4])  # All but the files' names.
     assert not caplog.records
     assert clean.train.labels.tolist() == [0] * 10 + [1] * 10 + [-1] * 6
     assert sorted(clean.test.labels) == [0] * 4 + [1] * 4 != clean.test.labels.tolist()

@@ -8,8 +8,8 @@ from wscat_jax.evaluation import nrf
 
 def test_nrf_finds_misclassified_images_from_pixels_at_zero_and_one(unbroken):
     classifier = wscat_jax.load(unbroken)
-    arrays = digits_arrays()
-    images, labels = arrays["x_test"][:6] / np.float32(255), arrays["y_test"][:6]
+    images = digits_arrays()["x_test"][:6] / np.float32(255)
+    labels = np.argmax(jax.jit(classifier)(images), axis=-1)  # So that every one has to move.
     assert (images.min(), images.max()) == (0, 1)
     points, distances = nrf.attack(jax.random.key(0), classifier, images, labels)
     found = np.isfinite(distances)

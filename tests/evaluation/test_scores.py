@@ -20,3 +20,15 @@ def test_the_mean_is_harmonic_and_needs_all_five_parts():
 def test_wilson_intervals():
     assert scores.wilson_interval(np.arange(100) < 50) == pytest.approx([40.38, 59.62], abs=0.01)
     assert scores.wilson_interval(np.zeros(100)) == pytest.approx([0, 3.70], abs=0.01)
+
+
+def test_confusion_and_the_accuracy_of_the_most_confident():
+    logits, labels = (
+        np.log([[0.9, 0.1], [0.2, 0.8], [0.7, 0.3], [0.6, 0.4]]),
+        np.array([0, 1, 1, 1]),
+    )
+    assert scores.confusion(logits.argmax(axis=1), labels, 2).tolist() == [[1, 0], [2, 1]]
+    curve = scores.by_confidence(logits, logits.argmax(axis=1) == labels)
+    np.testing.assert_allclose(
+        list(curve.values()), [[0.6, 0.7, 0.8], [100, 75, 50], [50, 200 / 3, 100]]
+    )

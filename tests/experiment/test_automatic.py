@@ -36,3 +36,24 @@ def test_open_keys_suit_the_data_but_given_and_stored_ones_hold(
     assert (chosen.teacher.epochs, chosen.loop.unlabeled_share) == (7, 0.5)
     monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
     assert automatic.fill(settings, data, stored=chosen) == chosen
+
+
+@pytest.mark.parametrize(
+    ("choices", "expected"),
+    [
+        ("fast", ("photo-10-2", "photo-10-2", 20, 0.75)),
+        ("pretrained", ("photo-10-2", "", 100, 0.9)),
+        ("fast,pretrained", ("photo-10-2", "", 100, 0.9)),
+    ],
+)
+def test_photographs_get_a_network_that_shrinks_them(choices, expected):
+    rows = np.arange(3000)
+    examples = Examples(np.broadcast_to(np.uint8(0), (3000, 64, 64, 3)), rows % 2)
+    data = Data(
+        Dataset(examples, examples, ("a", "b")), Split(rows[:300], rows[:0], rows[300:], rows[:0])
+    )
+    chosen = automatic.fill(
+        configuration.freeze(flags.load_config(f"custom:{choices}"), Plugins()), data
+    )
+    loop = chosen.loop
+    assert (chosen.run.model, chosen.teacher.model, loop.epochs, loop.unlabeled_share) == expected

@@ -1,11 +1,13 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import jax
+import onnxruntime
 import pytest
 import safetensors.numpy
 
@@ -36,6 +38,8 @@ def test_safetensors_carries_all_that_is_needed(folder_run, tmp_path):
         json.loads(stored[k]) for k in ("mean", "std", "class_names", "image_shape")
     )
     assert (names, shape) == (sorted(FOLDER_CLASSES), [8, 8, 1])
+    assert stored["normalization"] == "by_caller"
+    assert "Subtract mean and divide by std" in stored["preprocessing"]
     again = models.load_wide_resnet(out, mean=mean, std=std)
     assert again.network == model.network
     assert_trees_equal(again.variables, model.variables)
@@ -54,6 +58,18 @@ def test_the_example_goes_from_folders_to_onnx(example, folder_run, images, tmp_
 def test_onnx_of_a_colour_model_on_images_that_are_not_square(reference_model):
     model = reference_model.replace(image_shape=(20, 27, 3))
     assert_onnx_matches(export.to_onnx(model), model)
+
+
+def test_onnx_of_a_network_for_photographs_states_its_whole_preprocessing():
+    network = models.Network("photo-10-1", 3, (0.4, 0.5, 0.6), (0.2,) * 3)
+    variables = init_variables(network, jax.random.key(0))
+    model = models.Classifier(network, variables, tuple("abc"), (20, 27, 3))
+    content = export.to_onnx(model)
+    assert_onnx_matches(content, model)
+    stated = onnxruntime.InferenceSession(content).get_modelmeta().custom_metadata_map
+    assert (stated["normalization"], json.loads(stated["mean"])) == ("in_graph", [0.4, 0.5, 0.6])
+    steps = "upright.*white.*RGB.*height 20 and width 27.*bicubic.*255.*Do not apply mean and std"
+    assert re.search(steps, stated["preprocessing"])
 
 
 def own_classifier(name):

@@ -1,7 +1,10 @@
 import base64
+import html
+import io
 import re
 
 import numpy as np
+from PIL import Image
 
 from tests.support import (
     read_results,
@@ -12,7 +15,7 @@ from wscat_jax import report
 def test_the_page_is_self_contained_and_complete(unbroken):
     page = (unbroken / "report.html").read_text()
     assert all(url.startswith("data:") for url in re.findall(r'(?:src|href)="([^"]*)"', page))
-    assert page.count('class="chart"') == 5
+    assert page.count('class="chart"') == 7
     assert page.count("data:image/png") == 24
     assert f"{read_results(unbroken)['accuracy']['pgd']:.2f}" in page
 
@@ -25,9 +28,23 @@ def test_class_names_stay_text_on_the_page(unbroken):
         images=rng.random((2, 10, 4, 6, 3)),
         logits=rng.random((2, 10, 10)),
         features=np.zeros((2, 10, 8)),
+        file_names=names,
+        confusion=np.eye(10, dtype=int),
     )
     page = report.render(read_results(unbroken) | {"class_names": names}, exhibits)
     assert "<script>" not in page
     assert "&lt;script&gt;" in page
     legend = base64.b64decode(re.findall(r"svg\+xml;base64,([^\"]*)", page)[-1]).decode()
     assert all(name in legend for name in names[1:3])
+
+
+def test_each_picture_is_named_by_its_file(folder_run, images):
+    page = html.unescape((folder_run / "report.html").read_text())
+    figures = re.findall(
+        r'<figcaption>(.*?)</fig.*?base64,(.*?)".*?<small>(.*?)</small>', page, re.S
+    )
+    assert len(figures) == 12
+    for label, encoded, name in figures:
+        assert name.startswith(f"train/{label}/")
+        shown = Image.open(io.BytesIO(base64.b64decode(encoded))).convert("L")
+        np.testing.assert_allclose(np.array(shown, int), Image.open(images / name), atol=1)

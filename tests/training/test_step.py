@@ -85,12 +85,13 @@ def test_a_resnet_trains_every_weight(architecture, monkeypatch):
     )
     options = {"crop_padding": 0, "flip": False, "weight_decay": 0.0, "learning_rate": 0.01}
     recipe = recipe_for("standard", NETWORK.clone(architecture=architecture), **options)
+    recipe = dataclasses.replace(recipe, num_steps=40)  # It is at its full rate after one step.
     state = start = init_state(recipe, jax.random.key(0))
     step, trained = compile_train_step(recipe), []
-    for _ in range(3):
+    for _ in range(8):
         state, figures = step(jax.device_get(state), *step_inputs("standard"), np.arange(16)[None])
         trained.append(float(figures["loss"]))
-    assert trained[2] < 0.9 * trained[0]
+    assert trained[-1] < 0.9 * trained[0]
     moved = jax.tree.map(lambda a, b: np.any(a != b), start.params, jax.device_get(state.params))
     assert all(jax.tree.leaves(moved))
 

@@ -12,3 +12,27 @@ def crop_and_flip(key: Array, image: Array, *, padding: int, flip: bool) -> Arra
     padded = jnp.pad(image, ((padding, padding), (padding, padding), (0, 0)))
     image = lax.dynamic_slice(padded, (top, left, 0), image.shape)
     return jnp.where(jax.random.bernoulli(flip_key), image[:, ::-1], image) if flip else image
+
+
+def zoom(key: Array, image: Array, *, most: float) -> Array:
+    """Scales the height and the width of floats, each by up to `most`. Edges are repeated."""
+
+    def axis(size: int, factor: Array) -> Array:
+        pixels, centre = jnp.arange(size), (size - 1) / 2
+        sources = jnp.clip(centre + (pixels - centre) * factor, 0, size - 1)
+        return jnp.maximum(1 - jnp.abs(sources[:, None] - pixels), 0)
+
+    factors = jax.random.uniform(key, (2,), minval=1 - most, maxval=1 + most)
+    rows, columns = map(axis, image.shape[:2], factors)
+    zoomed = jnp.einsum("ri,cj,ijd->rcd", rows, columns, image, precision=lax.Precision.HIGHEST)
+    return jnp.clip(zoomed, 0, 1)
+
+
+def jitter(key: Array, image: Array, *, most: float) -> Array:
+    """Scales the saturation, the contrast and the brightness of floats, each by up to `most`."""
+    factors = jax.random.uniform(key, (3,), minval=1 - most, maxval=1 + most)
+    for factor, still in zip(
+        factors, (image.mean(-1, keepdims=True), image.mean(), 0), strict=True
+    ):
+        image = still + factor * (image - still)
+    return jnp.clip(image, 0, 1)

@@ -13,6 +13,8 @@ UNLABELED = -1
 LARGEST_SIDE = 256  # The networks keep the full resolution through a third of their depth.
 KEYS = ("x_train", "y_train", "x_test", "y_test", "class_names")
 
+Originals = Sequence[str] | np.ndarray  # Image files, or uint8 [N, H, W, C].
+
 log = logging.getLogger(__name__)
 
 
@@ -29,6 +31,8 @@ class Dataset(NamedTuple):
     test: Examples  # It may be empty.
     class_names: tuple[str, ...]
     num_validation: int = 0  # So many of the last training rows came as a validation set.
+    file_names: Sequence[str] = ()  # Below the data's folder: of the training, then the test rows.
+    originals: Originals | None = None  # The training images, if they have been resized since.
 
     @property
     def image_shape(self) -> tuple[int, ...]:

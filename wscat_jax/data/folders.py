@@ -1,13 +1,17 @@
-"""A data set in folders: train/CLASS/, and optionally unlabeled/, val/CLASS/ and test/CLASS/."""
+"""A data set in folders: train/CLASS/, and optionally unlabeled/, val/CLASS/ and test/CLASS/.
+
+With a table of labels, images may also lie anywhere else below the data's folder.
+"""
 
 import logging
 import os
 import unicodedata
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from wscat_jax.data import cache, pictures
+from wscat_jax.data import cache, label_table, pictures
 from wscat_jax.data.dataset import UNLABELED, Dataset, from_parts
 from wscat_jax.utils.errors import UserError, some_of
 
@@ -18,51 +22,99 @@ PARTS: tuple[str, ...] = ("train", "unlabeled", "val", "test")
 log = logging.getLogger(__name__)
 
 
-def load(root: Path, side: int = 0) -> Dataset:
-    """Decodes the images, or maps those that were decoded before if no file has changed."""
-    parts = _parts(root)
-    classes = {part: _classes(folder) for part, folder in parts.items() if part != "unlabeled"}
-    names = sorted(classes["train"])
-    if len(names) < 2:
-        raise UserError(f"{parts['train']} needs a folder for each of at least two classes.")
-    for part, found in classes.items():
-        if strangers := sorted(set(found) - set(names)):
-            raise UserError(f"{parts[part]} has classes that train lacks: {some_of(strangers)}.")
+class _Image(NamedTuple):
+    path: str
+    part: str
+    label: str  # The name of its class, or "".
 
-    paths: list[str] = []
-    labels: dict[str, list[int]] = {part: [] for part in PARTS}
-    for part in PARTS:
-        rows = [
-            (path, label)
-            for label, name in enumerate(names)
-            for path in classes.get(part, {}).get(name, ())
-        ]
-        if part == "unlabeled" and part in parts:
-            rows = [(path, UNLABELED) for path in pictures.find(parts[part])]
-        if part == "test":  # Shuffled, so that the first so many are a fair sample.
-            np.random.default_rng(0).shuffle(rows)
-        paths += [path for path, _ in rows]
-        labels[part] = [label for _, label in rows]
+
+def load(root: Path, side: int = 0, table: Path | None = None) -> Dataset:
+    """Decodes the images, or maps those that were decoded before if no file has changed."""
+    found = _by_table(root, table) if table else _by_folders(root)
+    names = sorted({image.label for image in found if image.part == "train"})
+    if len(names) < 2:
+        need = (
+            f"{table} must give labels of"
+            if table
+            else f"{root / 'train'} needs a folder for each of"
+        )
+        raise UserError(f"{need} at least two classes.")
+    parts = {part: [image for image in found if image.part == part] for part in PARTS}
+    for part, images in parts.items():
+        if strangers := sorted({image.label for image in images} - {*names, ""}):
+            raise UserError(f"{root / part} has classes that train lacks: {some_of(strangers)}.")
+        images.sort(key=lambda image: image.label)
+    np.random.default_rng(0).shuffle(parts["test"])  # So that the first so many are a fair sample.
+    paths = [image.path for images in parts.values() for image in images]
 
     def fill(folder: Path) -> None:
-        cache.decode(folder / "images.npy", paths, len(labels["test"]), side)
+        cache.decode(folder / "images.npy", paths, len(parts["test"]), side)
 
     state = (_describe(path, root) for path in paths)
-    images = cache.arrays(f"{root.resolve()} at {side}", state, fill)["images"]
-    return from_parts(images, [labels[part] for part in PARTS], tuple(names))
+    pixels = cache.arrays(f"{root.resolve()} at {side}", state, fill)["images"]
+    numbers = {"": UNLABELED} | {name: number for number, name in enumerate(names)}
+    labels = [[numbers[image.label] for image in images] for images in parts.values()]
+    dataset = from_parts(pixels, labels, tuple(names))
+    file_names = [_name(path, root) for path in paths]
+    return dataset._replace(file_names=file_names, originals=paths[: len(dataset.train.labels)])
+
+
+def _by_folders(root: Path) -> list[_Image]:
+    found = []
+    for part, folder in _parts(root).items():
+        if part == "unlabeled":
+            found += [_Image(path, part, "") for path in pictures.find(folder)]
+            continue
+        for child in _children(folder):
+            if child.is_dir():
+                if not (paths := pictures.find(child)):
+                    raise UserError(f"The class {child} has no images. Add some, or remove it.")
+                found += [_Image(path, part, _text(child.name)) for path in paths]
+            elif child.suffix.lower() in pictures.SUFFIXES:
+                raise UserError(
+                    f"{child} is in no class. Move it into a folder {folder / 'CLASS'}, or give "
+                    "a table of labels with --config.data.labels."
+                )
+    return found
+
+
+def _by_table(root: Path, table: Path) -> list[_Image]:
+    """The layout's folders keep their meaning, so a table need only hold what it adds."""
+    images = {}
+    for path in pictures.find(root, quietly=table.suffix):
+        top, *rest = (name := _name(path, root)).split("/")
+        part = _part(top) if rest and _part(top) in PARTS else "unlabeled"
+        images[name] = _Image(path, part, rest[0] if part != "unlabeled" and rest[1:] else "")
+    rows = label_table.read(table, root, {name: image.label for name, image in images.items()})
+    found, strays = [], []
+    for name, (path, part, label) in images.items():
+        is_held_out = part in ("val", "test")
+        if name in rows:
+            label = rows[name].label or (label if is_held_out else "")
+        if label or not is_held_out:
+            found.append(
+                _Image(path, part if is_held_out else "train" if label else "unlabeled", label)
+            )
+        else:
+            strays.append(name)
+    if strays:
+        log.warning("Skipped, as held out but without a label: %s.", some_of(strays))
+    return found
 
 
 def _parts(root: Path) -> dict[str, Path]:
     parts: dict[str, Path] = {}
     others = []
     for folder in filter(Path.is_dir, _children(root)):
-        part = SPELLINGS.get(folder.name.lower(), folder.name.lower())
-        if part not in PARTS:
+        if (part := _part(folder.name)) not in PARTS:
             others.append(folder.name)
         elif parts.setdefault(part, folder) != folder:
             raise UserError(f"{root} has both {parts[part].name} and {folder.name}. Keep one.")
     if "train" not in parts:
-        raise UserError(f"{root} has no folder called train. It must hold {LAYOUT}.")
+        raise UserError(
+            f"{root} has no folder called train. It must hold {LAYOUT}. Or give a table of labels "
+            "with --config.data.labels."
+        )
     if others:
         log.warning(
             "Skipped the folders %s in %s. The layout is %s.", some_of(others), root, LAYOUT
@@ -70,23 +122,22 @@ def _parts(root: Path) -> dict[str, Path]:
     return parts
 
 
-def _classes(part: Path) -> dict[str, list[str]]:
-    classes: dict[str, list[str]] = {}
-    for child in _children(part):
-        if child.is_dir():
-            images = pictures.find(child)
-            if not images:
-                raise UserError(f"The class {child} has no images. Add some, or remove it.")
-            # macOS and Linux spell an accent in different ways.
-            name = unicodedata.normalize("NFC", pictures.legible(child.name))
-            classes.setdefault(name, []).extend(images)
-        elif child.suffix.lower() in pictures.SUFFIXES:
-            raise UserError(f"{child} is in no class. Move it into a folder {part / 'CLASS'}.")
-    return classes
+def _part(folder_name: str) -> str:
+    return SPELLINGS.get(folder_name.lower(), folder_name.lower())
 
 
 def _children(folder: Path) -> list[Path]:
     return sorted(child for child in folder.iterdir() if pictures.is_visible(child.name))
+
+
+def _text(name: str) -> str:
+    """macOS and Linux spell an accent in different ways."""
+    return unicodedata.normalize("NFC", pictures.legible(name))
+
+
+def _name(path: str, root: Path) -> str:
+    """The path below `root`, as tables and the report spell it."""
+    return _text(os.path.relpath(path, root)).replace(os.sep, "/")
 
 
 def _describe(path: str, root: Path) -> str:

@@ -38,12 +38,18 @@ def legible(name: str) -> str:
     return os.fsencode(name).decode(errors="backslashreplace")
 
 
-def find(folder: Path) -> list[str]:
-    """The image files in and below `folder`, sorted. Other visible files get a warning."""
+def find(folder: Path, quietly: str | None = None) -> list[str]:
+    """The image files in and below `folder`, sorted.
+
+    Other visible files get a warning, unless their suffix is `quietly`.
+    """
     images: list[str] = []
     others: list[str] = []
     for path in _walk(str(folder)):
-        (images if path.lower().endswith(SUFFIXES) else others).append(path)
+        if path.lower().endswith(SUFFIXES):
+            images.append(path)
+        elif Path(path).suffix != quietly:
+            others.append(path)
     if others:
         log.warning("Skipped, as not of a supported image type: %s.", some_of(others))
     return images

@@ -6,7 +6,7 @@ import functools
 import numpy as np
 
 from wscat_jax.data import sources, splits
-from wscat_jax.data.dataset import Dataset, Examples, channel_statistics, count_repeats
+from wscat_jax.data.dataset import Dataset, Examples, Originals, channel_statistics, count_repeats
 from wscat_jax.settings import DataSettings
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import UserError, some_of
@@ -37,6 +37,18 @@ class Data:
         return Examples(images, self.split.visible_labels(labels))
 
     @functools.cached_property
+    def every_label(self) -> np.ndarray:
+        """Those of `visible`, and those that are held out to validate on."""
+        labels = self.visible.labels.copy()
+        labels[self.split.validation] = self.validation.labels
+        return labels
+
+    @property
+    def originals(self) -> Originals:
+        dataset = self.dataset
+        return dataset.train.images if dataset.originals is None else dataset.originals
+
+    @functools.cached_property
     def validation(self) -> Examples:
         return self.dataset.train.take(self.split.validation)
 
@@ -44,6 +56,12 @@ class Data:
     def test(self) -> Examples:
         held_out = self.split.test
         return self.dataset.train.take(held_out) if len(held_out) else self.dataset.test
+
+    def test_file_names(self, count: int) -> list[str]:
+        """Of the first test images, if they came as files."""
+        names, size = self.dataset.file_names, len(self.dataset.train.labels)
+        rows = self.split.test if len(self.split.test) else range(size, len(names))
+        return [names[row] for row in rows[:count]] if names else []
 
     @functools.cached_property
     def normalisation(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
@@ -84,7 +102,9 @@ class Data:
 def prepare(settings: DataSettings, seed: int, dataset: Dataset | None = None) -> Data:
     """Reads the data set that `settings` name, unless one is given, and splits it."""
     if dataset is None:
-        dataset = sources.load(settings.name, settings.path, settings.image_size)
+        dataset = sources.load(settings.name, settings.path, settings.image_size, settings.labels)
+    elif settings.labels:
+        raise UserError("data.labels names image files, so it cannot be used with arrays.")
     else:
         dataset = sources.resized(dataset, settings.image_size)
     mean, std, channels = settings.mean, settings.std, dataset.image_shape[-1]

@@ -12,17 +12,25 @@ from wscat_jax.utils import files
 from wscat_jax.utils.errors import UserError
 
 
-def load(name: str, path: str, side: int = 0) -> Dataset:
+def load(name: str, path: str, side: int = 0, labels: str = "") -> Dataset:
     """The data at `path` or, if that is empty, the data set called `name`.
 
-    With a `side`, the images are resized to squares of it.
+    With a `side`, the images are resized to squares of it. `labels` is a folder's table of them.
     """
     check_image_size((side, side))
+    table = files.user_path(labels) if labels else None
+    if table and not table.is_file():
+        raise UserError(f"data.labels is {table}, which is not a file.")
     if path:
         place = files.user_path(path)
         if not place.exists():
             raise UserError(f"data.path is {place}, which does not exist.")
-        return folders.load(place, side) if place.is_dir() else from_npz(place, side)
+        if place.is_dir():
+            return folders.load(place, side, table)
+    if table:
+        raise UserError("data.labels names image files, so data.path must be their folder.")
+    if path:
+        return from_npz(place, side)
     if name == "custom":
         raise UserError("Say where your images are, with --config.data.path=FOLDER or FILE.npz.")
     return DATASETS[name](side) if name in DATASETS else catalog.load(name, side)
@@ -42,7 +50,8 @@ def resized(dataset: Dataset, side: int) -> Dataset:
         return examples._replace(images=images)
 
     if side:
-        dataset = dataset._replace(train=resize(dataset.train), test=resize(dataset.test))
+        train, test = resize(dataset.train), resize(dataset.test)
+        dataset = dataset._replace(train=train, test=test, originals=dataset.train.images)
     check_image_size(dataset.image_shape)
     return dataset
 

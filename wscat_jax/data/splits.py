@@ -59,6 +59,12 @@ def split(
     return Split(np.setdiff1d(known, validation), validation, np.setdiff1d(free, known), test)
 
 
+def without_share(rows: np.ndarray, share: float, seed: int) -> np.ndarray:
+    """`rows` in their order, less a random share of them to validate on."""
+    count = min(int(share * len(rows)), MOST_HELD_OUT["validation"])
+    return np.delete(rows, np.random.default_rng(seed).permutation(len(rows))[:count])
+
+
 def _hold_out(purpose: str, classes: list[np.ndarray], share: float) -> np.ndarray:
     """The first rows of each class: its share, rounded down. Every class keeps an image."""
     total = sum(map(len, classes))

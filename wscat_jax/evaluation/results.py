@@ -65,6 +65,8 @@ class Evaluation:
             **scores.summarize(outcomes, labels, len(self._classifier.class_names)),
             **extras,
             "class_names": self._classifier.class_names,
+            "baseline": scores.baseline(labels, self._classifier.class_names),
+            "by_confidence": scores.by_confidence(evaluator.logits, outcomes["natural"]),
             "warnings": diagnosis.diagnose(evaluator.logits, labels, flat, outcomes, stages),
         }
 
@@ -111,4 +113,10 @@ class Evaluation:
             images=(clean, attacked),
             logits=(evaluator.logits[: len(labels)], attacked_logits),
             features=tuple(features),
+            file_names=self._data.test_file_names(len(labels)),
+            confusion=scores.confusion(
+                evaluator.logits.argmax(axis=-1),
+                evaluator.examples.labels,
+                evaluator.logits.shape[-1],
+            ),
         )

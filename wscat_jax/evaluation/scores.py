@@ -45,6 +45,30 @@ def summarize(outcomes: Outcomes, labels: np.ndarray, num_classes: int) -> dict[
     }
 
 
+def baseline(labels: np.ndarray, class_names: Sequence[str]) -> dict[str, Any]:
+    """The best that a model can do without looking: the commonest class, and its share."""
+    commonest = np.bincount(labels).argmax()
+    return {"label": class_names[commonest], "accuracy": percent(labels == commonest)}
+
+
+def by_confidence(logits: np.ndarray, correct: np.ndarray) -> dict[str, list[float]]:
+    """The accuracy of the images that reach each of some confidences, and their share."""
+    confidence = np.nan_to_num(1 / np.exp(logits - logits.max(axis=1, keepdims=True)).sum(axis=1))
+    floors = np.unique(np.quantile(confidence, np.arange(20) / 20, method="lower"))
+    kept = [confidence >= floor for floor in floors]
+    return {
+        "confidence": floors.tolist(),
+        "kept": list(map(percent, kept)),
+        "accuracy": [percent(correct[some]) for some in kept],
+    }
+
+
+def confusion(guesses: np.ndarray, labels: np.ndarray, num_classes: int) -> np.ndarray:
+    """Counts [true class, answer]."""
+    counts = np.bincount(labels * num_classes + guesses, minlength=num_classes**2)
+    return counts.reshape(num_classes, num_classes)
+
+
 def _mean_interval(columns: Sequence[np.ndarray]) -> list[float]:
     """A Bayesian bootstrap over images. The columns share images, so they share the weights."""
     rng, means = np.random.default_rng(0), []

@@ -1,6 +1,6 @@
 """Chooses the keys that a config leaves open, to suit the data's size and the kind of device."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,51 +13,74 @@ from wscat_jax.training import memory
 from wscat_jax.utils.plugins import is_plugin
 
 SMALL_TEACHER = "wrn-16-4"
+PHOTO_SIDE = 48  # From here on, images get a network that shrinks them first.
+
+
+class Budget(NamedTuple):
+    batch_size: int
+    images_seen: int  # By each stage, at the cost of 32×32 pixels.
+    most_epochs: int
+    test_sizes: tuple[int, int, int]  # For all attacks, for the slow ones, and for the report.
+
+
+CPU = Budget(64, 60_000, 30, (1000, 64, 128))  # It ends within an hour, where one epoch does.
+CPU_STUDENT_ALONE = Budget(64, 300_000, 150, (1000, 200, 128))  # No teacher takes its time.
+ACCELERATOR = Budget(128, 5_000_000, 300, (0, 1000, 512))  # The paper's five million images.
 
 
 def fill(settings: Settings, data: Data, stored: Settings | None = None) -> Settings:
     """`settings` with no open key. A run that is resumed keeps what it `stored`."""
-    values = settings.values()
-    if stored is None:
-        chosen = _choices(data)
-        if settings.teacher.model is AUTO:
-            chosen["teacher.model"] = _teacher_model(settings.run.model or chosen["model"])
-    else:
-        chosen = stored.values()
-    return Settings.of({name: chosen[name] if v is AUTO else v for name, v in values.items()})
+    chosen = _choices(settings, data) if stored is None else stored.values()
+    return Settings.of(
+        {name: chosen[name] if v is AUTO else v for name, v in settings.values().items()}
+    )
+
+
+def _choices(settings: Settings, data: Data) -> dict[str, Any]:
+    height, width, _ = data.dataset.image_shape
+    size, devices, side = len(data.seen_rows), jax.device_count(), min(height, width)
+    on_cpu, is_frozen = jax.default_backend() == "cpu", settings.teacher.method == "frozen"
+    budget = (CPU_STUDENT_ALONE if is_frozen else CPU) if on_cpu else ACCELERATOR
+    model = settings.run.model or _model(side, size, on_cpu)
+    cost = max(height * width / (64 if _is_photo(model) else 32) ** 2, 0.25)
+    batch_size = max(
+        8, int(min(budget.batch_size, size / 8, 4 * budget.batch_size / cost)) // 8 * 8
+    )
+    epochs = int(np.clip(round(budget.images_seen / cost / size), 1, budget.most_epochs))
+    unlabeled_share = len(data.split.unlabeled) / (size - len(data.split.validation))
+    chosen = {
+        "model": model,
+        "data.crop_padding": side // (16 if settings.step.zoom else 8),
+        "teacher.epochs": epochs,
+        "train.epochs": epochs,
+        "train.batch_size": batch_size + -batch_size % devices,
+        # A teacher that trains needs labels in each batch. A student needs the true class shares.
+        "train.unlabeled_share": round(min(unlabeled_share, 0.95 if is_frozen else 0.75), 6),
+        "eval.num_images": budget.test_sizes[0],
+        "eval.num_slow_images": budget.test_sizes[1],
+        "eval.num_report_images": budget.test_sizes[2],
+    }
+    if settings.teacher.model is AUTO:
+        chosen["teacher.model"] = "" if is_frozen else _teacher_model(model)
+    return chosen
+
+
+def _model(side: int, size: int, on_cpu: bool) -> str:
+    if on_cpu:
+        return "photo-10-2" if side >= PHOTO_SIDE else "wrn-10-1"
+    return f"{'photo' if side >= PHOTO_SIDE else 'wrn'}-{28 if size >= 20_000 else 16}-4"
 
 
 def _teacher_model(student: str) -> str:
-    """The student's network, unless that is a built-in one and `SMALL_TEACHER` is smaller."""
+    """The student's network, unless that is one for small images and `SMALL_TEACHER` is smaller."""
 
     def num_weights(name: str) -> int:
         return memory.sizes(Network(name, 2, (0.0,) * 3, (1.0,) * 3), (32, 32, 3))[0]
 
-    return student if is_plugin(student) else min(student, SMALL_TEACHER, key=num_weights)
+    if is_plugin(student) or _is_photo(student):
+        return student
+    return min(student, SMALL_TEACHER, key=num_weights)
 
 
-def _choices(data: Data) -> dict[str, Any]:
-    height, width, _ = data.dataset.image_shape
-    size, devices = len(data.seen_rows), jax.device_count()
-    area = max(height * width / 32**2, 0.25)
-    if jax.default_backend() == "cpu":  # Sized to end within an hour, where one epoch does.
-        model, batch_size, images_seen, most_epochs = "wrn-10-1", 64, 60_000, 30
-        test_sizes = (1000, 64, 128)
-    else:  # The paper's five million images.
-        model = "wrn-28-4" if size >= 20_000 else "wrn-16-4"
-        batch_size, images_seen, most_epochs = 128, 5_000_000, 300
-        test_sizes = (0, 1000, 512)
-    batch_size = max(8, int(min(batch_size, size / 8, 4 * batch_size / area)) // 8 * 8)
-    epochs = int(np.clip(round(images_seen / area / size), 1, most_epochs))
-    unlabeled_share = len(data.split.unlabeled) / (size - len(data.split.validation))
-    return {
-        "model": model,
-        "data.crop_padding": min(height, width) // 8,
-        "teacher.epochs": epochs,
-        "train.epochs": epochs,
-        "train.batch_size": batch_size + -batch_size % devices,
-        "train.unlabeled_share": round(min(unlabeled_share, 0.75), 6),
-        "eval.num_images": test_sizes[0],
-        "eval.num_slow_images": test_sizes[1],
-        "eval.num_report_images": test_sizes[2],
-    }
+def _is_photo(model: str) -> bool:
+    return model.startswith("photo-")

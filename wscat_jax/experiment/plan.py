@@ -11,18 +11,22 @@ import jax
 import numpy as np
 
 from wscat_jax import teachers
+from wscat_jax.data import splits
+from wscat_jax.data.dataset import Examples
 from wscat_jax.data.prepared import Data
 from wscat_jax.evaluation.evaluator import validate
+from wscat_jax.experiment import earlier
 from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.methods import registry
 from wscat_jax.models.classifier import Classifier, build_network
 from wscat_jax.settings import Settings
+from wscat_jax.teachers import advice
 from wscat_jax.teachers.pseudo_labels import PseudoLabels
 from wscat_jax.training import devices, history, loop
 from wscat_jax.training.sampler import Sampler
 from wscat_jax.training.stage import Stage
 from wscat_jax.training.state import Recipe
-from wscat_jax.utils import hosts, keys
+from wscat_jax.utils import files, hosts, keys
 from wscat_jax.utils.errors import UserError, check_choice
 from wscat_jax.utils.plugins import Plugins
 
@@ -33,56 +37,77 @@ class Plan(NamedTuple):
     """It is checked before any of it starts."""
 
     student: Stage
-    lesson: teachers.Lesson | None = None
+    lesson: teachers.Lesson | None
+    inherited: dict[str, Any]  # Facts for the results, from the run that the student starts from.
 
     def describe(self) -> str:
-        recipe = self.student.recipe
+        recipe, start = self.student.recipe, self.inherited.get("started_from")
         return "\n".join(
             [
                 f"Augmentation: shifts of up to {recipe.step.crop_padding} pixels, "
                 + ("and mirroring (data.flip)" if recipe.step.flip else "no mirroring"),
                 *([f"Teacher: {self.lesson.description}"] if self.lesson else []),
-                f"Student: {self.student.describe()}, at epsilon {recipe.loss.epsilon:.4g}",
+                f"Student: {self.student.describe()}, at epsilon {recipe.loss.epsilon:.4g}"
+                + (f", from the weights of {start}" if start else ""),
                 f"Devices: {devices.describe()}" + ", with the images streamed" * recipe.streams,
             ]
         )
 
 
 def make(settings: Settings, data: Data, workdir: Workdir, plugins: Plugins) -> Plan:
+    student, inherited = _stage("student", settings, data, workdir, plugins), {}
+    if path := settings.run.start_from:
+        start, inherited = earlier.start(path, student.recipe.network, data, plugins)
+        loss = dataclasses.replace(student.recipe.loss, epsilon_ramp=0.0)
+        student = student._replace(
+            recipe=dataclasses.replace(student.recipe, loss=loss), start=start
+        )
+    lesson = _lesson(student.recipe.method.teacher, settings, data, workdir, plugins)
+    return Plan(student, lesson, inherited)
+
+
+def _lesson(
+    usual_teacher: str | None, settings: Settings, data: Data, workdir: Workdir, plugins: Plugins
+) -> teachers.Lesson | None:
     method, own = settings.run.method, settings.teacher
-    student = _stage("student", settings, data, workdir, plugins)
-    usual_teacher = student.recipe.method.teacher
     if not (usual_teacher and len(data.split.unlabeled)):
         if own.pseudo_labels:
             cause = "no image is unlabelled" if usual_teacher else f"{method} takes none"
             raise UserError(f"data.pseudo_labels is given, but {cause}.")
-        return Plan(student)
+        return None
 
     def stage(method: str) -> Stage:
         return _stage("teacher", _as_teacher(settings, method), data, workdir, plugins)
 
-    task = teachers.Task(data.visible, data.split.unlabeled, len(data.class_names), own, stage)
+    task = teachers.Task(
+        examples=data.visible,
+        originals=data.originals,
+        every_label=data.every_label,
+        rows=data.split.unlabeled,
+        num_classes=len(data.class_names),
+        seed=stage_seed(settings.run.seed, "teacher"),
+        settings=own,
+        stage=stage,
+    )
     if workdir.pseudo_labels.exists():
-        return Plan(student, teachers.from_file(workdir.pseudo_labels, task))
+        return teachers.from_file(workdir.pseudo_labels, task)
     if own.pseudo_labels:
-        return Plan(student, teachers.from_file(Path(own.pseudo_labels), task))
+        return teachers.from_file(Path(own.pseudo_labels), task)
     check_choice("teacher", own.method or usual_teacher, teachers.TEACHERS)
-    return Plan(student, teachers.TEACHERS[own.method or usual_teacher](task))
+    return teachers.TEACHERS[own.method or usual_teacher](task)
 
 
-def follow(plan: Plan, hidden: np.ndarray, path: Path) -> tuple[Classifier, dict[str, Any]]:
-    """Returns the trained student, and the facts of its training that belong in the results.
-
-    Args:
-        plan: what to do.
-        hidden: all labels that the data has, which only score the pseudo-labels.
-        path: where the pseudo-labels are kept.
-    """
-    student, pseudo, scored = plan.student, None, {}
+def follow(plan: Plan, data: Data, workdir: Workdir) -> tuple[Classifier, dict[str, Any]]:
+    """Returns the trained student, and the facts of its training that belong in the results."""
+    student, pseudo, scored = plan.student, None, dict(plan.inherited)
+    hidden = data.dataset.train.labels  # They only score the pseudo-labels.
+    warnings = [*scored.pop("warnings", ())]
     if plan.lesson:
         pseudo = plan.lesson.give()
-        if hosts.is_leader() and not path.exists():
-            pseudo.save(path)
+        if hosts.is_leader():
+            _keep(pseudo, data, workdir)
+        scored |= advice.facts(pseudo, data.every_label)
+        warnings += advice.announce(scored, len(data.class_names))
         if (accuracy := pseudo.accuracy(hidden)) is not None:
             log.info("The pseudo-labels are %.1f%% correct.", accuracy)
             scored["pseudo_label_accuracy"] = accuracy
@@ -98,7 +123,7 @@ def follow(plan: Plan, hidden: np.ndarray, path: Path) -> tuple[Classifier, dict
         "train_seconds": (pseudo.seconds if pseudo else 0) + record.seconds,
         "epoch_seconds": float(np.median(epoch_seconds)),
         "best_epoch": record.best_epoch,
-        "warnings": history.collapse_warnings(record.history),
+        "warnings": warnings + history.collapse_warnings(record.history),
         **scored,
     }
 
@@ -106,6 +131,19 @@ def follow(plan: Plan, hidden: np.ndarray, path: Path) -> tuple[Classifier, dict
 def stage_seed(seed: int, name: str) -> int:
     """The student starts from other weights than its teacher, and sees other batches."""
     return int(np.random.SeedSequence([seed, name == "teacher"]).generate_state(1)[0])
+
+
+def _keep(pseudo: PseudoLabels, data: Data, workdir: Workdir) -> None:
+    """Stores the teacher's work. A table that exists stays, since the user may be filling it in."""
+    if not workdir.pseudo_labels.exists():
+        pseudo.save(workdir.pseudo_labels)
+    names = data.class_names, data.dataset.file_names
+    tables = {workdir.to_label: advice.to_label(pseudo, *names)}
+    if pseudo.check:
+        tables[workdir.doubtful_labels] = advice.doubtful(pseudo.check, data.every_label, *names)
+    for path, table in tables.items():
+        if not path.exists():  # With the mark by which spreadsheets know UTF-8.
+            files.write_bytes(path, table.encode("utf-8-sig"))
 
 
 def _as_teacher(settings: Settings, method: str) -> Settings:
@@ -120,6 +158,11 @@ def _as_teacher(settings: Settings, method: str) -> Settings:
 
 def _taught(student: Stage, pseudo: PseudoLabels) -> Stage:
     """Fixed hard pseudo-labels simply join the labels. Others need a table on the devices."""
+    held_out = ~np.isin(pseudo.rows, student.sampler.unlabeled)
+    if held_out.any():
+        more = student.images[pseudo.rows[held_out]], pseudo.labels[held_out]
+        both = map(np.concatenate, zip(student.validation, more, strict=True))
+        student = student._replace(validation=Examples(*both))
     if student.recipe.step.soft_labels or student.recipe.step.relabel_rate:
         table = np.zeros((len(student.labels), len(student.class_names)), np.float32)
         table[pseudo.rows] = pseudo.probabilities
@@ -146,7 +189,9 @@ def _stage(name: str, settings: Settings, data: Data, workdir: Workdir, plugins:
     )
     sampler = Sampler(
         data.split.labeled,
-        data.split.unlabeled,
+        splits.without_share(
+            data.split.unlabeled, feed.pseudo_validation * bool(method.teacher), seed
+        ),
         batch_size=feed.batch_size,
         unlabeled_share=feed.unlabeled_share if method.teacher or method.uses_unlabeled else 0,
         seed=seed,
@@ -161,9 +206,9 @@ def _stage(name: str, settings: Settings, data: Data, workdir: Workdir, plugins:
         images=images,
         labels=labels,
         class_names=data.class_names,
+        validation=data.validation,
         validate=functools.partial(
             validate,
-            examples=data.validation,
             epsilon=settings.loss.epsilon if method.adversarial else None,
             seed=seed,
             batch_size=feed.batch_size // jax.process_count(),

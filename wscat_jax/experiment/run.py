@@ -50,9 +50,11 @@ class _Run:
         if stored.get("weights") != weights:
             causes.append("its model came from elsewhere")
         if causes:
+            root = self.workdir.root
+            when = "" if self.workdir.model.exists() else " once it has finished"
             raise UserError(
-                f"{self.workdir.root} holds a run with another config: {'; '.join(causes)}. "
-                "Choose another --workdir."
+                f"{root} holds a run with another config: {'; '.join(causes)}. Choose another "
+                f"--workdir. To go on from its weights{when}, add --config.train.start_from={root}."
             )
 
     def register(self, weights: str | None) -> None:
@@ -101,7 +103,7 @@ def train(
             log.info("%s", left.describe())
             for warning in data.leak_warnings:
                 log.warning("%s", warning)
-            classifier, facts = plan.follow(left, data.dataset.train.labels, workdir.pseudo_labels)
+            classifier, facts = plan.follow(left, data, workdir)
             if hosts.is_leader():
                 run.keep(classifier, facts)
         hosts.leave()
@@ -163,7 +165,7 @@ def stored_model(root: Path, model: Any = None) -> Classifier:
 def _with_absolute_paths(settings: Settings) -> Settings:
     """So that they hold from any folder."""
     values = settings.values()
-    for name in ("data.path", "data.pseudo_labels"):
+    for name in ("data.path", "data.labels", "data.pseudo_labels", "train.start_from"):
         values[name] = values[name] and str(files.user_path(values[name]).resolve())
     return Settings.of(values)
 
@@ -196,10 +198,10 @@ def _publish(settings: Settings, data: Data, workdir: Workdir, plugins: Plugins)
         "theory": evaluation.theory(loss.beta, loss.temperature),
         "warnings": warnings,
     }
+    epochs = history.read(workdir.history)
+    results["verdict"] = report.verdict(results, defended=any("val_cw" in e for e in epochs))
     files.write_json(workdir.results, results)
     pseudo = files.read_arrays(workdir.pseudo_labels) if workdir.pseudo_labels.exists() else {}
-    page = report.render(
-        results, evaluation.exhibits(), history.read(workdir.history), pseudo.get("probabilities")
-    )
+    page = report.render(results, evaluation.exhibits(), epochs, pseudo.get("probabilities"))
     files.write_bytes(workdir.report, page.encode())
     return results

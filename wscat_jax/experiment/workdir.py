@@ -21,6 +21,8 @@ class Workdir:
         self.history = root / "metrics.jsonl"
         self.tensorboard = root / "tensorboard"
         self.pseudo_labels = root / "pseudo_labels.npz"
+        self.to_label = root / "to_label.csv"
+        self.doubtful_labels = root / "doubtful_labels.csv"
         self.training = root / "training.json"
         self.model = root / "model.safetensors"
         self.evaluation = root / "evaluation.npz"

@@ -36,7 +36,9 @@ def to_onnx(classifier: Classifier) -> bytes:
             input_names=["images"],
             output_names=["logits"],
         )
-        onnx.helper.set_model_props(model, model_file.metadata(classifier))
+        metadata = model_file.metadata(classifier, normalises=True)
+        onnx.helper.set_model_props(model, metadata)
+        model.doc_string = metadata["preprocessing"]
         content = model.SerializeToString()
         (logits,) = onnxruntime.InferenceSession(content).run(None, {"images": trial})
         if not np.allclose(logits, expected, rtol=1e-3, atol=1e-3):

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from wscat_jax.models.layers import Layers
@@ -13,11 +14,12 @@ from wscat_jax.utils.errors import UserError
 Trunk = Callable[[Layers, Array], Array]
 
 SILU = "-silu"  # After a model's name, it replaces ReLU.
+PATCH = 4
 
 
-def wide_resnet(layers: Layers, x: Array, *, depth: int, widen: int) -> Array:
+def wide_resnet(layers: Layers, x: Array, *, depth: int, widen: int, stem: int = 16) -> Array:
     """WRN-depth-widen (Zagoruyko and Komodakis 2016), of pre-activation blocks."""
-    x = layers.conv("conv1", x, 16)
+    x = layers.conv("conv1", x, stem)
     for group in range(3):
         for index in range((depth - 4) // 6):
             name, width = f"block{group + 1}.layer.{index}", 16 * widen << group
@@ -29,6 +31,20 @@ def wide_resnet(layers: Layers, x: Array, *, depth: int, widen: int) -> Array:
             y = layers.activate(layers.norm(f"{name}.bn2", y))
             x += layers.conv(f"{name}.conv2", y, width)
     return layers.norm("bn1", x)
+
+
+def photo_net(layers: Layers, x: Array, *, depth: int, widen: int) -> Array:
+    """A WideResNet for photographs. Each 4×4 patch becomes the channels of one pixel.
+
+    So its stem sees 12×12 pixels at a stride of 4, and all that follows costs a sixteenth.
+    """
+    _, height, width, channels = x.shape
+    if height % PATCH or width % PATCH:
+        x = jnp.pad(x, ((0, 0), (0, -height % PATCH), (0, -width % PATCH), (0, 0)))
+    rows, columns = x.shape[1] // PATCH, x.shape[2] // PATCH
+    x = x.reshape(-1, rows, PATCH, columns, PATCH * channels).transpose(0, 1, 3, 2, 4)
+    x = x.reshape(-1, rows, columns, PATCH**2 * channels)
+    return wide_resnet(layers, x, depth=depth, widen=widen, stem=16 * widen)
 
 
 def resnet(layers: Layers, x: Array, *, blocks: tuple[int, ...], bottleneck: bool) -> Array:
@@ -60,20 +76,22 @@ MODELS: dict[str, Trunk] = {
     "resnet-50": functools.partial(resnet, blocks=(3, 4, 6, 3), bottleneck=True),
     "resnet-152": functools.partial(resnet, blocks=(3, 8, 36, 3), bottleneck=True),
 }
+FAMILIES = {"wrn": wide_resnet, "photo": photo_net}  # Named FAMILY-DEPTH-WIDTH.
 
 
 def find_trunk(name: str) -> Trunk:
-    """The architecture called `name`: a key of `MODELS`, or wrn-DEPTH-WIDTH."""
+    """The architecture called `name`: a key of `MODELS`, or one of `FAMILIES`."""
     shape = name.removesuffix(SILU)
     if shape in MODELS:
         return MODELS[shape]
-    if match := re.fullmatch(r"wrn-(\d+)-([1-9]\d*)", shape):
-        depth, widen = map(int, match.groups())
-        if depth >= 10 and depth % 6 == 4:
-            return functools.partial(wide_resnet, depth=depth, widen=widen)
+    if match := re.fullmatch(r"(\w+)-(\d+)-([1-9]\d*)", shape):
+        family, depth, widen = match[1], int(match[2]), int(match[3])
+        if family in FAMILIES and depth >= 10 and depth % 6 == 4:
+            return functools.partial(FAMILIES[family], depth=depth, widen=widen)
     raise UserError(
-        f"Unknown model {name!r}. Choose {', '.join(MODELS)}, or wrn-DEPTH-WIDTH with a depth "
-        f"of 10, 16, 22, 28 and so on, such as wrn-28-10. Any of them may end in {SILU}."
+        f"Unknown model {name!r}. Choose {', '.join(MODELS)}, or wrn-DEPTH-WIDTH or "
+        "photo-DEPTH-WIDTH with a depth of 10, 16, 22, 28 and so on, such as wrn-28-10. Any of "
+        f"them may end in {SILU}."
     )
 
 

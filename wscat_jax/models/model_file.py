@@ -22,7 +22,8 @@ from wscat_jax.utils.errors import UserError
 from wscat_jax.utils.plugins import Plugins
 
 
-def metadata(classifier: Classifier) -> dict[str, str]:
+def metadata(classifier: Classifier, *, normalises: bool = False) -> dict[str, str]:
+    """`normalises` is whether the file's own graph applies `mean` and `std`."""
     network = classifier.network
     return {
         "format_version": str(files.FORMAT_VERSION),
@@ -31,7 +32,28 @@ def metadata(classifier: Classifier) -> dict[str, str]:
         "std": json.dumps(network.std),
         "class_names": json.dumps(classifier.class_names),
         "image_shape": json.dumps(classifier.image_shape),
+        "normalization": "in_graph" if normalises else "by_caller",
+        "preprocessing": _preprocessing(classifier, normalises),
     }
+
+
+def _preprocessing(classifier: Classifier, normalises: bool) -> str:
+    """All that `predict` does to a file, for one who has only this metadata."""
+    channels = len(classifier.network.mean)
+    height, width = classifier.image_shape[:2] or ("H", "W")
+    steps = [
+        "Turn the image upright by its EXIF orientation, and scale 16-bit values to 8 bits",
+        *(["Put it on white if it has transparency"] if channels % 2 else []),
+        f"Convert it to Pillow's mode {('L', 'LA', 'RGB', 'RGBA')[channels - 1]}",
+        f"Stretch it to height {height} and width {width} with Pillow's bicubic filter, without "
+        "cropping",
+        "Divide by 255, to float32 in [0, 1]",
+        f"Pass it as [batch, {height}, {width}, {channels}]. Do not apply mean and std, since the "
+        "graph does"
+        if normalises
+        else "Subtract mean and divide by std, per channel",
+    ]
+    return " ".join(f"{number}. {step}." for number, step in enumerate(steps, 1))
 
 
 def to_bytes(classifier: Classifier) -> bytes:

@@ -19,6 +19,8 @@ class Exhibits(NamedTuple):
     images: tuple[np.ndarray, np.ndarray]
     logits: tuple[np.ndarray, np.ndarray]
     features: tuple[np.ndarray, ...]
+    file_names: Sequence[str]  # It is empty for data that came as arrays.
+    confusion: np.ndarray  # Of all the clean test images: counts [true class, answer].
 
 
 def render(
@@ -32,6 +34,7 @@ def render(
     pictures = [
         {
             "label": names[label],
+            "file": exhibits.file_names[n] if exhibits.file_names else f"test image {n}",
             "views": [
                 {"url": plots.picture(images[n]), "guess": names[logits[n].argmax()]}
                 for images, logits in zip(exhibits.images, exhibits.logits, strict=True)
@@ -43,12 +46,15 @@ def render(
     return jinja2.Template(source, autoescape=True, trim_blocks=True).render(
         results=results,
         headline=summary.headline(results),
+        provenance=summary.provenance(results),
         headers=summary.HEADERS,
         rows=summary.rows(results),
         pictures=pictures,
         learning_curves=history and plots.learning_curves(history),
         epsilon_curve=plots.epsilon_curve(results["epsilon_curve"], results["epsilon"]),
         per_class=plots.per_class(results),
+        confusion=plots.confusion(exhibits.confusion, names),
+        by_confidence=plots.by_confidence(results["by_confidence"]),
         embeddings=plots.embeddings(exhibits.features, exhibits.labels, names),
         pseudo_labels=pseudo is not None and plots.pseudo_labels(pseudo, names),
     )

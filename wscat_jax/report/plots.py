@@ -82,6 +82,38 @@ def per_class(results: Mapping[str, Any]) -> str:
 
 
 @_styled
+def confusion(counts: np.ndarray, names: Sequence[str]) -> str:
+    """Shaded by the share of the true class."""
+    figure = Figure(figsize=(9, np.clip(2 + 0.25 * len(names), 3, 7)))
+    axes = figure.subplots()
+    shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
+    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto", interpolation="none")
+    _name_classes(axes, names)
+    if len(names) <= MOST_NAMED_CLASSES:
+        axes.set_yticks(range(len(names)), names)
+        for row, column in np.argwhere(counts):
+            colour = "white" if shares[row, column] > 0.6 else "black"
+            axes.text(column, row, counts[row, column], color=colour, ha="center", va="center")
+    axes.set(xlabel="the model's answer", ylabel="true class")
+    return _url(figure)
+
+
+@_styled
+def by_confidence(curve: Mapping[str, Sequence[float]]) -> str:
+    figure = Figure(figsize=(9, 2.8))
+    axes = figure.subplots()
+    axes.plot(curve["kept"], curve["accuracy"], "o-", ms=4, clip_on=False)
+    for floor, *point in list(
+        zip(curve["confidence"], curve["kept"], curve["accuracy"], strict=True)
+    )[::2]:
+        axes.annotate(
+            f"{floor:.2f}", tuple(point), (0, -13), textcoords="offset points", ha="center"
+        )
+    axes.set(xlabel="images kept, %", ylabel="their accuracy, %", xlim=(0, 102), ylim=(0, 100))
+    return _url(figure)
+
+
+@_styled
 def embeddings(features: Sequence[np.ndarray], labels: np.ndarray, names: Sequence[str]) -> str:
     """Clean and attacked features, normalised, on the clean ones' two principal components."""
     units = [

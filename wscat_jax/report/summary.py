@@ -1,5 +1,6 @@
 """One run's table of accuracies, for the terminal and for the page."""
 
+import textwrap
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -26,6 +27,15 @@ def headline(results: Mapping[str, Any]) -> str:
         f"{results['method']}, {results['model']} on {results['dataset']}, "
         f"epsilon {results['epsilon']:.4g}, seed {results['seed']}"
     )
+
+
+def provenance(results: Mapping[str, Any]) -> list[str]:
+    """What the model has learnt from, besides the run's own images."""
+    notes = {
+        "outside_data": "Outside data was used, through the pretrained teacher {}.",
+        "started_from": "It started from the weights of {}.",
+    }
+    return [note.format(results[key]) for key, note in notes.items() if key in results]
 
 
 def rows(results: Mapping[str, Any]) -> list[tuple[str, ...]]:
@@ -57,4 +67,9 @@ def as_text(results: Mapping[str, Any]) -> str:
     alignment = ("left", "right", "right", "right", "left")
     table = tabulate(rows(results), HEADERS, disable_numparse=True, colalign=alignment)
     warnings = [f"Warning: {warning}" for warning in results["warnings"]]
-    return "\n\n".join([headline(results), table, *warnings])
+    verdict = [
+        textwrap.fill(text, 100, break_on_hyphens=False) for text in results.get("verdict", ())
+    ]
+    return "\n\n".join(
+        ["\n".join([headline(results), *provenance(results)]), table, *verdict, *warnings]
+    )

@@ -4,6 +4,7 @@ import functools
 from pathlib import Path
 
 from wscat_jax.teachers import pseudo_labels
+from wscat_jax.teachers.frozen import frozen
 from wscat_jax.teachers.interface import Lesson, Task, Teacher
 from wscat_jax.teachers.trained import trained
 
@@ -13,6 +14,7 @@ TEACHERS: dict[str, Teacher] = {
     "standard": functools.partial(trained, "standard"),
     "mean_teacher": functools.partial(trained, "mean_teacher"),
     "fixmatch": functools.partial(trained, "fixmatch"),
+    "frozen": frozen,
 }
 
 

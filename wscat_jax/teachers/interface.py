@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wscat_jax.data.dataset import Examples
+from wscat_jax.data.dataset import Examples, Originals
 from wscat_jax.settings import TeacherSettings
 from wscat_jax.teachers.pseudo_labels import PseudoLabels
 from wscat_jax.training.stage import Stage
@@ -15,8 +15,11 @@ class Task(NamedTuple):
     """All that a teacher may know. The hidden labels are not here."""
 
     examples: Examples  # Every training image, with the labels that may be trained on.
+    originals: Originals  # The same images, as they were before they were shrunk.
+    every_label: np.ndarray  # With those held out to validate on, for one that need not hold any.
     rows: np.ndarray  # Those to label.
     num_classes: int
+    seed: int
     settings: TeacherSettings
     stage: Callable[[str], Stage]  # The checked training of the teacher's network, by a method.
 

@@ -11,10 +11,25 @@ from wscat_jax.utils import files
 from wscat_jax.utils.errors import UserError
 
 
+class Check(NamedTuple):
+    """The teacher's answers for images that have a label."""
+
+    rows: np.ndarray
+    probabilities: np.ndarray
+    unseen: np.ndarray  # Whether the answer was given without knowing that label.
+
+    def outcomes(self, labels: np.ndarray) -> np.ndarray:
+        """Which of the unseen answers are right: a fair sample of the teacher's accuracy."""
+        counted = self.unseen & (labels[self.rows] != UNLABELED)
+        return (self.probabilities.argmax(axis=-1) == labels[self.rows])[counted]
+
+
 class PseudoLabels(NamedTuple):
     rows: np.ndarray  # Of the training images.
     probabilities: np.ndarray  # float32 [len(rows), K]
     seconds: float  # What the teacher took.
+    check: Check | None = None
+    outside_data: str = ""  # The pretrained model that they came from, if any.
 
     @property
     def labels(self) -> np.ndarray:
@@ -27,7 +42,10 @@ class PseudoLabels(NamedTuple):
         return 100 * int(correct.sum()) / len(correct) if len(correct) else None
 
     def save(self, path: Path) -> None:
-        files.write_arrays(path, {**self._asdict(), "labels": self.labels})
+        arrays = {**self._asdict(), "labels": self.labels}
+        if check := arrays.pop("check"):
+            arrays |= {f"check_{name}": array for name, array in check._asdict().items()}
+        files.write_arrays(path, arrays)
 
 
 def read(path: Path, unlabeled: np.ndarray, num_images: int, num_classes: int) -> PseudoLabels:
@@ -53,7 +71,12 @@ def read(path: Path, unlabeled: np.ndarray, num_images: int, num_classes: int) -
         )
     if not np.allclose(chosen.sum(axis=1), 1, atol=0.01) or chosen.min(initial=0) < 0:
         raise UserError(f"`probabilities` in {path} must be rows that sum to 1, not logits.")
-    return PseudoLabels(unlabeled, chosen, float(arrays.get("seconds", 0)))
+    stored = [arrays.get(f"check_{name}") for name in Check._fields]
+    check = None if stored[0] is None or stored[0].max(initial=0) >= num_images else stored
+    seconds, outside_data = float(arrays.get("seconds", 0)), str(arrays.get("outside_data", ""))
+    return PseudoLabels(
+        unlabeled, chosen, seconds, Check._make(check) if check else None, outside_data
+    )
 
 
 def _probabilities(arrays: dict[str, np.ndarray], path: Path, num_classes: int) -> np.ndarray:

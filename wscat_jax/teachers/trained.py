@@ -2,8 +2,10 @@
 
 import time
 
+import numpy as np
+
 from wscat_jax.teachers.interface import Lesson, Task
-from wscat_jax.teachers.pseudo_labels import PseudoLabels
+from wscat_jax.teachers.pseudo_labels import Check, PseudoLabels
 from wscat_jax.training import loop
 
 
@@ -12,8 +14,13 @@ def trained(method: str, task: Task) -> Lesson:
 
     def give() -> PseudoLabels:
         classifier, record, _ = loop.train(stage)
-        start = time.monotonic()
-        probabilities = loop.label(classifier, stage.images, task.rows, stage.sampler.batch_size)
-        return PseudoLabels(task.rows, probabilities, record.seconds + time.monotonic() - start)
+        start, known = time.monotonic(), np.flatnonzero(task.every_label >= 0)
+        probabilities, answers = (
+            loop.label(classifier, stage.images, rows, stage.sampler.batch_size)
+            for rows in (task.rows, known)
+        )
+        check = Check(known, answers, unseen=task.examples.labels[known] < 0)
+        seconds = record.seconds + time.monotonic() - start
+        return PseudoLabels(task.rows, probabilities, seconds, check)
 
     return Lesson(stage.describe(), give)

@@ -84,7 +84,7 @@ class _Loop:
         self._clock = time.monotonic()
         self._pending: collections.deque[dict[str, jax.Array]] = collections.deque()
         init_key, key = jax.random.split(jax.random.key(stage.seed))
-        state = init_state(stage.recipe, init_key, stage.table)
+        state = init_state(stage.recipe, init_key, stage.table, stage.start)
         self.best, self.record = state.averaged_variables(), Record()
         if checkpoints.latest_step() is not None:
             arrays, record = checkpoints.restore(self._arrays(state))
@@ -169,7 +169,8 @@ class _Loop:
         """Adds the validation figures to `epoch`, and keeps its network if it is the best."""
         stage, history = self._stage, self.record.history
         variables = self.state.averaged_variables()
-        figures = stage.validate(Classifier(stage.recipe.network, variables, stage.class_names))
+        classifier = Classifier(stage.recipe.network, variables, stage.class_names)
+        figures = stage.validate(classifier, stage.validation)
         # The leader's figures count, so that the hosts' rounding cannot make them choose apart.
         epoch.update(zip(figures, hosts.gather(list(figures.values()))[0].tolist(), strict=True))
         # An undefended network has no robustness to choose by, so its last epoch is kept.

@@ -21,7 +21,7 @@ class Sampler:
         rounded = max(1, int(batch_size * unlabeled_share + 1e-9))
         self.num_unlabeled = rounded if len(unlabeled) and unlabeled_share else 0
         self.num_labeled = batch_size - self.num_unlabeled
-        self._labeled, self._unlabeled, self._seed = labeled, unlabeled, seed
+        self._labeled, self.unlabeled, self._seed = labeled, unlabeled, seed
         self._pass = functools.lru_cache(maxsize=2)(self._shuffle)
 
     def rows(self, step: int) -> np.ndarray:
@@ -30,7 +30,7 @@ class Sampler:
         passes, offsets = np.divmod(positions, len(self._labeled))
         labeled = [self._pass(number)[offsets[passes == number]] for number in np.unique(passes)]
         rng = np.random.default_rng([self._seed, 1, step])
-        unlabeled = rng.choice(self._unlabeled, self.num_unlabeled)
+        unlabeled = rng.choice(self.unlabeled, self.num_unlabeled)
         return np.concatenate([*labeled, unlabeled]).astype(np.int32)
 
     def _shuffle(self, number: int) -> np.ndarray:

@@ -10,8 +10,10 @@ import numpy as np
 from jax import Array
 
 from wscat_jax import methods
+from wscat_jax.data.dataset import Examples
 from wscat_jax.models import Classifier
 from wscat_jax.models.classifier import init_variables
+from wscat_jax.models.network import Variables
 from wscat_jax.training import memory, step
 from wscat_jax.training.devices import AXIS
 from wscat_jax.training.history import BOOKKEEPING
@@ -44,10 +46,12 @@ class Stage(NamedTuple):
     images: np.ndarray  # uint8
     labels: np.ndarray  # Only those that this stage may see.
     class_names: tuple[str, ...]
-    validate: Callable[[Classifier], dict[str, float]]  # Gives val_natural, and perhaps val_cw.
+    validation: Examples
+    validate: Callable[[Classifier, Examples], dict[str, float]]  # val_natural, and perhaps val_cw.
     validate_every: int  # Epochs.
     storage: Storage
     table: np.ndarray | None = None  # The first value of `TrainState.table`.
+    start: Variables | None = None  # The network's first variables, if they are not random.
 
     def describe(self) -> str:
         return (

@@ -16,6 +16,7 @@ from wscat_jax.models.classifier import AnyNetwork, init_variables
 from wscat_jax.models.network import Variables
 from wscat_jax.settings import LossSettings, StepSettings
 from wscat_jax.training import devices
+from wscat_jax.training.optimizers import OPTIMIZERS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,11 +41,7 @@ class Recipe:
 
     @property
     def optimizer(self) -> optax.GradientTransformation:
-        """SGD with Nesterov momentum, and weight decay on every parameter."""
-        return optax.chain(
-            optax.add_decayed_weights(self.step.weight_decay),
-            optax.sgd(self.schedule.learning_rate, momentum=0.9, nesterov=True),
-        )
+        return OPTIMIZERS[self.step.optimizer](self.schedule.learning_rate, self.step.weight_decay)
 
 
 class TrainState(NamedTuple):
@@ -71,8 +68,10 @@ def first_state(recipe: Recipe, key: Array, variables: Variables) -> TrainState:
     return TrainState(jnp.int32(0), params, opt_state, params["model"], variables["batch_stats"])
 
 
-def init_state(recipe: Recipe, key: Array, table: np.ndarray | None = None) -> TrainState:
-    """The state before the first step, on the host."""
+def init_state(
+    recipe: Recipe, key: Array, table: np.ndarray | None = None, start: Variables | None = None
+) -> TrainState:
+    """The state before the first step, on the host. Without a `start`, the weights are random."""
     model_key, heads_key = jax.random.split(key)
-    state = first_state(recipe, heads_key, init_variables(recipe.network, model_key))
+    state = first_state(recipe, heads_key, start or init_variables(recipe.network, model_key))
     return devices.to_host(state._replace(table=table))

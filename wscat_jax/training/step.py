@@ -83,16 +83,24 @@ def make_batch(
     places = lax.axis_index(AXIS) * len(rows) + jnp.arange(len(rows))
     step_key = jax.random.fold_in(key, state.step)
     keys = jax.vmap(lambda place: jax.random.split(jax.random.fold_in(step_key, place)))(places)
-    crop = functools.partial(
-        augment.crop_and_flip, padding=settings.crop_padding, flip=settings.flip
-    )
-    batch = methods.Batch(to_float(jax.vmap(crop)(keys[:, 0], pixels)), labels, keys[:, 1])
+    images = jax.vmap(functools.partial(_augment, settings))(keys[:, 0], pixels)
+    batch = methods.Batch(images, labels, keys[:, 1])
     if state.table is None:
         return batch
     known = jax.nn.one_hot(labels, state.table.shape[-1])
     targets = jnp.where(labels[:, None] < 0, state.table[rows], known)
     soft_labels = targets if settings.soft_labels else None
     return batch._replace(labels=targets.argmax(axis=-1), soft_labels=soft_labels)
+
+
+def _augment(settings: StepSettings, key: Array, pixels: Array) -> Array:
+    padding, flip = settings.crop_padding, settings.flip
+    image = to_float(augment.crop_and_flip(key, pixels, padding=padding, flip=flip))
+    if settings.zoom:
+        image = augment.zoom(jax.random.fold_in(key, 2), image, most=settings.zoom)
+    if settings.jitter:
+        image = augment.jitter(jax.random.fold_in(key, 3), image, most=settings.jitter)
+    return image
 
 
 def _advance(

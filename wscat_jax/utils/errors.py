@@ -27,10 +27,10 @@ def check_choice(what: str, name: str, choices: Collection[str]) -> None:
         raise UserError(f"Unknown {what} {name!r}.{hint}{listed}")
 
 
-def some_of(names: Sequence[str]) -> str:
+def some_of(names: Sequence[str], separator: str = ", ") -> str:
     """A list for a message, cut short if it is long."""
     rest = len(names) - MOST_NAMED
-    return ", ".join(names[:MOST_NAMED]) + (f" and {rest} more" if rest > 0 else "")
+    return separator.join(names[:MOST_NAMED]) + (f" and {rest} more" if rest > 0 else "")
 
 
 def gibibytes(size: float) -> str:

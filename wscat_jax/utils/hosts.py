@@ -49,6 +49,19 @@ def gather(numbers: Sequence[float]) -> np.ndarray:
     return np.array(multihost_utils.process_allgather(own.view(np.uint8))).view(np.float64)
 
 
+def own_part(rows: np.ndarray) -> np.ndarray:
+    """This host's part of `rows`. All parts are equally long, so the last may repeat some."""
+    hosts = jax.process_count()
+    return np.resize(rows, (hosts, -(-len(rows) // hosts)))[jax.process_index()]
+
+
+def joined_parts(part: np.ndarray, size: int) -> np.ndarray:
+    """What the hosts made of their `own_part` of `size` rows, in order. It waits for them all."""
+    if jax.process_count() == 1:
+        return part
+    return np.asarray(multihost_utils.process_allgather(part, tiled=True))[:size]
+
+
 @contextlib.contextmanager
 def together() -> Iterator[None]:
     """All hosts leave the block at once. If one refuses to go on, they all do."""

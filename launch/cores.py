@@ -1,0 +1,31 @@
+"""Makes a JAX device of each CPU core, since XLA spreads one device's step poorly over them.
+
+Only the command line does this. The library leaves its caller's devices alone.
+"""
+
+import contextlib
+import os
+
+import jax
+import psutil
+
+MOST_DEVICES = 8  # Every batch size that is chosen from the data is a multiple of it.
+
+
+def split(most: int, batch_size: int | None) -> None:
+    """Does nothing if JAX has been told of its devices, or has them, as on several hosts."""
+    told = "device_count" in os.environ.get("XLA_FLAGS", "")
+    if told or jax.config.jax_num_cpu_devices >= 0:  # type: ignore[attr-defined]
+        return
+    with contextlib.suppress(RuntimeError):
+        jax.config.update("jax_num_cpu_devices", count(most or _cores(), batch_size))
+
+
+def count(most: int, batch_size: int | None) -> int:
+    """The most devices that can share the batch equally."""
+    return max(n for n in range(1, most + 1) if (batch_size or MOST_DEVICES) % n == 0)
+
+
+def _cores() -> int:
+    allowed = getattr(psutil.Process(), "cpu_affinity", list)()  # macOS has no such limit.
+    return min(len(allowed) or os.cpu_count() or 1, MOST_DEVICES)

@@ -1,0 +1,109 @@
+import csv
+import shutil
+
+import jax
+import numpy as np
+import pytest
+from PIL import Image
+
+import wscat_jax
+from launch import main
+from tests.support import epochs, write_encoder, write_folders
+from wscat_jax.data import folders, pictures, sources
+from wscat_jax.data.dataset import from_arrays
+from wscat_jax.models import encoder
+from wscat_jax.report import summary
+from wscat_jax.teachers import features
+from wscat_jax.training import loop
+from wscat_jax.utils import files
+
+pytestmark = pytest.mark.xdist_group("frozen")
+
+
+@pytest.fixture
+def model(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return encoder.load(str(write_encoder(tmp_path / "encoder")))
+
+
+@pytest.fixture
+def encoded(monkeypatch):
+    """The number of images in each call of the encoder."""
+    counts = []
+
+    def pixels(images, pixels=features._pixels):
+        counts.append(len(images))
+        return pixels(images)
+
+    monkeypatch.setattr(features, "_pixels", pixels)
+    return counts
+
+
+def test_an_image_is_encoded_once_wherever_it_lies(model, encoded, tmp_path, monkeypatch):
+    monkeypatch.setattr(features, "IMAGES_AT_ONCE", 4)
+    paths = pictures.find(write_folders(tmp_path, {"a": 6}) / "a")
+    first = features.encode(model, paths, np.arange(6))
+    assert encoded == [4, 2]
+    paths[0] = str(shutil.move(paths[0], tmp_path / "moved.png"))
+    Image.new("L", (8, 8)).save(paths[5])
+    second = features.encode(model, paths, np.arange(6)[::-1])[::-1]
+    assert encoded == [4, 2, 1]
+    assert np.all(first == second, axis=1).tolist() == [True] * 5 + [False]
+    other = jax.tree.map(lambda weight: 2 * weight, model)
+    assert not np.array_equal(features.encode(other, paths, np.arange(1)), first[:1])
+
+
+def test_files_and_arrays_reach_the_encoder_before_they_are_shrunk(model, tmp_path):
+    root = write_folders(tmp_path / "images", {"train/a": 2, "train/b": 2})
+    whole = folders.load(root).train
+    arrays = from_arrays({"x_train": whole.images, "y_train": whole.labels})
+    large = [
+        np.array(Image.fromarray(x[..., 0]).resize((224, 224)).convert("RGB")) for x in whole.images
+    ]
+    expected = jax.jit(model)(np.array(large) / np.float32(255))
+    for shrunk in (folders.load(root, 2), sources.resized(arrays, 2)):
+        actual = features.encode(model, shrunk.originals, np.arange(4))
+        np.testing.assert_allclose(actual, expected, atol=2e-3)
+
+
+@pytest.mark.usefixtures("model", "no_evaluation")
+def test_the_practitioners_loop(encoded, tmp_path, monkeypatch, caplog):
+    root, first, second = tmp_path / "images", tmp_path / "first", tmp_path / "second"
+    write_folders(root, {"train/light": 10, "unlabeled/light": 30, "test/light": 4}, low=130)
+    write_folders(root, {"train/dark": 10, "unlabeled/dark": 30, "test/dark": 4}, high=120)
+    shutil.move(root / "train/dark/0000.png", root / "train/light/misplaced.png")
+    stages = []
+    monkeypatch.setattr(loop, "train", lambda s, train=loop.train: stages.append(s) or train(s))
+    keys = f"data.path={root} teacher.model={tmp_path / 'encoder'} train.epochs=2 model=photo-10-1"
+    flags = [f"--config.{key}" for key in f"{keys} train.unlabeled_share=0.75".split()]
+    main.run(["train", "--config=custom:pretrained", f"--workdir={first}", *flags])
+
+    facts = files.read_json(first / "training.json")
+    assert (facts["teacher_accuracy"], facts["teacher_num_images"]) == (95, 20)
+    assert "Outside data was used" in summary.provenance(facts)[0]
+    assert {epoch["stage"] for epoch in epochs(first)} == {"student"}
+    held_out = len(stages[0].validation.labels) - 3
+    assert held_out == 60 - len(stages[0].sampler.unlabeled) > 0
+    doubtful, asked = (
+        list(csv.DictReader((first / name).read_text("utf-8-sig").splitlines()))
+        for name in ("doubtful_labels.csv", "to_label.csv")
+    )
+    assert [(row["path"], row["guess"]) for row in doubtful] == [
+        ("train/light/misplaced.png", "dark")
+    ]
+    assert [row["guess"] for row in asked] == [row["path"].split("/")[1] for row in asked]
+    assert len(asked) == 60
+
+    table = tmp_path / "labels.csv"
+    table.write_text("path,label\n" + "".join(f"{row['path']},dim\n" for row in asked[:2]))
+    command = ["train", f"--config.data.labels={table}"]
+    with pytest.raises(ValueError, match=f"data differs.* add --config.train.start_from={first}"):
+        main.run([*command, f"--workdir={first}"])
+    main.run([*command, f"--workdir={second}", f"--config.train.start_from={first}"])
+    assert encoded == [80]
+    assert wscat_jax.load(second).class_names == ("dark", "dim", "light")
+    old, new = wscat_jax.load(first).variables["params"], stages[1].start["params"]
+    np.testing.assert_array_equal(new["conv1"]["kernel"], old["conv1"]["kernel"])
+    np.testing.assert_array_equal(new["fc"]["kernel"][:, [0, 2]], old["fc"]["kernel"])
+    assert not new["fc"]["kernel"][:, 1].any()
+    assert stages[0].recipe.loss.epsilon_ramp > stages[1].recipe.loss.epsilon_ramp == 0

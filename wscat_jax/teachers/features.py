@@ -1,0 +1,91 @@
+"""A frozen encoder's features of the training images. Each image is encoded once, ever."""
+
+import contextlib
+import hashlib
+import sqlite3
+from collections.abc import Iterator
+from pathlib import Path
+
+import jax
+import numpy as np
+from jax import Array
+
+from wscat_jax.attacks.batching import Batcher
+from wscat_jax.data import pictures
+from wscat_jax.data.dataset import Originals
+from wscat_jax.models.encoder import Encoder
+from wscat_jax.utils import files, hosts, progress
+from wscat_jax.utils.pixels import to_float
+
+SIDE = 224
+IMAGES_AT_ONCE = 256  # They are decoded together, and then stored together.
+BATCH_PER_DEVICE = {"cpu": 4}
+
+
+def encode(encoder: Encoder, originals: Originals, rows: np.ndarray) -> np.ndarray:
+    """float16 [len(rows), D]. The hosts share the work, and each gets all of the result.
+
+    The cache goes by an image's content, so a file that moves to a class's folder is still known.
+    """
+    share = BATCH_PER_DEVICE.get(jax.default_backend(), 64)
+    batcher = Batcher(encoder, (SIDE, SIDE, 3), share * jax.local_device_count())
+    own = hosts.own_part(rows)
+    features = np.empty((len(own), encoder.network.hidden_size), np.float16)
+    bar = progress.bar("encoding", len(own), hidden=not hosts.is_leader(), delay=2)
+    with _cache(encoder) as cache, bar:
+        for start in range(0, len(own), IMAGES_AT_ONCE):
+            images = [originals[row] for row in own[start : start + IMAGES_AT_ONCE]]
+            keys = list(map(_digest, images))
+            marks = ",".join("?" * len(keys))
+            known = dict(cache.execute(f"SELECT * FROM features WHERE image IN ({marks})", keys))
+            if new := {key: one for key, one in zip(keys, images, strict=True) if key not in known}:
+                encoded = batcher.map(_of_pixels, _pixels(list(new.values())))
+                fresh = dict(zip(new, map(np.ndarray.tobytes, encoded), strict=True))
+                with cache:
+                    cache.executemany("INSERT OR IGNORE INTO features VALUES (?, ?)", fresh.items())
+                known |= fresh
+            for place, key in enumerate(keys, start):
+                features[place] = np.frombuffer(known[key], np.float16)
+            bar.update(len(keys))
+    return hosts.joined_parts(features, len(rows))
+
+
+def _of_pixels(encoder: Encoder, pixels: Array) -> Array:
+    return encoder(to_float(pixels)).astype(np.float16)
+
+
+def _pixels(images: list) -> np.ndarray:
+    """Files or arrays, as RGB squares. Nothing is cut off."""
+    pixels = np.empty((len(images), SIDE, SIDE, 3), np.uint8)
+    if isinstance(images[0], str):
+        pictures.decode_into(pixels, images)
+    else:
+        for target, image in zip(pixels, images, strict=True):
+            target[...] = pictures.resize(
+                image[..., : 3 if image.shape[-1] >= 3 else 1], (SIDE, SIDE)
+            )
+    return pixels
+
+
+def _digest(image: str | np.ndarray) -> bytes:
+    if isinstance(image, np.ndarray):
+        return hashlib.sha256(f"{image.shape}".encode() + image.tobytes()).digest()
+    with Path(image).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
+@contextlib.contextmanager
+def _cache(encoder: Encoder) -> Iterator[sqlite3.Connection]:
+    """One database for each encoder and host, since a shared disk may not lock it."""
+    stamp = files.fingerprint([repr(encoder.network).encode(), *jax.tree.leaves(encoder)])
+    folder = files.cache_folder() / "features"
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / f"{files.FORMAT_VERSION}-{stamp}-{SIDE}-{jax.process_index()}.sqlite"
+    try:
+        with contextlib.closing(sqlite3.connect(path, timeout=60)) as cache:
+            cache.execute(
+                "CREATE TABLE IF NOT EXISTS features (image BLOB PRIMARY KEY, value BLOB)"
+            )
+            yield cache
+    except sqlite3.Error as error:
+        raise OSError(f"Cannot use the cache {path}: {error}. It may be deleted.") from error
