@@ -60,9 +60,9 @@ def main() -> None:
         low, high = stats.ttest_rel(by_choice, by_chance).confidence_interval()
         print(
             f"From {per_class} labels a class, on {len(paths) - size} test images: "
-            f"{before.mean():.1f}%; with {args.more_labels} more at random {by_chance.mean():.1f}%, "
-            f"and as chosen {by_choice.mean():.1f}%. The gain is {low:.1f} to {high:.1f} points, and "
-            f"choice wins {np.sum(by_choice > by_chance)} of {args.seeds} seeds."
+            f"{before.mean():.1f}%. With {args.more_labels} more: {by_chance.mean():.1f}% at "
+            f"random, {by_choice.mean():.1f}% as chosen. The gain is {low:.1f} to {high:.1f} "
+            f"points, and choice wins {np.sum(by_choice > by_chance)} of {args.seeds} seeds."
         )
 
 

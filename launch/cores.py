@@ -27,5 +27,7 @@ def count(most: int, batch_size: int | None) -> int:
 
 
 def _cores() -> int:
-    allowed = getattr(psutil.Process(), "cpu_affinity", list)()  # macOS has no such limit.
+    allowed: list[int] = getattr(
+        psutil.Process(), "cpu_affinity", list
+    )()  # macOS has no such limit.
     return min(len(allowed) or os.cpu_count() or 1, MOST_DEVICES)

@@ -53,6 +53,8 @@ def test_a_table_as_people_save_it(text, load, caplog):
         (CLEAN + "../x/0003.png,é", "row 5 names"),
         (CLEAN + "./x/0000.png,=b", "row 5 labels x/0000.png '=b', but row 2 'é'"),
         (CLEAN + "x/0003.png,É", "row 5 spells the class 'é' as 'É'"),
+        (CLEAN + "x/0003.png,=ｂ.", "row 5 spells the class '=b'"),
+        (CLEAN + "x/0002.png,1\nx/0003.png,1.0", "row 6 spells the class '1'"),
         (CLEAN + "x/0003.png,#N/A", "row 5 .* leave it empty"),
         (CLEAN + "x/0003.png,a,b", "row 5 has more cells"),
         (CLEAN + 'x/0003.png,"a\n', "beyond row 4"),

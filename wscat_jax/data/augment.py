@@ -30,9 +30,10 @@ def zoom(key: Array, image: Array, *, most: float) -> Array:
 
 def jitter(key: Array, image: Array, *, most: float) -> Array:
     """Scales the saturation, the contrast and the brightness of floats, each by up to `most`."""
-    factors = jax.random.uniform(key, (3,), minval=1 - most, maxval=1 + most)
-    for factor, still in zip(
-        factors, (image.mean(-1, keepdims=True), image.mean(), 0), strict=True
-    ):
-        image = still + factor * (image - still)
-    return jnp.clip(image, 0, 1)
+    saturation, contrast, brightness = jax.random.uniform(
+        key, (3,), minval=1 - most, maxval=1 + most
+    )
+    grey = image.mean(axis=-1, keepdims=True)
+    image = grey + saturation * (image - grey)
+    image = grey.mean() + contrast * (image - grey.mean())
+    return jnp.clip(brightness * image, 0, 1)

@@ -103,4 +103,5 @@ def _find(path: str, images: Mapping[str, str], folders: set[str]) -> str | None
 
 def _gist(label: str) -> str:
     """Equal for labels that probably mean one class, such as Hat and hat, or 1 and 1.0."""
-    return re.sub(r"^(\d+)[.,]0+$", r"\1", " ".join(label.casefold().split()))
+    plain = " ".join(unicodedata.normalize("NFKC", label).casefold().rstrip(".\0").split())
+    return re.sub(r"^(\d+)[.,]0+$", r"\1", plain)

@@ -47,7 +47,7 @@ def summarize(outcomes: Outcomes, labels: np.ndarray, num_classes: int) -> dict[
 
 def baseline(labels: np.ndarray, class_names: Sequence[str]) -> dict[str, Any]:
     """The best that a model can do without looking: the commonest class, and its share."""
-    commonest = np.bincount(labels).argmax()
+    commonest = int(np.bincount(labels).argmax())
     return {"label": class_names[commonest], "accuracy": percent(labels == commonest)}
 
 

@@ -55,7 +55,8 @@ class Plan(NamedTuple):
 
 
 def make(settings: Settings, data: Data, workdir: Workdir, plugins: Plugins) -> Plan:
-    student, inherited = _stage("student", settings, data, workdir, plugins), {}
+    student = _stage("student", settings, data, workdir, plugins)
+    inherited: dict[str, Any] = {}
     if path := settings.run.start_from:
         start, inherited = earlier.start(path, student.recipe.network, data, plugins)
         loss = dataclasses.replace(student.recipe.loss, epsilon_ramp=0.0)

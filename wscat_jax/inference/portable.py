@@ -38,7 +38,7 @@ def _pool_by_slices(
     """`lax.reduce_window` as Flax's pools call it. Converted as it is, it pools the wrong axes."""
     if isinstance(padding, str):
         padding = lax.padtype_to_pads(inputs.shape, window, strides, padding)
-    padded = lax.pad(inputs, jnp.array(neutral, inputs.dtype), [(*ends, 0) for ends in padding])
+    padded = lax.pad(inputs, jnp.array(neutral, inputs.dtype), [(a, b, 0) for a, b in padding])
     spans = [size - side + 1 for size, side in zip(padded.shape, window, strict=True)]
     taps = (
         lax.slice(padded, start, [a + b for a, b in zip(start, spans, strict=True)], strides)

@@ -103,12 +103,9 @@ def by_confidence(curve: Mapping[str, Sequence[float]]) -> str:
     figure = Figure(figsize=(9, 2.8))
     axes = figure.subplots()
     axes.plot(curve["kept"], curve["accuracy"], "o-", ms=4, clip_on=False)
-    for floor, *point in list(
-        zip(curve["confidence"], curve["kept"], curve["accuracy"], strict=True)
-    )[::2]:
-        axes.annotate(
-            f"{floor:.2f}", tuple(point), (0, -13), textcoords="offset points", ha="center"
-        )
+    for n in range(0, len(curve["kept"]), 2):
+        text, point = f"{curve['confidence'][n]:.2f}", (curve["kept"][n], curve["accuracy"][n])
+        axes.annotate(text, point, (0, -13), textcoords="offset points", ha="center")
     axes.set(xlabel="images kept, %", ylabel="their accuracy, %", xlim=(0, 102), ylim=(0, 100))
     return _url(figure)
 
