@@ -27,7 +27,6 @@ def count(most: int, batch_size: int | None) -> int:
 
 
 def _cores() -> int:
-    allowed: list[int] = getattr(
-        psutil.Process(), "cpu_affinity", list
-    )()  # macOS has no such limit.
-    return min(len(allowed) or os.cpu_count() or 1, MOST_DEVICES)
+    process = psutil.Process()
+    allowed = process.cpu_affinity() if hasattr(process, "cpu_affinity") else None  # Not on macOS.
+    return min(len(allowed or ()) or os.cpu_count() or 1, MOST_DEVICES)

@@ -42,8 +42,8 @@ def test_open_keys_suit_the_data_but_given_and_stored_ones_hold(
     ("choices", "expected"),
     [
         ("fast", ("photo-10-2", "photo-10-2", 20, 0.75)),
-        ("pretrained", ("photo-10-2", "", 100, 0.9)),
-        ("fast,pretrained", ("photo-10-2", "", 100, 0.9)),
+        ("pretrained", ("photo-16-2", "", 80, 0.9)),
+        ("fast,pretrained", ("photo-16-2", "", 80, 0.9)),
     ],
 )
 def test_photographs_get_a_network_that_shrinks_them(choices, expected):

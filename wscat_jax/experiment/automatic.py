@@ -21,11 +21,15 @@ class Budget(NamedTuple):
     images_seen: int  # By each stage, at the cost of 32×32 pixels.
     most_epochs: int
     test_sizes: tuple[int, int, int]  # For all attacks, for the slow ones, and for the report.
+    networks: tuple[str, str]  # For small images, and for photographs.
 
 
-CPU = Budget(64, 60_000, 30, (1000, 64, 128))  # It ends within an hour, where one epoch does.
-CPU_STUDENT_ALONE = Budget(64, 300_000, 150, (1000, 200, 128))  # No teacher takes its time.
-ACCELERATOR = Budget(128, 5_000_000, 300, (0, 1000, 512))  # The paper's five million images.
+# On a CPU a run ends within an hour, where one epoch does. A frozen teacher leaves it all to the
+# student. An accelerator sees the paper's five million images.
+CPU = Budget(64, 60_000, 30, (1000, 64, 128), ("wrn-10-1", "photo-10-2"))
+CPU_STUDENT_ALONE = Budget(64, 240_000, 150, (1000, 256, 128), ("wrn-10-1", "photo-16-2"))
+ACCELERATOR = Budget(128, 5_000_000, 300, (0, 1000, 512), ("wrn-16-4", "photo-16-4"))
+ACCELERATOR_MANY_IMAGES = ACCELERATOR._replace(networks=("wrn-28-4", "photo-28-4"))
 
 
 def fill(settings: Settings, data: Data, stored: Settings | None = None) -> Settings:
@@ -39,9 +43,9 @@ def fill(settings: Settings, data: Data, stored: Settings | None = None) -> Sett
 def _choices(settings: Settings, data: Data) -> dict[str, Any]:
     height, width, _ = data.dataset.image_shape
     size, devices, side = len(data.seen_rows), jax.device_count(), min(height, width)
-    on_cpu, is_frozen = jax.default_backend() == "cpu", settings.teacher.method == "frozen"
-    budget = (CPU_STUDENT_ALONE if is_frozen else CPU) if on_cpu else ACCELERATOR
-    model = settings.run.model or _model(side, size, on_cpu)
+    is_frozen = settings.teacher.method == "frozen"
+    budget = _budget(size, is_frozen)
+    model = settings.run.model or budget.networks[side >= PHOTO_SIDE]
     cost = max(height * width / (64 if _is_photo(model) else 32) ** 2, 0.25)
     batch_size = max(
         8, int(min(budget.batch_size, size / 8, 4 * budget.batch_size / cost)) // 8 * 8
@@ -65,10 +69,10 @@ def _choices(settings: Settings, data: Data) -> dict[str, Any]:
     return chosen
 
 
-def _model(side: int, size: int, on_cpu: bool) -> str:
-    if on_cpu:
-        return "photo-10-2" if side >= PHOTO_SIDE else "wrn-10-1"
-    return f"{'photo' if side >= PHOTO_SIDE else 'wrn'}-{28 if size >= 20_000 else 16}-4"
+def _budget(size: int, is_frozen: bool) -> Budget:
+    if jax.default_backend() == "cpu":
+        return CPU_STUDENT_ALONE if is_frozen else CPU
+    return ACCELERATOR_MANY_IMAGES if size >= 20_000 else ACCELERATOR
 
 
 def _teacher_model(student: str) -> str:
