@@ -1,6 +1,7 @@
 """What every attack must do, on linear models, whose worst case has a closed form."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -94,7 +95,7 @@ def test_under_grad_the_adversarial_images_are_constants(name):
     model, images, labels = linear_problem()
 
     def attack(model):
-        return ATTACKS[name](KEY, model, images, labels, epsilon=EPSILON)
+        return ATTACKS[name](KEY, lambda x: model(x), images, labels, epsilon=EPSILON)
 
     through = jax.grad(lambda model: jnp.sum(model(attack(model)) ** 2))(model)
     beside = jax.grad(lambda other: jnp.sum(other(jax.jit(attack)(model)) ** 2))(model)
@@ -124,3 +125,36 @@ def test_maximize_linf_projects_its_start_and_every_step(unroll):
     start = ascend(num_steps=0, unroll=unroll)
     assert_in_box(start, images, 0.1)
     assert not np.allclose(start, images)
+
+
+@every_attack
+@pytest.mark.parametrize("as_closure", [False, True])
+def test_no_product_of_the_model_is_left_to_a_tpus_default_precision(name, as_closure):
+    model, images, labels = linear_problem()
+    given = (lambda x: model(x)) if as_closure else model
+    program = jax.make_jaxpr(lambda x: ATTACKS[name](KEY, given, x, labels, epsilon=EPSILON))(
+        images
+    )
+    precisions = re.findall(r"precision=(.*)", str(program))
+    assert precisions
+    assert all("HIGHEST" in one for one in precisions)
+
+
+@pytest.mark.parametrize("options", [{}, {"unroll": False}])
+@pytest.mark.parametrize("name", ["pgd", "cw"])
+def test_a_second_call_compiles_nothing_but_sees_new_weights(name, options, caplog):
+    (first, images, labels), (second, _, _) = linear_problem(2), linear_problem(2, seed=1)
+    models = [first]
+
+    def attack(model):
+        return ATTACKS[name](KEY, model, images, labels, epsilon=EPSILON, **options)
+
+    attack(lambda x: models[-1](x))
+    models.append(second)
+    with jax.log_compiles():
+        points = attack(lambda x: models[-1](x))
+    assert "XLA compilation" not in caplog.text
+    np.testing.assert_allclose(points, jax.jit(attack)(second), atol=1e-6)
+    for model in models:  # A nested `jit` makes its weights part of the program.
+        baked = attack(jax.jit(lambda x, model=model: model(x)))
+        np.testing.assert_allclose(baked, jax.jit(attack)(model), atol=1e-6)

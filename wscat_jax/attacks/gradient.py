@@ -1,5 +1,6 @@
 """Signed-gradient attacks. They are pure functions: use them under `jit`, `grad` and `pmap`."""
 
+import functools
 from collections.abc import Callable
 
 import chex
@@ -9,6 +10,7 @@ from jax import Array, lax
 
 from wscat_jax import losses
 from wscat_jax.attacks import threat
+from wscat_jax.attacks.closures import jit_once
 from wscat_jax.attacks.threat import AnyArray, LogitsFn, Scalar
 
 NUM_STEPS = 20
@@ -53,16 +55,17 @@ def maximize_linf(
     def project(points: Array) -> Array:
         return lax.stop_gradient(threat.project(points, clean, epsilon).astype(clean.dtype))
 
-    @jax.jit
     def ascend(points: Array) -> Array:
         gradient = jax.grad(lambda x: jnp.sum(objective(x)))(points)
         return project(points + step_size * threat.sign(gradient))
 
     points = project(jnp.asarray(init))
     if not (jax.default_backend() == "cpu" if unroll is None else unroll):
-        return lax.fori_loop(0, num_steps, lambda _, x: ascend(x), points)
+        whole = functools.partial(lax.fori_loop, 0, num_steps, lambda _, x: ascend(x))
+        return jit_once(whole, points)(points)
+    step = jit_once(ascend, points)
     for _ in range(num_steps):
-        points = ascend(points)
+        points = step(points)
     return points
 
 
@@ -131,7 +134,8 @@ def _objective(
     loss: Callable[[Array, Array], Array], logits_fn: LogitsFn, labels: AnyArray
 ) -> Callable[[Array], Array]:
     def objective(images: Array) -> Array:
-        logits = logits_fn(images)
+        with threat.precisely():
+            logits = logits_fn(images)
         threat.check_labels(labels, *logits.shape)
         return loss(logits, jnp.asarray(labels))
 

@@ -125,8 +125,8 @@ def run_traced(search: Search, logits_fn: LogitsFn, problem: Problem) -> tuple[A
 
     def aim(best: tuple[Array, Array], targets: Array) -> tuple[tuple[Array, Array], None]:
         (result, robust), aimed = best, problem._replace(targets=targets)
-        advance = functools.partial(_advancer(search.step), logits_fn, aimed)
-        start = _starter(search.init)(logits_fn, aimed)
+        advance = functools.partial(advancer(search.step), logits_fn, aimed)
+        start = starter(search.init)(logits_fn, aimed)
         end, _ = lax.scan(lambda carry, cue: (advance(carry, cue), None), start, cues)
         broken = robust & judge(logits_fn, (problem, end.adversarial))[0]
         return (select(broken, end.adversarial, result), robust & ~broken), None
@@ -150,13 +150,13 @@ def _survive(
     on_steps: Callable[[int], object],
 ) -> tuple[np.ndarray, np.ndarray]:
     """One run on the `wanted` rows. Returns the rows that it breaks, and their points."""
-    rows, advance = np.flatnonzero(wanted), _advancer(search.step)
+    rows, advance = np.flatnonzero(wanted), advancer(search.step)
     broken, points = [rows[:0]], [problem.images[:0]]
-    carry: Any = batcher.map(_starter(search.init), take(problem, rows)) if len(rows) else None
+    carry: Any = batcher.map(starter(search.init), take(problem, rows)) if len(rows) else None
     for span in _rounds(len(search.cues)):
         if len(rows):
             carry = batcher.repeat(advance, take(problem, rows), carry, search.cues, span)
-            # An accelerator's steps round more coarsely than the judge. A rejected row goes on.
+            # A GPU's steps round more coarsely than the judge. A rejected row goes on.
             if len(claims := np.flatnonzero(carry.found)):
                 tried = take(problem, rows[claims]), carry.adversarial[claims]
                 carry.found[claims] = batcher.map(judge, tried)[0]
@@ -177,7 +177,7 @@ def _rounds(num_steps: int) -> Iterator[range]:
 
 
 @functools.cache
-def _starter(init: Callable[[Problem], Any]) -> Callable[[LogitsFn, Problem], _Carry]:
+def starter(init: Callable[[Problem], Any]) -> Callable[[LogitsFn, Problem], _Carry]:
     def start(logits_fn: LogitsFn, problem: Problem) -> _Carry:
         return _Carry(init(problem), problem.images, jnp.zeros_like(problem.labels, bool))
 
@@ -185,9 +185,10 @@ def _starter(init: Callable[[Problem], Any]) -> Callable[[LogitsFn, Problem], _C
 
 
 @functools.cache
-def _advancer(step: Callable[..., Any]) -> Callable[[LogitsFn, Problem, _Carry, Array], _Carry]:
+def advancer(step: Callable[..., Any]) -> Callable[[LogitsFn, Problem, _Carry, Array], _Carry]:
     def advance(logits_fn: LogitsFn, problem: Problem, carry: _Carry, cue: Array) -> _Carry:
-        state, points, success = step(logits_fn, problem, carry.state, cue)
+        with threat.precisely():
+            state, points, success = step(logits_fn, problem, carry.state, cue)
         # The latest success is kept, since the first barely crosses the boundary.
         return _Carry(state, select(success, points, carry.adversarial), carry.found | success)
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import chex
@@ -21,6 +22,15 @@ ROUNDING = 1e-6
 
 def is_traced(*values: object) -> bool:
     return any(isinstance(value, jax.core.Tracer) for value in values)
+
+
+def precisely() -> AbstractContextManager[Any]:
+    """What is traced inside keeps a TPU from rounding products to bfloat16, which weakens attacks.
+
+    A GPU keeps TF32, on which the reference's convolutions run there too.
+    """
+    on_gpu = jax.default_backend() == "gpu"
+    return jax.default_matmul_precision("tensorfloat32" if on_gpu else "float32")
 
 
 def check_epsilon(epsilon: Scalar) -> None:
