@@ -6,12 +6,19 @@ from jax import Array, lax
 
 
 def crop_and_flip(key: Array, image: Array, *, padding: int, flip: bool) -> Array:
-    """A random crop of the zero-padded image [H, W, C], mirrored half of the time if `flip`."""
+    """A random crop of the zero-padded uint8 image [H, W, C], mirrored half of the time if `flip`.
+
+    Rows and columns are picked by products with one-hot matrices, because a TPU would slice one
+    image after another. That is exact at any precision: even bfloat16 holds 0..255.
+    """
     crop_key, flip_key = jax.random.split(key)
-    top, left = jax.random.randint(crop_key, (2,), 0, 2 * padding + 1)
-    padded = jnp.pad(image, ((padding, padding), (padding, padding), (0, 0)))
-    image = lax.dynamic_slice(padded, (top, left, 0), image.shape)
-    return jnp.where(jax.random.bernoulli(flip_key), image[:, ::-1], image) if flip else image
+    top, left = jax.random.randint(crop_key, (2,), 0, 2 * padding + 1) - padding
+    height, width, _ = image.shape
+    rows, columns = top + jnp.arange(height), left + jnp.arange(width)
+    if flip:
+        columns = jnp.where(jax.random.bernoulli(flip_key), columns[::-1], columns)
+    picks = jax.nn.one_hot(rows, height), jax.nn.one_hot(columns, width)
+    return jnp.einsum("ri,cj,ijd->rcd", *picks, image.astype(jnp.float32)).astype(image.dtype)
 
 
 def zoom(key: Array, image: Array, *, most: float) -> Array:

@@ -64,9 +64,13 @@ def autocontrast(image: Array, level: Array) -> Array:
 
 
 def equalize(image: Array, level: Array) -> Array:
+    """The histogram is a 16×16 table, so that counting and looking up are matrix products."""
+
     def flatten_histogram(levels: Array) -> Array:
-        counts = jnp.bincount(levels.ravel(), length=256)
-        darker = (jnp.cumsum(counts) - counts)[levels]
+        high, low = jax.nn.one_hot(levels // 16, 16), jax.nn.one_hot(levels % 16, 16)
+        counts = jnp.einsum("yxh,yxl->hl", high, low)
+        below = jnp.cumsum(counts).reshape(16, 16) - counts
+        darker = jnp.sum(jnp.matmul(high, below, precision=lax.Precision.HIGHEST) * low, axis=-1)
         return jnp.where(darker.max() > 0, darker / jnp.maximum(darker.max(), 1), levels / 255)
 
     return jax.vmap(flatten_histogram, -1, -1)(_levels(image))
