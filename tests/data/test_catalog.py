@@ -2,7 +2,9 @@ import importlib.util
 
 import numpy as np
 import pytest
+from array_record.python.array_record_module import ArrayRecordReader
 from PIL import Image
+from tensorboardX import RecordWriter
 
 from tests.support import assert_trees_equal, digits_arrays
 from wscat_jax.data import catalog, dataset, sources
@@ -17,6 +19,18 @@ def tfds(tmp_path, monkeypatch):
     monkeypatch.setattr(tfds.core.constants, "DATA_DIR", str(tmp_path))
     monkeypatch.setattr(tfds.core.utils.gcs_utils, "_is_gcs_disabled", True)
     return tfds
+
+
+def rewrite_as_tfrecord(folder):
+    """TFDS itself needs TensorFlow for that. TensorBoard's files have the same framing."""
+    for path in list(folder.glob("*.array_record-*")):
+        writer = RecordWriter(str(path).replace(".array_record-", ".tfrecord-"))
+        for record in ArrayRecordReader(str(path)).read_all():
+            writer.write(record)
+        writer.close()
+        path.unlink()
+    info = folder / "dataset_info.json"
+    info.write_text(info.read_text().replace("array_record", "tfrecord"))
 
 
 def test_a_prepared_tfds_data_set_is_read_in_its_official_order(tfds, tmp_path):
@@ -46,6 +60,9 @@ def test_a_prepared_tfds_data_set_is_read_in_its_official_order(tfds, tmp_path):
     loaded = catalog.load("some_digits", num_classes=3)
     assert loaded.class_names == ("a", "b", "c")
     assert_trees_equal(loaded.train, dataset.from_arrays(arrays).train.take(arrays["y_train"] < 3))
+    rewrite_as_tfrecord(tmp_path / "some_digits/1.0.0")
+    loaded = catalog.load("some_digits", num_classes=4)
+    assert_trees_equal(loaded.train, dataset.from_arrays(arrays).train.take(arrays["y_train"] < 4))
 
 
 def test_any_tfds_image_classification_data_set_is_read(tfds, tmp_path):
@@ -67,7 +84,7 @@ def test_any_tfds_image_classification_data_set_is_read(tfds, tmp_path):
                 yield n, {"photo": tmp_path / "one.png", "kind": label}
 
     SomePhotos(file_format="array_record").download_and_prepare()
-    train, test, names, _ = sources.load("some_photos", "", side=12)
+    train, test, names, *_ = sources.load("some_photos", "", side=12)
     assert (train.images.shape, test.images.shape, names) == (
         (7, 12, 12, 3),
         (2, 12, 12, 3),

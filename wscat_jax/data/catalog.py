@@ -1,5 +1,6 @@
 """Any image classification data set of tensorflow-datasets' catalogue."""
 
+import contextlib
 import importlib.util
 import io
 import logging
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from wscat_jax.data import cache, pictures
+from wscat_jax.data import cache, pictures, tfrecord
 from wscat_jax.data.dataset import UNLABELED, Dataset, from_parts
 from wscat_jax.utils.errors import UserError, check_choice
 
@@ -76,7 +77,11 @@ def _index(builder: Any, spellings: list[str], label_key: str, num_classes: int)
     split = next(filter(builder.info.splits.__contains__, spellings), None)
     if split is None:
         return []
-    raw = builder.as_data_source(split, deserialize_method=tfds.decode.DeserializeMethod.RAW_BYTES)
+    if builder.info.file_format == tfds.core.FileFormat.TFRECORD:
+        raw = tfrecord.Records(builder.info.splits[split].filepaths)
+    else:
+        as_bytes = tfds.decode.DeserializeMethod.RAW_BYTES
+        raw = builder.as_data_source(split, deserialize_method=as_bytes)
     parser = tfds.core.example_parser.ExampleParserNp(builder.info.features.get_serialized_info())
 
     def read(place: int) -> Any:
@@ -95,7 +100,8 @@ def _builder(name: str) -> Any:
     import tensorflow_datasets as tfds  # Slow to import, and not needed with `data.path`.
 
     try:
-        return tfds.builder(name, file_format="array_record")
+        found = tfds.builder(name)  # What is prepared already keeps its format.
+        return found if found.is_prepared() else tfds.builder(name, file_format="array_record")
     except (tfds.core.DatasetNotFoundError, ValueError, AssertionError, ImportError) as error:
         known = tfds.list_builders(with_community_datasets=False)
         check_choice("data set", name.split("/")[0].split(":")[0], known)
@@ -128,6 +134,10 @@ def _prepare(builder: Any) -> None:
             f"tensorflow-datasets needs TensorFlow to prepare {name} once: pip install tensorflow "
             f"(the `prepare` extra). {way_out}"
         )
+    import tensorflow as tf
+
+    with contextlib.suppress(RuntimeError):  # The caller is using TensorFlow's devices already.
+        tf.config.set_visible_devices([], "GPU")  # Or it would take nearly all of their memory.
     log.info("Downloading %s to %s. Offline, this takes minutes to fail.", name, builder.data_dir)
     try:
         builder.download_and_prepare()
