@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from wscat_jax.launch import cores
 
 from wscat_jax import methods
 from wscat_jax.attacks import threat
@@ -17,6 +18,7 @@ from wscat_jax.models import Classifier, Network
 from wscat_jax.models.state_dict import CIFAR10_MEAN, CIFAR10_STD
 from wscat_jax.settings import StepSettings
 from wscat_jax.training.devices import AXIS, to_host
+from wscat_jax.training.inputs import FlatImages
 from wscat_jax.training.state import Recipe, init_state
 from wscat_jax.training.step import compile_train_step, make_batch
 
@@ -35,10 +37,11 @@ class Start(NamedTuple):
 
 
 class Ours:
-    """The step that training runs, augmentation included, on one device."""
+    """The step that training runs, augmentation included, on one accelerator or the whole CPU."""
 
     def __init__(self, model: str, batch_size: int, attack_steps: int, seed: int) -> None:
         self.device = jax.devices()[0]
+        used = jax.devices() if self.device.platform == "cpu" else [self.device]
         self.recipe = Recipe(
             Network(model, 10, CIFAR10_MEAN, CIFAR10_STD),
             methods.METHODS["wscat"],
@@ -48,17 +51,20 @@ class Ours:
         )
         rng, key = np.random.default_rng(seed), jax.random.key(seed)
         images = rng.integers(0, 256, (batch_size, 32, 32, 3), np.uint8)
-        placed = NamedSharding(Mesh([self.device], (AXIS,)), PartitionSpec())
+        placed = NamedSharding(Mesh(used, (AXIS,)), PartitionSpec())
         labels = rng.integers(0, 10, batch_size, np.int32)
-        self.inputs = jax.device_put((key, images, labels), placed)
-        self.rows = np.arange(batch_size, dtype=np.int32)[None]
+        self.inputs = jax.device_put((key, FlatImages.of(images), labels), placed)
+        self.rows = np.arange(batch_size, dtype=np.int32).reshape(len(used), -1)
         self.state = jax.device_put(init_state(self.recipe, key), placed)
         self.compiled = compile_train_step(self.recipe)
 
     def start(self) -> Start:
         key, images, labels = self.inputs
-        make = functools.partial(make_batch, self.recipe.step, self.state, key, images, labels)
-        batch = jax.tree.map(lambda x: x[0], jax.vmap(make, axis_name=AXIS)(jnp.asarray(self.rows)))
+        rows = jnp.arange(self.rows.size)
+        make = functools.partial(
+            make_batch, self.recipe.step, self.state, key, images[rows], labels
+        )
+        batch = jax.tree.map(lambda x: x[0], jax.vmap(make, axis_name=AXIS)(rows[None]))
         noise = threat.uniform_noise(batch.keys, batch.images)
         classifier = Classifier(self.recipe.network, self.state.averaged_variables(), ())
         weights = to_host((classifier, self.state.params["heads"]))
@@ -115,7 +121,9 @@ class Peer:
         return self.torch.cuda.max_memory_allocated() if self.device == "cuda" else None
 
 
-def describe() -> tuple[str, str]:
+def set_up(batch_size: int) -> tuple[str, str]:
+    """Makes devices as the command line does. Returns their platform and their kind."""
+    cores.split(0, batch_size)
     return jax.default_backend(), jax.devices()[0].device_kind
 
 

@@ -6,7 +6,6 @@ The images are random, and have CIFAR-10's shape and split. The last line is JSO
 import argparse
 import json
 import tempfile
-import time
 from pathlib import Path
 
 import jax
@@ -17,24 +16,11 @@ from wscat_jax.data.dataset import from_arrays
 from wscat_jax.data.prepared import prepare
 from wscat_jax.experiment import plan
 from wscat_jax.experiment.workdir import Workdir
-from wscat_jax.training import devices, inputs, loop
-from wscat_jax.training.stage import Stage
-from wscat_jax.training.state import init_state
-from wscat_jax.training.step import compile_train_step
+from wscat_jax.training import devices, loop
+from wscat_jax.training.rehearsal import rehearse
 from wscat_jax.utils.plugins import Plugins
 
-
-def bare_seconds(stage: Stage, num_steps: int) -> float:
-    """Of one step, over steps that are sent back to back."""
-    step, key = compile_train_step(stage.recipe), jax.random.key(0)
-    state, key, labels = devices.replicate((init_state(stage.recipe, key), key, stage.labels))
-    images, rows = next(inputs.resident(stage.images, [stage.sampler.rows(0)]))
-    for count in (2, num_steps):
-        begun = time.perf_counter()
-        for _ in range(count):
-            state, _ = step(state, key, images, labels, rows)
-        jax.block_until_ready(state)
-    return (time.perf_counter() - begun) / num_steps
+TIMING_SECONDS = 10
 
 
 def main() -> None:
@@ -54,7 +40,7 @@ def main() -> None:
         stage = plan.make(settings, data, Workdir(Path(scratch)), Plugins()).student
         history = loop.train(stage).record.history
     whole = float(np.diff([epoch["seconds"] for epoch in history]).mean()) / stage.steps_per_epoch
-    bare = bare_seconds(stage, min(100, stage.steps_per_epoch))
+    bare = rehearse(stage, TIMING_SECONDS).step
     times = {"loop_ms": round(1000 * whole, 1), "bare_ms": round(1000 * bare, 1)}
     facts = {"device": devices.describe(), "model": args.model, "num_images": args.num_images}
     print(json.dumps({**facts, **times, "overhead": round(whole / bare - 1, 3)}))

@@ -1,25 +1,25 @@
-"""Our training step beside the same algorithm in PyTorch, on one device.
+"""Our training step beside the same algorithm in PyTorch, on one GPU or on the CPU.
 
 The peers are eager float32 at PyTorch's defaults and, on a GPU, bfloat16 with channels-last and
-`torch.compile`. All start from the same weights, batch and noise, and must give the same losses.
-They are then timed in turns, so that a busy machine slows all alike. The last line is JSON.
+`torch.compile`. All start from the same weights, batch and noise, and should give the same losses.
+They are then timed in turns, so that a busy machine slows all alike. On the CPU each has every
+core, ours as one device for each. The last line is JSON.
 """
 
 import argparse
 import contextlib
+import importlib.util
 import json
 import math
 import multiprocessing
 import os
 import statistics
-import sys
 import time
 from typing import Any
 
 import contenders
 from tabulate import tabulate
 
-TIMING_SECONDS = 60
 MOST_ROUNDS = 9
 HEADERS = ("", "ms per step", "peak GiB", "compile s", "share of matrix peak")
 
@@ -29,18 +29,21 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--model", help="by default wrn-28-10, or wrn-10-1 on the CPU")
     parser.add_argument("--batch-size", type=int, default=128)
     parser.add_argument("--attack-steps", type=int, default=10)
+    parser.add_argument("--seconds", type=float, default=60, help="for the timing")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--compiled", action=argparse.BooleanOptionalAction, help="the second peer")
     parser.add_argument("--patience", type=float, default=130, help="seconds for torch.compile")
     return parser.parse_args()
 
 
-def check_losses(name: str, theirs: dict[str, float], ours: dict[str, float], rough: bool) -> None:
+def agree(name: str, theirs: dict[str, float], ours: dict[str, float], rough: bool) -> bool:
     """KL gets more room than the rest: it is small, and one flipped sign in the attack spreads."""
     for part, value in ours.items():
         tolerance = (0.02 if part == "kl" else 0.002) * (10 if rough else 1)
         if not math.isclose(value, theirs[part], rel_tol=tolerance):
-            sys.exit(f"The {name} peer's {part} is {theirs[part]}, but ours is {value}.")
+            print(f"Warning: the {name} peer's {part} is {theirs[part]}, but ours is {value}.")
+            return False
+    return True
 
 
 def measure(args: argparse.Namespace, stack: contextlib.ExitStack) -> dict[str, Any]:
@@ -48,7 +51,7 @@ def measure(args: argparse.Namespace, stack: contextlib.ExitStack) -> dict[str, 
         return stack.enter_context(multiprocessing.get_context("spawn").Pool(1))
 
     ours = process()
-    platform, device = ours.apply(contenders.describe)
+    platform, device = ours.apply(contenders.set_up, (args.batch_size,))
     on_cpu = platform == "cpu"
     model = args.model or ("wrn-10-1" if on_cpu else "wrn-28-10")
     sizes = {"model": model, "batch_size": args.batch_size, "attack_steps": args.attack_steps}
@@ -57,7 +60,11 @@ def measure(args: argparse.Namespace, stack: contextlib.ExitStack) -> dict[str, 
     workers, first = {"wscat_jax": ours}, {"wscat_jax": ours.apply(contenders.run, (1,))}
 
     peers = ["eager", "compiled"][: 1 + (not on_cpu if args.compiled is None else args.compiled)]
-    for name in peers if platform in ("cpu", "gpu") else []:
+    if platform not in ("cpu", "gpu") or not importlib.util.find_spec("torch"):
+        print("The peers are left out: they need PyTorch, and a CPU or a GPU.")
+        peers = []
+    agreement = {}
+    for name in peers:
         peer, tuned = process(), name == "compiled"
         peer.apply(contenders.create, (contenders.Peer, start, "cpu" if on_cpu else "cuda", tuned))
         try:
@@ -70,15 +77,17 @@ def measure(args: argparse.Namespace, stack: contextlib.ExitStack) -> dict[str, 
             print(f"The compiled peer is left out: {error!r}")
             peer.terminate()
             continue
-        check_losses(name, first[name][1], first["wscat_jax"][1], rough=tuned or not on_cpu)
+        agreement[name] = agree(name, first[name][1], first["wscat_jax"][1], tuned or not on_cpu)
         workers[name] = peer
 
     warm = {name: worker.apply(contenders.run, (1,))[0] for name, worker in workers.items()}
     rounds: dict[str, list[float]] = {name: [] for name in workers}
-    deadline = time.monotonic() + TIMING_SECONDS
-    while time.monotonic() < deadline and len(rounds["wscat_jax"]) < MOST_ROUNDS:
+    deadline = time.monotonic() + args.seconds
+    for _ in range(MOST_ROUNDS):
         for name, worker in workers.items():
             rounds[name].append(worker.apply(contenders.run, (math.ceil(1 / warm[name]),))[0])
+        if time.monotonic() > deadline:
+            break
     seconds = {name: statistics.median(times) for name, times in rounds.items()}
     memory = {name: worker.apply(contenders.peak_bytes) for name, worker in workers.items()}
     flops, peak = (ours.apply(contenders.call, (name,)) for name in ("flops", "matrix_peak"))
@@ -97,7 +106,8 @@ def measure(args: argparse.Namespace, stack: contextlib.ExitStack) -> dict[str, 
         for name in list(workers)[1:]
     }
     rates = {"step_tflop": round(flops / 1e12, 4), "peak_tflop_per_second": round(peak / 1e12, 4)}
-    return {"device": device, **sizes, "seed": args.seed, **rates, "steps": figures, **speedups}
+    facts = {"device": device, **sizes, "seed": args.seed, **rates}
+    return {**facts, "steps": figures, "losses_agree": agreement, **speedups}
 
 
 def main() -> None:

@@ -14,6 +14,7 @@ from wscat_jax.presets import fast_at_full_size
 
 def get_config(choices: str = "") -> ConfigDict:
     config = defaults()
+    config.cpu_devices = 0
     config.data.name = "cifar10"
     config.data.num_labeled = 4000
     config.data.mean = (0.4914, 0.4822, 0.4465)

@@ -14,6 +14,7 @@ from wscat_jax.presets import fast_at_full_size
 
 def get_config(choices: str = "") -> ConfigDict:
     config = defaults()
+    config.cpu_devices = 0
     config.data.name = "cifar100"
     config.data.num_labeled = 10000
     config.data.mean = (0.5071, 0.4865, 0.4409)

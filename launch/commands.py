@@ -23,8 +23,7 @@ from . import cores, flags
 
 def train(args: Namespace) -> str:
     settings, plugins = _settings(args)
-    results = run.train(settings, args.workdir, plugins)
-    return _summary(results, args.workdir) if results else ""
+    return _summary(run.train(settings, args.workdir, plugins), args.workdir)
 
 
 def evaluate(args: Namespace) -> str:
@@ -42,7 +41,7 @@ def predict(args: Namespace) -> str:
 
 
 def export(args: Namespace) -> str:
-    if args.out.resolve() in Workdir(args.workdir.resolve()).own_files():
+    if args.out.resolve() in Workdir(files.absolute(args.workdir)).own_files():
         raise UserError(f"{args.out} is one of the run's own files. Give --out another name.")
     exporting.export(_model(args), args.format, args.out)
     return f"Wrote {args.out}"
@@ -71,7 +70,7 @@ def _settings(args: Namespace) -> tuple[Settings, Plugins]:
     else:
         source, earlier = Workdir(args.workdir), args.overrides.get("train.start_from")
         if earlier and not source.config.exists():
-            source = Workdir(files.user_path(earlier))
+            source = Workdir(files.run_path(earlier))
         keys = config.update(config.from_stored(source.read_config()["config"]), args.overrides)
     config.check(keys)
     cores.split(keys.cpu_devices, keys.train.batch_size)
@@ -92,5 +91,7 @@ def _plugins(names: Iterable[Any]) -> Plugins:
     return plugins
 
 
-def _summary(results: Mapping[str, Any], root: Path) -> str:
+def _summary(results: Mapping[str, Any] | None, root: Path) -> str:
+    if results is None:  # Only the leading host has them.
+        return ""
     return f"\n{summary.as_text(results)}\n\nresults.json and report.html are in {root}"

@@ -2,7 +2,7 @@
 
 import argparse
 import runpy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -80,13 +80,17 @@ def overrides(args: argparse.Namespace, unknown: Sequence[str]) -> dict[str, Any
     return {flag.removeprefix(PREFIX): given[flag] for flag in given if flag.startswith(PREFIX)}
 
 
-def path(text: str) -> Path:
+def path(text: str, convert: Callable[[str], Path] = files.user_path) -> Path:
     if not text:
         raise ValueError(text)
     try:
-        return files.user_path(text)
+        return convert(text)
     except UserError as error:
         raise argparse.ArgumentTypeError(str(error).rstrip(".")) from error
+
+
+def run_path(text: str) -> Path:
+    return path(text, files.run_path)
 
 
 def integers(text: str) -> list[int]:

@@ -27,6 +27,7 @@ from wscat_jax.utils.errors import Interrupted, UserError
 from . import commands, flags
 
 EXAMPLE = ("train", "--config=digits:wscat", "--workdir=runs/digits")
+CACHE_VARIABLE = "JAX_COMPILATION_CACHE_DIR"
 
 log = logging.getLogger("wscat_jax")
 
@@ -47,9 +48,14 @@ def parser() -> argparse.ArgumentParser:
     reproduce = add(commands.reproduce, "run the rows of a table over seeds")
     table = add(commands.tables, "print mean ± deviation over finished runs")
     for command in (train, evaluate, predict, exporter, reproduce):
-        command.add_argument("--workdir", type=flags.path, required=True, metavar="DIR")
+        command.add_argument("--workdir", type=flags.run_path, required=True, metavar="DIR")
     for command in (train, evaluate):
         command.add_argument("--config", help="NAME or FILE.py, then :METHOD; by default the run's")
+        cluster = command.add_argument_group("several hosts", "Run the same command on each.")
+        cluster.add_argument("--distributed", action="store_true", help="detect the three below")
+        cluster.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
+        cluster.add_argument("--num-processes", type=int, metavar="N")
+        cluster.add_argument("--process-id", type=int, metavar="I")
     for command in (predict, exporter):
         command.add_argument(
             "--config.model",
@@ -58,11 +64,6 @@ def parser() -> argparse.ArgumentParser:
         )
     for command in (reproduce, table):
         command.add_argument("--format", choices=tables.FORMATS, default="markdown")
-    cluster = train.add_argument_group("several hosts", "Run the same command on each.")
-    cluster.add_argument("--distributed", action="store_true", help="detect the three below")
-    cluster.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
-    cluster.add_argument("--num-processes", type=int, metavar="N")
-    cluster.add_argument("--process-id", type=int, metavar="I")
     evaluate.add_argument("--checkpoint", type=flags.path, help="a PyTorch WideResNet to audit")
     predict.add_argument("images", type=flags.path, nargs="+", metavar="IMAGE_OR_FOLDER")
     exporter.add_argument("--format", choices=export.FORMATS, required=True)
@@ -70,7 +71,7 @@ def parser() -> argparse.ArgumentParser:
     reproduce.add_argument("table", choices=sweeps.TABLES)
     reproduce.add_argument("--seeds", type=flags.integers, default="1,2,3")
     reproduce.add_argument("--dataset", help="run only the rows of this data set")
-    table.add_argument("directories", type=flags.path, nargs="+", metavar="DIR")
+    table.add_argument("directories", type=flags.run_path, nargs="+", metavar="DIR")
     for command in (train, evaluate, reproduce):
         flags.add_keys(command)
     return root
@@ -80,18 +81,23 @@ def run(arguments: Sequence[str]) -> str:
     """Runs one command, and returns what it prints."""
     args, rest = parser().parse_known_args(arguments)
     args.overrides = flags.overrides(args, rest)
-    if args.command == "train":
+    if "distributed" in args:
         place = args.coordinator, args.num_processes, args.process_id
         if args.distributed or place != (None, None, None):
+            # Only process 0 writes the cache. A host that compiles alone waits for the others'
+            # share of the GPU's autotuning, for ever. So only a cache that the user names is used.
+            jax.config.update("jax_compilation_cache_dir", os.environ.get(CACHE_VARIABLE))
             hosts.join(*place)
             log.setLevel(logging.INFO if hosts.is_leader() else logging.ERROR)
-    return args.action(args)
+    printed = args.action(args)
+    hosts.leave()
+    return printed
 
 
 def set_up() -> None:
     """Logs to standard error, and keeps compiled programs between runs."""
     progress.show_messages()
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+    if CACHE_VARIABLE not in os.environ:
         jax.config.update("jax_compilation_cache_dir", str(files.cache_folder()))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 

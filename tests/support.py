@@ -72,12 +72,12 @@ def normal(seed, *shape):
     return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
 
 
-def digits_arrays():
+def digits_arrays(channels=1):
     train, test, *_ = sources.load("digits", "")
     return {
-        "x_train": train.images[:256],
+        "x_train": train.images[:256].repeat(channels, axis=3),
         "y_train": train.labels[:256],
-        "x_test": test.images[:101],
+        "x_test": test.images[:101].repeat(channels, axis=3),
         "y_test": test.labels[:101],
     }
 

@@ -49,7 +49,7 @@ def fit(
     given = {"x_test": x_test, "y_test": y_test, "class_names": class_names}
     optional = {name: value for name, value in given.items() if value is not None}
     dataset = from_arrays({"x_train": x_train, "y_train": y_train, **optional})
-    root, keys = files.user_path(workdir), config.defaults()
+    root, keys = files.run_path(workdir), config.defaults()
     presets.own_data(keys)
     config.choose(keys, preset)
     config.update(keys, {**(settings or {}), "data.path": str(Workdir(root).data)})
@@ -72,4 +72,4 @@ def load(workdir: str | os.PathLike[str], *, model: Factory | str | None = None)
     Opening a run imports nothing by itself. If it trained a network of your own, give that one's
     factory, or its package.module:factory, as `model`.
     """
-    return run.stored_model(files.user_path(workdir), model)
+    return run.stored_model(files.run_path(workdir), model)

@@ -4,13 +4,25 @@ from collections.abc import Callable
 
 from ml_collections import ConfigDict
 
-from wscat_jax.settings import KEYS
+from wscat_jax.settings import KEYS, Settings
 
 Preset = Callable[[ConfigDict], None]
 
 AUTO = None  # A key that is left open, to be chosen from the data and the device.
 TAILORED = tuple(name for name, key in KEYS.items() if key.automatic)  # Those that may be open.
 SIZES = tuple(name for name in TAILORED if name != "teacher.model")
+
+# What `fast_at_full_size` sets otherwise than its first revision did.
+SECOND_REVISION = {
+    "preset_revision": 2,
+    "train.attack_step_share": 2 / 3,
+    "train.epsilon_ramp": 0.3,
+    "train.robust_weight": 8.0,
+    "train.soft_labels": True,
+    "train.label_temperature": 1.2,
+    "train.slow_average": 0.999,
+    "train.later_margin": 1.5,
+}
 
 
 def supervised(config: ConfigDict) -> None:
@@ -33,6 +45,7 @@ def fast(config: ConfigDict) -> None:
 def fast_at_full_size(config: ConfigDict) -> None:
     """`fast`, with a network and a schedule for CIFAR on one large GPU."""
     fast(config)
+    config.update_from_flattened_dict(SECOND_REVISION)
     config.model = "wrn-28-10-silu"
     config.teacher.epochs = 150
     config.train.epochs = 44
@@ -65,3 +78,12 @@ def own_data(config: ConfigDict) -> None:
     """Leaves all that depends on the data's size to be chosen once the data is read."""
     config.update_from_flattened_dict(dict.fromkeys(SIZES, AUTO))
     config.cpu_devices = 0
+
+
+def as_begun(given: Settings, stored: Settings) -> Settings:
+    """The `given` settings, less what a preset has changed since the `stored` run began."""
+    if stored.run.preset_revision >= given.run.preset_revision:
+        return given
+    values, before = given.values(), stored.values()
+    revised = (name for name, value in SECOND_REVISION.items() if values[name] == value)
+    return Settings.of(values | {name: before[name] for name in revised})

@@ -30,6 +30,14 @@ class RunSettings:
     start_from: str = key(
         "train", "", "A finished run, whose weights the student starts from, with no epsilon_ramp."
     )
+    minutes: float = key(
+        "train",
+        0.0,
+        "A time budget for teacher and student together. Their epochs then give only their ratio.",
+    )
+    preset_revision: int = key(
+        "", 1, "A preset sets it, so that a run resumes under the revision that it began with."
+    )
     cpu_devices: int = key(
         "",
         1,
@@ -106,6 +114,11 @@ class LoopSettings:
     validate_every: int = key(
         "train", 1, "Epochs between validations. The last epoch is always validated.", above=0
     )
+    later_margin: float = key(
+        "train",
+        0.0,
+        "A later epoch is kept unless its validation CW is more points below the best.",
+    )
     pseudo_validation: float = key(
         "train",
         0.0,
@@ -145,6 +158,15 @@ class StepSettings:
     )
     learning_rate: float = key("train", 0.1, "The peak.", above=0)
     weight_decay: float = key("train", 5e-4, "On every parameter. The teacher uses it too.")
+    slow_average: float = key(
+        "train",
+        0.0,
+        "The decay of a second weight average, such as 0.999. Validation chooses between the two.",
+        below=1,
+    )
+    label_temperature: float = key(
+        "train", 1.0, "Above 1, it softens the teacher's probabilities.", above=0
+    )
     soft_labels: bool = key(
         "train", False, "Whether to train on the teacher's probabilities, not its likeliest class."
     )

@@ -9,7 +9,7 @@ from wscat_jax import attacks
 from wscat_jax.data.dataset import Examples
 from wscat_jax.evaluation import diagnosis
 from wscat_jax.evaluation.columns import ATTACKS
-from wscat_jax.evaluation.evaluator import Evaluator
+from wscat_jax.evaluation.evaluator import Evaluator, coupled_batch_size
 
 MODEL, IMAGES, LABELS = linear_problem(size=101)
 LABELS[::10] = (LABELS[::10] + 1) % 4
@@ -68,3 +68,8 @@ def test_warnings(one_device):
     masked = warnings_of(lambda model, x: model(jnp.round(255 * x) / 255))
     assert "zero gradient at 32 of 32" in masked
     assert "Square" in masked
+
+
+@pytest.mark.parametrize(("side", "size"), [(8, 128), (64, 128), (128, 32), (256, 8)])
+def test_nrf_and_the_theory_take_fewer_of_larger_images(side, size):
+    assert coupled_batch_size((side, side, 3)) == size

@@ -40,7 +40,7 @@ def test_flags_take_values_as_people_type_them():
         ("--config.train.relabel_rate=2", "at most 1"),
         ("--config.train.batch_size=400000000", "GiB of memory"),
         ("--config=:fast", "Unknown config ''"),
-        ("--workdir=gs://bucket/run", "is a URL"),
+        ("--workdir=s3://bucket/run", "is a URL"),
         ("--config.data.path=~nobody_at_all", "does not exist"),
         ("--config.data.pseudo_labels=~nobody.npz", "nobody.npz"),
         ("--workdir=", "invalid path"),

@@ -6,6 +6,7 @@ in it are `digits:wscat`, cut to three epochs a stage. `stopped` got SIGTERM at 
 """
 
 import tarfile
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,11 +14,14 @@ import pytest
 import wscat_jax
 from launch import flags, main
 from launch.flags import PACKAGED
-from tests.support import epochs, read_results
+from tests.support import digits_arrays, epochs, read_results
 from wscat_jax import config as configuration
 from wscat_jax.data import sources
 from wscat_jax.evaluation import scores
 from wscat_jax.evaluation.evaluator import PGD, Evaluator
+from wscat_jax.experiment import plan
+from wscat_jax.utils import files
+from wscat_jax.utils.errors import UserError
 
 
 def assert_figures(workdir, expected, most_images=0):
@@ -88,10 +92,44 @@ def test_copies_of_the_released_configs_still_load(choices, released):
     for path in paths:
         copied = flags.load_config(f"{path}{choices}")
         configuration.check(copied)
-        assert copied == flags.load_config(f"{PACKAGED[path.stem]}{choices}")
+        packaged = flags.load_config(f"{PACKAGED[path.stem]}{choices}")
+        assert copied == configuration.update(packaged, {"cpu_devices": copied.cpu_devices})
 
 
 def test_a_copy_of_a_released_config_trains(released, unbroken, tiny_flags, no_evaluation):
     copied, workdir = f"--config={released}/configs/digits.py:wscat", released / "run"
     main.run(["train", f"--workdir={workdir}", *tiny_flags, copied])
     assert epochs(workdir) == epochs(unbroken)
+
+
+def test_a_run_of_the_released_fast_preset_resumes_with_its_command(tmp_path):
+    np.savez(tmp_path / "data.npz", **digits_arrays(channels=3))
+    workdir = tmp_path / "run"
+    keys = {"model": "tiny", "data.path": tmp_path / "data.npz", "data.num_labeled": 80}
+    keys |= {"teacher.epochs": 1, "train.epochs": 1, "train.batch_size": 32}
+    command = ["train", "--config=cifar10:fast", f"--workdir={workdir}"]
+    command += [f"--config.{name}={value}" for name, value in keys.items()]
+    released = {"attack_step_share": 0.5, "epsilon_ramp": 0.2, "robust_weight": 5.0}
+    released |= {"soft_labels": False}
+
+    follow = mock.Mock(side_effect=KeyboardInterrupt)
+
+    def recipe(*more):
+        with pytest.raises(KeyboardInterrupt):
+            main.run([*command, *more])
+        return follow.call_args.args[0].student.recipe
+
+    with mock.patch.multiple(plan, follow=follow, rehearse=mock.DEFAULT):
+        assert recipe().loss.robust_weight == 8
+        stored = files.read_json(workdir / "config.json")
+        stored["config"]["train"] |= released
+        del stored["config"]["preset_revision"]
+        for name in ("slow_average", "label_temperature", "later_margin", "minutes"):
+            del stored["config"]["train"][name]
+        files.write_json(workdir / "config.json", stored)
+        for resumed in (recipe(), recipe()):
+            loss, step = resumed.loss, resumed.step
+            assert (loss.attack_step_share, loss.epsilon_ramp, loss.robust_weight) == (0.5, 0.2, 5)
+            assert (step.soft_labels, step.slow_average) == (False, 0)
+        with pytest.raises(UserError, match=r"robust_weight is 5\.0 there and 6\.0 here"):
+            recipe("--config.train.robust_weight=6")

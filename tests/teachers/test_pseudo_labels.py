@@ -53,3 +53,8 @@ def test_own_pseudo_labels_replace_the_teacher(unbroken, tiny_flags, tmp_path, n
     main.run(["train", f"--workdir={tmp_path}", *tiny_flags, *own])
     assert epochs(tmp_path) == epochs(unbroken)[3:]
     assert_trees_equal(wscat_jax.load(tmp_path), wscat_jax.load(unbroken))
+
+
+def test_a_temperature_divides_the_logits():
+    pseudo = pseudo_labels.PseudoLabels(np.arange(2), np.array([[0.9, 0.1], [1, 0]]), 0)
+    np.testing.assert_allclose(pseudo.softened(2), [[0.75, 0.25], [1, 0]])

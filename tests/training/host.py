@@ -17,6 +17,7 @@ import tests.support  # noqa: F401  It names the tiny architecture.
 import wscat_jax
 from launch import main
 from wscat_jax.evaluation.evaluator import Evaluator
+from wscat_jax.evaluation.ledger import Ledger
 from wscat_jax.experiment import run
 from wscat_jax.training import devices, inputs, loop
 from wscat_jax.training.state import init_state
@@ -35,8 +36,13 @@ def train_and_keep_gradient(folder, stage, train=loop.train):
 
 
 def evaluate_briefly(settings, data, workdir, plugins):
-    judged = Evaluator(wscat_jax.load(workdir.root), data.test, epsilon=0, seed=0, batch_size=16)
-    print("Evaluated", len(judged.natural()), "images")
+    model, ledger, posed = wscat_jax.load(workdir.root), Ledger(workdir.evaluation), []
+    judged = Evaluator(model, data.test, epsilon=0, seed=0, batch_size=16, ledger=ledger)
+    pose = judged._pose
+    judged._pose = lambda rows, epsilon: posed.append(rows) or pose(rows, epsilon)
+    print("Evaluated", len(judged.natural()), "images, here", posed, flush=True)
+    if sys.argv[2] == "evaluation":
+        os.kill(os.getpid(), signal.SIGTERM)
 
 
 def collect_or_die(self, leave=0, collect=loop._Loop._collect):

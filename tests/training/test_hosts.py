@@ -13,10 +13,11 @@ import pytest
 
 import wscat_jax
 from launch import main
-from tests.support import ROOT, epochs, relative_error
+from tests.support import ROOT, digits_arrays, epochs, relative_error
 from tests.training import host
 from wscat_jax.training import loop
 from wscat_jax.utils import files
+from wscat_jax.utils.pixels import to_float
 
 
 @pytest.fixture
@@ -55,7 +56,11 @@ def test_two_hosts_match_one_and_survive_the_death_of_one(start, tiny_flags, tmp
     leader.wait()
     assert [process.wait(400) for process in start(command)] == [0, 0], logs()
     assert "Resuming the teacher at step 8" in logs()[0]
-    assert ["Evaluated 101 images" in log for log in logs()] == [True, False]
+    for log, rows in zip(logs(), (slice(0, 51), slice(51, 101)), strict=True):
+        assert f"Evaluated 101 images, here [{rows}]" in log
+    images = to_float(digits_arrays()["x_test"])
+    logits = files.read_arrays(workdir / "evaluation.npz")["natural"]
+    np.testing.assert_allclose(logits, jax.jit(wscat_jax.load(workdir))(images), atol=1e-5)
 
     alone = tmp_path / "alone"
     monkeypatch.setattr(loop, "train", partial(host.train_and_keep_gradient, alone))
@@ -78,6 +83,12 @@ def test_two_hosts_match_one_and_survive_the_death_of_one(start, tiny_flags, tmp
     two, one = (jax.tree.leaves(wscat_jax.load(root)) for root in (workdir, alone))
     assert max(map(relative_error, two, one)) < 1e-2
     assert files.read_json(workdir / "training.json")["device"] == "4 x cpu"
+
+    leader, other = start(["evaluate", f"--workdir={workdir}"], kill_at="evaluation")
+    assert other.wait(100) == -signal.SIGTERM, logs()
+    assert "Evaluated 101 images, here []" in logs()[1]
+    leader.kill()
+    leader.wait()
 
     refused = start(command, second_only=["--config.seed=2"])
     assert [process.wait(100) for process in refused] == [2, 2], logs()

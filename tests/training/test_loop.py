@@ -14,8 +14,9 @@ from launch import main
 from tests.support import ROOT, assert_same_run, assert_trees_equal, epochs, read_results, signal_at
 from wscat_jax.data.prepared import prepare
 from wscat_jax.evaluation.evaluator import CW, Evaluator
-from wscat_jax.experiment import plan, run
+from wscat_jax.experiment import pacing, plan, run
 from wscat_jax.training import devices, loop
+from wscat_jax.training.rehearsal import Pace
 from wscat_jax.training.step import compile_train_step
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import Interrupted, UserError
@@ -57,21 +58,32 @@ def test_the_saved_model_is_the_best_epoch_and_gives_the_logged_figures(unbroken
 
 
 @pytest.mark.usefixtures("no_evaluation")
-def test_an_earlier_epoch_stays_the_best_across_a_resume(tiny_flags, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("flag", "marks", "best"),
+    [
+        ("later_margin=0", [10.0, 30.0, 29.0], 1),
+        ("later_margin=1.5", [30.0, 29.0, 28.0], 1),
+        ("slow_average=0.999", [10.0, 9.0, 20.0, 30.0, 29.0, 28.0], 3),
+    ],
+)
+def test_the_best_network_stays_the_best_across_a_resume(
+    flag, marks, best, tiny_flags, tmp_path, monkeypatch
+):
     command = ["train", f"--workdir={tmp_path}", *tiny_flags, "--config.method=wscat_sup"]
-    validated, marks = [], [10.0, 30.0, 20.0]
+    command, validated = [*command, f"--config.train.{flag}"], []
 
-    def validate(classifier, **options):
+    def validate(classifier, examples, **options):
         validated.append(devices.to_host(classifier))
         return {"val_natural": 50.0, "val_cw": marks[len(validated) - 1]}
 
     monkeypatch.setattr(plan, "validate", validate)
+    monkeypatch.setattr(pacing, "rehearse", lambda stage, seconds: Pace(0, 0, 0))
     signal_at(monkeypatch, signal.SIGTERM, 19)
     with pytest.raises(Interrupted):
         main.run(command)
     main.run(command)
     assert files.read_json(tmp_path / "training.json")["best_epoch"] == 2
-    assert_trees_equal(wscat_jax.load(tmp_path).variables, validated[1].variables)
+    assert_trees_equal(wscat_jax.load(tmp_path).variables, validated[best].variables)
 
 
 def test_killed_while_saving_in_both_stages_it_ends_as_the_unbroken_run(

@@ -147,7 +147,8 @@ def test_the_attacks_loop_casts_no_weight_and_takes_no_weight_gradient(monkeypat
     step = functools.partial(train_step, recipe)
     given = init_state(recipe, jax.random.key(0)), *step_inputs("wscat"), np.arange(5)
     program = jax.make_jaxpr(step, axis_env=[(devices.AXIS, 1)])(*given)
-    (loop,) = (str(eqn.params["jaxpr"]) for eqn in program.eqns if eqn.primitive.name == "scan")
+    calls = (str(eqn.params["jaxpr"]) for eqn in program.eqns if "jaxpr" in eqn.params)
+    (loop,) = (call for call in calls if "scan[" in call and "conv_general_dilated" in call)
     assert "bf16[3,3," in loop
     assert "f32[3,3," not in loop
     assert loop.count("conv_general_dilated") == 2 * 9
@@ -206,3 +207,20 @@ def test_sgd_is_pytorchs_nesterov_with_weight_decay():
         velocity = 0.9 * velocity + decayed
         expected -= 0.1 * (decayed + 0.9 * velocity)
     assert weight == pytest.approx(expected)
+
+
+def test_the_slow_average_has_its_own_decay():
+    recipe = recipe_for("standard", TINY, slow_average=0.999)
+    start, other = (init_state(recipe, jax.random.key(seed)) for seed in (0, 1))
+    start = start._replace(step=np.int32(20_000), slow_average=other.average)
+    state, _ = compile_train_step(recipe)(start, *step_inputs("standard"), np.arange(16)[None])
+    expected = 0.999 * flat(other.average) + 0.001 * flat(state.params["model"])
+    np.testing.assert_allclose(flat(state.slow_average), expected, atol=2e-7, rtol=0)
+
+
+@pytest.mark.parametrize("shape", [(5, 7, 3), (16, 8, 1)])
+def test_flat_images_give_back_their_rows(shape):
+    images, rows = np.random.default_rng(0).integers(0, 256, (9, *shape), np.uint8), [8, 0, 8]
+    stored = inputs.FlatImages.of(images)
+    assert stored.rows.shape == (9, 128)
+    np.testing.assert_array_equal(stored[np.array(rows)], images[rows])

@@ -22,7 +22,8 @@ def load(name: str, path: str, side: int = 0, labels: str = "") -> Dataset:
     if table and not table.is_file():
         raise UserError(f"data.labels is {table}, which is not a file.")
     if path:
-        place = files.user_path(path)
+        # `fit` leaves its arrays in the work directory, wherever that is.
+        place = files.run_path(path) if path.endswith(".npz") else files.user_path(path)
         if not place.exists():
             raise UserError(f"data.path is {place}, which does not exist.")
         if place.is_dir():

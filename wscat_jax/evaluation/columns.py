@@ -9,7 +9,7 @@ import numpy as np
 
 from wscat_jax import attacks
 from wscat_jax.evaluation import nrf, scores
-from wscat_jax.evaluation.evaluator import CW, PGD, Evaluator, PureAttack
+from wscat_jax.evaluation.evaluator import CW, PGD, Evaluator, PureAttack, coupled_batch_size
 from wscat_jax.evaluation.ledger import OnProgress
 from wscat_jax.models import Network
 from wscat_jax.utils.pixels import to_float
@@ -55,7 +55,8 @@ def _nrf(evaluator: Evaluator, name: str, size: int) -> Column | None:
         return np.asarray(nrf.attack(key, classifier, to_float(images), labels)[1])
 
     # NRF depends on how the images fall into batches, so each size is a column of its own.
-    distances = evaluator.ledger.column(f"{name} on {size}", size, nrf.BATCH_SIZE, measure)
+    batch_size = coupled_batch_size(evaluator.examples.images.shape[1:])
+    distances = evaluator.ledger.column(f"{name} on {size}", size, batch_size, measure)
     moved = distances[np.isfinite(distances) & (distances > 0)]
     extras = {"nrf_distance": float(moved.mean()) if len(moved) else None}
     return Column(np.isinf(distances) & evaluator.natural()[:size], extras)

@@ -12,7 +12,7 @@ from wscat_jax.attacks import ensemble, search, threat
 from wscat_jax.attacks.batching import Batcher, take
 from wscat_jax.attacks.threat import LogitsFn
 from wscat_jax.data.dataset import Examples
-from wscat_jax.evaluation.ledger import Ledger, OnProgress
+from wscat_jax.evaluation.ledger import Ledger, Measure, OnProgress
 from wscat_jax.utils.pixels import to_float
 
 BATCHES_PER_SAVE = 8
@@ -41,7 +41,7 @@ class Evaluator:
         self.model, self.examples, self.epsilon = logits_fn, examples, epsilon
         self.key, self.ledger = jax.random.key(seed), ledger or Ledger()
         self.batcher = Batcher(logits_fn, examples.images.shape[1:], batch_size)
-        self._chunk = BATCHES_PER_SAVE * self.batcher.sizes[0] * self.batcher.at_once
+        self._most_rows = BATCHES_PER_SAVE * self.batcher.sizes[0] * self.batcher.at_once
         self._searches = ensemble.standard_searches(examples.images.shape[1:])
 
     @functools.cached_property
@@ -50,7 +50,7 @@ class Evaluator:
             problem = self._pose(rows, 0.0)
             return self.batcher.map(search.judge, (problem, problem.images))[1]
 
-        return self.ledger.column("natural", len(self.examples.labels), self._chunk, measure)
+        return self._column("natural", len(self.examples.labels), measure)
 
     def natural(self) -> np.ndarray:
         return threat.is_correct(self.logits, self.examples.labels)
@@ -61,7 +61,7 @@ class Evaluator:
         """Which of the first images survive `attack` at `scale` times ε."""
 
         def survive(problem: search.Problem, on_progress: OnProgress) -> np.ndarray:
-            points = self.batcher.map(_on_problem(attack), problem)
+            points = self.batcher.map(on_problem(attack), problem)
             return ~self.batcher.map(search.judge, (problem, points))[0]
 
         name = name if scale == 1 else f"{name} at {scale:g} epsilon"
@@ -81,7 +81,7 @@ class Evaluator:
     def attacked_images(self, size: int) -> tuple[np.ndarray, np.ndarray]:
         """The first images under PGD, and their logits."""
         problem = self._pose(slice(0, size), self.epsilon)
-        points = self.batcher.map(_on_problem(PGD), problem)
+        points = self.batcher.map(on_problem(PGD), problem)
         return points, self.batcher.map(search.judge, (problem, points))[1]
 
     def zero_gradients(self, size: int) -> np.ndarray:
@@ -89,10 +89,15 @@ class Evaluator:
 
         def measure(rows: slice, on_progress: OnProgress) -> np.ndarray:
             problem = self._pose(rows, 0.5)
-            points = self.batcher.map(_on_problem(attacks.fgsm), problem)
+            points = self.batcher.map(on_problem(attacks.fgsm), problem)
             return np.all(points == problem.images, axis=(1, 2, 3))
 
-        return self.ledger.column("zero gradients", size, self._chunk, measure)
+        return self._column("zero gradients", size, measure)
+
+    def _column(self, name: str, size: int, measure: Measure) -> np.ndarray:
+        """Few images are cut finer, so that every host gets some."""
+        chunk = min(self._most_rows, -(-size // jax.process_count()))
+        return self.ledger.column(name, size, chunk, measure)
 
     def _pose(self, rows: slice, epsilon: float) -> search.Problem:
         images, labels = self.examples.take(rows)
@@ -122,7 +127,7 @@ class Evaluator:
             survivors[alive[rows]] = survive(problem, lambda n: on_progress(n * weight))
             return survivors
 
-        return self.ledger.column(name, len(alive), self._chunk, measure)
+        return self._column(name, len(alive), measure)
 
 
 def validate(
@@ -136,8 +141,16 @@ def validate(
     return {name: 100 * float(correct.mean()) for name, correct in flags.items()}
 
 
+def coupled_batch_size(image_shape: tuple[int, ...]) -> int:
+    """For NRF and the theory, whose figures depend on the batch, and which run on one device.
+
+    It is the paper's 128 up to 64×64 pixels. Larger images take no more memory than those.
+    """
+    return int(np.clip(128 * 64**2 // (image_shape[0] * image_shape[1]), 2, 128))
+
+
 @functools.cache  # The same function each time, so that it is compiled once.
-def _on_problem(attack: PureAttack) -> Callable[[LogitsFn, search.Problem], Array]:
+def on_problem(attack: PureAttack) -> Callable[[LogitsFn, search.Problem], Array]:
     return lambda logits_fn, problem: attack(
         problem.keys(), logits_fn, problem.images, problem.labels, epsilon=problem.epsilon
     )

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
-from wscat_jax.utils import files, progress
+from wscat_jax.utils import files, hosts, progress
 
 OnProgress = Callable[[float], object]
 Measure = Callable[[slice, OnProgress], np.ndarray]  # A slow one reports images part-way.
@@ -17,20 +18,31 @@ class Ledger:
     """What was saved of another `subject` is dropped. With no `path`, nothing is saved."""
 
     def __init__(self, path: Path | None = None, subject: str = "") -> None:
-        self._path, self._entries = path, {"subject": np.array(subject)}
+        self._path = path if hosts.is_leader() else None
+        self._entries = {"subject": np.array(subject)}
         if path and path.exists() and (saved := files.read_arrays(path))["subject"] == subject:
             self._entries = saved
 
     def column(self, name: str, size: int, chunk: int, measure: Measure) -> np.ndarray:
-        """The values of the first `size` images. Missing ones are measured, `chunk` at a time."""
-        done = len(self._entries.get(name, ()))
+        """The values of the first `size` images. Missing ones are measured, `chunk` at a time.
+
+        Every host must ask. Each measures a chunk of its own, and all get the whole column.
+        """
+        done, stride = len(self._entries.get(name, ())), chunk * jax.process_count()
         if done < size:
             with progress.bar(name, size, done, hidden=not self._path) as bar:
-                for start in range(done, size, chunk):
-                    rows = slice(start, min(start + chunk, size))
-                    values = measure(rows, lambda images: bar.update(min(images, size - bar.n)))
-                    self._keep(name, np.concatenate([self._entries.get(name, values[:0]), values]))
-                    bar.update(rows.stop - bar.n)
+
+                def on_progress(images: float) -> None:
+                    bar.update(min(images * jax.process_count(), size - bar.n))
+
+                for start in range(done, size, stride):
+                    first = start + chunk * jax.process_index()
+                    rows = slice(first, min(first + chunk, size))
+                    parts = hosts.exchange(measure(rows, on_progress) if first < size else None)
+                    self._keep(
+                        name, np.concatenate([self._entries.get(name, parts[0][:0]), *parts])
+                    )
+                    bar.update(min(start + stride, size) - bar.n)
         return self._entries[name][:size]
 
     def once(self, name: str, measure: Callable[[], Any]) -> Any:

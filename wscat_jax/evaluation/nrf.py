@@ -15,7 +15,6 @@ from wscat_jax.attacks import threat
 from wscat_jax.attacks.search import select
 from wscat_jax.models import Classifier
 
-BATCH_SIZE = 128
 NUM_STEPS = 200
 PATIENCE = NUM_STEPS // 3
 INFORMATION_WEIGHT = 0.3
@@ -28,6 +27,13 @@ _ADAM = optax.adam(0.1)
 @jax.jit
 def attack(key: Array, classifier: Classifier, images: Array, labels: Array) -> tuple[Array, Array]:
     """Each image's closest misclassified iterate, and its L2 distance, which is inf for none."""
+    with threat.precisely():
+        return _attack(key, classifier, images, labels)
+
+
+def _attack(
+    key: Array, classifier: Classifier, images: Array, labels: Array
+) -> tuple[Array, Array]:
     mask = non_robust_channels(key, classifier, classifier.feature_map(images), labels)
 
     def margins(feature_map: Array) -> tuple[Array, Array]:

@@ -9,13 +9,13 @@ import optax
 from jax import Array
 
 from wscat_jax import attacks, losses
-from wscat_jax.attacks import gradient
+from wscat_jax.attacks import gradient, threat
 from wscat_jax.data.dataset import Examples
+from wscat_jax.evaluation.evaluator import coupled_batch_size
 from wscat_jax.models.classifier import Classifier, logits_and_features
 from wscat_jax.utils import progress
 from wscat_jax.utils.pixels import to_float
 
-BATCH_SIZE = 128
 FAILURE_PROBABILITY = 0.05
 
 
@@ -62,7 +62,8 @@ def estimate(
         beta: the weight of the contrastive term. The second bound needs it above 0.
         temperature: of the similarity.
     """
-    size = min(BATCH_SIZE, len(labeled.labels), len(train.labels), len(test.labels))
+    counts = (len(examples.labels) for examples in (labeled, train, test))
+    size = min(coupled_batch_size(test.images.shape[1:]), *counts)
 
     def probe(examples: Examples, kl_weight: float, shift_weight: float) -> Probe:
         """Over whole batches only, because the contrastive loss depends on the batch's size."""
@@ -81,7 +82,7 @@ def estimate(
     # Δ is an absolute value, so its worst case is sought in both directions. x itself gives 0.
     jobs = [(test, 0.0, 1.0), (test, 0.0, -1.0), (labeled, 1.0, beta), (train, 1.0, beta)]
     probes = []
-    with progress.bar("theory", len(jobs)) as bar:
+    with progress.bar("theory", len(jobs)) as bar, threat.precisely():
         for job in jobs:
             probes.append(probe(*job))
             bar.update()

@@ -22,7 +22,7 @@ class Start(NamedTuple):
 
 def start(path: str, network: AnyNetwork, data: Data, plugins: Plugins) -> Start:
     """The earlier weights, fitted to the classes of `data`. A new class starts from zeros."""
-    workdir = Workdir(files.user_path(path))
+    workdir = Workdir(files.run_path(path))
     workdir.check_finished()
     if (name := model_file.architecture(workdir.model)) != network.architecture:
         raise UserError(

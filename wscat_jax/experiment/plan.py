@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import logging
 import math
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +14,7 @@ from wscat_jax.data import splits
 from wscat_jax.data.dataset import Examples
 from wscat_jax.data.prepared import Data
 from wscat_jax.evaluation.evaluator import validate
-from wscat_jax.experiment import earlier
+from wscat_jax.experiment import earlier, pacing
 from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.methods import registry
 from wscat_jax.models.classifier import Classifier, build_network
@@ -39,6 +38,7 @@ class Plan(NamedTuple):
     student: Stage
     lesson: teachers.Lesson | None
     inherited: dict[str, Any]  # Facts for the results, from the run that the student starts from.
+    minutes: float  # A time budget that has not been shared out yet, or 0.
 
     def describe(self) -> str:
         recipe, start = self.student.recipe, self.inherited.get("started_from")
@@ -64,7 +64,7 @@ def make(settings: Settings, data: Data, workdir: Workdir, plugins: Plugins) -> 
             recipe=dataclasses.replace(student.recipe, loss=loss), start=start
         )
     lesson = _lesson(student.recipe.method.teacher, settings, data, workdir, plugins)
-    return Plan(student, lesson, inherited)
+    return Plan(student, lesson, inherited, 0 if workdir.steps.exists() else settings.run.minutes)
 
 
 def _lesson(
@@ -93,18 +93,37 @@ def _lesson(
     if workdir.pseudo_labels.exists():
         return teachers.from_file(workdir.pseudo_labels, task)
     if own.pseudo_labels:
-        return teachers.from_file(Path(own.pseudo_labels), task)
+        return teachers.from_file(files.run_path(own.pseudo_labels), task)
     check_choice("teacher", own.method or usual_teacher, teachers.TEACHERS)
     return teachers.TEACHERS[own.method or usual_teacher](task)
 
 
-def follow(plan: Plan, data: Data, workdir: Workdir) -> tuple[Classifier, dict[str, Any]]:
+def rehearse(plan: Plan, data: Data) -> list[pacing.Paced]:
+    """The stages that are left, with their pace. Blank pseudo-labels stand in for the teacher's."""
+    if not plan.lesson:
+        return pacing.time_stages([plan.student], plan.minutes)
+    rows, num_classes = data.split.unlabeled, len(data.class_names)
+    blank = PseudoLabels(rows, np.broadcast_to(1 / num_classes, (len(rows), num_classes)), 0)
+    stages = [plan.lesson.stage, _taught(plan.student, blank)]
+    return pacing.time_stages([stage for stage in stages if stage], plan.minutes)
+
+
+def follow(
+    plan: Plan, timed: list[pacing.Paced], data: Data, workdir: Workdir
+) -> tuple[Classifier, dict[str, Any]]:
     """Returns the trained student, and the facts of its training that belong in the results."""
-    student, pseudo, scored = plan.student, None, dict(plan.inherited)
+    lesson, pseudo, scored = plan.lesson, None, dict(plan.inherited)
     hidden = data.dataset.train.labels  # They only score the pseudo-labels.
     warnings = [*scored.pop("warnings", ())]
-    if plan.lesson:
-        pseudo = plan.lesson.give()
+    if plan.minutes:
+        if lesson and not lesson.stage:  # It takes what it takes, and the student gets the rest.
+            pseudo = lesson.give()
+        timed = pacing.fit(timed, plan.minutes, pseudo.seconds if pseudo else 0, workdir)
+    log.info("%s", pacing.forecast(timed, workdir))
+    *teacher, rehearsed = (one.stage for one in timed)
+    student = plan.student._replace(recipe=rehearsed.recipe, seconds_spent=rehearsed.seconds_spent)
+    if lesson:
+        pseudo = pseudo or lesson.give(*teacher)
         if hosts.is_leader():
             _keep(pseudo, data, workdir)
         scored |= advice.facts(pseudo, data.every_label)
@@ -153,7 +172,7 @@ def _as_teacher(settings: Settings, method: str) -> Settings:
     return settings._replace(
         run=dataclasses.replace(settings.run, method=method, model=own.model or settings.run.model),
         loop=dataclasses.replace(settings.loop, epochs=own.epochs),
-        step=dataclasses.replace(settings.step, learning_rate=own.learning_rate),
+        step=dataclasses.replace(settings.step, learning_rate=own.learning_rate, slow_average=0.0),
     )
 
 
@@ -166,7 +185,7 @@ def _taught(student: Stage, pseudo: PseudoLabels) -> Stage:
         student = student._replace(validation=Examples(*both))
     if student.recipe.step.soft_labels or student.recipe.step.relabel_rate:
         table = np.zeros((len(student.labels), len(student.class_names)), np.float32)
-        table[pseudo.rows] = pseudo.probabilities
+        table[pseudo.rows] = pseudo.softened(student.recipe.step.label_temperature)
         return student._replace(table=table)
     labels = student.labels.copy()
     labels[pseudo.rows] = pseudo.labels
@@ -185,7 +204,7 @@ def _stage(name: str, settings: Settings, data: Data, workdir: Workdir, plugins:
         method=method,
         loss=dataclasses.replace(settings.loss, own=own),
         step=settings.step,
-        num_steps=feed.epochs * steps_per_epoch,
+        num_steps=pacing.stored_steps(workdir).get(name, feed.epochs * steps_per_epoch),
         streams=images.nbytes > feed.device_gib * 2**30,
     )
     sampler = Sampler(
@@ -215,6 +234,7 @@ def _stage(name: str, settings: Settings, data: Data, workdir: Workdir, plugins:
             batch_size=feed.batch_size // jax.process_count(),
         ),
         validate_every=feed.validate_every,
+        later_margin=feed.later_margin,
         storage=workdir.storage(name),
     )
     stage.check()

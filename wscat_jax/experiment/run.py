@@ -6,17 +6,20 @@ Each function takes the `plugins` that its caller has named, and imports no othe
 import contextlib
 import dataclasses
 import logging
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from wscat_jax import config, report
+import numpy as np
+
+from wscat_jax import config, presets, report
 from wscat_jax.data.dataset import Dataset, to_arrays
 from wscat_jax.data.prepared import Data, prepare
 from wscat_jax.evaluation.results import Evaluation
 from wscat_jax.experiment import automatic, plan
 from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.models import Classifier, load_wide_resnet, model_file, state_dict
-from wscat_jax.settings import Settings, differences
+from wscat_jax.settings import Settings, differences, shapes_training
 from wscat_jax.training import devices, history
 from wscat_jax.utils import files, hosts
 from wscat_jax.utils.errors import UserError
@@ -35,6 +38,7 @@ class _Run:
         needed = ["model"] if self.workdir.model.exists() else config.PLUGIN_KEYS
         plugins.require({key: settings.values()[key] for key in needed})
         stored = stored_settings(root, plugins) if self.workdir.config.exists() else None
+        settings = presets.as_begun(settings, stored) if stored else settings
         self.data = prepare(settings.data, settings.run.seed, dataset)
         self.settings = _with_absolute_paths(automatic.fill(settings, self.data, stored))
 
@@ -57,8 +61,35 @@ class _Run:
                 f"--workdir. To go on from its weights{when}, add --config.train.start_from={root}."
             )
 
+    def _check_alike(self) -> None:
+        """Hosts that differ would wait for each other in different programs."""
+        shaping = {name: v for name, v in self.settings.values().items() if shapes_training(name)}
+        stated = repr((shaping, self.settings.eval, self.data.fingerprint))
+        if len(set(map(str, hosts.exchange(np.array(stated))))) > 1:
+            raise UserError("The hosts differ in their config or data. Give all the same command.")
+
+    @contextlib.contextmanager
+    def claim(self) -> Iterator[None]:
+        """The leader keeps other runs out, on behalf of all hosts."""
+        self._check_alike()
+        with contextlib.ExitStack() as stack:
+            with hosts.together():
+                if hosts.is_leader():
+                    stack.enter_context(self.workdir.claim())
+            yield
+
     def register(self, weights: str | None) -> None:
-        """Records what the claimed directory is for."""
+        """Records what the claimed directory is for, and checks that every host sees that."""
+        with hosts.together():
+            if hosts.is_leader():
+                self._record(weights)
+        with hosts.together():
+            files.look_again(root := self.workdir.root)
+            if not self.workdir.config.exists():
+                raise UserError(f"Every host must see the same {root}. Put it on a shared disk.")
+            self.check_same(weights)
+
+    def _record(self, weights: str | None) -> None:
         self.check_same(weights)
         keys = config.as_stored(self.settings)
         if self.workdir.config.exists():  # Other evaluation settings hold for this evaluation only.
@@ -68,11 +99,14 @@ class _Run:
 
     def keep(self, classifier: Classifier, facts: dict[str, Any]) -> None:
         """Stores the model, which marks the run as finished."""
-        files.write_json(self.workdir.training, facts)
         named = dataclasses.replace(
             classifier, class_names=self.data.class_names, image_shape=self.data.dataset.image_shape
         )
-        files.write_bytes(self.workdir.model, model_file.to_bytes(named))
+        with hosts.together():
+            if hosts.is_leader():
+                files.write_json(self.workdir.training, facts)
+                files.write_bytes(self.workdir.model, model_file.to_bytes(named))
+        files.look_again(self.workdir.root)
 
 
 def train(
@@ -87,39 +121,35 @@ def train(
         data, workdir = run.data, run.workdir
         run.check_same(None)
         left = None if workdir.model.exists() else plan.make(run.settings, data, workdir, plugins)
-    with contextlib.ExitStack() as claim:
-        with hosts.together():
-            if hosts.is_leader():
-                claim.enter_context(workdir.claim())
-                run.register(None)
-                if dataset:
-                    files.update_arrays(workdir.data, to_arrays(dataset))
-        with hosts.together():
-            if not workdir.config.exists():
-                raise UserError(f"Every host must see the same {root}. Put it on a shared disk.")
-            run.check_same(None)
+    with run.claim():
         log.info("%s", data.describe())
         if left:
             log.info("%s", left.describe())
             for warning in data.leak_warnings:
                 log.warning("%s", warning)
-            classifier, facts = plan.follow(left, data, workdir)
-            if hosts.is_leader():
-                run.keep(classifier, facts)
-        hosts.leave()
-        return _publish(run.settings, data, workdir, plugins) if hosts.is_leader() else None
+        # A step that proves too large is refused before the directory is tied to its config.
+        timed = plan.rehearse(left, data) if left else []
+        run.register(None)
+        if dataset and hosts.is_leader():
+            files.update_arrays(workdir.data, to_arrays(dataset))
+        if left:
+            run.keep(*plan.follow(left, timed, data, workdir))
+        return _publish(run.settings, data, workdir, plugins)
 
 
-def evaluate(settings: Settings, root: Path, plugins: Plugins) -> dict[str, Any]:
+def evaluate(settings: Settings, root: Path, plugins: Plugins) -> dict[str, Any] | None:
     """Evaluates a finished run. What was measured before is not measured again."""
-    Workdir(root).check_finished()
-    run = _Run(settings, root, plugins)
-    with run.workdir.claim():
+    with hosts.together():
+        Workdir(root).check_finished()
+        run = _Run(settings, root, plugins)
+    with run.claim():
         run.register(run.workdir.read_config().get("weights"))
         return _publish(run.settings, run.data, run.workdir, plugins)
 
 
-def audit(settings: Settings, root: Path, plugins: Plugins, checkpoint: Path) -> dict[str, Any]:
+def audit(
+    settings: Settings, root: Path, plugins: Plugins, checkpoint: Path
+) -> dict[str, Any] | None:
     """Evaluates a PyTorch WideResNet on the config's data, with the config's normalisation."""
     run = _Run(settings, root, plugins)
     (mean, std), names = run.data.normalisation, run.data.class_names
@@ -128,7 +158,7 @@ def audit(settings: Settings, root: Path, plugins: Plugins, checkpoint: Path) ->
         raise UserError(
             f"{checkpoint} has {len(classifier.class_names)} classes, but the data {len(names)}."
         )
-    with run.workdir.claim():
+    with run.claim():
         run.register(files.fingerprint(state_dict.to_state_dict(classifier.variables).values()))
         facts = {"method": "external", "device": devices.describe(), "train_seconds": None}
         run.keep(classifier, facts)
@@ -166,12 +196,14 @@ def _with_absolute_paths(settings: Settings) -> Settings:
     """So that they hold from any folder."""
     values = settings.values()
     for name in ("data.path", "data.labels", "data.pseudo_labels", "train.start_from"):
-        values[name] = values[name] and str(files.user_path(values[name]).resolve())
+        values[name] = values[name] and str(files.absolute(files.run_path(values[name])))
     return Settings.of(values)
 
 
-def _publish(settings: Settings, data: Data, workdir: Workdir, plugins: Plugins) -> dict[str, Any]:
-    """Evaluates the stored model, and writes the results and the report."""
+def _publish(
+    settings: Settings, data: Data, workdir: Workdir, plugins: Plugins
+) -> dict[str, Any] | None:
+    """All hosts attack the stored model. The leader writes the results and the report."""
     classifier, loss = model_file.read(workdir.model, plugins), settings.loss
     evaluation = Evaluation(
         classifier,
@@ -182,6 +214,9 @@ def _publish(settings: Settings, data: Data, workdir: Workdir, plugins: Plugins)
         seed=settings.run.seed,
     )
     training, measured = files.read_json(workdir.training), evaluation.accuracies()
+    curve = evaluation.epsilon_curve()
+    if not hosts.is_leader():
+        return None
     warnings = [*evaluation.leak_warnings(), *training.get("warnings", ()), *measured["warnings"]]
     results = {
         "method": settings.run.method,
@@ -194,7 +229,7 @@ def _publish(settings: Settings, data: Data, workdir: Workdir, plugins: Plugins)
         **training,
         "eval": dataclasses.asdict(settings.eval),
         **measured,
-        "epsilon_curve": evaluation.epsilon_curve(),
+        "epsilon_curve": curve,
         "theory": evaluation.theory(loss.beta, loss.temperature),
         "warnings": warnings,
     }

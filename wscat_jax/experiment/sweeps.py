@@ -44,10 +44,10 @@ def tabulate(directories: Sequence[Path], form: str) -> str:
     """The table of all runs in or below `directories`."""
     found: dict[Path, None] = {}
     for directory in directories:
-        paths = sorted(directory.rglob("results.json"))
+        paths = files.find(directory, "results.json")
         if not paths:
             raise UserError(f"There is no results.json in or below {directory}.")
-        found |= dict.fromkeys(path.parent.resolve() for path in paths)
+        found |= dict.fromkeys(files.absolute(path.parent) for path in paths)
     return tables.render([_read(directory) for directory in found], form)
 
 

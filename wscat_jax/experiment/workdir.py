@@ -23,6 +23,7 @@ class Workdir:
         self.pseudo_labels = root / "pseudo_labels.npz"
         self.to_label = root / "to_label.csv"
         self.doubtful_labels = root / "doubtful_labels.csv"
+        self.steps = root / "steps.json"
         self.training = root / "training.json"
         self.model = root / "model.safetensors"
         self.evaluation = root / "evaluation.npz"
@@ -58,6 +59,9 @@ class Workdir:
                 f"{self.root} holds {', '.join(taken)} but no config.json, so it is not a run "
                 "that can be resumed. Choose another --workdir."
             )
+        if files.in_bucket(self.root):  # It has no locks.
+            yield
+            return
         lock = filelock.FileLock(self.root / ".lock", timeout=0)
         try:
             self.root.mkdir(parents=True, exist_ok=True)

@@ -27,7 +27,7 @@ def one_cycle(peak: float, num_steps: int) -> Schedule:
 
     def average_decay(step: Array) -> Array:
         past = jnp.maximum(step - warm_up, 0)
-        return jnp.where(step < warm_up, 0.0, jnp.minimum(0.995, (1 + past) / (10 + past)))
+        return jnp.where(step < warm_up, 0.0, growing_decay(0.995, past))
 
     return Schedule(optax.join_schedules([rising, falling], [warm_up]), average_decay)
 
@@ -39,6 +39,11 @@ def mean_teacher_cosine(peak: float, num_steps: int) -> Schedule:
         learning_rate=optax.cosine_decay_schedule(peak, num_steps),
         average_decay=lambda step: jnp.where(step < RAMP_UP_SHARE * num_steps, early, late),
     )
+
+
+def growing_decay(most: float, step: Array) -> Array:
+    """An average with this decay remembers about the last tenth of the steps, up to a limit."""
+    return jnp.minimum(most, (1 + step) / (10 + step))
 
 
 def consistency_ramp(progress: Array) -> Array:

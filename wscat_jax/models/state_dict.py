@@ -1,5 +1,6 @@
 """The weights of the built-in networks, under PyTorch's names and in its layouts."""
 
+import json
 import os
 import pickle
 from collections.abc import Mapping, Sequence
@@ -89,14 +90,18 @@ def from_state_dict(network: Network, weights: Mapping[str, Any]) -> Variables:
 def read_metadata(path: Path) -> dict[str, str]:
     if path.suffix != ".safetensors":
         return {}
-    with safetensors.safe_open(path, "numpy") as file:
-        return file.metadata() or {}
+    content = path.read_bytes()  # The library itself reads metadata only from a local file.
+    try:
+        header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+    except ValueError as error:
+        raise UserError(f"Cannot read weights from {path}: its header is damaged.") from error
+    return header.get("__metadata__") or {}
 
 
 def read_weights(path: Path) -> Mapping[str, Any]:
     try:
         if path.suffix == ".safetensors":
-            return safetensors.numpy.load_file(path)
+            return safetensors.numpy.load(path.read_bytes())
         import torch
 
         return dict(torch.load(path, map_location="cpu", weights_only=True))

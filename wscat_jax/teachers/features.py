@@ -47,7 +47,7 @@ def encode(encoder: Encoder, originals: Originals, rows: np.ndarray) -> np.ndarr
             for place, key in enumerate(keys, start):
                 features[place] = np.frombuffer(known[key], np.float16)
             bar.update(len(keys))
-    return hosts.joined_parts(features, len(rows))
+    return np.concatenate(hosts.exchange(features))
 
 
 def _of_pixels(encoder: Encoder, pixels: Array) -> Array:

@@ -28,7 +28,8 @@ class Lesson(NamedTuple):
     """Work that has been checked, and has not begun."""
 
     description: str
-    give: Callable[[], PseudoLabels]
+    give: Callable[..., PseudoLabels]
+    stage: Stage | None = None  # If there is one, `give` takes it, perhaps with another length.
 
 
 # It is called before the work directory is claimed, so it refuses what it must, and writes nothing.

@@ -35,6 +35,15 @@ class PseudoLabels(NamedTuple):
     def labels(self) -> np.ndarray:
         return self.probabilities.argmax(axis=-1).astype(np.int32)
 
+    def softened(self, temperature: float) -> np.ndarray:
+        """The probabilities, as if the teacher's logits had been divided by `temperature`."""
+        if temperature == 1:
+            return self.probabilities
+        powers = (self.probabilities / self.probabilities.max(axis=-1)[:, None]) ** (
+            1 / temperature
+        )
+        return powers / powers.sum(axis=-1, keepdims=True)
+
     def accuracy(self, hidden: np.ndarray) -> float | None:
         """The only use of the hidden labels, where the data has them: to be reported."""
         known = hidden[self.rows] != UNLABELED

@@ -7,12 +7,11 @@ import numpy as np
 from wscat_jax.teachers.interface import Lesson, Task
 from wscat_jax.teachers.pseudo_labels import Check, PseudoLabels
 from wscat_jax.training import loop
+from wscat_jax.training.stage import Stage
 
 
 def trained(method: str, task: Task) -> Lesson:
-    stage = task.stage(method)
-
-    def give() -> PseudoLabels:
+    def give(stage: Stage) -> PseudoLabels:
         classifier, record, _ = loop.train(stage)
         start, known = time.monotonic(), np.flatnonzero(task.every_label >= 0)
         probabilities, answers = (
@@ -23,4 +22,5 @@ def trained(method: str, task: Task) -> Lesson:
         seconds = record.seconds + time.monotonic() - start
         return PseudoLabels(task.rows, probabilities, seconds, check)
 
-    return Lesson(stage.describe(), give)
+    stage = task.stage(method)
+    return Lesson(stage.describe(), give, stage)

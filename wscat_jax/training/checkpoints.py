@@ -16,7 +16,7 @@ class Checkpoints:
     """Keeps the newest complete checkpoint. A save that is cut short is discarded."""
 
     def __init__(self, directory: Path) -> None:
-        self._directory = directory.resolve()
+        self._directory = files.absolute(directory)
         self._policy = ocp.checkpoint_managers.ContinuousCheckpointingPolicy(
             minimum_interval_secs=SHORTEST_GAP
         )

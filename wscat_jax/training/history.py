@@ -1,11 +1,11 @@
 """One stage's history of epochs, in `metrics.jsonl` and for TensorBoard."""
 
 import json
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from etils import epath
 from tensorboardX import SummaryWriter
 
 from wscat_jax.utils import files
@@ -24,7 +24,8 @@ class HistoryLog:
     def __init__(self, path: Path, tensorboard: Path, stage: str, history: list[Epoch]) -> None:
         self._path = path
         self._epochs = [epoch for epoch in read(path) if epoch["stage"] != stage]
-        shutil.rmtree(tensorboard, ignore_errors=True)
+        if tensorboard.exists():
+            epath.Path(tensorboard).rmtree()
         self._writer = SummaryWriter(str(tensorboard))
         self.extend(history)
 

@@ -81,7 +81,7 @@ def label(
 class _Loop:
     def __init__(self, stage: Stage, checkpoints: Checkpoints) -> None:
         self._stage, self._checkpoints = stage, checkpoints
-        self._clock = time.monotonic()
+        self._clock = time.monotonic() - stage.seconds_spent
         self._pending: collections.deque[dict[str, jax.Array]] = collections.deque()
         init_key, key = jax.random.split(jax.random.key(stage.seed))
         state = init_state(stage.recipe, init_key, stage.table, stage.start)
@@ -97,15 +97,14 @@ class _Loop:
         """Trains to the end, or until a signal is `caught`, and then saves."""
         stage, done, num_steps = self._stage, self.record.step, self._stage.recipe.num_steps
         train_step = compile_train_step(stage.recipe)
-        source = inputs.streamed if stage.recipe.streams else inputs.resident
-        batches = source(stage.images, map(stage.sampler.rows, range(done, num_steps)))
+        batches = stage.batches(range(done, num_steps))
         with progress.bar(stage.name, num_steps, done, hidden=not hosts.is_leader()) as bar:
             for step, (images, rows) in enumerate(batches, done + 1):
                 self.state, figures = train_step(self.state, self._key, images, self._labels, rows)
                 self._pending.append(figures)
                 self._collect(leave=STEPS_AHEAD)
                 bar.update()
-                ends_epoch = step % stage.steps_per_epoch == 0
+                ends_epoch = step % stage.steps_per_epoch == 0 or step == num_steps
                 if ends_epoch:
                     epoch = self._end_epoch()
                     if history:
@@ -151,11 +150,12 @@ class _Loop:
     def _end_epoch(self) -> Epoch:
         self._collect()
         stage, record = self._stage, self.record
+        length = record.step - len(record.history) * stage.steps_per_epoch  # The last may be short.
         epoch: Epoch = {
             "stage": stage.name,
             "epoch": len(record.history) + 1,
             "step": record.step,
-            **{name: total / stage.steps_per_epoch for name, total in record.sums.items()},
+            **{name: total / length for name, total in record.sums.items()},
         }
         if epoch["epoch"] % stage.validate_every == 0 or record.step == stage.recipe.num_steps:
             self._judge(epoch)
@@ -168,14 +168,14 @@ class _Loop:
     def _judge(self, epoch: Epoch) -> None:
         """Adds the validation figures to `epoch`, and keeps its network if it is the best."""
         stage, history = self._stage, self.record.history
-        variables = self.state.averaged_variables()
-        classifier = Classifier(stage.recipe.network, variables, stage.class_names)
-        figures = stage.validate(classifier, stage.validation)
-        # The leader's figures count, so that the hosts' rounding cannot make them choose apart.
-        epoch.update(zip(figures, hosts.gather(list(figures.values()))[0].tolist(), strict=True))
+        candidates = self.state.candidates()
+        figures = [stage.validate(stage.judged(one), stage.validation) for one in candidates]
+        winner = max(range(len(figures)), key=lambda number: _score(figures[number]))
+        epoch |= figures[winner] | ({"slow_average_won": float(winner)} if figures[1:] else {})
         # An undefended network has no robustness to choose by, so its last epoch is kept.
-        if all(_score(epoch) >= _score(rival) for rival in history if "val_cw" in rival):
-            self.best, self.record.best_epoch = devices.to_host(variables), epoch["epoch"]
+        score = _score(epoch, stage.later_margin)
+        if all(score >= _score(rival) for rival in history if "val_cw" in rival):
+            self.best, self.record.best_epoch = devices.to_host(candidates[winner]), epoch["epoch"]
         elif not collapse_warnings(history):
             for warning in collapse_warnings([*history, epoch]):
                 log.warning("%s", warning)
@@ -190,8 +190,8 @@ class _Loop:
         self._checkpoints.took(time.monotonic() - self._clock)
 
 
-def _score(epoch: Epoch) -> tuple[float, float]:
-    return epoch["val_cw"], epoch["val_natural"]
+def _score(epoch: Epoch, bonus: float = 0.0) -> tuple[float, float]:
+    return epoch.get("val_cw", 0.0) + bonus, epoch["val_natural"]
 
 
 def _describe(epoch: Epoch) -> str:

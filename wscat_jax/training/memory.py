@@ -1,4 +1,4 @@
-"""Whether a training step can fit on a device, found from shapes alone and so at once."""
+"""Whether a training step fits on a device."""
 
 import functools
 from typing import Any
@@ -14,11 +14,11 @@ from wscat_jax.utils.errors import UserError, gibibytes
 COPIES_OF_WEIGHTS = 4  # Themselves, their gradient, their momentum and their average.
 
 
-def least_bytes(recipe: Recipe, image_shape: tuple[int, ...], batch_size: int) -> int:
-    """What a device must hold during a step: the weights, and each layer's output in each pass."""
-    weights, outputs = sizes(recipe.network, image_shape)
-    rows = batch_size // jax.device_count() * (2 if recipe.method.adversarial else 1)
-    return 4 * COPIES_OF_WEIGHTS * weights + recipe.dtype.itemsize * rows * outputs
+def compiled_bytes(compiled: Any) -> int:
+    """The compiler's figure for what one device holds while it runs the program."""
+    held = compiled.memory_analysis()
+    results = held.output_size_in_bytes - held.alias_size_in_bytes
+    return held.argument_size_in_bytes + held.temp_size_in_bytes + results
 
 
 def device_bytes() -> int:
@@ -27,9 +27,15 @@ def device_bytes() -> int:
     return limit or psutil.virtual_memory().total // jax.local_device_count()
 
 
-def check(recipe: Recipe, image_shape: tuple[int, ...], batch_size: int) -> None:
-    needed, limit = least_bytes(recipe, image_shape, batch_size), device_bytes()
-    if needed > limit:
+def check_shapes(recipe: Recipe, image_shape: tuple[int, ...], batch_size: int) -> None:
+    """Refuses at once what is not worth compiling: the weights and one pass alone are too big."""
+    weights, outputs = sizes(recipe.network, image_shape)
+    one_pass = recipe.dtype.itemsize * outputs * (batch_size // jax.device_count())
+    check(4 * COPIES_OF_WEIGHTS * weights + one_pass, recipe, image_shape, batch_size)
+
+
+def check(needed: int, recipe: Recipe, image_shape: tuple[int, ...], batch_size: int) -> None:
+    if needed > (limit := device_bytes()):
         raise UserError(
             f"A step of {recipe.network.architecture} on {batch_size} images of {image_shape[0]} x "
             f"{image_shape[1]} needs at least {gibibytes(needed)} of memory, but a device has "

@@ -1,6 +1,6 @@
 """A stage is one network's training: the teacher's, or the student's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from wscat_jax.data.dataset import Examples
 from wscat_jax.models import Classifier
 from wscat_jax.models.classifier import init_variables
 from wscat_jax.models.network import Variables
-from wscat_jax.training import memory, step
+from wscat_jax.training import inputs, memory, step
 from wscat_jax.training.devices import AXIS
 from wscat_jax.training.history import BOOKKEEPING
 from wscat_jax.training.sampler import Sampler
@@ -49,16 +49,27 @@ class Stage(NamedTuple):
     validation: Examples
     validate: Callable[[Classifier, Examples], dict[str, float]]  # val_natural, and perhaps val_cw.
     validate_every: int  # Epochs.
+    later_margin: float
     storage: Storage
     table: np.ndarray | None = None  # The first value of `TrainState.table`.
     start: Variables | None = None  # The network's first variables, if they are not random.
+    seconds_spent: float = 0.0  # On compiling and timing it. They count as its training time.
 
     def describe(self) -> str:
         return (
-            f"{self.method_name} with {self.recipe.network.architecture}, {self.recipe.num_steps} "
-            f"steps of {self.sampler.num_labeled} labelled and {self.sampler.num_unlabeled} "
-            "unlabelled images"
+            f"{self.method_name} with {self.recipe.network.architecture}, in batches of "
+            f"{self.sampler.num_labeled} labelled and {self.sampler.num_unlabeled} unlabelled "
+            "images"
         )
+
+    def judged(self, variables: Variables) -> Classifier:
+        """What validation attacks. It only chooses, so it runs in the precision of training."""
+        network = self.recipe.network.clone(dtype=self.recipe.dtype)
+        return Classifier(network, variables, self.class_names)
+
+    def batches(self, steps: Iterable[int]) -> inputs.Batches:
+        source = inputs.streamed if self.recipe.streams else inputs.resident
+        return source(self.images, map(self.sampler.rows, steps))
 
     def check(self) -> None:
         """Refuses what would fail at the first step, without running or compiling it."""
@@ -69,7 +80,7 @@ class Stage(NamedTuple):
                 f"train.batch_size is {size}, which {devices} devices cannot share equally. Use a "
                 f"multiple of {devices}, such as --config.train.batch_size={larger}."
             )
-        memory.check(self.recipe, self.images.shape[1:], size)
+        memory.check_shapes(self.recipe, self.images.shape[1:], size)
         if is_plugin(self.method_name):
             pixels = jax.ShapeDtypeStruct((size // devices, *self.images.shape[1:]), np.uint8)
             with explained(f"The method {self.method_name} cannot be used", CONTRACT):

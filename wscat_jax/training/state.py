@@ -51,9 +51,15 @@ class TrainState(NamedTuple):
     average: Any  # Of the network's parameters.
     batch_stats: Any
     table: Any = None  # [N, K]: pseudo-labels as probabilities, if they are soft or may change.
+    slow_average: Any = None
 
     def averaged_variables(self) -> Variables:
-        return {"params": self.average, "batch_stats": self.batch_stats}
+        return self.candidates()[0]
+
+    def candidates(self) -> list[Variables]:
+        """The averaged networks that validation chooses between."""
+        averages = (one for one in (self.average, self.slow_average) if one is not None)
+        return [{"params": one, "batch_stats": self.batch_stats} for one in averages]
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -65,7 +71,8 @@ def first_state(recipe: Recipe, key: Array, variables: Variables) -> TrainState:
         _, features = jax.eval_shape(recipe.network.apply, variables, images)
         params["heads"] = recipe.method.init_heads(key, features.shape[-1])
     opt_state = recipe.optimizer.init(params)
-    return TrainState(jnp.int32(0), params, opt_state, params["model"], variables["batch_stats"])
+    state = TrainState(jnp.int32(0), params, opt_state, params["model"], variables["batch_stats"])
+    return state._replace(slow_average=state.average) if recipe.step.slow_average else state
 
 
 def init_state(

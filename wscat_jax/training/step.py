@@ -1,7 +1,6 @@
 """The pure steps that train and label, and the one place that calls `pmap`."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -51,7 +50,7 @@ def make_context(recipe: Recipe, state: TrainState, batch: methods.Batch) -> met
 
 
 def train_step(
-    recipe: Recipe, state: TrainState, key: Array, images: Array, labels: Array, rows: Array
+    recipe: Recipe, state: TrainState, key: Array, images: Any, labels: Array, rows: Array
 ) -> tuple[TrainState, dict[str, Array]]:
     """One step on this device's `rows` of the uint8 training `images`."""
     pixels = images if recipe.streams else images[rows]
@@ -115,7 +114,11 @@ def _advance(
     batch_stats = state.batch_stats
     for one in passes:
         batch_stats = optax.incremental_update(one.statistics, batch_stats, share)
-    return TrainState(state.step + 1, params, opt_state, average, batch_stats, state.table)
+    slow = state.slow_average
+    if slow is not None:
+        slow_decay = schedules.growing_decay(recipe.step.slow_average, state.step)
+        slow = optax.incremental_update(params["model"], slow, 1 - slow_decay)
+    return TrainState(state.step + 1, params, opt_state, average, batch_stats, state.table, slow)
 
 
 def relabel(
@@ -133,7 +136,7 @@ def relabel(
 
 
 @functools.lru_cache(maxsize=16)
-def compile_train_step(recipe: Recipe) -> Callable[..., tuple[TrainState, dict[str, Array]]]:
+def compile_train_step(recipe: Recipe) -> Any:
     """`train_step` on all devices. It donates the state, and takes `shard`ed rows."""
     return jax.pmap(
         functools.partial(train_step, recipe),

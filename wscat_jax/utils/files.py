@@ -2,13 +2,15 @@
 
 import contextlib
 import hashlib
+import importlib.util
+import io
 import json
 import os
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import numpy as np
 import psutil
@@ -23,6 +25,43 @@ def user_path(text: str | os.PathLike[str]) -> Path:
     if "://" in str(text):
         raise UserError(f"{text} is a URL. Mount it, and give the path of the mount.")
     return Path(os.path.expanduser(text))  # noqa: PTH111  Path's own fails on an unknown ~name.
+
+
+def run_path(text: str | os.PathLike[str]) -> Path:
+    """A work directory, which may also lie in a bucket. `epath` gives that a path's methods."""
+    if not in_bucket(text):
+        return user_path(text)
+    if not importlib.util.find_spec("gcsfs"):
+        raise UserError(f"{text} needs the `gcs` extra: pip install '.[gcs]'.")
+    import fsspec.config
+    from etils import epath
+
+    # By default gcsfs keeps a listing for ever, and would miss what another host writes.
+    fsspec.config.conf.setdefault("gcs", {}).setdefault("cache_timeout", 0)
+    return cast(Path, epath.Path(text))
+
+
+def in_bucket(path: str | os.PathLike[str]) -> bool:
+    return os.fspath(path).startswith("gs://")
+
+
+def absolute(path: Path) -> Path:
+    return path if in_bucket(path) else path.resolve()
+
+
+def look_again(folder: Path) -> None:
+    """Makes NFS forget that files in `folder`, or the way to it, were missing when last sought."""
+    for step in () if in_bucket(folder) else reversed([folder, *folder.parents]):
+        with contextlib.suppress(OSError), os.scandir(step):  # Opening a folder revalidates it.
+            pass
+
+
+def find(folder: Path, name: str) -> list[Path]:
+    """The files of that name in or below `folder`."""
+    walk: Any = folder.walk() if in_bucket(folder) else os.walk(folder)  # type: ignore[attr-defined]
+    top = os.fspath(folder).removeprefix("gs://")
+    places = (os.fspath(place).removeprefix("gs://") for place, _, names in walk if name in names)
+    return sorted(folder / Path(place).relative_to(top) / name for place in places)
 
 
 def cache_folder() -> Path:
@@ -44,6 +83,11 @@ def check_version(version: Any, path: Path) -> None:
 @contextlib.contextmanager
 def _replacing(path: Path) -> Iterator[IO[bytes]]:
     """Replaces `path` in one move, so that a kill leaves the old file or the new one."""
+    if in_bucket(path):  # An upload appears whole or not at all, and a bucket cannot rename.
+        content = io.BytesIO()
+        yield content
+        path.write_bytes(content.getvalue())
+        return
     partial = path.with_name(f".{path.name}.partial")
     with partial.open("wb") as file:
         yield file
@@ -80,7 +124,7 @@ def update_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
     """`write_arrays`, unless the file holds these very arrays already."""
     stamp = fingerprint(arrays.values())
     if path.exists():
-        with np.load(path) as stored:  # It reads only the member that is asked for.
+        with path.open("rb") as file, np.load(file) as stored:  # It reads only one member.
             if stored.get("fingerprint") == stamp:
                 return
     write_arrays(path, {**arrays, "fingerprint": stamp})

@@ -1,8 +1,11 @@
 """One run on several hosts. With one host, every function here costs nothing."""
 
 import contextlib
+import io
+import os
 import re
-from collections.abc import Iterator, Sequence
+import signal
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -22,15 +25,33 @@ def join(coordinator: str | None, num_processes: int | None, process_id: int | N
     if coordinator is not None and not re.fullmatch(r".+:\d+", coordinator):
         raise UserError(f"The coordinator {coordinator!r} lacks its host or its port. {advice}")
     try:
-        jax.distributed.initialize(coordinator, num_processes, process_id)
+        jax.distributed.initialize(coordinator, num_processes, process_id, slurm_gpus(os.environ))
     except (ValueError, RuntimeError) as error:
         raise UserError(f"Cannot join the other hosts: {error} {advice}") from error
     _joined.callback(jax.distributed.shutdown)
+    # JAX has put a handler of its own on SIGTERM, unknown to Python, which only takes note of it.
+    signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM))
     gather([0])  # Connects the devices now, while no host is ahead of another.
 
 
+def slurm_gpus(variables: Mapping[str, str]) -> list[int] | None:
+    """This task's GPUs, as equal shares of those that it sees. JAX would give every task one."""
+    visible = variables.get("CUDA_VISIBLE_DEVICES")
+    if (
+        not visible
+        or "SLURM_STEP_NUM_NODES" not in variables
+        or "JAX_LOCAL_DEVICE_IDS" in variables
+    ):
+        return None
+    gpus = list(range(len(visible.split(","))))
+    if len(gpus) < int(variables.get("SLURM_GPUS_ON_NODE", 0)) or len(gpus) == 1:
+        return gpus  # Slurm has shared them out already.
+    tasks = -(-int(variables["SLURM_NTASKS"]) // int(variables["SLURM_STEP_NUM_NODES"]))
+    return gpus[int(variables["SLURM_LOCALID"]) :: tasks]
+
+
 def leave() -> None:
-    """Ends what `join` began, so that the leader may go on alone for as long as it needs."""
+    """Ends what `join` began, once all hosts are done: a TPU slice lets none go on alone."""
     gather([0])
     _joined.close()
 
@@ -50,16 +71,20 @@ def gather(numbers: Sequence[float]) -> np.ndarray:
 
 
 def own_part(rows: np.ndarray) -> np.ndarray:
-    """This host's part of `rows`. All parts are equally long, so the last may repeat some."""
-    hosts = jax.process_count()
-    return np.resize(rows, (hosts, -(-len(rows) // hosts)))[jax.process_index()]
+    return np.array_split(rows, jax.process_count())[jax.process_index()]
 
 
-def joined_parts(part: np.ndarray, size: int) -> np.ndarray:
-    """What the hosts made of their `own_part` of `size` rows, in order. It waits for them all."""
+def exchange(part: np.ndarray | None) -> list[np.ndarray]:
+    """The arrays of all hosts that have one, in order and of any sizes. It waits for them all."""
     if jax.process_count() == 1:
-        return part
-    return np.asarray(multihost_utils.process_allgather(part, tiled=True))[:size]
+        return [] if part is None else [part]
+    packed = io.BytesIO()
+    if part is not None:
+        np.save(packed, part)
+    sizes = gather([packed.tell()]).ravel().astype(int)
+    own = np.frombuffer(packed.getvalue().ljust(max(sizes), b"\0"), np.uint8)
+    every = np.asarray(multihost_utils.process_allgather(own))
+    return [np.load(io.BytesIO(content.tobytes())) for content in every[sizes > 0]]
 
 
 @contextlib.contextmanager

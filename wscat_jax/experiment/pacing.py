@@ -1,0 +1,84 @@
+"""How long the stages will take and, under `train.minutes`, how many steps each gets."""
+
+import dataclasses
+import logging
+import math
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from wscat_jax.experiment.workdir import Workdir
+from wscat_jax.training import history
+from wscat_jax.training.rehearsal import Pace, rehearse
+from wscat_jax.training.stage import Stage
+from wscat_jax.utils import files, hosts
+
+AIM = 0.93  # Of the budget. The rest is for checkpoints, and for a machine that slows down.
+TIMED_SHARE = 0.02  # Of the budget, for timing each stage.
+MOST_TIMED_SECONDS = 30
+
+log = logging.getLogger(__name__)
+
+
+class Paced(NamedTuple):
+    stage: Stage
+    pace: Pace
+
+    def seconds(self, num_steps: float) -> float:
+        """With the validations on the way and at the end and, for a teacher, its labelling."""
+        stage, pace = self
+        validations = 1 + num_steps / (stage.validate_every * stage.steps_per_epoch)
+        labelling = stage.steps_per_epoch / 4 if stage.name == "teacher" else 0  # Forward only.
+        return (num_steps + labelling) * pace.step + validations * pace.validation
+
+    def with_steps(self, num_steps: int) -> "Paced":
+        recipe = dataclasses.replace(self.stage.recipe, num_steps=num_steps)
+        return self._replace(stage=self.stage._replace(recipe=recipe))
+
+
+def stored_steps(workdir: Workdir) -> dict[str, int]:
+    """Of each stage, once a time budget has been shared out."""
+    return files.read_json(workdir.steps)["steps"] if workdir.steps.exists() else {}
+
+
+def time_stages(stages: Sequence[Stage], minutes: float) -> list[Paced]:
+    """`minutes` are those that are still to be shared out. The more, the longer the timing."""
+    timed = []
+    for stage in stages:
+        log.info("Compiling and timing the %s's step.", stage.name)
+        start = time.monotonic()
+        pace = rehearse(stage, min(TIMED_SHARE * 60 * minutes, MOST_TIMED_SECONDS))
+        timed.append(Paced(stage._replace(seconds_spent=time.monotonic() - start), pace))
+    return timed
+
+
+def fit(timed: Sequence[Paced], minutes: float, spent: float, workdir: Workdir) -> list[Paced]:
+    """Scales all stages by one factor, to end within `minutes`, of which seconds are `spent`."""
+    # A step's program holds the length of its schedule, so it is compiled once more.
+    fixed = sum(one.stage.seconds_spent + one.pace.compiling + one.seconds(0) for one in timed)
+    whole = sum(one.seconds(one.stage.recipe.num_steps) - one.seconds(0) for one in timed)
+    scale = hosts.gather([(AIM * 60 * minutes - spent - fixed) / whole]).min()
+    if scale <= 0:
+        log.warning(
+            "train.minutes is too short: %.1f go to labelling, compiling and validating alone.",
+            (spent + fixed) / 60,
+        )
+    sized = [one.with_steps(max(1, int(scale * one.stage.recipe.num_steps))) for one in timed]
+    if hosts.is_leader():
+        steps = {stage.name: stage.recipe.num_steps for stage, _ in sized}
+        files.write_json(workdir.steps, {"steps": steps})
+    return sized
+
+
+def forecast(timed: Sequence[Paced], workdir: Workdir) -> str:
+    done = {epoch["stage"]: epoch["step"] for epoch in history.read(workdir.history)}
+    left = sum(
+        one.seconds(one.stage.recipe.num_steps - done.get(one.stage.name, 0)) for one in timed
+    )
+    parts = (
+        f"the {stage.name} has {stage.recipe.num_steps} steps of {1000 * pace.step:.0f} ms"
+        for stage, pace in timed
+    )
+    minutes = math.ceil(left / 60)
+    duration = f"{minutes} min" if minutes < 120 else f"{minutes / 60:.1f} hours"
+    return f"Expect about {duration} of training, and then the attacks: {', and '.join(parts)}."
