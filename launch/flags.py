@@ -82,7 +82,7 @@ def overrides(args: argparse.Namespace, unknown: Sequence[str]) -> dict[str, Any
 
 def path(text: str, convert: Callable[[str], Path] = files.user_path) -> Path:
     if not text:
-        raise ValueError(text)
+        raise argparse.ArgumentTypeError("invalid path: it is empty")
     try:
         return convert(text)
     except UserError as error:

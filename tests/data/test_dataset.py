@@ -10,7 +10,7 @@ from wscat_jax.utils.errors import UserError
 
 
 def test_the_digits_are_all_there():
-    train, test, names, _ = sources.load("digits", "")
+    train, test, names, *_ = sources.load("digits", "")
     assert (train.images.shape, test.images.shape) == ((1437, 8, 8, 1), (360, 8, 8, 1))
     assert names == tuple("0123456789")
 
