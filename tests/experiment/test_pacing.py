@@ -33,7 +33,7 @@ def test_both_stages_fit_the_budget_and_use_most_of_it(minutes, timed, tmp_path)
     assert teacher == student
     validations = -(-student // 8)
     seconds = 30 + 40 + 25 + 0.1 * teacher + 0.5 * student + 4.4 * validations
-    assert 0.9 < seconds / (60 * minutes) < 0.95
+    assert 0.89 < seconds / (60 * minutes) < 0.92
 
 
 def test_a_budget_that_compiling_uses_up_is_named(timed, tmp_path, caplog):

@@ -104,6 +104,8 @@ def test_custom_fast_takes_its_settings_from_the_data_and_learns(folder_run):
     assert results["class_names"] == sorted(FOLDER_CLASSES)
     assert results["num_images"]["natural"] == 18
     assert results["accuracy"]["pgd"] > 90
+    taught = files.read_arrays(folder_run / "pseudo_labels.npz")["labels"]
+    assert np.mean(taught == np.repeat([1, 0], 25)) > 0.9  # The bright ones come first.
     logged = epochs(folder_run)
     assert ["val_natural" in epoch for epoch in logged] == [False, True, True] * 2
     assert logged[2]["confident"] > 0.5

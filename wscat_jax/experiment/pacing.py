@@ -13,7 +13,7 @@ from wscat_jax.training.rehearsal import Pace, rehearse
 from wscat_jax.training.stage import Stage
 from wscat_jax.utils import files, hosts
 
-AIM = 0.93  # Of the budget. The rest is for checkpoints, and for a machine that slows down.
+AIM = 0.91  # Of the budget. The rest is for checkpoints, and for a machine that slows down.
 TIMED_SHARE = 0.02  # Of the budget, for timing each stage.
 MOST_TIMED_SECONDS = 30
 
