@@ -11,6 +11,8 @@ def crop_and_flip(key: Array, image: Array, *, padding: int, flip: bool) -> Arra
     Rows and columns are picked by products with one-hot matrices, because a TPU would slice one
     image after another. That is exact at any precision: even bfloat16 holds 0..255.
     """
+    if not (padding or flip):
+        return image
     crop_key, flip_key = jax.random.split(key)
     top, left = jax.random.randint(crop_key, (2,), 0, 2 * padding + 1) - padding
     height, width, _ = image.shape
