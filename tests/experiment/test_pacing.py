@@ -32,14 +32,14 @@ def test_both_stages_fit_the_budget_and_use_most_of_it(minutes, timed, tmp_path)
     teacher, student = pacing.stored_steps(Workdir(tmp_path)).values()
     assert teacher == student
     validations = -(-student // 8)
-    seconds = 30 + 40 + 25 + 0.1 * teacher + 0.5 * student + 4.4 * validations
-    assert 0.89 < seconds / (60 * minutes) < 0.92
+    seconds = 30 + 40 + 25 + 0.1 * teacher + 0.5 * student + 4.4 * 2 / 3 * validations
+    assert 0.9 < seconds / (60 * minutes) <= 0.91
 
 
 def test_a_budget_that_compiling_uses_up_is_named(timed, tmp_path, caplog):
     sized = pacing.fit(timed, 1, 0, Workdir(tmp_path))
     assert [one.stage.recipe.num_steps for one in sized] == [1, 1]
-    assert "train.minutes is too short: 1.2 go to" in caplog.text
+    assert "train.minutes is too short: one step a stage needs 1.1" in caplog.text
 
 
 def test_a_budget_is_shared_out_once_and_may_end_within_an_epoch(
@@ -50,7 +50,7 @@ def test_a_budget_is_shared_out_once_and_may_end_within_an_epoch(
     with monkeypatch.context() as patch, pytest.raises(Interrupted):
         signal_at(patch, signal.SIGTERM, 5)
         main.run(command)
-    assert "Expect about 54 min of training" in caplog.text
+    assert "Expect about 53 min of training" in caplog.text
     monkeypatch.setattr(pacing, "rehearse", lambda stage, seconds: Pace(0, 1, 0))
     main.run(command)
     logged = epochs(tmp_path)

@@ -1,5 +1,6 @@
 """How long the stages will take and, under `train.minutes`, how many steps each gets."""
 
+import bisect
 import dataclasses
 import logging
 import math
@@ -16,6 +17,8 @@ from wscat_jax.utils import files, hosts
 AIM = 0.91  # Of the budget. The rest is for checkpoints, and for a machine that slows down.
 TIMED_SHARE = 0.02  # Of the budget, for timing each stage.
 MOST_TIMED_SECONDS = 30
+MOST_STEPS = 2**24
+ATTACKED_SHARE = 2 / 3  # A guess: validation attacks only the images that are right.
 
 log = logging.getLogger(__name__)
 
@@ -24,12 +27,16 @@ class Paced(NamedTuple):
     stage: Stage
     pace: Pace
 
-    def seconds(self, num_steps: float) -> float:
+    @property
+    def num_steps(self) -> int:
+        return self.stage.recipe.num_steps
+
+    def seconds(self, num_steps: int) -> float:
         """With the validations on the way and at the end and, for a teacher, its labelling."""
         stage, pace = self
-        validations = 1 + num_steps / (stage.validate_every * stage.steps_per_epoch)
-        labelling = stage.steps_per_epoch / 4 if stage.name == "teacher" else 0  # Forward only.
-        return (num_steps + labelling) * pace.step + validations * pace.validation
+        validations = math.ceil(num_steps / (stage.validate_every * stage.steps_per_epoch))
+        labelling = stage.steps_per_epoch / 6 if stage.name == "teacher" else 0  # Forward only.
+        return (num_steps + labelling) * pace.step + validations * ATTACKED_SHARE * pace.validation
 
     def with_steps(self, num_steps: int) -> "Paced":
         recipe = dataclasses.replace(self.stage.recipe, num_steps=num_steps)
@@ -55,15 +62,19 @@ def time_stages(stages: Sequence[Stage], minutes: float) -> list[Paced]:
 def fit(timed: Sequence[Paced], minutes: float, spent: float, workdir: Workdir) -> list[Paced]:
     """Scales all stages by one factor, to end within `minutes`, of which seconds are `spent`."""
     # A step's program holds the length of its schedule, so it is compiled once more.
-    fixed = sum(one.stage.seconds_spent + one.pace.compiling + one.seconds(0) for one in timed)
-    whole = sum(one.seconds(one.stage.recipe.num_steps) - one.seconds(0) for one in timed)
-    scale = hosts.gather([(AIM * 60 * minutes - spent - fixed) / whole]).min()
-    if scale <= 0:
-        log.warning(
-            "train.minutes is too short: %.1f go to labelling, compiling and validating alone.",
-            (spent + fixed) / 60,
-        )
-    sized = [one.with_steps(max(1, int(scale * one.stage.recipe.num_steps))) for one in timed]
+    fixed = spent + sum(one.stage.seconds_spent + one.pace.compiling for one in timed)
+
+    def scaled(students_steps: int) -> list[Paced]:
+        factor = students_steps / timed[-1].num_steps
+        return [one.with_steps(max(1, round(factor * one.num_steps))) for one in timed]
+
+    def seconds(students_steps: int) -> float:
+        return fixed + sum(one.seconds(one.num_steps) for one in scaled(students_steps))
+
+    most = bisect.bisect_right(range(1, MOST_STEPS), AIM * 60 * minutes, key=seconds)
+    if not most:
+        log.warning("train.minutes is too short: one step a stage needs %.1f.", seconds(1) / 60)
+    sized = scaled(int(hosts.gather([most]).min()))
     if hosts.is_leader():
         steps = {stage.name: stage.recipe.num_steps for stage, _ in sized}
         files.write_json(workdir.steps, {"steps": steps})
@@ -72,9 +83,7 @@ def fit(timed: Sequence[Paced], minutes: float, spent: float, workdir: Workdir) 
 
 def forecast(timed: Sequence[Paced], workdir: Workdir) -> str:
     done = {epoch["stage"]: epoch["step"] for epoch in history.read(workdir.history)}
-    left = sum(
-        one.seconds(one.stage.recipe.num_steps - done.get(one.stage.name, 0)) for one in timed
-    )
+    left = sum(one.seconds(one.num_steps - done.get(one.stage.name, 0)) for one in timed)
     parts = (
         f"the {stage.name} has {stage.recipe.num_steps} steps of {1000 * pace.step:.0f} ms"
         for stage, pace in timed

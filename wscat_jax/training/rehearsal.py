@@ -22,7 +22,7 @@ class Pace(NamedTuple):
 
     compiling: float  # The step.
     step: float
-    validation: float  # At most: images that are wrong already are not attacked.
+    validation: float  # If every image is attacked.
 
 
 def rehearse(stage: Stage, seconds: float) -> Pace:
