@@ -81,14 +81,14 @@ def run(arguments: Sequence[str]) -> str:
     """Runs one command, and returns what it prints."""
     args, rest = parser().parse_known_args(arguments)
     args.overrides = flags.overrides(args, rest)
-    if "distributed" in args:
-        place = args.coordinator, args.num_processes, args.process_id
-        if args.distributed or place != (None, None, None):
-            # Only process 0 writes the cache. A host that compiles alone waits for the others'
-            # share of the GPU's autotuning, for ever. So only a cache that the user names is used.
-            jax.config.update("jax_compilation_cache_dir", os.environ.get(CACHE_VARIABLE))
-            hosts.join(*place)
-            log.setLevel(logging.INFO if hosts.is_leader() else logging.ERROR)
+    place = [vars(args).get(name) for name in ("coordinator", "num_processes", "process_id")]
+    if not vars(args).get("distributed") and place == [None, None, None]:
+        return args.action(args)
+    # Only process 0 writes the cache. A host that compiles alone waits for ever for the others'
+    # share of the GPU's autotuning. So only a cache that the user names is used.
+    jax.config.update("jax_compilation_cache_dir", os.environ.get(CACHE_VARIABLE))
+    hosts.join(*place)
+    log.setLevel(logging.INFO if hosts.is_leader() else logging.ERROR)
     printed = args.action(args)
     hosts.leave()
     return printed
