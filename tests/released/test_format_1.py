@@ -34,15 +34,15 @@ def assert_figures(workdir, expected, most_images=0):
         assert results["accuracy"][name] == pytest.approx(expected["accuracy"][name], abs=tolerance)
 
 
-def assert_opens(workdir):
+def assert_opens(workdir, *more):
     expected, model = read_results(workdir), (workdir / "model.safetensors").read_bytes()
     classifier = wscat_jax.load(workdir)
     assert (classifier.class_names, classifier.image_shape) == (tuple("0123456789"), (8, 8, 1))
     assert f"{expected['accuracy']['pgd']:.2f}" in main.run(["tables", str(workdir)])
-    main.run(["train", f"--workdir={workdir}"])
+    main.run(["train", f"--workdir={workdir}", *more])
     assert_figures(workdir, expected)
     (workdir / "evaluation.npz").unlink()
-    main.run(["evaluate", f"--workdir={workdir}"])
+    main.run(["evaluate", f"--workdir={workdir}", *more])
     assert_figures(workdir, expected, most_images=1)
     assert (workdir / "model.safetensors").read_bytes() == model
 
@@ -74,7 +74,7 @@ def example_runs(shared, tmp_path):
 def test_the_released_example_opens_and_evaluates_to_its_figures(
     example_runs, one_device, optimized
 ):
-    assert_opens(example_runs / "finished")
+    assert_opens(example_runs / "finished", "--config.eval.num_report_images=8")
 
 
 def test_the_released_example_resumes(example_runs, one_device, no_evaluation, optimized):

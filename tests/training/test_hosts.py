@@ -29,6 +29,7 @@ def start(tmp_path):
             free.bind(("127.0.0.1", 0))
             address = f"127.0.0.1:{free.getsockname()[1]}"
         env = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "JAX_COORDINATOR_BIND_ADDRESS": address}
+        env["JAX_COMPILATION_CACHE_DIR"] = str(files.cache_folder())
         for number, moment in enumerate(("", kill_at)):
             place = [f"--coordinator={address}", "--num-processes=2", f"--process-id={number}"]
             with (tmp_path / f"{number}.log").open("w") as log:
