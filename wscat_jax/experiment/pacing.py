@@ -76,7 +76,7 @@ def fit(timed: Sequence[Paced], minutes: float, spent: float, workdir: Workdir) 
         log.warning("train.minutes is too short: one step a stage needs %.1f.", seconds(1) / 60)
     sized = scaled(int(hosts.gather([most]).min()))
     if hosts.is_leader():
-        steps = {stage.name: stage.recipe.num_steps for stage, _ in sized}
+        steps = {one.stage.name: one.num_steps for one in sized}
         files.write_json(workdir.steps, {"steps": steps})
     return sized
 
@@ -85,8 +85,8 @@ def forecast(timed: Sequence[Paced], workdir: Workdir) -> str:
     done = {epoch["stage"]: epoch["step"] for epoch in history.read(workdir.history)}
     left = sum(one.seconds(one.num_steps - done.get(one.stage.name, 0)) for one in timed)
     parts = (
-        f"the {stage.name} has {stage.recipe.num_steps} steps of {1000 * pace.step:.0f} ms"
-        for stage, pace in timed
+        f"the {one.stage.name} has {one.num_steps} steps of {1000 * one.pace.step:.0f} ms"
+        for one in timed
     )
     minutes = math.ceil(left / 60)
     duration = f"{minutes} min" if minutes < 120 else f"{minutes / 60:.1f} hours"
