@@ -91,11 +91,13 @@ def test_attacks_work_under_jit_and_pmap(name):
 
 
 @pytest.mark.parametrize("name", ["fgsm", "pgd", "cw", "apgd_ce"])
-def test_under_grad_the_adversarial_images_are_constants(name):
+@pytest.mark.parametrize("as_closure", [False, True])
+def test_under_grad_the_adversarial_images_are_constants(name, as_closure):
     model, images, labels = linear_problem()
 
     def attack(model):
-        return ATTACKS[name](KEY, lambda x: model(x), images, labels, epsilon=EPSILON)
+        given = (lambda x: model(x)) if as_closure else model
+        return ATTACKS[name](KEY, given, images, labels, epsilon=EPSILON)
 
     through = jax.grad(lambda model: jnp.sum(model(attack(model)) ** 2))(model)
     beside = jax.grad(lambda other: jnp.sum(other(jax.jit(attack)(model)) ** 2))(model)
