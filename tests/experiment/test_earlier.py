@@ -30,10 +30,7 @@ def test_a_start_that_does_not_fit_is_refused_before_any_work(finished, tiny_fla
     command = ["train", f"--workdir={new}", *tiny_flags, f"--config.train.start_from={finished}"]
     with pytest.raises(UserError, match=r"Give --config\.model=tiny-silu"):
         main.run([*command, "--config.model=tiny"])
-    np.savez(
-        tmp_path / "rgb.npz",
-        **{k: np.repeat(v, 3, -1) if v.ndim > 1 else v for k, v in digits_arrays().items()},
-    )
+    np.savez(tmp_path / "rgb.npz", **digits_arrays(channels=3))
     with pytest.raises(UserError, match="images of 1 channels, and these have 3"):
         main.run([*command, f"--config.data.path={tmp_path / 'rgb.npz'}"])
     (finished / "model.safetensors").unlink()

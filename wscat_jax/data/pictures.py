@@ -3,7 +3,7 @@
 import logging
 import os
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, Any
@@ -78,6 +78,12 @@ def decode_into(pixels: np.ndarray, sources: Sequence[Source]) -> None:
 
     for _ in _each("decoding", sources, fill):
         pass
+
+
+def resize_into(pixels: np.ndarray, images: Iterable[np.ndarray]) -> None:
+    """Fills uint8 [N, H, W, C] from arrays. A grey image fills every channel."""
+    for target, image in zip(pixels, images, strict=True):
+        target[...] = resize(image, pixels.shape[1:3])
 
 
 def resize(image: np.ndarray, size: Shape) -> np.ndarray:

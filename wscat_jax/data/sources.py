@@ -46,8 +46,7 @@ def resized(dataset: Dataset, side: int) -> Dataset:
 
     def resize(examples: Examples) -> Examples:
         images = np.empty((len(examples.labels), side, side, dataset.image_shape[-1]), np.uint8)
-        for target, image in zip(images, examples.images, strict=True):
-            target[...] = pictures.resize(image, (side, side))
+        pictures.resize_into(images, examples.images)
         return examples._replace(images=images)
 
     if side:

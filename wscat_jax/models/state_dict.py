@@ -20,6 +20,8 @@ from wscat_jax.utils.errors import UserError
 CIFAR10_MEAN = (0.4914, 0.4822, 0.4465)
 CIFAR10_STD = (0.2023, 0.1994, 0.2010)
 
+LONGEST_HEADER = 10**8  # The limit of safetensors, in bytes.
+
 _TORCH_NAMES = {
     "kernel": "weight",
     "scale": "weight",
@@ -90,9 +92,10 @@ def from_state_dict(network: Network, weights: Mapping[str, Any]) -> Variables:
 def read_metadata(path: Path) -> dict[str, str]:
     if path.suffix != ".safetensors":
         return {}
-    content = path.read_bytes()  # The library itself reads metadata only from a local file.
+    with path.open("rb") as file:  # The library itself reads metadata only from a local file.
+        content = file.read(min(int.from_bytes(file.read(8), "little"), LONGEST_HEADER))
     try:
-        header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+        header = json.loads(content)
     except ValueError as error:
         raise UserError(f"Cannot read weights from {path}: its header is damaged.") from error
     return header.get("__metadata__") or {}

@@ -60,10 +60,8 @@ def _pixels(images: list) -> np.ndarray:
     if isinstance(images[0], str):
         pictures.decode_into(pixels, images)
     else:
-        for target, image in zip(pixels, images, strict=True):
-            target[...] = pictures.resize(
-                image[..., : 3 if image.shape[-1] >= 3 else 1], (SIDE, SIDE)
-            )
+        channels = 3 if images[0].shape[-1] >= 3 else 1
+        pictures.resize_into(pixels, (image[..., :channels] for image in images))
     return pixels
 
 

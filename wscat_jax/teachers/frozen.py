@@ -5,7 +5,7 @@ import time
 import numpy as np
 
 from wscat_jax.models import encoder
-from wscat_jax.teachers import features, probe
+from wscat_jax.teachers import features
 from wscat_jax.teachers.interface import Lesson, Task
 from wscat_jax.teachers.pseudo_labels import Check, PseudoLabels
 
@@ -13,6 +13,8 @@ DEFAULT_ENCODER = "facebook/dinov2-small"
 
 
 def frozen(task: Task) -> Lesson:
+    from wscat_jax.teachers import probe  # Slow to import, and only this teacher needs it.
+
     name = task.settings.model or DEFAULT_ENCODER
     network = encoder.load(name)
     rows = np.union1d(task.rows, np.flatnonzero(task.every_label >= 0))
