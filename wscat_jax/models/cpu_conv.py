@@ -10,11 +10,13 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from wscat_jax.models import conv as plain
 
 NARROW = 16  # Up to so many output channels, the backend has only a slow convolution.
+THIN = 64  # Up to so many input channels, its gradient of the kernel is slow.
+CACHED_PIXELS = 1024  # So many pixels of such a layer fit into a core's cache.
 
 
 def conv(inputs: Array, kernel: Array, stride: int) -> Array:
@@ -74,10 +76,37 @@ def _forward(inputs: Array, kernel: Array, stride: int) -> tuple[Array, tuple[Ar
 
 def _backward(stride: int, saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
     inputs, kernel = saved
-    (by_kernel,) = jax.linear_transpose(lambda k: plain.conv(inputs, k, stride), kernel)(cotangent)
+    if stride == 1 and inputs.shape[-1] <= THIN:
+        by_kernel = _kernel_gradient(inputs, cotangent)
+    else:
+        transposed = jax.linear_transpose(lambda k: plain.conv(inputs, k, stride), kernel)
+        (by_kernel,) = transposed(cotangent)
     if stride == 1:
         return _widened(cotangent, kernel[::-1, ::-1].swapaxes(2, 3), 1), by_kernel
     return _undo_stride(cotangent, kernel)[:, : inputs.shape[1], : inputs.shape[2]], by_kernel
+
+
+def _kernel_gradient(inputs: Array, cotangent: Array) -> Array:
+    """The gradient of a 3×3 kernel at stride 1, as one matrix product for every few images.
+
+    The inputs shifted by each of three columns, times the cotangent shifted by each of three rows,
+    give all nine taps at once.
+    """
+    size, height, width, channels = inputs.shape
+    most = max(1, CACHED_PIXELS // (height * width))
+    together = max(n for n in range(1, most + 1) if size % n == 0)
+
+    def add(total: Array, chunk: list[Array]) -> tuple[Array, None]:
+        wider = jnp.pad(chunk[0], ((0, 0), (0, 0), (1, 1), (0, 0)))
+        taller = jnp.pad(chunk[1], ((0, 0), (1, 1), (0, 0), (0, 0)))
+        columns = jnp.stack([wider[:, :, j : j + width] for j in (0, 1, 2)], axis=3)
+        rows = jnp.stack([taller[:, i : i + height] for i in (2, 1, 0)], axis=3)
+        flat = (one.reshape(together * height * width, -1) for one in (columns, rows))
+        return total + jnp.einsum("pi,po->io", *flat, preferred_element_type=jnp.float32), None
+
+    chunks = [one.reshape(-1, together, *one.shape[1:]) for one in (inputs, cotangent)]
+    total, _ = lax.scan(add, jnp.zeros((3 * channels, 3 * cotangent.shape[-1])), chunks)
+    return total.reshape(3, channels, 3, -1).transpose(2, 0, 1, 3).astype(inputs.dtype)
 
 
 def _undo_stride(cotangent: Array, kernel: Array) -> Array:
