@@ -1,4 +1,4 @@
-"""The WideResNet, and its form for photographs, in plain PyTorch, for the benchmarks' peers."""
+"""The WideResNet, with or without patches, in plain PyTorch, for the benchmarks' peers."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.functional import relu, silu
 
 from wscat_jax.models import Classifier, state_dict
-from wscat_jax.models.architectures import PATCH, SILU
+from wscat_jax.models.architectures import PATCHES, SILU
 
 Activation = Callable[[torch.Tensor], torch.Tensor]
 
@@ -39,8 +39,8 @@ class WideResNet(nn.Module):
         self.activate = silu if network.architecture.endswith(SILU) else partial(relu, inplace=True)
         for name, values in (("mean", network.mean), ("std", network.std)):
             self.register_buffer(name, torch.tensor(values).view(-1, 1, 1), persistent=False)
-        is_photo = network.architecture.startswith("photo-")
-        self.patch, inputs = (PATCH, 16 * widen) if is_photo else (1, 16)
+        self.patch = PATCHES.get(network.architecture.split("-")[0], 1)
+        inputs = 16 * widen if self.patch > 1 else 16
         self.conv1 = nn.Conv2d(self.patch**2 * len(network.mean), inputs, 3, padding=1, bias=False)
         for group in range(3):
             width = 16 * widen << group

@@ -23,8 +23,9 @@ class RunSettings:
     model: str = key(
         "",
         "wrn-28-10",
-        "wrn-, dmwrn- or photo-DEPTH-WIDTH, up to 400 deep and 128 wide, or resnet-18, -34, -50 or "
-        "-152, where the ending -silu replaces ReLU; or your own package.module:factory.",
+        "wrn-, dmwrn-, patch2- or photo-DEPTH-WIDTH, up to 400 deep and 128 wide, or resnet-18, "
+        "-34, -50 or -152, where the ending -silu replaces ReLU; or your own "
+        "package.module:factory.",
         automatic=True,
     )
     seed: int = key("", 1, "Fixes the split, weights, batches and attacks.", below=2**32)

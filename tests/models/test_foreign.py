@@ -102,7 +102,7 @@ def test_tensors_of_other_types(dtype, weights, tmp_path):
     assert_trees_equal(read, {k: weights[k].astype(dtype).astype(np.float32) for k in read})
 
 
-@pytest.mark.parametrize("name", ["wrn-10-1-silu", "photo-10-1", "resnet-18"])
+@pytest.mark.parametrize("name", ["wrn-10-1-silu", "photo-10-1", "patch2-10-1", "resnet-18"])
 def test_our_own_export_is_the_exported_model(name, tmp_path):
     network = models.Network(name, 2, (0.1,), (0.7,))
     variables = jax.tree.map(lambda like: np.ones(like.shape, np.float32), shapes_of(network))

@@ -15,7 +15,7 @@ from wscat_jax.utils.errors import UserError
 Trunk = Callable[[Layers, Array], Array]
 
 SILU = "-silu"  # After a model's name, it replaces ReLU.
-PATCH = 4
+PATCHES = {"photo": 4, "patch2": 2}  # The families that start from patches, and a patch's side.
 MOST_DEPTH, MOST_WIDTH = 400, 128
 
 
@@ -43,17 +43,18 @@ def wide_resnet(
     return layers.norm("bn1", x)
 
 
-def photo_net(layers: Layers, x: Array, *, depth: int, widen: int) -> Array:
-    """A WideResNet for photographs. Each 4×4 patch becomes the channels of one pixel.
+def patch_resnet(layers: Layers, x: Array, *, depth: int, widen: int, patch: int) -> Array:
+    """A WideResNet in which each square of `patch` × `patch` pixels becomes one pixel's channels.
 
-    So its stem sees 12×12 pixels at a stride of 4, and all that follows costs a sixteenth.
+    With patches of 4, the stem sees 12×12 pixels at a stride of 4, and all that follows costs a
+    sixteenth. With patches of 2, it costs a quarter.
     """
     _, height, width, channels = x.shape
-    if height % PATCH or width % PATCH:
-        x = jnp.pad(x, ((0, 0), (0, -height % PATCH), (0, -width % PATCH), (0, 0)))
-    rows, columns = x.shape[1] // PATCH, x.shape[2] // PATCH
-    x = x.reshape(-1, rows, PATCH, columns, PATCH * channels).transpose(0, 1, 3, 2, 4)
-    x = x.reshape(-1, rows, columns, PATCH**2 * channels)
+    if height % patch or width % patch:
+        x = jnp.pad(x, ((0, 0), (0, -height % patch), (0, -width % patch), (0, 0)))
+    rows, columns = x.shape[1] // patch, x.shape[2] // patch
+    x = x.reshape(-1, rows, patch, columns, patch * channels).transpose(0, 1, 3, 2, 4)
+    x = x.reshape(-1, rows, columns, patch**2 * channels)
     return wide_resnet(layers, x, depth=depth, widen=widen, stem=16 * widen)
 
 
@@ -89,7 +90,7 @@ MODELS: dict[str, Trunk] = {
 FAMILIES: dict[str, Callable[..., Array]] = {  # Named FAMILY-DEPTH-WIDTH.
     "wrn": wide_resnet,
     "dmwrn": functools.partial(wide_resnet, pads_after=True),
-    "photo": photo_net,
+    **{name: functools.partial(patch_resnet, patch=side) for name, side in PATCHES.items()},
 }
 
 
@@ -108,9 +109,9 @@ def find_trunk(name: str) -> Trunk:
         if family in FAMILIES and depth >= 10 and depth % 6 == 4:
             return functools.partial(FAMILIES[family], depth=depth, widen=widen)
     raise UserError(
-        f"Unknown model {name!r}. Choose {', '.join(MODELS)}, or wrn-DEPTH-WIDTH or "
-        "photo-DEPTH-WIDTH with a depth of 10, 16, 22, 28 and so on, such as wrn-28-10. Any of "
-        f"them may end in {SILU}."
+        f"Unknown model {name!r}. Choose {', '.join(MODELS)}, or wrn-DEPTH-WIDTH with a depth of "
+        "10, 16, 22, 28 and so on, such as wrn-28-10. In place of wrn you may write dmwrn, patch2 "
+        f"or photo, and any name may end in {SILU}."
     )
 
 
