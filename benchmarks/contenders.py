@@ -22,6 +22,8 @@ from wscat_jax.training.inputs import FlatImages
 from wscat_jax.training.state import Recipe, init_state
 from wscat_jax.training.step import compile_train_step, make_batch
 
+PAPER_STEPS = 39_100
+
 _contender: Any = None
 
 
@@ -47,7 +49,6 @@ class Ours:
             methods.METHODS["wscat"],
             methods.Settings(attack_steps=attack_steps),
             StepSettings(),
-            num_steps=39_100,
         )
         rng, key = np.random.default_rng(seed), jax.random.key(seed)
         self.shape = (batch_size, *(64 if model.startswith("photo-") else 32,) * 2, 3)
@@ -55,6 +56,7 @@ class Ours:
         placed = NamedSharding(Mesh(used, (AXIS,)), PartitionSpec())
         labels = rng.integers(0, 10, batch_size, np.int32)
         self.inputs = jax.device_put((key, FlatImages.of(images), labels), placed)
+        self.num_steps = jax.device_put(np.int32(PAPER_STEPS), placed)
         self.rows = np.arange(batch_size, dtype=np.int32).reshape(len(used), -1)
         self.state = jax.device_put(init_state(self.recipe, key), placed)
         self.compiled = compile_train_step(self.recipe)
@@ -73,7 +75,7 @@ class Ours:
         return Start(weights[0], weights[1], self.recipe.loss, *arrays)
 
     def step(self) -> Any:
-        self.state, figures = self.compiled(self.state, *self.inputs, self.rows)
+        self.state, figures = self.compiled(self.state, *self.inputs, self.rows, self.num_steps)
         return figures
 
     def device_bytes(self) -> int | None:

@@ -75,12 +75,13 @@ def lower_step(recipe: Recipe, mesh: Mesh, num_images: int, batch_size: int) -> 
     spread = jax.shard_map(
         functools.partial(train_step, recipe),
         mesh=mesh,
-        in_specs=(*[COPIED] * 4, SPLIT),
+        in_specs=(*[COPIED] * 4, SPLIT, COPIED),
         out_specs=COPIED,
         check_vma=False,
     )
     rows = placed(shape((batch_size,), np.int32), mesh, SPLIT)
-    return jax.jit(spread, donate_argnums=0).lower(*copied, rows)
+    num_steps = placed(shape((), np.int32), mesh, COPIED)
+    return jax.jit(spread, donate_argnums=0).lower(*copied, rows, num_steps)
 
 
 def lower_attacks(network: Any, mesh: Mesh) -> Iterator[tuple[str, Any]]:
@@ -121,7 +122,7 @@ def main() -> None:
     args = parser.parse_args()
     settings = config.freeze(flags.load_config(args.config), Plugins())
     network = Network(args.model, NUM_CLASSES, settings.data.mean, settings.data.std)
-    recipe = Recipe(network, METHODS[settings.run.method], settings.loss, settings.step, 39_100)
+    recipe = Recipe(network, METHODS[settings.run.method], settings.loss, settings.step)
     mesh, figures = Mesh(chips(args.cpu), (AXIS,)), {}
     with mock.patch.object(jax, "default_backend", lambda: "tpu"):  # All takes the TPU's path.
         programs = [("step", lower_step(recipe, mesh, args.num_images, settings.loop.batch_size))]

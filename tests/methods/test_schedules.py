@@ -1,4 +1,6 @@
+import jax
 import numpy as np
+import optax
 import pytest
 
 from wscat_jax.methods import schedules
@@ -14,6 +16,16 @@ def test_one_cycle():
     assert {s: float(decay(s)) for s in expected_decays} == pytest.approx(expected_decays)
 
 
+@pytest.mark.parametrize("num_steps", [1, 2, 24, 100, 391, PAPER_STEPS])
+def test_a_traced_length_gives_optaxs_rates(num_steps):
+    steps, warm_up = np.arange(num_steps), max(1, round(0.025 * num_steps))
+    rising = optax.piecewise_interpolate_schedule("cosine", 0.004, {warm_up: 25})
+    falling = optax.cosine_decay_schedule(0.1, max(1, num_steps - warm_up))
+    expected = jax.vmap(optax.join_schedules([rising, falling], [warm_up]))(steps)
+    rates = jax.jit(lambda length: schedules.one_cycle(0.1, length).learning_rate(steps))
+    np.testing.assert_allclose(rates(num_steps), expected, atol=1e-7)
+
+
 def test_the_mean_teachers_schedules():
     rate, decay = schedules.mean_teacher_cosine(0.1, PAPER_STEPS)
     assert [rate(0), rate(PAPER_STEPS / 2)] == pytest.approx([0.1, 0.05])
@@ -23,6 +35,6 @@ def test_the_mean_teachers_schedules():
 
 
 def test_only_short_runs_forget_faster():
-    assert schedules.fit_decay(0.999, PAPER_STEPS) == 0.999
+    assert schedules.fit_decay(0.999, PAPER_STEPS) == pytest.approx(0.999)
     assert schedules.fit_decay(0.999, 200) == pytest.approx(0.9)
     assert schedules.fit_decay(0.99, 3) == 0

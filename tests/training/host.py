@@ -30,7 +30,7 @@ def train_and_keep_gradient(folder, stage, train=loop.train):
     key = jax.random.key(0)
     state, key, labels = devices.replicate((init_state(stage.recipe, key), key, stage.labels))
     images, rows = next(inputs.resident(stage.images, [stage.sampler.rows(0)]))
-    state, _ = compile_train_step(stage.recipe)(state, key, images, labels, rows)
+    state, _ = compile_train_step(stage.recipe)(state, key, images, labels, rows, stage.num_steps)
     gradient = jax.tree.leaves(devices.to_host(optax.tree.get(state.opt_state, "trace")))
     np.save(folder / f"{stage.name} {jax.process_index()}", np.concatenate(gradient, axis=None))
     return train(stage)

@@ -26,6 +26,7 @@ from wscat_jax.utils.pixels import to_float
 pytestmark = pytest.mark.xdist_group("steps")
 
 NETWORK = models.Network("wrn-10-1", 10, (0.3,), (0.4,))
+NUM_STEPS = 4000
 TINY = NETWORK.clone(architecture="tiny")
 
 
@@ -40,7 +41,7 @@ def step_inputs(method):
 
 def recipe_for(method, network=NETWORK, streams=False, **step):
     step = StepSettings(**{"crop_padding": 1, "precision": "float32", **step})
-    return Recipe(network, methods.METHODS[method], SETTINGS, step, 4000, streams)
+    return Recipe(network, methods.METHODS[method], SETTINGS, step, streams)
 
 
 def flat(tree):
@@ -52,7 +53,7 @@ def first_step(method, num_devices, precision):
     recipe = recipe_for(method, precision=precision)
     start, step = init_state(recipe, jax.random.key(0)), compile_train_step(recipe)
     rows = np.arange(16).reshape(num_devices, -1)
-    return jax.device_get(step(start, *step_inputs(method), rows))
+    return jax.device_get(step(start, *step_inputs(method), rows, NUM_STEPS))
 
 
 @pytest.mark.parametrize("method", ["wscat", "mean_teacher"])
@@ -72,7 +73,8 @@ def test_the_weight_average_moves_towards_the_new_weights(method, number, decay)
     recipe = recipe_for(method)
     start, other = (init_state(recipe, jax.random.key(seed)) for seed in (0, 1))
     start = start._replace(step=np.int32(number), average=other.average)
-    state, _ = compile_train_step(recipe)(start, *step_inputs(method), np.arange(16).reshape(4, 4))
+    rows = np.arange(16).reshape(4, 4)
+    state, _ = compile_train_step(recipe)(start, *step_inputs(method), rows, NUM_STEPS)
     expected = decay * flat(start.average) + (1 - decay) * flat(state.params["model"])
     np.testing.assert_allclose(flat(state.average), expected, atol=2e-7, rtol=0)
 
@@ -85,18 +87,18 @@ def test_a_resnet_trains_every_weight(architecture, monkeypatch):
     )
     options = {"crop_padding": 0, "flip": False, "weight_decay": 0.0, "learning_rate": 0.01}
     recipe = recipe_for("standard", NETWORK.clone(architecture=architecture), **options)
-    recipe = dataclasses.replace(recipe, num_steps=40)  # It is at its full rate after one step.
+    given = *step_inputs("standard"), np.arange(16)[None], 40  # The full rate after one step.
     state = start = init_state(recipe, jax.random.key(0))
     step, trained = compile_train_step(recipe), []
     for _ in range(8):
-        state, figures = step(jax.device_get(state), *step_inputs("standard"), np.arange(16)[None])
+        state, figures = step(jax.device_get(state), *given)
         trained.append(float(figures["loss"]))
     assert trained[-1] < 0.9 * trained[0]
     moved = jax.tree.map(lambda a, b: np.any(a != b), start.params, jax.device_get(state.params))
     assert all(jax.tree.leaves(moved))
 
 
-def test_the_step_traces_once_donates_its_state_and_keeps_the_averages():
+def test_the_step_traces_once_for_any_length_donates_its_state_and_keeps_the_averages():
     traces = []
 
     def counted(*args):
@@ -109,10 +111,10 @@ def test_the_step_traces_once_donates_its_state_and_keeps_the_averages():
     state = devices.replicate(init_state(recipe, jax.random.key(0)))
     given, step = devices.replicate(step_inputs("standard")), compile_train_step(recipe)
     forward, statistics = jax.jit(functools.partial(forward_pass, TINY, {}, given[0])), []
-    for rows in np.arange(32).reshape(2, 16):
+    for rows, num_steps in zip(np.arange(32).reshape(2, 16), (3000, 4000), strict=True):
         images = digits_arrays()["x_train"][rows] / 255
         statistics.append(forward(devices.to_host(state.params["model"]), images).statistics)
-        before, (state, _) = state, step(state, *given, devices.shard(rows))
+        before, (state, _) = state, step(state, *given, devices.shard(rows), num_steps)
         assert all(leaf.is_deleted() for leaf in jax.tree.leaves(before.params))
     assert len(traces) == 1
     assert_trees_equal(state.average, state.params["model"])
@@ -129,7 +131,7 @@ def test_streamed_images_give_the_step_of_resident_ones():
         assert_trees_equal((pixels.reshape(16, 8, 8, 1), rows.ravel()), (images[batch], batch))
     recipe, (pixels, rows) = recipe_for("mean_teacher", streams=True), streamed[0]
     start, step = init_state(recipe, jax.random.key(0)), compile_train_step(recipe)
-    _, figures = step(start, key, pixels, labels, rows)
+    _, figures = step(start, key, pixels, labels, rows, NUM_STEPS)
     assert figures["loss"] == pytest.approx(first_step("mean_teacher", 4, "float32")[1]["loss"])
 
 
@@ -145,7 +147,7 @@ def test_the_attacks_loop_casts_no_weight_and_takes_no_weight_gradient(monkeypat
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     recipe = recipe_for("wscat", precision="bfloat16")
     step = functools.partial(train_step, recipe)
-    given = init_state(recipe, jax.random.key(0)), *step_inputs("wscat"), np.arange(5)
+    given = init_state(recipe, jax.random.key(0)), *step_inputs("wscat"), np.arange(5), NUM_STEPS
     program = jax.make_jaxpr(step, axis_env=[(devices.AXIS, 1)])(*given)
     calls = (str(eqn.params["jaxpr"]) for eqn in program.eqns if "jaxpr" in eqn.params)
     (loop,) = (call for call in calls if "scan[" in call and "conv_general_dilated" in call)
@@ -197,7 +199,7 @@ def test_relabelling_moves_the_confident_unlabelled_rows_of_every_device():
 def test_sgd_is_pytorchs_nesterov_with_weight_decay():
     constant = methods.Method(None, schedule=lambda peak, steps: schedules.Schedule(peak, None))
     recipe = dataclasses.replace(recipe_for("standard", weight_decay=0.01), method=constant)
-    optimizer = recipe.optimizer
+    optimizer = recipe.optimizer(NUM_STEPS)
     weight, expected, velocity = np.float32(2), 2.0, 0.0
     state = optimizer.init(weight)
     for gradient in (1.0, -3.0, 0.5):
@@ -213,7 +215,8 @@ def test_the_slow_average_has_its_own_decay():
     recipe = recipe_for("standard", TINY, slow_average=0.999)
     start, other = (init_state(recipe, jax.random.key(seed)) for seed in (0, 1))
     start = start._replace(step=np.int32(20_000), slow_average=other.average)
-    state, _ = compile_train_step(recipe)(start, *step_inputs("standard"), np.arange(16)[None])
+    rows = np.arange(16)[None]
+    state, _ = compile_train_step(recipe)(start, *step_inputs("standard"), rows, NUM_STEPS)
     expected = 0.999 * flat(other.average) + 0.001 * flat(state.params["model"])
     np.testing.assert_allclose(flat(state.slow_average), expected, atol=2e-7, rtol=0)
 

@@ -14,7 +14,7 @@ from wscat_jax.training.stage import Stage
 from wscat_jax.utils import files, hosts
 
 AIM = 0.92  # Of the budget. The rest is for a machine that slows down.
-ON_COURSE = 0.025  # Of the budget. A smaller miss is not worth compiling again.
+ON_COURSE = 0.025  # Of the budget. A smaller miss is not worth a jump in the learning rate.
 TIMED_SHARE = 0.02  # Of the budget, for timing each stage.
 MOST_TIMED_SECONDS = 30
 MOST_STEPS = 2**24
@@ -29,7 +29,7 @@ class Paced(NamedTuple):
 
     @property
     def num_steps(self) -> int:
-        return self.stage.recipe.num_steps
+        return self.stage.num_steps
 
     def seconds(self, num_steps: int) -> float:
         """With the validations on the way and at the end and, for a teacher, its labelling."""
@@ -39,7 +39,7 @@ class Paced(NamedTuple):
         return (num_steps + labelling) * pace.step + validations * ATTACKED_SHARE * pace.validation
 
     def with_steps(self, num_steps: int) -> "Paced":
-        return self._replace(stage=self.stage.with_steps(num_steps))
+        return self._replace(stage=self.stage._replace(num_steps=num_steps))
 
 
 class Course(NamedTuple):
@@ -51,12 +51,12 @@ class Course(NamedTuple):
     workdir: Workdir
 
     def steps(self, done: int, seconds: float) -> int:
-        (stage, pace), planned, budget = self.student, self.student.num_steps, 60 * self.minutes
-        per_step = max(seconds - stage.seconds_spent - pace.compiling, seconds / 2) / done
+        stage, planned, budget = self.student.stage, self.student.num_steps, 60 * self.minutes
+        per_step = max(seconds - stage.seconds_spent, seconds / 2) / done
         left = AIM * budget - self.spent - seconds
         if abs(left - (planned - done) * per_step) > ON_COURSE * budget:
             # The schedule jumps to its place in the new length, so that stays near the old one.
-            wanted = done + (left - pace.compiling) / per_step
+            wanted = done + left / per_step
             planned = round(min(max(wanted, 0.75 * planned, done + 1), 1.5 * planned))
         return int(hosts.gather([planned]).min())
 
@@ -83,8 +83,7 @@ def time_stages(stages: Sequence[Stage], minutes: float) -> list[Paced]:
 
 def fit(timed: Sequence[Paced], minutes: float, spent: float, workdir: Workdir) -> list[Paced]:
     """Scales all stages by one factor, to end within `minutes`, of which seconds are `spent`."""
-    # A step's program holds the length of its schedule, so it is compiled once more.
-    fixed = spent + sum(one.stage.seconds_spent + one.pace.compiling for one in timed)
+    fixed = spent + sum(one.stage.seconds_spent for one in timed)
 
     def scaled(students_steps: int) -> list[Paced]:
         factor = students_steps / timed[-1].num_steps

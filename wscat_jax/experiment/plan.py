@@ -133,7 +133,9 @@ def follow(
         timed = pacing.fit(timed, plan.minutes, pseudo.seconds if pseudo else 0, workdir)
     log.info("%s", pacing.forecast(timed, workdir))
     *teacher, rehearsed = (one.stage for one in timed)
-    student = plan.student._replace(recipe=rehearsed.recipe, seconds_spent=rehearsed.seconds_spent)
+    student = plan.student._replace(
+        num_steps=rehearsed.num_steps, seconds_spent=rehearsed.seconds_spent
+    )
     if lesson:
         pseudo = pseudo or lesson.give(*teacher)
         if hosts.is_leader():
@@ -209,7 +211,6 @@ def _stage(name: str, settings: Settings, data: Data, workdir: Workdir, plugins:
         method=method,
         loss=dataclasses.replace(settings.loss, own=own),
         step=settings.step,
-        num_steps=pacing.stored_steps(workdir).get(name, feed.epochs * steps_per_epoch),
         streams=images.nbytes > feed.device_gib * 2**30,
     )
     sampler = Sampler(
@@ -226,6 +227,7 @@ def _stage(name: str, settings: Settings, data: Data, workdir: Workdir, plugins:
         method_name=run.method,
         recipe=recipe,
         sampler=sampler,
+        num_steps=pacing.stored_steps(workdir).get(name, feed.epochs * steps_per_epoch),
         steps_per_epoch=steps_per_epoch,
         seed=seed,
         images=images,

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from jax import Array
+from jax.typing import ArrayLike
 
 from wscat_jax.methods import schedules
 from wscat_jax.settings import LossSettings
@@ -86,4 +87,4 @@ class Method(NamedTuple):
     uses_unlabeled: bool = False
     settings: type | None = None
     init_heads: Callable[[Array, int], Any] | None = None
-    schedule: Callable[[float, int], schedules.Schedule] = schedules.one_cycle
+    schedule: Callable[[float, ArrayLike], schedules.Schedule] = schedules.one_cycle

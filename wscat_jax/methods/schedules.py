@@ -1,4 +1,7 @@
-"""How the learning rate, the weight average and the losses' weights change over a run."""
+"""How the learning rate, the weight average and the losses' weights change over a run.
+
+A run's length may be a traced value, so that one compiled step serves runs of every length.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -6,6 +9,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import optax
 from jax import Array
+from jax.typing import ArrayLike
 
 WARM_UP_SHARE = 0.025
 RAMP_UP_SHARE = 0.3
@@ -19,26 +23,33 @@ class Schedule(NamedTuple):
     average_decay: Callable[[Array], Array]
 
 
-def one_cycle(peak: float, num_steps: int) -> Schedule:
+def one_cycle(peak: float, num_steps: ArrayLike) -> Schedule:
     """The student's: a warm-up from peak/25, in which the average follows, then a cosine to 0."""
-    warm_up = max(1, round(WARM_UP_SHARE * num_steps))
-    rising = optax.piecewise_interpolate_schedule("cosine", peak / 25, {warm_up: 25})
-    falling = optax.cosine_decay_schedule(peak, max(1, num_steps - warm_up))
+    warm_up = jnp.maximum(1, jnp.round(WARM_UP_SHARE * num_steps))
+
+    def learning_rate(step: ArrayLike) -> Array:
+        rising = _cosine(peak / 25, peak, step / warm_up)
+        falling = _cosine(peak, 0, (step - warm_up) / jnp.maximum(1, num_steps - warm_up))
+        return jnp.where(step < warm_up, rising, falling)
 
     def average_decay(step: Array) -> Array:
         past = jnp.maximum(step - warm_up, 0)
         return jnp.where(step < warm_up, 0.0, growing_decay(0.995, past))
 
-    return Schedule(optax.join_schedules([rising, falling], [warm_up]), average_decay)
+    return Schedule(learning_rate, average_decay)
 
 
-def mean_teacher_cosine(peak: float, num_steps: int) -> Schedule:
+def mean_teacher_cosine(peak: float, num_steps: ArrayLike) -> Schedule:
     """The mean teacher's: a cosine to 0, and an average that slows down after the ramp-up."""
     early, late = (fit_decay(decay, num_steps) for decay in (0.99, 0.999))
     return Schedule(
-        learning_rate=optax.cosine_decay_schedule(peak, num_steps),
-        average_decay=lambda step: jnp.where(step < RAMP_UP_SHARE * num_steps, early, late),
+        learning_rate=lambda step: _cosine(peak, 0, jnp.divide(step, num_steps)),
+        average_decay=lambda step: jnp.where(step / num_steps < RAMP_UP_SHARE, early, late),
     )
+
+
+def _cosine(start: float, end: float, progress: Array) -> Array:
+    return end + (start - end) * (1 + jnp.cos(jnp.pi * jnp.minimum(progress, 1))) / 2
 
 
 def growing_decay(most: float, step: Array) -> Array:
@@ -56,10 +67,10 @@ def linear_ramp(progress: Array, share: float) -> Array | float:
     return jnp.minimum(progress / share, 1) if share else 1.0
 
 
-def fit_decay(decay: float, num_steps: int) -> float:
+def fit_decay(decay: float, num_steps: ArrayLike) -> Array:
     """Lowers a moving average's decay until it remembers at most 5% of the run.
 
     The paper's schedules are too long to be affected. In a short run the average would otherwise
     end up holding mostly the first steps.
     """
-    return min(decay, 1 - 1 / max(1, LONGEST_MEMORY_SHARE * num_steps))
+    return jnp.minimum(decay, 1 - 1 / jnp.maximum(1, LONGEST_MEMORY_SHARE * num_steps))

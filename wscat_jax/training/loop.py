@@ -99,12 +99,17 @@ class _Loop:
 
         Returns whether it has only paused, because the stage's length has changed.
         """
-        stage, done, num_steps = self._stage, self.record.step, self._stage.recipe.num_steps
-        train_step = compile_train_step(stage.recipe)
+        stage, done, num_steps = self._stage, self.record.step, self._stage.num_steps
+        train_step, length = (
+            compile_train_step(stage.recipe),
+            devices.replicate(np.int32(num_steps)),
+        )
         batches = stage.batches(range(done, num_steps))
         with progress.bar(stage.name, num_steps, done, hidden=not hosts.is_leader()) as bar:
             for step, (images, rows) in enumerate(batches, done + 1):
-                self.state, figures = train_step(self.state, self._key, images, self._labels, rows)
+                self.state, figures = train_step(
+                    self.state, self._key, images, self._labels, rows, length
+                )
                 self._pending.append(figures)
                 self._collect(leave=STEPS_AHEAD)
                 bar.update()
@@ -130,12 +135,12 @@ class _Loop:
         self._collect()
         self._tick()
         num_steps = course.steps(self.record.step, self.record.seconds)
-        if num_steps == self._stage.recipe.num_steps:
+        if num_steps == self._stage.num_steps:
             return False
         self._save()
         self._checkpoints.wait()  # No step before this one may be taken again under the new length.
         course.keep(num_steps)
-        self._stage = self._stage.with_steps(num_steps)._replace(course=None)
+        self._stage = self._stage._replace(num_steps=num_steps, course=None)
         return True
 
     def _arrays(self, state: TrainState) -> dict[str, Any]:
@@ -176,7 +181,7 @@ class _Loop:
             "step": record.step,
             **{name: total / length for name, total in record.sums.items()},
         }
-        if epoch["epoch"] % stage.validate_every == 0 or record.step == stage.recipe.num_steps:
+        if epoch["epoch"] % stage.validate_every == 0 or record.step == stage.num_steps:
             self._judge(epoch)
         self._tick()
         epoch["seconds"] = record.seconds

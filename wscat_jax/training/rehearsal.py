@@ -20,26 +20,26 @@ FEWEST_STEPS = 2
 class Pace(NamedTuple):
     """Seconds, on the slowest host."""
 
-    compiling: float  # The step.
     step: float
     validation: float  # If every image is attacked.
 
 
 def rehearse(stage: Stage, seconds: float) -> Pace:
     """Times steps for about so many `seconds`. It refuses a step that the devices cannot hold."""
-    begun, key = time.monotonic(), jax.random.key(0)
+    key = jax.random.key(0)
     state = init_state(stage.recipe, key, stage.table)
-    state, key, labels = devices.replicate((state, key, stage.labels))
+    length = np.int32(stage.num_steps)
+    state, key, labels, length = devices.replicate((state, key, stage.labels, length))
     step, ((images, rows),) = compile_train_step(stage.recipe), stage.batches([0])
-    needed = memory.compiled_bytes(step.lower(state, key, images, labels, rows).compile())
+    arguments = key, images, labels, rows, length
+    needed = memory.compiled_bytes(step.lower(state, *arguments).compile())
     memory.check(needed, stage.recipe, stage.images.shape[1:], stage.sampler.batch_size)
-    compiling = time.monotonic() - begun
 
     def timed(count: int) -> float:
         nonlocal state
         start = time.monotonic()
         for _ in range(count):
-            state, _ = step(state, key, images, labels, rows)
+            state, _ = step(state, *arguments)
         jax.block_until_ready(state)
         return hosts.gather([(time.monotonic() - start) / count]).max()
 
@@ -47,7 +47,7 @@ def rehearse(stage: Stage, seconds: float) -> Pace:
     each = timed(FEWEST_STEPS)
     if seconds > FEWEST_STEPS * each:
         each = timed(math.ceil(seconds / each))
-    return Pace(*hosts.gather([compiling, each, _validation(stage, state)]).max(axis=0).tolist())
+    return Pace(*hosts.gather([each, _validation(stage, state)]).max(axis=0).tolist())
 
 
 def _validation(stage: Stage, state: TrainState) -> float:

@@ -1,6 +1,5 @@
 """A stage is one network's training: the teacher's, or the student's."""
 
-import dataclasses
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -52,6 +51,7 @@ class Stage(NamedTuple):
     method_name: str
     recipe: Recipe
     sampler: Sampler
+    num_steps: int
     steps_per_epoch: int
     seed: int
     images: np.ndarray  # uint8
@@ -66,9 +66,6 @@ class Stage(NamedTuple):
     start: Variables | None = None  # The network's first variables, if they are not random.
     seconds_spent: float = 0.0  # On compiling and timing it. They count as its training time.
     course: Course | None = None
-
-    def with_steps(self, num_steps: int) -> "Stage":
-        return self._replace(recipe=dataclasses.replace(self.recipe, num_steps=num_steps))
 
     def describe(self) -> str:
         return (
@@ -88,9 +85,9 @@ class Stage(NamedTuple):
 
     def check(self) -> None:
         """Refuses what would fail at the first step, without running or compiling it."""
-        if self.recipe.num_steps >= 2**31:
+        if self.num_steps >= 2**31:
             raise UserError(
-                f"The {self.name} would take {self.recipe.num_steps:,} steps, and at most 2^31 can "
+                f"The {self.name} would take {self.num_steps:,} steps, and at most 2^31 can "
                 "be counted. Give it fewer epochs."
             )
         size, devices = self.sampler.batch_size, jax.device_count()
@@ -112,7 +109,7 @@ class Stage(NamedTuple):
         batch = step.make_batch(recipe.step, state, key, pixels, rows, rows)
         if recipe.step.soft_labels and recipe.method.teacher:
             batch = batch._replace(soft_labels=jax.nn.one_hot(rows, len(self.class_names)))
-        context = step.make_context(recipe, state, batch)
+        context = step.make_context(recipe, state, batch, self.num_steps)
         outcome = recipe.method.loss(recipe.loss, context, state.params, batch)
         if not isinstance(outcome, methods.Outcome):
             raise TypeError("its loss gave no Outcome")

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from jax.typing import ArrayLike
 
 from wscat_jax import methods
 from wscat_jax.methods.schedules import Schedule
@@ -27,7 +28,6 @@ class Recipe:
     method: methods.Method
     loss: LossSettings
     step: StepSettings
-    num_steps: int
     streams: bool = False  # Whether the step is handed its batch's images, in place of all images.
 
     @property
@@ -35,13 +35,12 @@ class Recipe:
         asked = self.step.precision
         return jnp.dtype(devices.automatic_precision() if asked == "auto" else asked)
 
-    @property
-    def schedule(self) -> Schedule:
-        return self.method.schedule(self.step.learning_rate, self.num_steps)
+    def schedule(self, num_steps: ArrayLike) -> Schedule:
+        return self.method.schedule(self.step.learning_rate, num_steps)
 
-    @property
-    def optimizer(self) -> optax.GradientTransformation:
-        return OPTIMIZERS[self.step.optimizer](self.schedule.learning_rate, self.step.weight_decay)
+    def optimizer(self, num_steps: ArrayLike) -> optax.GradientTransformation:
+        learning_rate = self.schedule(num_steps).learning_rate
+        return OPTIMIZERS[self.step.optimizer](learning_rate, self.step.weight_decay)
 
 
 class TrainState(NamedTuple):
@@ -70,7 +69,7 @@ def first_state(recipe: Recipe, key: Array, variables: Variables) -> TrainState:
         images = jax.ShapeDtypeStruct((1, *recipe.network.image_shape), jnp.float32)
         _, features = jax.eval_shape(recipe.network.apply, variables, images)
         params["heads"] = recipe.method.init_heads(key, features.shape[-1])
-    opt_state = recipe.optimizer.init(params)
+    opt_state = recipe.optimizer(num_steps=1).init(params)  # It is the same for any length.
     state = TrainState(jnp.int32(0), params, opt_state, params["model"], variables["batch_stats"])
     return state._replace(slow_average=state.average) if recipe.step.slow_average else state
 

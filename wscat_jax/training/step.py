@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from wscat_jax import methods
 from wscat_jax.data import augment
@@ -39,23 +40,31 @@ def forward_pass(
     return methods.Pass(logits, features, used["batch_stats"])
 
 
-def make_context(recipe: Recipe, state: TrainState, batch: methods.Batch) -> methods.Context:
+def make_context(
+    recipe: Recipe, state: TrainState, batch: methods.Batch, num_steps: ArrayLike
+) -> methods.Context:
     # One device has nothing to exchange, and collectives would only hinder fusion.
     axis_name = AXIS if lax.axis_size(AXIS) > 1 else None
     network = recipe.network.clone(dtype=recipe.dtype, axis_name=axis_name)
     # All passes of a step drop the same units, so that the attack climbs the loss that is trained.
     key = jax.random.fold_in(batch.keys[0], 2**31)
     forward = functools.partial(forward_pass, network, state.batch_stats, key)
-    return methods.Context(forward, state.average, state.step / recipe.num_steps, axis_name)
+    return methods.Context(forward, state.average, state.step / num_steps, axis_name)
 
 
 def train_step(
-    recipe: Recipe, state: TrainState, key: Array, images: Any, labels: Array, rows: Array
+    recipe: Recipe,
+    state: TrainState,
+    key: Array,
+    images: Any,
+    labels: Array,
+    rows: Array,
+    num_steps: Array,
 ) -> tuple[TrainState, dict[str, Array]]:
-    """One step on this device's `rows` of the uint8 training `images`."""
+    """One of a run's `num_steps` steps, on this device's `rows` of the uint8 training `images`."""
     pixels = images if recipe.streams else images[rows]
     batch = make_batch(recipe.step, state, key, pixels, labels[rows], rows)
-    context = make_context(recipe, state, batch)
+    context = make_context(recipe, state, batch, num_steps)
 
     def loss_fn(params: methods.Params) -> tuple[Array, methods.Outcome]:
         if not recipe.loss.weight_perturbation:  # A small move would be lost in rounded weights.
@@ -65,7 +74,7 @@ def train_step(
 
     grads, outcome = jax.grad(loss_fn, has_aux=True)(state.params)
     grads, metrics = lax.pmean((grads, {"loss": outcome.loss, **outcome.metrics}), AXIS)
-    state = _advance(recipe, state, grads, outcome.passes)
+    state = _advance(recipe, state, grads, outcome.passes, num_steps)
     if state.table is not None and recipe.step.relabel_rate:
         logits = context.forward(state.average, to_float(pixels), state.batch_stats).logits
         unlabeled = labels[rows] < 0
@@ -103,13 +112,17 @@ def _augment(settings: StepSettings, key: Array, pixels: Array) -> Array:
 
 
 def _advance(
-    recipe: Recipe, state: TrainState, grads: methods.Params, passes: tuple[methods.Pass, ...]
+    recipe: Recipe,
+    state: TrainState,
+    grads: methods.Params,
+    passes: tuple[methods.Pass, ...],
+    num_steps: Array,
 ) -> TrainState:
-    updates, opt_state = recipe.optimizer.update(grads, state.opt_state, state.params)
+    updates, opt_state = recipe.optimizer(num_steps).update(grads, state.opt_state, state.params)
     params = optax.apply_updates(state.params, updates)
-    average_share = 1 - recipe.schedule.average_decay(state.step)
+    average_share = 1 - recipe.schedule(num_steps).average_decay(state.step)
     average = optax.incremental_update(params["model"], state.average, average_share)
-    decay = schedules.fit_decay(STATISTICS_DECAY, recipe.num_steps)
+    decay = schedules.fit_decay(STATISTICS_DECAY, num_steps)
     share = jnp.where(state.step == 0, 1, 1 - decay)
     batch_stats = state.batch_stats
     for one in passes:
@@ -141,7 +154,7 @@ def compile_train_step(recipe: Recipe) -> Any:
     return jax.pmap(
         functools.partial(train_step, recipe),
         AXIS,
-        in_axes=(None, None, 0 if recipe.streams else None, None, 0),
+        in_axes=(None, None, 0 if recipe.streams else None, None, 0, None),
         out_axes=None,
         donate_argnums=0,
     )
