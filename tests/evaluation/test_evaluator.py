@@ -1,3 +1,5 @@
+import os
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,10 +8,12 @@ from jax.tree_util import Partial
 
 from tests.support import linear_problem, truly_robust
 from wscat_jax import attacks
+from wscat_jax.attacks import search
 from wscat_jax.data.dataset import Examples
 from wscat_jax.evaluation import diagnosis
 from wscat_jax.evaluation.columns import ATTACKS
 from wscat_jax.evaluation.evaluator import Evaluator, coupled_batch_size
+from wscat_jax.evaluation.ledger import Ledger
 
 MODEL, IMAGES, LABELS = linear_problem(size=101)
 LABELS[::10] = (LABELS[::10] + 1) % 4
@@ -46,6 +50,38 @@ def test_the_evaluators_ascents_are_the_librarys(name):
     points = getattr(attacks, name)(jax.random.key(0), MODEL, PIXELS, LABELS, epsilon=0.04)
     expected = evaluator().natural() & (MODEL(points).argmax(axis=-1) == LABELS)
     assert np.sum(column(evaluator(), name) != expected) <= (name != "fgsm")  # The starts differ.
+
+
+def test_autoattack_finishes_the_first_images_first_and_a_stop_loses_one_batch(
+    tmp_path, monkeypatch, one_device
+):
+    truth, attacked, finished = truly_robust(MODEL, PIXELS, LABELS, 0.04), [], []
+
+    def run(member, batcher, problem, on_progress, run=search.run):
+        attacked.append(len(problem.labels))
+        if len(attacked) == stop_at:
+            raise KeyboardInterrupt
+        return run(member, batcher, problem, on_progress)
+
+    def autoattack():
+        ledger = Ledger(tmp_path / f"{stop_at}.npz")
+        options = {"batch_size": 8, "ledger": ledger, "on_autoattack": finished.append}
+        return evaluator(**options).autoattack()["square"]
+
+    monkeypatch.setattr(search, "run", run)
+    monkeypatch.setattr(os, "cpu_count", lambda: 1)
+    stop_at = None
+    np.testing.assert_array_equal(autoattack(), truth)
+    whole = attacked.copy()
+    assert max(whole) == 8 and sum(size < 8 for size in whole) <= 4  # Each member's last batch.
+
+    stop_at, attacked[:], finished[:] = len(whole) - 6, [], []
+    with pytest.raises(KeyboardInterrupt):
+        autoattack()
+    assert 8 <= len(finished[-1]) < len(truth)
+    np.testing.assert_array_equal(finished[-1], truth[: len(finished[-1])])
+    np.testing.assert_array_equal(autoattack(), truth)
+    assert sum(attacked) == sum(whole) + attacked[stop_at - 1]
 
 
 def test_zero_epsilon_gives_natural_accuracy():

@@ -10,6 +10,7 @@ import wscat_jax
 from launch import main
 from tests.support import assert_in_box, assert_same_run, digits_arrays, read_results
 from wscat_jax import report
+from wscat_jax.attacks import search
 from wscat_jax.evaluation import columns, theory
 from wscat_jax.evaluation.evaluator import Evaluator
 from wscat_jax.utils import files
@@ -47,6 +48,30 @@ def test_the_full_evaluation(finished, one_device, tmp_path):
         correct = jax.jit(wscat_jax.load(finished))(saved[name]).argmax(1) == saved["labels"][:size]
         np.testing.assert_array_equal(correct, saved[f"{name}_correct"])
         assert 100 * correct.mean() == pytest.approx(results["accuracy"][name])
+
+
+def test_a_stopped_autoattack_leaves_its_figure_on_the_images_that_are_done(
+    finished, one_device, monkeypatch
+):
+    def run(member, batcher, problem, on_progress):
+        if partial.exists() and stops:
+            raise KeyboardInterrupt
+        return problem.images, problem.labels != 3
+
+    monkeypatch.setattr(search, "run", run)
+    monkeypatch.setattr(report, "render", lambda *args: "")
+    partial, before, stops = finished / "partial_results.json", read_results(finished), True
+    command = ["evaluate", f"--workdir={finished}", "--config.eval.attacks=autoattack"]
+    command += ["--config.eval.batch_size=8", "--config.eval.num_slow_images=0"]
+    with pytest.raises(KeyboardInterrupt):
+        main.run(command)
+    assert read_results(finished) == before
+    so_far, stops = files.read_json(partial), False
+    done = so_far["num_images"]["autoattack"]
+    assert 16 <= done < 101
+    main.run([*command, f"--config.eval.num_slow_images={done}"])
+    assert read_results(finished)["accuracy"]["autoattack"] == so_far["accuracy"]["autoattack"]
+    assert not partial.exists()
 
 
 def test_what_was_measured_is_not_measured_again(finished, unbroken, monkeypatch):

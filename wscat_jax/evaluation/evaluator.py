@@ -20,13 +20,18 @@ BATCHES_PER_SAVE = 8
 # `attack(key, logits_fn, images, labels, epsilon=...)`, as the library's are called. It runs under
 # `jit`, with one key for each image and one `epsilon` [B, 1, 1, 1].
 PureAttack = Callable[..., Array]
+Survive = Callable[[search.Problem, OnProgress], np.ndarray]  # Which images stay correct.
+OnOutcomes = Callable[[np.ndarray], object]
 
 PGD = functools.partial(attacks.pgd, unroll=False)  # Twenty steps written out are slow to compile.
 CW = functools.partial(attacks.cw, unroll=False)
 
 
 class Evaluator:
-    """An image counts as robust if it is classified correctly both clean and attacked."""
+    """An image counts as robust if it is classified correctly both clean and attacked.
+
+    While AutoAttack runs, `on_autoattack` gets its outcomes for the first images, as they finish.
+    """
 
     def __init__(
         self,
@@ -37,11 +42,13 @@ class Evaluator:
         seed: int,
         batch_size: int | None = None,
         ledger: Ledger | None = None,
+        on_autoattack: OnOutcomes = lambda survivors: None,
     ) -> None:
         self.model, self.examples, self.epsilon = logits_fn, examples, epsilon
         self.key, self.ledger = jax.random.key(seed), ledger or Ledger()
         self.batcher = Batcher(logits_fn, examples.images.shape[1:], batch_size)
-        self._most_rows = BATCHES_PER_SAVE * self.batcher.sizes[0] * self.batcher.at_once
+        self._batch_rows = self.batcher.sizes[0] * self.batcher.at_once
+        self._on_autoattack = on_autoattack
         self._searches = ensemble.standard_searches(examples.images.shape[1:])
 
     @functools.cached_property
@@ -65,18 +72,17 @@ class Evaluator:
             return ~self.batcher.map(search.judge, (problem, points))[0]
 
         name = name if scale == 1 else f"{name} at {scale:g} epsilon"
-        return self._survivors(name, survive, self.natural()[:size], scale * self.epsilon)
+        alive = self.natural()[:size]
+        return self._column(name, len(alive), self._survivors(survive, alive, scale * self.epsilon))
 
     def member(self, name: str, size: int | None = None) -> np.ndarray:
         """Which of the first images survive one member of AutoAttack alone."""
-        return self._search(name, name, self.natural()[:size])
+        return self._in_turn(name, {name: name}, size, lambda survivors: None)[name]
 
     def autoattack(self, size: int | None = None) -> dict[str, np.ndarray]:
         """The survivors after each member. The last are AutoAttack's."""
-        stages, alive = {}, self.natural()[:size]
-        for member in self._searches:
-            alive = stages[member] = self._search(f"autoattack: {member}", member, alive)
-        return stages
+        columns = {member: f"autoattack: {member}" for member in self._searches}
+        return self._in_turn("autoattack", columns, size, self._on_autoattack)
 
     def attacked_images(self, size: int) -> tuple[np.ndarray, np.ndarray]:
         """The first images under PGD, and their logits."""
@@ -124,27 +130,59 @@ class Evaluator:
 
     def _column(self, name: str, size: int, measure: Measure) -> np.ndarray:
         """Few images are cut finer, so that every host gets some."""
-        chunk = min(self._most_rows, -(-size // jax.process_count()))
+        chunk = min(BATCHES_PER_SAVE * self._batch_rows, -(-size // jax.process_count()))
         return self.ledger.column(name, size, chunk, measure)
 
     def _pose(self, rows: slice, epsilon: float) -> search.Problem:
         images, labels = self.examples.take(rows)
         return search.pose(self.key, to_float(images), labels, epsilon, rows.start)
 
-    def _search(self, name: str, member: str, alive: np.ndarray) -> np.ndarray:
-        def survive(problem: search.Problem, on_progress: OnProgress) -> np.ndarray:
-            return search.run(self._searches[member], self.batcher, problem, on_progress)[1]
-
-        return self._survivors(name, survive, alive, self.epsilon)
-
-    def _survivors(
+    def _in_turn(
         self,
-        name: str,
-        survive: Callable[[search.Problem, OnProgress], np.ndarray],
-        alive: np.ndarray,
-        epsilon: float,
-    ) -> np.ndarray:
-        """The ledger's column `name`, which attacks only the images that are `alive`."""
+        title: str,
+        columns: dict[str, str],
+        size: int | None,
+        on_finished: OnOutcomes,
+    ) -> dict[str, np.ndarray]:
+        """Runs members of AutoAttack, each on the survivors of the one before it.
+
+        A member takes one batch of survivors as soon as so many wait for it. So batches are full,
+        a stop loses the work of one member on one batch, and the first images are finished first.
+
+        Args:
+            title: of the progress bar.
+            columns: the members in their order, each with its column of the ledger.
+            size: how many of the first images to attack.
+            on_finished: gets the last member's survivors, each time that it has done more images.
+        """
+        natural, stages, length = self.natural()[:size], {}, self.ledger.length
+        *_, last = columns.values()
+        with self.ledger.bar(title, list(columns.values()), len(natural)) as on_progress:
+            while True:
+                alive, finished = natural, length(last)
+                for member, name in columns.items():
+                    start = min(length(name), len(alive))
+                    end = start + self._ready(alive[start:], len(alive) == len(natural))
+                    measure = self._survivors(self._searcher(member), alive, self.epsilon)
+                    chunk = -(-(end - start) // jax.process_count())
+                    alive = self.ledger.extend(name, end, chunk, measure, on_progress)
+                    stages[member] = alive
+                if len(alive) > finished:
+                    on_finished(alive)
+                if len(alive) == len(natural):
+                    return stages
+
+    def _ready(self, waiting: np.ndarray, is_last: bool) -> int:
+        """How many of the `waiting` images to take, so that their survivors fill one batch."""
+        rows, wanted = np.flatnonzero(waiting), self._batch_rows * jax.process_count()
+        return int(rows[wanted]) if len(rows) > wanted else len(waiting) if is_last else 0
+
+    def _searcher(self, member: str) -> Survive:
+        searching = self._searches[member]
+        return lambda problem, tell: search.run(searching, self.batcher, problem, tell)[1]
+
+    def _survivors(self, survive: Survive, alive: np.ndarray, epsilon: float) -> Measure:
+        """Attacks only the images that are `alive`."""
 
         def measure(rows: slice, on_progress: OnProgress) -> np.ndarray:
             survivors = alive[rows].copy()
@@ -155,7 +193,7 @@ class Evaluator:
             survivors[alive[rows]] = survive(problem, lambda n: on_progress(n * weight))
             return survivors
 
-        return self._column(name, len(alive), measure)
+        return measure
 
 
 def validate(

@@ -1,7 +1,8 @@
 """`evaluation.npz`: measurements, saved as they are made, so that none is made twice."""
 
+import contextlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -41,27 +42,42 @@ class Ledger:
             if stated == conditions:
                 self._entries = saved | self._entries
 
+    def length(self, name: str) -> int:
+        """How many images the column holds so far."""
+        return len(self._entries.get(name, ()))
+
     def column(self, name: str, size: int, chunk: int, measure: Measure) -> np.ndarray:
-        """The values of the first `size` images. Missing ones are measured, `chunk` at a time.
+        """The values of the first `size` images. Missing ones are measured, `chunk` at a time."""
+        with self.bar(name, [name], size) as on_progress:
+            return self.extend(name, size, chunk, measure, on_progress)
 
-        Every host must ask. Each measures a chunk of its own, and all get the whole column.
+    def extend(
+        self, name: str, size: int, chunk: int, measure: Measure, on_progress: OnProgress
+    ) -> np.ndarray:
+        """`column`, under a progress bar that the caller has opened.
+
+        Every host must call it. Each measures a chunk of its own, and all get the whole column.
         """
-        done, stride = len(self._entries.get(name, ())), chunk * jax.process_count()
-        if done < size:
-            with progress.bar(name, size, done, hidden=not self._path) as bar:
+        while (start := self.length(name)) < size:
+            first = start + chunk * jax.process_index()
+            rows = slice(first, min(first + chunk, size))
+            parts = hosts.exchange(measure(rows, on_progress) if first < size else None)
+            self._keep(name, np.concatenate([self._entries.get(name, parts[0][:0]), *parts]))
+            on_progress(0)
+        return self._entries.get(name, np.zeros(0, bool))[:size]
 
-                def on_progress(images: float) -> None:
-                    bar.update(min(images * jax.process_count(), size - bar.n))
+    @contextlib.contextmanager
+    def bar(self, title: str, names: Sequence[str], size: int) -> Iterator[OnProgress]:
+        """One progress bar for filling the columns `names`. It is told of images not yet saved."""
 
-                for start in range(done, size, stride):
-                    first = start + chunk * jax.process_index()
-                    rows = slice(first, min(first + chunk, size))
-                    parts = hosts.exchange(measure(rows, on_progress) if first < size else None)
-                    self._keep(
-                        name, np.concatenate([self._entries.get(name, parts[0][:0]), *parts])
-                    )
-                    bar.update(min(start + stride, size) - bar.n)
-        return self._entries[name][:size]
+        def saved() -> int:
+            return sum(min(self.length(name), size) for name in names)
+
+        total = size * len(names)
+        with progress.bar(title, total, saved(), hidden=not self._path or saved() == total) as bar:
+            yield lambda images: bar.update(
+                max(saved(), min(bar.n + images * jax.process_count(), total)) - bar.n
+            )
 
     def once(self, name: str, measure: Callable[[], Any]) -> Any:
         """A value that JSON can hold. Its `name` must state all else that decides it."""

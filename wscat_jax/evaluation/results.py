@@ -12,7 +12,7 @@ from wscat_jax.data.dataset import UNLABELED, Examples, identities
 from wscat_jax.data.prepared import Data
 from wscat_jax.evaluation import diagnosis, scores, theory
 from wscat_jax.evaluation.columns import ATTACKS, Column
-from wscat_jax.evaluation.evaluator import PGD, Evaluator
+from wscat_jax.evaluation.evaluator import PGD, Evaluator, OnOutcomes
 from wscat_jax.evaluation.ledger import Ledger
 from wscat_jax.evaluation.record import Record
 from wscat_jax.models.classifier import Classifier, logits_and_features
@@ -46,6 +46,7 @@ class Evaluation:
         *,
         epsilon: float,
         seed: int,
+        on_autoattack: OnOutcomes = lambda survivors: None,
     ) -> None:
         self._classifier, self._data = jax.device_put(classifier), data
         self._settings, self._seed, self._ledger = settings, seed, ledger
@@ -59,6 +60,7 @@ class Evaluation:
             seed=seed,
             batch_size=settings.batch_size,
             ledger=ledger,
+            on_autoattack=on_autoattack,
         )
 
     @functools.cached_property

@@ -32,7 +32,7 @@ def summarize(outcomes: Outcomes, labels: np.ndarray, num_classes: int) -> dict[
     """
     size = min(map(len, outcomes.values()))
     shared = {name: correct[:size] for name, correct in outcomes.items()}
-    figures, on_shared = _figures(outcomes), _figures(shared)
+    figures, on_shared = accuracies(outcomes), accuracies(shared)
     if set(MEAN_OF) <= set(outcomes):
         parts = [shared[name] for name in MEAN_OF]
         mean, interval = float(harmonic_mean(map(percent, parts))), _mean_interval(parts)
@@ -46,7 +46,7 @@ def summarize(outcomes: Outcomes, labels: np.ndarray, num_classes: int) -> dict[
     return figures | ({"same_images": on_shared} if size < len(outcomes["natural"]) else {})
 
 
-def _figures(outcomes: Outcomes) -> dict[str, Any]:
+def accuracies(outcomes: Outcomes) -> dict[str, Any]:
     measures = {"accuracy": percent, "num_images": len, "interval": wilson_interval}
     return {
         key: {name: measure(correct) for name, correct in outcomes.items()}

@@ -4,11 +4,13 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from wscat_jax import report
 from wscat_jax.data.prepared import Data
 from wscat_jax.evaluation.ledger import Ledger
 from wscat_jax.evaluation.results import Evaluation, conditions, subject
-from wscat_jax.evaluation.scores import MEAN_OF
+from wscat_jax.evaluation.scores import MEAN_OF, accuracies
 from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.methods import registry
 from wscat_jax.models import Classifier, model_file
@@ -37,7 +39,21 @@ def evaluation_of(
 
     keys = subject(classifier, data), conditions(classifier, epsilon, seed)
     ledger = Ledger(keeper.evaluation, *keys, of_last_results, read_only=read_only)
-    return Evaluation(classifier, data, settings.eval, ledger, epsilon=epsilon, seed=seed)
+
+    def keep_partial(survivors: np.ndarray) -> None:
+        if hosts.is_leader() and not read_only:
+            figures = accuracies({"autoattack": survivors})
+            files.write_json(workdir.partial_results, {"seed": seed, "epsilon": epsilon, **figures})
+
+    return Evaluation(
+        classifier,
+        data,
+        settings.eval,
+        ledger,
+        epsilon=epsilon,
+        seed=seed,
+        on_autoattack=keep_partial,
+    )
 
 
 def has_same_test(data: Data, workdir: Workdir, plugins: Plugins) -> bool:
@@ -102,6 +118,7 @@ def publish(
     files.write_bytes(workdir.report, page.encode())
     evaluation.record().save(workdir.outcomes)
     files.write_json(workdir.results, results)  # Last, since a sweep takes it to mean finished.
+    workdir.partial_results.unlink(missing_ok=True)
     if adversarial:
         files.write_arrays(adversarial, images)
     return results

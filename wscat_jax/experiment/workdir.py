@@ -37,6 +37,7 @@ class Workdir:
         self.evaluation = self.findings / "evaluation.npz"
         self.outcomes = self.findings / "outcomes.npz"
         self.results = self.findings / "results.json"
+        self.partial_results = self.findings / "partial_results.json"
         self.report = self.findings / "report.html"
 
     def own_files(self) -> list[Path]:
