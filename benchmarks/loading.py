@@ -5,7 +5,7 @@ decoding, and then from the cache.
 """
 
 import argparse
-import multiprocessing
+import contextlib
 import os
 import resource
 import tempfile
@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
+from worker import Worker
 
 from wscat_jax.data.prepared import prepare
 from wscat_jax.settings import DataSettings
@@ -48,8 +49,8 @@ def main() -> None:
             write(root, range(written, count), args.side)
             written, pixels = count, count * args.side**2 * 3
             for occasion in ("decoding", "cached"):
-                with multiprocessing.get_context("spawn").Pool(1) as pool:
-                    seconds, peak = pool.apply(load, (root,))
+                with contextlib.closing(Worker()) as worker:
+                    seconds, peak = worker.run(load, root)
                 print(
                     f"{count:6} images, {pixels / 1e6:.0f} MB of pixels, {occasion}: "
                     f"{seconds:.1f} s, peak {peak / 1e6:.0f} MB",

@@ -11,7 +11,6 @@ import contextlib
 import importlib.util
 import json
 import math
-import multiprocessing
 import os
 import statistics
 import time
@@ -19,6 +18,7 @@ from typing import Any
 
 import contenders
 from tabulate import tabulate
+from worker import Worker
 
 MOST_ROUNDS = 9
 HEADERS = ("", "ms per step", "peak GiB", "compile s", "share of matrix peak")
@@ -47,17 +47,17 @@ def agree(name: str, theirs: dict[str, float], ours: dict[str, float], rough: bo
 
 
 def measure(args: argparse.Namespace, stack: contextlib.ExitStack) -> dict[str, Any]:
-    def process() -> Any:
-        return stack.enter_context(multiprocessing.get_context("spawn").Pool(1))
+    def process() -> Worker:
+        return stack.enter_context(contextlib.closing(Worker()))
 
     ours = process()
-    platform, device = ours.apply(contenders.set_up, (args.batch_size,))
+    platform, device = ours.run(contenders.set_up, args.batch_size)
     on_cpu = platform == "cpu"
     model = args.model or ("wrn-10-1" if on_cpu else "wrn-28-10")
     sizes = {"model": model, "batch_size": args.batch_size, "attack_steps": args.attack_steps}
-    ours.apply(contenders.create, (contenders.Ours, *sizes.values(), args.seed))
-    start = ours.apply(contenders.call, ("start",))
-    workers, first = {"wscat_jax": ours}, {"wscat_jax": ours.apply(contenders.run, (1,))}
+    ours.run(contenders.create, contenders.Ours, *sizes.values(), args.seed)
+    start = ours.run(contenders.call, "start")
+    workers, first = {"wscat_jax": ours}, {"wscat_jax": ours.run(contenders.run, 1)}
 
     peers = ["eager", "compiled"][: 1 + (not on_cpu if args.compiled is None else args.compiled)]
     if platform not in ("cpu", "gpu") or not importlib.util.find_spec("torch"):
@@ -66,31 +66,29 @@ def measure(args: argparse.Namespace, stack: contextlib.ExitStack) -> dict[str, 
     agreement = {}
     for name in peers:
         peer, tuned = process(), name == "compiled"
-        peer.apply(contenders.create, (contenders.Peer, start, "cpu" if on_cpu else "cuda", tuned))
+        peer.run(contenders.create, contenders.Peer, start, "cpu" if on_cpu else "cuda", tuned)
         try:
-            first[name] = peer.apply_async(contenders.run, (1,)).get(
-                args.patience if tuned else None
-            )
+            first[name] = peer.run(contenders.run, 1, timeout=args.patience if tuned else None)
         except Exception as error:  # It needs a compiler, Triton and --patience.
             if not tuned:
                 raise
             print(f"The compiled peer is left out: {error!r}")
-            peer.terminate()
+            peer.close()
             continue
         agreement[name] = agree(name, first[name][1], first["wscat_jax"][1], tuned or not on_cpu)
         workers[name] = peer
 
-    warm = {name: worker.apply(contenders.run, (1,))[0] for name, worker in workers.items()}
+    warm = {name: worker.run(contenders.run, 1)[0] for name, worker in workers.items()}
     rounds: dict[str, list[float]] = {name: [] for name in workers}
     deadline = time.monotonic() + args.seconds
     for _ in range(MOST_ROUNDS):
         for name, worker in workers.items():
-            rounds[name].append(worker.apply(contenders.run, (math.ceil(1 / warm[name]),))[0])
+            rounds[name].append(worker.run(contenders.run, math.ceil(1 / warm[name]))[0])
         if time.monotonic() > deadline:
             break
     seconds = {name: statistics.median(times) for name, times in rounds.items()}
-    memory = {name: worker.apply(contenders.peak_bytes) for name, worker in workers.items()}
-    flops, peak = (ours.apply(contenders.call, (name,)) for name in ("flops", "matrix_peak"))
+    memory = {name: worker.run(contenders.peak_bytes) for name, worker in workers.items()}
+    flops, peak = (ours.run(contenders.call, name) for name in ("flops", "matrix_peak"))
     figures = {
         name: {
             "milliseconds": round(1000 * seconds[name], 1),

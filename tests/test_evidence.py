@@ -4,21 +4,23 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from tests.support import ROOT, digits_arrays, read_results
 
 NETWORK = "tests.networks:plain"
 
 
-def test_the_gpu_evidence_runs_whole_and_survives_being_killed(tmp_path):
+def test_the_gpu_evidence_runs_in_pieces_and_repeats_nothing(tmp_path):
     np.savez(tmp_path / "data.npz", **digits_arrays(channels=3))
-    run, results = tmp_path / "runs/cifar10_fast", tmp_path / "results"
+    run = tmp_path / "runs/cifar10_fast"
     keys = {"model": NETWORK, "data.num_labeled": 80, "train.batch_size": 32, "train.minutes": 0}
     keys |= {"teacher.method": "standard", "teacher.epochs": 5, "train.epochs": 20}
-    keys |= {"train.learning_rate": 0.02, "eval.num_slow_images": 4, "eval.num_report_images": 8}
+    keys |= {"train.learning_rate": 0.02, "eval.num_report_images": 8}
     keys |= {"data.crop_padding": 0, "data.flip": False}
     command = [ROOT / "scripts/gpu-evidence", tmp_path / "data.npz"]
     command += [f"--config.{name}={value}" for name, value in keys.items()]
@@ -26,21 +28,52 @@ def test_the_gpu_evidence_runs_whole_and_survives_being_killed(tmp_path):
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
         "JAX_NUM_CPU_DEVICES": "1",
         "RUNS": str(run.parent),
-        "RESULTS": str(results),
+        "IMAGES": "4",
         "STEP_FLAGS": "--batch-size=2 --attack-steps=1 --seconds=0",
     }
-    first = subprocess.Popen(command, cwd=ROOT, env=env, start_new_session=True)
-    while first.poll() is None and not (run / "pseudo_labels.npz").exists():
-        time.sleep(0.02)
-    os.killpg(first.pid, signal.SIGKILL)
-    assert first.wait() == -signal.SIGKILL
-    (step,) = results.iterdir()
-    assert json.loads(step.read_text())["steps"]["wscat_jax"]["milliseconds"] > 0
-    kept = step.read_text(), (run.parent / "minutes").read_text()
 
-    subprocess.run(command, cwd=ROOT, env=env, check=True)
-    assert (step.read_text(), (run.parent / "minutes").read_text()) == kept
-    figures = read_results(results / "cifar10_fast")
-    assert figures["num_images"] == {"natural": 101, "autoattack": 4}
+    def piece(name, until=None, stop=None):
+        """Each gets a new folder for its results, as on a machine that is sent a fresh checkout."""
+        options = {"env": env | {"RESULTS": str(tmp_path / name)}, "start_new_session": True}
+        process = subprocess.Popen(command, cwd=ROOT, **options)
+        while until and process.poll() is None and not until.exists():
+            time.sleep(0.02)
+        if until:
+            os.killpg(process.pid, stop)
+        return process.wait(), tmp_path / name
+
+    status, _ = piece("killed", run / "pseudo_labels.npz", signal.SIGKILL)
+    assert status == -signal.SIGKILL
+    status, kept = piece("stopped", run.parent / "cifar10_fast-pgd.done", signal.SIGTERM)
+    assert status == 128 + signal.SIGTERM
+    assert [path.name for path in kept.iterdir()] == ["cifar10_fast"]
+    assert read_results(kept / "cifar10_fast")["num_images"] == {"natural": 101, "pgd": 101}
+
+    status, kept = piece("whole")
+    assert status == 0
+    step = (kept / "gpu_train_step.json").read_text()
+    assert json.loads(step)["steps"]["wscat_jax"]["milliseconds"] > 0
+    figures = read_results(kept / "cifar10_fast")
+    assert figures["num_images"] == {"natural": 101, "pgd": 101, "autoattack": 4}
     assert figures["accuracy"]["natural"] > 50
-    assert str(tmp_path) not in (results / "cifar10_fast/config.json").read_text()
+    assert str(tmp_path) not in (kept / "cifar10_fast/config.json").read_text()
+
+    status, again = piece("again")
+    assert (status, (again / "gpu_train_step.json").read_text()) == (0, step)
+    assert read_results(again / "cifar10_fast") == figures
+
+
+def test_a_benchmark_fails_at_once_if_its_worker_dies_or_is_too_slow(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    from worker import Worker
+
+    dying, slow = Worker(), Worker()
+    with pytest.raises(BrokenProcessPool):
+        dying.run(os._exit, 1, timeout=60)
+    pid = slow.run(os.getpid)
+    with pytest.raises(TimeoutError):
+        slow.run(time.sleep, 3600, timeout=0.01)
+    for worker in (dying, slow, slow):
+        worker.close()
+    with pytest.raises(ProcessLookupError):
+        os.kill(pid, 0)
