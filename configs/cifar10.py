@@ -4,12 +4,13 @@
 
 The paper reports 80.93% natural and 52.23% AutoAttack accuracy for this run.
 `:fast` is a far shorter recipe, which has not been measured at this size.
+`:cpu` trains a small network on two cores. `docs/results.md` has its figures.
 """
 
 from ml_collections import ConfigDict
 
 from wscat_jax.config import choose, defaults
-from wscat_jax.presets import fast_at_full_size
+from wscat_jax.presets import cpu, fast_at_full_size
 
 
 def get_config(choices: str = "") -> ConfigDict:
@@ -23,4 +24,4 @@ def get_config(choices: str = "") -> ConfigDict:
     config.train.unlabeled_share = 0.92
     config.train.robust_weight = 5.0
     config.train.beta = 0.05
-    return choose(config, choices, fast=fast_at_full_size)
+    return choose(config, choices, fast=fast_at_full_size, cpu=cpu)

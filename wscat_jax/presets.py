@@ -56,6 +56,32 @@ def fast_at_full_size(config: ConfigDict) -> None:
     config.train.validate_every = 4
 
 
+def cpu(config: ConfigDict) -> None:
+    """For CIFAR-10 within 90 minutes on two cores. `docs/method.md` says how it was chosen."""
+    config.model = "patch2-10-2-silu"
+    config.data.zoom = 0.2
+    config.data.jitter = 0.3
+    config.teacher.method = "standard"
+    config.teacher.epochs = 8
+    config.train.epochs = 14
+    config.train.unlabeled_share = 0.75
+    config.train.optimizer = "muon"
+    config.train.learning_rate = config.teacher.learning_rate = 0.02
+    config.train.weight_decay = 0.1
+    config.train.soft_labels = True
+    config.train.label_temperature = 2.5
+    config.train.label_smoothing = 0.0
+    config.train.attack_steps = 2
+    config.train.attack_step_share = 1.0
+    config.train.attack_statistics = "clean"
+    config.train.epsilon_ramp = 0.3
+    config.train.validate_every = 2
+    config.train.later_margin = 1.5
+    config.eval.attacks = "pgd,cw,autoattack"
+    config.eval.num_slow_images = 512
+    config.eval.num_report_images = 128
+
+
 def pretrained(config: ConfigDict) -> None:
     """For photographs: a frozen, pretrained teacher, and a student that learns in few steps."""
     config.teacher.method = "frozen"
