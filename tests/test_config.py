@@ -47,6 +47,15 @@ def test_fast_is_wscat_on_the_same_split(name):
     assert fast.train.beta == faithful.train.beta > 0
 
 
+def test_the_cpu_preset_keeps_the_papers_problem_and_loss():
+    cpu, faithful = (
+        configuration.flatten(flags.load_config(n)) for n in ("cifar10:cpu", "cifar10")
+    )
+    kept = ["method", "epsilon", "seed", "train.beta", "train.robust_weight", "data.image_size"]
+    kept += ["data.name", "data.num_labeled", "data.validation_share"]
+    assert [cpu[name] for name in kept] == [faithful[name] for name in kept]
+
+
 def test_numpys_numbers_are_stored_as_plain_ones():
     config = configuration.from_stored({"seed": np.int64(3), "data.mean": np.float32([0.5])})
     assert json.dumps([config.seed, config.data.mean]) == "[3, [0.5]]"

@@ -8,7 +8,6 @@ from jax.tree_util import Partial
 
 from tests.support import linear_problem, truly_robust
 from wscat_jax import attacks
-from wscat_jax.attacks import search
 from wscat_jax.data.dataset import Examples
 from wscat_jax.evaluation import diagnosis
 from wscat_jax.evaluation.columns import ATTACKS
@@ -55,20 +54,25 @@ def test_the_evaluators_ascents_are_the_librarys(name):
 def test_autoattack_finishes_the_first_images_first_and_a_stop_loses_one_batch(
     tmp_path, monkeypatch, one_device
 ):
-    truth, attacked, finished = truly_robust(MODEL, PIXELS, LABELS, 0.04), [], []
+    """In place of its search, the n-th member breaks the images whose row is n modulo 9."""
+    members = ["apgd_ce", "apgd_targeted", "fab_targeted", "square"]
+    truth, attacked, finished = evaluator().natural() & (np.arange(101) % 9 >= 4), [], []
 
-    def run(member, batcher, problem, on_progress, run=search.run):
-        attacked.append(len(problem.labels))
-        if len(attacked) == stop_at:
-            raise KeyboardInterrupt
-        return run(member, batcher, problem, on_progress)
+    def searcher(self, member):
+        def survive(problem, on_progress):
+            attacked.append(len(problem.labels))
+            if len(attacked) == stop_at:
+                raise KeyboardInterrupt
+            return problem.seeds[:, 1] % 9 != members.index(member)
+
+        return survive
 
     def autoattack():
         ledger = Ledger(tmp_path / f"{stop_at}.npz")
         options = {"batch_size": 8, "ledger": ledger, "on_autoattack": finished.append}
         return evaluator(**options).autoattack()["square"]
 
-    monkeypatch.setattr(search, "run", run)
+    monkeypatch.setattr(Evaluator, "_searcher", searcher)
     monkeypatch.setattr(os, "cpu_count", lambda: 1)
     stop_at = None
     np.testing.assert_array_equal(autoattack(), truth)

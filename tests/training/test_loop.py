@@ -78,7 +78,7 @@ def test_the_best_network_stays_the_best_across_a_resume(
         return {"val_natural": 50.0, "val_cw": marks[len(validated) - 1]}
 
     monkeypatch.setattr(plan, "validate", validate)
-    monkeypatch.setattr(pacing, "rehearse", lambda stage, seconds: Pace(0, 0, 0))
+    monkeypatch.setattr(pacing, "rehearse", lambda stage, seconds: Pace(0, 0))
     signal_at(monkeypatch, signal.SIGTERM, 19)
     with pytest.raises(Interrupted):
         main.run(command)

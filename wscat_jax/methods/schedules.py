@@ -48,7 +48,7 @@ def mean_teacher_cosine(peak: float, num_steps: ArrayLike) -> Schedule:
     )
 
 
-def _cosine(start: float, end: float, progress: Array) -> Array:
+def _cosine(start: float, end: float, progress: ArrayLike) -> Array:
     return end + (start - end) * (1 + jnp.cos(jnp.pi * jnp.minimum(progress, 1))) / 2
 
 
