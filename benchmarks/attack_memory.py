@@ -11,6 +11,7 @@ import inputs
 import jax
 
 from wscat_jax.attacks import batching, ensemble, search
+from wscat_jax.attacks.threat import Threat
 from wscat_jax.utils.pixels import to_float
 
 
@@ -29,12 +30,14 @@ def main() -> None:
     for size in args.num_images:
         held.clear()
         pixels, labels = test.take(slice(size))
-        problem = search.pose(jax.random.key(args.seed), to_float(pixels), labels, inputs.EPSILON)
+        problem = search.make_problem(
+            jax.random.key(args.seed), to_float(pixels), labels, Threat(inputs.EPSILON)
+        )
         batcher = batching.Batcher(classifier, pixels.shape[1:])
         with mock.patch.object(batching, "_fetch", watched_fetch):
-            for member in ensemble.standard_searches(pixels.shape[1:]).values():
+            for member in ensemble.MEMBERS.values():
                 targets = min(member.num_targets, 1)
-                short = member._replace(cues=member.cues[: args.steps], num_targets=targets)
+                short = member._replace(schedule=member.schedule[: args.steps], num_targets=targets)
                 problem = batching.take(problem, search.run(short, batcher, problem)[1])
         peak = (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
         allocator = f", allocator's peak {peak:,}" if peak else ""

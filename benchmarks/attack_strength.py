@@ -3,7 +3,7 @@
 import inputs
 import numpy as np
 
-from wscat_jax.evaluation.evaluator import Evaluator
+from wscat_jax import evaluate
 
 REFERENCE_NAMES = {
     "apgd_ce": "apgd_ce",
@@ -20,19 +20,14 @@ def main() -> None:
     classifier, test = inputs.load(args)
     reference = np.load(args.reference)
     examples = test.take(slice(len(reference["natural"])))
-    evaluator = Evaluator(classifier, examples, epsilon=inputs.EPSILON, seed=args.seed)
-
-    def show(name: str, survivors: np.ndarray) -> None:
-        theirs = reference[REFERENCE_NAMES.get(name, name)].sum()
-        print(f"{name:14} {survivors.sum():4} of {len(survivors)}, reference {theirs}", flush=True)
-
-    survivors = evaluator.natural()
-    show("natural", survivors)
-    for name in REFERENCE_NAMES:
-        alone = evaluator.member(name)
-        survivors = survivors & alone
-        show(name, alone)
-    show("autoattack", survivors)
+    attacks = list(REFERENCE_NAMES)
+    results = evaluate(
+        classifier, *examples, epsilon=inputs.EPSILON, attacks=attacks, seed=args.seed
+    )
+    outcomes = results.outcomes | {"autoattack": np.all([*results.outcomes.values()], axis=0)}
+    for name, survivors in outcomes.items():
+        expected = reference[REFERENCE_NAMES.get(name, name)].sum()
+        print(f"{name:14} {survivors.sum():4} of {len(survivors)}, reference {expected}")
 
 
 if __name__ == "__main__":

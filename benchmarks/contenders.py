@@ -15,11 +15,11 @@ from wscat_jax.launch import cores
 from wscat_jax import methods
 from wscat_jax.attacks import threat
 from wscat_jax.models import Classifier, Network
-from wscat_jax.models.foreign import CIFAR10
+from wscat_jax.models.torch_import import CIFAR10
 from wscat_jax.settings import StepSettings
 from wscat_jax.training.devices import AXIS, to_host
-from wscat_jax.training.inputs import FlatImages
-from wscat_jax.training.state import Recipe, init_state
+from wscat_jax.training.input_pipeline import FlatImages
+from wscat_jax.training.state import StepSpec, init_state
 from wscat_jax.training.step import compile_train_step, make_batch
 
 PAPER_STEPS = 39_100
@@ -44,7 +44,7 @@ class Ours:
     def __init__(self, model: str, batch_size: int, attack_steps: int, seed: int) -> None:
         self.device = jax.devices()[0]
         used = jax.devices() if self.device.platform == "cpu" else [self.device]
-        self.recipe = Recipe(
+        self.spec = StepSpec(
             Network(model, 10, *CIFAR10),
             methods.METHODS["wscat"],
             methods.Settings(attack_steps=attack_steps),
@@ -58,21 +58,19 @@ class Ours:
         self.inputs = jax.device_put((key, FlatImages.of(images), labels), placed)
         self.num_steps = jax.device_put(np.int32(PAPER_STEPS), placed)
         self.rows = np.arange(batch_size, dtype=np.int32).reshape(len(used), -1)
-        self.state = jax.device_put(init_state(self.recipe, key), placed)
-        self.compiled = compile_train_step(self.recipe)
+        self.state = jax.device_put(init_state(self.spec, key), placed)
+        self.compiled = compile_train_step(self.spec)
 
     def start(self) -> Start:
         key, images, labels = self.inputs
         rows = jnp.arange(self.rows.size)
-        make = functools.partial(
-            make_batch, self.recipe.step, self.state, key, images[rows], labels
-        )
+        make = functools.partial(make_batch, self.spec.step, self.state, key, images[rows], labels)
         batch = jax.tree.map(lambda x: x[0], jax.vmap(make, axis_name=AXIS)(rows[None]))
         noise = threat.uniform_noise(batch.keys, batch.images)
-        classifier = Classifier(self.recipe.network, self.state.averaged_variables(), ())
+        classifier = Classifier(self.spec.network, self.state.ema_variables(), ())
         weights = to_host((classifier, self.state.params["heads"]))
         arrays = to_host((batch.images, batch.labels, noise))
-        return Start(weights[0], weights[1], self.recipe.loss, *arrays)
+        return Start(weights[0], weights[1], self.spec.loss, *arrays)
 
     def step(self) -> Any:
         self.state, figures = self.compiled(self.state, *self.inputs, self.rows, self.num_steps)
@@ -84,7 +82,7 @@ class Ours:
     def flops(self) -> float:
         """Of the convolutions: 6 passes for the two losses, and 2 for each step of the attack."""
         classifier = Classifier(
-            self.recipe.network.clone(portable=True), self.state.averaged_variables(), ()
+            self.spec.network.clone(portable=True), self.state.ema_variables(), ()
         )
         forward = jax.make_jaxpr(lambda x: classifier(x))(jnp.zeros(self.shape))
         products = sum(
@@ -92,12 +90,12 @@ class Ours:
             for eqn in forward.eqns
             if eqn.primitive.name == "conv_general_dilated"
         )
-        return 2 * products * (6 + 2 * self.recipe.loss.attack_steps)
+        return 2 * products * (6 + 2 * self.spec.loss.attack_steps)
 
     def matrix_peak(self) -> float:
         """The best FLOP/s of a large matrix product, in the precision of our convolutions."""
         side = 2048 if self.device.platform == "cpu" else 8192
-        matrix = jax.random.normal(jax.random.key(0), (side, side), self.recipe.dtype)
+        matrix = jax.random.normal(jax.random.key(0), (side, side), self.spec.dtype)
         seconds = []
         for _ in range(12):
             begun = time.perf_counter()

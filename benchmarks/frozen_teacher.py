@@ -14,7 +14,7 @@ from scipy import stats
 from wscat_jax.data import folders
 from wscat_jax.data.dataset import UNLABELED
 from wscat_jax.models import encoder
-from wscat_jax.teachers import advice, features, probe
+from wscat_jax.teachers import features, label_review, probe
 from wscat_jax.teachers.frozen import DEFAULT_ENCODER
 
 
@@ -36,7 +36,7 @@ def main() -> None:
     def teach(known: np.ndarray, seen: int = len(paths)) -> np.ndarray:
         labels = np.full(seen, UNLABELED)
         labels[known] = truth[known]
-        return probe.answer(encoded[:seen], labels, num_classes, seed=0).probabilities
+        return probe.fit_predict(encoded[:seen], labels, num_classes, seed=0).probabilities
 
     def on_test(known: np.ndarray) -> float:
         return 100 * np.mean((teach(known).argmax(axis=1) == truth)[size:])
@@ -53,7 +53,7 @@ def main() -> None:
                 [order[truth[order] == c][:per_class] for c in range(num_classes)]
             )
             rest = np.random.default_rng([seed, 1]).permutation(np.setdiff1d(order, first))
-            chosen = rest[advice.most_useful(teach(first, size)[rest])]
+            chosen = rest[label_review.least_certain(teach(first, size)[rest])]
             more = rest[:0], rest[: args.more_labels], chosen[: args.more_labels]
             scores.append([on_test(np.concatenate([first, rows])) for rows in more])
         before, by_chance, by_choice = np.transpose(scores)

@@ -33,7 +33,7 @@ def write(root: Path, numbers: range, side: int) -> None:
 def load(root: Path) -> tuple[float, int]:
     begun = time.perf_counter()
     data = prepare(DataSettings(path=str(root)), seed=1)
-    _ = data.normalisation, data.leak_warnings, data.fingerprint  # Each is a pass over the images.
+    _ = data.normalisation, data.seen_images, data.fingerprint  # Each is a pass over the images.
     return time.perf_counter() - begun, 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 

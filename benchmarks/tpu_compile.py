@@ -32,16 +32,16 @@ from wscat_jax.launch import flags
 
 from wscat_jax import config
 from wscat_jax.attacks import ensemble, search
-from wscat_jax.evaluation import evaluator
+from wscat_jax.attacks.threat import Threat
+from wscat_jax.evaluation import registry
 from wscat_jax.methods import METHODS
 from wscat_jax.models import Classifier, Network
 from wscat_jax.models.classifier import shapes_of
 from wscat_jax.training import memory
 from wscat_jax.training.devices import AXIS
-from wscat_jax.training.inputs import FlatImages
-from wscat_jax.training.state import Recipe, first_state
+from wscat_jax.training.input_pipeline import FlatImages
+from wscat_jax.training.state import StepSpec, first_state
 from wscat_jax.training.step import train_step
-from wscat_jax.utils.plugins import Plugins
 
 SHAPE = (32, 32, 3)
 NUM_CLASSES = 10
@@ -63,17 +63,17 @@ def placed(tree: Any, mesh: Mesh, spec: PartitionSpec) -> Any:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where), tree)
 
 
-def lower_step(recipe: Recipe, mesh: Mesh, num_images: int, batch_size: int) -> Any:
+def lower_step(spec: StepSpec, mesh: Mesh, num_images: int, batch_size: int) -> Any:
     """As `compile_train_step` does, but `pmap` takes only devices that exist."""
     key, shape = jax.random.key(0), jax.ShapeDtypeStruct
-    state = jax.eval_shape(functools.partial(first_state, recipe), key, shapes_of(recipe.network))
-    if recipe.step.soft_labels and recipe.method.teacher:
-        state = state._replace(table=shape((num_images, NUM_CLASSES), np.float32))
+    state = jax.eval_shape(functools.partial(first_state, spec), key, shapes_of(spec.network))
+    if spec.step.soft_labels and spec.method.teacher:
+        state = state._replace(pseudo_label_probs=shape((num_images, NUM_CLASSES), np.float32))
     one = FlatImages.of(np.zeros((1, *SHAPE), np.uint8))
     images = dataclasses.replace(one, rows=shape((num_images, one.rows.size), np.uint8))
     copied = placed((state, key, images, shape((num_images,), np.int32)), mesh, COPIED)
     spread = jax.shard_map(
-        functools.partial(train_step, recipe),
+        functools.partial(train_step, spec),
         mesh=mesh,
         in_specs=(*[COPIED] * 4, SPLIT, COPIED),
         out_specs=COPIED,
@@ -87,13 +87,20 @@ def lower_step(recipe: Recipe, mesh: Mesh, num_images: int, batch_size: int) -> 
 def lower_attacks(network: Any, mesh: Mesh) -> Iterator[tuple[str, Any]]:
     model = placed(Classifier(network, shapes_of(network), ()), mesh, COPIED)
     images = np.zeros((ATTACK_BATCH, *SHAPE), np.float32)
-    problem = placed(search.pose(jax.random.key(0), images, images[:, 0, 0, 0], 0.03), mesh, SPLIT)
-    yield "judge", jax.jit(search.judge).lower(model, (problem, problem.images))
-    yield "cw", jax.jit(evaluator.on_problem(evaluator.CW)).lower(model, problem)
-    for name, member in ensemble.standard_searches(SHAPE).items():
-        carry = placed(jax.eval_shape(search.starter(member.init), model, problem), mesh, SPLIT)
-        cue = placed(np.asarray(member.cues[0]), mesh, COPIED)
-        yield name, jax.jit(search.advancer(member.step)).lower(model, problem, carry, cue)
+    problem = placed(
+        search.make_problem(jax.random.key(0), images, images[:, 0, 0, 0], Threat(0.03)),
+        mesh,
+        SPLIT,
+    )
+    yield "is_adversarial", jax.jit(search.is_adversarial).lower(model, (problem, problem.images))
+    yield "cw", jax.jit(registry.cw).lower(model, problem)
+    for name, member in ensemble.MEMBERS.items():
+        carry = placed(jax.eval_shape(search.init_fn(member.init), model, problem), mesh, SPLIT)
+        schedule_entry = placed(np.asarray(member.schedule[0]), mesh, COPIED)
+        yield (
+            name,
+            jax.jit(search.step_fn(member.step)).lower(model, problem, carry, schedule_entry),
+        )
 
 
 def describe(compiled: Any) -> dict[str, Any]:
@@ -120,12 +127,12 @@ def main() -> None:
     parser.add_argument("--hlo", type=Path, help="a folder for the optimised programs")
     parser.add_argument("--cpu", action="store_true", help="rehearse with the CPU's compiler")
     args = parser.parse_args()
-    settings = config.freeze(flags.load_config(args.config), Plugins())
+    settings = config.freeze(flags.load_config(args.config))
     network = Network(args.model, NUM_CLASSES, settings.data.mean, settings.data.std)
-    recipe = Recipe(network, METHODS[settings.run.method], settings.loss, settings.step)
+    spec = StepSpec(network, METHODS[settings.run.method], settings.loss, settings.step)
     mesh, figures = Mesh(chips(args.cpu), (AXIS,)), {}
     with mock.patch.object(jax, "default_backend", lambda: "tpu"):  # All takes the TPU's path.
-        programs = [("step", lower_step(recipe, mesh, args.num_images, settings.loop.batch_size))]
+        programs = [("step", lower_step(spec, mesh, args.num_images, settings.loop.batch_size))]
         programs += lower_attacks(network, mesh) if args.attacks else ()
     for name, lowered in programs:
         figures[name] = describe(compiled := lowered.compile())

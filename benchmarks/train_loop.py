@@ -13,12 +13,10 @@ import numpy as np
 
 from wscat_jax import config
 from wscat_jax.data.dataset import from_arrays
-from wscat_jax.data.prepared import prepare
-from wscat_jax.experiment import plan
-from wscat_jax.experiment.workdir import Workdir
+from wscat_jax.experiment.plan import Plan
+from wscat_jax.experiment.setup import Run
 from wscat_jax.training import devices, loop
-from wscat_jax.training.rehearsal import rehearse
-from wscat_jax.utils.plugins import Plugins
+from wscat_jax.training.profiling import profile_step
 
 TIMING_SECONDS = 10
 
@@ -34,13 +32,12 @@ def main() -> None:
     arrays = {"x_train": images[1:], "y_train": labels, "x_test": images[:1], "y_test": labels[:1]}
     keys = {"method": "wscat_sup", "model": args.model, "train.epochs": 4}
     given = config.from_stored({**keys, "data.validation_share": 800 / 50_000})
-    settings = config.freeze(given, Plugins())
-    data = prepare(settings.data, settings.run.seed, from_arrays(arrays))
+    settings = config.freeze(given)
     with tempfile.TemporaryDirectory() as scratch:
-        stage = plan.make(settings, data, Workdir(Path(scratch)), Plugins()).student
-        history = loop.train(stage).record.history
+        stage = Plan(Run(settings, Path(scratch), from_arrays(arrays))).student
+        history = loop.train(stage).loop_state.history
     whole = float(np.diff([epoch["seconds"] for epoch in history]).mean()) / stage.steps_per_epoch
-    bare = rehearse(stage, TIMING_SECONDS).step
+    bare = profile_step(stage, TIMING_SECONDS).step
     times = {"loop_ms": round(1000 * whole, 1), "bare_ms": round(1000 * bare, 1)}
     facts = {"device": devices.describe(), "model": args.model, "num_images": args.num_images}
     print(json.dumps({**facts, **times, "overhead": round(whole / bare - 1, 3)}))

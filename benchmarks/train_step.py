@@ -20,7 +20,7 @@ import contenders
 from tabulate import tabulate
 from worker import Worker
 
-MOST_ROUNDS = 9
+MAX_ROUNDS = 9
 HEADERS = ("", "ms per step", "peak GiB", "compile s", "share of matrix peak")
 
 
@@ -81,7 +81,7 @@ def measure(args: argparse.Namespace, stack: contextlib.ExitStack) -> dict[str, 
     warm = {name: worker.run(contenders.run, 1)[0] for name, worker in workers.items()}
     rounds: dict[str, list[float]] = {name: [] for name in workers}
     deadline = time.monotonic() + args.seconds
-    for _ in range(MOST_ROUNDS):
+    for _ in range(MAX_ROUNDS):
         for name, worker in workers.items():
             rounds[name].append(worker.run(contenders.run, math.ceil(1 / warm[name]))[0])
         if time.monotonic() > deadline:

@@ -14,7 +14,7 @@ from wscat_jax import losses, methods
 
 @dataclasses.dataclass(frozen=True)
 class MartSettings:
-    weight: float = methods.setting(5.0, "Of the KL term.", at_least=0)
+    weight: float = methods.setting(5.0, "Weight of the KL term.", at_least=0)
 
 
 def loss(
@@ -24,9 +24,10 @@ def loss(
     batch: methods.Batch,
 ) -> methods.Outcome:
     """A boosted cross-entropy under attack, and a KL that counts most where the model errs."""
+    targets = batch.labels if batch.soft_labels is None else batch.soft_labels
 
-    def cross_entropy(one: methods.Pass) -> jax.Array:
-        return losses.cross_entropy(one.logits, batch.labels)
+    def cross_entropy(output: methods.Pass) -> jax.Array:
+        return losses.cross_entropy(output.logits, targets)
 
     clean = context.forward(params["model"], batch.images)
     images = methods.attack(settings, context, params, batch, cross_entropy, clean)

@@ -12,16 +12,18 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from wscat_jax import config, presets
-from wscat_jax.experiment import groups, run, stored, sweeps
+from wscat_jax.evaluation import differences
+from wscat_jax.experiment import groups, reading, run, sweeps
 from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.inference import export as exporting
 from wscat_jax.inference import predict as predicting
 from wscat_jax.models import Classifier
 from wscat_jax.report import comparison, summary
-from wscat_jax.settings import Settings
-from wscat_jax.utils import files
+from wscat_jax.report import tables as tabulating
+from wscat_jax.results import Results
+from wscat_jax.settings import ExperimentSettings
+from wscat_jax.utils import files, hosts, plugins
 from wscat_jax.utils.errors import UserError
-from wscat_jax.utils.plugins import Plugins
 
 from . import cores, flags
 
@@ -29,25 +31,24 @@ log = logging.getLogger("wscat_jax")
 
 
 def train(args: Namespace) -> str:
-    settings, plugins = _settings(args)
-    return _summary(run.train(settings, args.workdir, plugins), args.workdir)
+    return _summary(run.train(_settings(args), args.workdir), args.workdir)
 
 
 def evaluate(args: Namespace) -> str:
-    settings, plugins = _settings(args)
-    root, asked = args.workdir, (args.epsilon, args.save_adversarial)
+    settings = _settings(args)
+    root, options = args.workdir, (args.epsilon, args.save_adversarial)
     if target := args.save_adversarial:
         inputs = args.checkpoint, settings.data.path, settings.teacher.pseudo_labels
-        if target.resolve() in (files.absolute(files.run_path(one)) for one in inputs if one):
+        if target.resolve() in (files.absolute(files.run_path(path)) for path in inputs if path):
             raise UserError(f"{target} is an input. Give --save-adversarial another name.")
         if root.exists() or target.parent != root:  # An audit has yet to make its folder.
             _check_out(target, "--save-adversarial")
     if args.checkpoint:
         architecture = args.overrides.get("model")
-        results = run.audit(settings, root, plugins, args.checkpoint, architecture, *asked)
+        results = run.evaluate_checkpoint(settings, root, args.checkpoint, architecture, *options)
     else:
-        results = run.evaluate(settings, root, plugins, *asked)
-    return _summary(results, Workdir(root, args.epsilon).findings)
+        results = run.evaluate(settings, root, *options)
+    return _summary(results, Workdir(root).at(args.epsilon).results_dir)
 
 
 def predict(args: Namespace) -> str:
@@ -66,9 +67,9 @@ def sweep(args: Namespace) -> str:
     base, seeds = flags.load_config(args.config), flags.seeds(args)
     choices = sweeps.combinations(grid, len(seeds))
     configs = [config.update(copy.deepcopy(base), args.overrides | values) for values in choices]
-    frozen, plugins = _frozen(configs, [config.flatten(keys) for keys in configs])
-    points = map(sweeps.of_grid, choices, frozen)
-    return sweeps.run_all(points, seeds, args.workdir, plugins, args.format)
+    frozen = _frozen(configs, [config.flatten(keys) for keys in configs])
+    sweep_configs = map(sweeps.of_grid, choices, frozen)
+    return sweeps.run_all(sweep_configs, seeds, args.workdir, args.format)
 
 
 def reproduce(args: Namespace) -> str:
@@ -78,71 +79,71 @@ def reproduce(args: Namespace) -> str:
         if row.supervised:
             presets.supervised(keys)
         configs.append(config.update(keys, {"model": row.model, **args.overrides}))
-    frozen, plugins = _frozen(configs, [args.overrides])
-    points = map(sweeps.of_row, frozen)
-    return sweeps.run_all(points, flags.seeds(args), args.workdir, plugins, args.format)
+    frozen = _frozen(configs, [args.overrides])
+    sweep_configs = map(sweeps.of_row, frozen)
+    return sweeps.run_all(sweep_configs, flags.seeds(args), args.workdir, args.format)
 
 
 def tables(args: Namespace) -> str:
-    return groups.tabulate(args.directories, args.format)
+    return tabulating.render(groups.table_rows(groups.read_runs(args.directories)), args.format)
 
 
 def compare(args: Namespace) -> str:
-    both = [groups.group(str(one), groups.find(one), args.epsilon) for one in (args.a, args.b)]
+    both = [
+        groups.read_group(str(path), groups.read_runs([path], args.epsilon))
+        for path in (args.a, args.b)
+    ]
     _check_out(args.out, "--out")
-    found = groups.compare(*both)
+    found = differences.compare(*both)
     files.write_bytes(args.out, comparison.render(both, [found]).encode())
     log.info("The page is %s", args.out)
     return comparison.as_text(found, args.format)
 
 
-def _settings(args: Namespace) -> tuple[Settings, Plugins]:
-    """A config file and flags are the caller's own words. A stored config is not."""
+def _settings(args: Namespace) -> ExperimentSettings:
+    """Plugins that a config file or a flag names are trusted. Those of a stored config are not."""
     if args.config:
         keys = config.update(flags.load_config(args.config), args.overrides)
     else:
-        source, earlier = Workdir(args.workdir), args.overrides.get("train.start_from")
-        if earlier and not source.config.exists():
-            source = Workdir(files.run_path(earlier))
-        keys = config.update(config.from_stored(source.read_config()["config"]), args.overrides)
-    (settings,), plugins = _frozen(
-        [keys], [config.flatten(keys) if args.config else args.overrides]
-    )
-    return settings, plugins
+        source, parent = Workdir(args.workdir), args.overrides.get("train.start_from")
+        if parent and not source.config.exists():
+            source = Workdir(files.run_path(parent))
+        keys = config.update(config.from_stored(reading.read_config(source).config), args.overrides)
+    return _frozen([keys], [config.flatten(keys) if args.config else args.overrides])[0]
 
 
 def _frozen(
     configs: Sequence[ConfigDict], given: Iterable[Mapping[str, Any]]
-) -> tuple[list[Settings], Plugins]:
+) -> list[ExperimentSettings]:
     """Also makes the CPU's devices. Only plugins among the `given` values may be imported."""
     for keys in configs:
         config.check(keys)
-    batch_size = math.gcd(*(keys.train.batch_size or cores.MOST_DEVICES for keys in configs))
+    batch_size = math.gcd(*(keys.train.batch_size or cores.MAX_DEVICES for keys in configs))
     cores.split(configs[0].cpu_devices, batch_size)
-    plugins = _plugins(name for values in given for name in config.named_in(values))
-    return [config.freeze(keys, plugins) for keys in configs], plugins
+    _trust([name for values in given for name in config.plugin_names(values)])
+    return list(map(config.freeze, configs))
 
 
 def _check_out(path: Path, flag: str) -> None:
     files.check_target(path, flag)
-    if Workdir.owns(path.resolve()):
+    workdir = Workdir.of_results(path.resolve().parent)
+    if files.is_workdir(workdir.root) and path.resolve() in workdir.paths():
         raise UserError(f"{path} is one of the run's own files. Give {flag} another name.")
 
 
 def _model(args: Namespace) -> Classifier:
-    _plugins([args.model])
-    return stored.read_model(args.workdir, args.model)
+    _trust([args.model])
+    return reading.read_model(Workdir(args.workdir), args.model)
 
 
-def _plugins(names: Iterable[Any]) -> Plugins:
+def _trust(names: Sequence[Any]) -> None:
     """A module that is named may also lie in the current folder, as it may for `python -m`."""
-    plugins = Plugins(names)
-    if plugins.names and str(Path.cwd()) not in sys.path:
+    plugins.trust(names)
+    if any(map(plugins.is_plugin, names)) and str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
-    return plugins
 
 
-def _summary(results: Mapping[str, Any] | None, root: Path) -> str:
-    if results is None:  # Only the leading host has them.
+def _summary(results: Results, root: Path) -> str:
+    if not hosts.is_leader():
         return ""
     return f"\n{summary.as_text(results)}\n\nresults.json and report.html are in {root}"

@@ -9,24 +9,24 @@ import os
 import jax
 import psutil
 
-MOST_DEVICES = 8  # Every batch size that is chosen from the data is a multiple of it.
+MAX_DEVICES = 8  # Every batch size that is chosen from the data is a multiple of it.
 
 
-def split(most: int, batch_size: int | None) -> None:
+def split(limit: int, batch_size: int | None) -> None:
     """Does nothing if JAX has been told of its devices, or has them, as on several hosts."""
-    told = "device_count" in os.environ.get("XLA_FLAGS", "")
-    if told or jax.config.jax_num_cpu_devices >= 0:  # type: ignore[attr-defined]
+    is_configured = "device_count" in os.environ.get("XLA_FLAGS", "")
+    if is_configured or jax.config.jax_num_cpu_devices >= 0:  # type: ignore[attr-defined]
         return
     with contextlib.suppress(RuntimeError):
-        jax.config.update("jax_num_cpu_devices", count(most or _cores(), batch_size))
+        jax.config.update("jax_num_cpu_devices", count(limit or _cores(), batch_size))
 
 
-def count(most: int, batch_size: int | None) -> int:
+def count(limit: int, batch_size: int | None) -> int:
     """The most devices that can share the batch equally."""
-    return max(n for n in range(1, most + 1) if (batch_size or MOST_DEVICES) % n == 0)
+    return max(n for n in range(1, limit + 1) if (batch_size or MAX_DEVICES) % n == 0)
 
 
 def _cores() -> int:
     process = psutil.Process()
     allowed = process.cpu_affinity() if hasattr(process, "cpu_affinity") else None  # Not on macOS.
-    return min(len(allowed or ()) or os.cpu_count() or 1, MOST_DEVICES)
+    return min(len(allowed or ()) or os.cpu_count() or 1, MAX_DEVICES)

@@ -48,12 +48,12 @@ def add_keys(command: argparse.ArgumentParser) -> None:
     group = command.add_argument_group(
         "config keys",
         "The defaults are what a config starts from. A method of your own adds "
-        f"{PREFIX}{keys.OWN_SECTION}.NAME.",
+        f"{PREFIX}{keys.METHOD_SECTION}.NAME.",
     )
     command.set_defaults(takes_keys=True)
     usage = command.format_usage().removeprefix("usage: ").rstrip()
     command.usage = f"{usage} [{PREFIX}KEY=VALUE ...]"  # In place of every one of them.
-    for name, kind, default, valid, meaning in config.manual():
+    for name, kind, default, valid, meaning in config.describe_keys():
         notes = "; ".join(filter(None, [default and f"default: {default}", valid]))
         group.add_argument(
             PREFIX + name,
@@ -67,10 +67,10 @@ def add_keys(command: argparse.ArgumentParser) -> None:
 
 def overrides(args: argparse.Namespace, unknown: Sequence[str]) -> dict[str, Any]:
     """The keys that flags set. Of the `unknown` arguments, only a method's own settings pass."""
-    parser, own = Parser(add_help=False), f"{PREFIX}{keys.OWN_SECTION}."
+    parser, method_prefix = Parser(add_help=False), f"{PREFIX}{keys.METHOD_SECTION}."
     flags = dict.fromkeys(argument.partition("=")[0] for argument in unknown)
     for flag in flags if "takes_keys" in args else ():
-        if flag.startswith(own):
+        if flag.startswith(method_prefix):
             parser.add_argument(flag, dest=flag)  # As text: only the method knows the type.
         elif flag.startswith(PREFIX):
             check_choice("config key", flag.removeprefix(PREFIX), KEYS)
@@ -107,7 +107,7 @@ def integers(text: str) -> list[int]:
 
 
 def seeds(args: argparse.Namespace) -> list[int]:
-    """Of a sweep. --config.seed makes it one of that seed alone."""
+    """The seeds of a sweep. --config.seed makes it one of that seed alone."""
     chosen = [args.overrides["seed"]] if "seed" in args.overrides else args.seeds
     for seed in chosen:
         KEYS["seed"].check(seed)
@@ -115,12 +115,12 @@ def seeds(args: argparse.Namespace) -> list[int]:
 
 
 def grid(texts: Sequence[str], fixed: Mapping[str, Any]) -> dict[str, list[Any]]:
-    """The values of each KEY=A,B,C. Semicolons part values that hold commas."""
+    """The values of each KEY=A,B,C. Semicolons separate values that hold commas."""
     found: dict[str, list[Any]] = {}
     for text in texts:
         name, _, listed = text.partition("=")
         name = name.strip().removeprefix("config.")
-        if not name.startswith(f"{keys.OWN_SECTION}."):  # Only the method knows those.
+        if not name.startswith(f"{keys.METHOD_SECTION}."):  # Only the method knows those.
             check_choice("config key", name, KEYS)
         if not listed:
             raise UserError(f"--grid={text} has no values. Write --grid={name}=A,B.")

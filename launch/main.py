@@ -22,7 +22,7 @@ import jax
 from wscat_jax.experiment import sweeps
 from wscat_jax.inference import export
 from wscat_jax.report import tables
-from wscat_jax.utils import faults, files, hosts, progress
+from wscat_jax.utils import files, hosts, io_errors, plugins, progress
 from wscat_jax.utils.errors import Interrupted, PartlyDone, UserError
 
 from . import commands, flags
@@ -48,19 +48,21 @@ def parser() -> argparse.ArgumentParser:
     exporter = add(commands.export, "write the model as one file")
     sweep = add(commands.sweep, "run a grid of config keys over seeds")
     reproduce = add(commands.reproduce, "run a named sweep: the rows of a table")
-    table = add(commands.tables, "print mean ± deviation over finished runs")
+    table = add(commands.tables, "print mean ± std over finished runs")
     compare = add(
         commands.compare, "say whether two runs, or groups of seeds, differ by more than noise"
     )
     for command in (train, evaluate, predict, exporter, sweep, reproduce):
-        command.add_argument("--workdir", type=flags.run_path, required=True, metavar="DIR")
+        command.add_argument(
+            "--workdir", type=flags.run_path, required=True, metavar="DIR", help="work directory"
+        )
     for command in (train, evaluate):
-        command.add_argument("--config", help="NAME or FILE.py, then :METHOD; by default the run's")
+        command.add_argument("--config", help="NAME or FILE.py, then :METHOD or :PRESET")
         cluster = command.add_argument_group("several hosts", "Run the same command on each.")
-        cluster.add_argument("--distributed", action="store_true", help="detect the three below")
-        cluster.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
-        cluster.add_argument("--num-processes", type=int, metavar="N")
-        cluster.add_argument("--process-id", type=int, metavar="I")
+        cluster.add_argument("--distributed", action="store_true", help="detect the cluster")
+        cluster.add_argument("--coordinator", metavar="HOST:PORT", help="address of process 0")
+        cluster.add_argument("--num-processes", type=int, metavar="N", help="number of hosts")
+        cluster.add_argument("--process-id", type=int, metavar="I", help="number of this host")
     for command in (predict, exporter):
         command.add_argument(
             "--config.model",
@@ -70,7 +72,9 @@ def parser() -> argparse.ArgumentParser:
     for command in (sweep, reproduce, table, compare):
         command.add_argument("--format", choices=tables.FORMATS, default="markdown")
     for command in (sweep, reproduce):
-        command.add_argument("--seeds", type=flags.integers, default="1,2,3", help="default: 1,2,3")
+        command.add_argument(
+            "--seeds", type=flags.integers, default="1,2,3", help="seeds (default: 1,2,3)"
+        )
     evaluate.add_argument("--checkpoint", type=flags.path, help="somebody else's weights, to audit")
     evaluate.add_argument(
         "--epsilon", type=flags.radius, help="attack at this radius, and keep the run's own results"
@@ -81,7 +85,7 @@ def parser() -> argparse.ArgumentParser:
     predict.add_argument("images", type=flags.path, nargs="+", metavar="IMAGE_OR_FOLDER")
     exporter.add_argument("--format", choices=export.FORMATS, required=True)
     exporter.add_argument("--out", type=flags.path, required=True, metavar="FILE")
-    sweep.add_argument("--config", required=True, help="NAME or FILE.py, then :METHOD")
+    sweep.add_argument("--config", required=True, help="NAME or FILE.py, then :METHOD or :PRESET")
     sweep.add_argument(
         "--grid",
         action="append",
@@ -93,27 +97,31 @@ def parser() -> argparse.ArgumentParser:
     reproduce.add_argument("--dataset", help="run only the rows of this data set")
     table.add_argument("directories", type=flags.run_path, nargs="+", metavar="DIR")
     compare.add_argument("a", type=flags.run_path, metavar="A", help="a run, or a folder of seeds")
-    compare.add_argument("b", type=flags.run_path, metavar="B", help="another")
-    compare.add_argument("--epsilon", type=flags.radius, help="take what evaluate --epsilon found")
+    compare.add_argument("b", type=flags.run_path, metavar="B", help="the other run or folder")
+    compare.add_argument("--epsilon", type=flags.radius, help="compare the results at this radius")
     compare.add_argument(
-        "--out", type=flags.path, default="comparison.html", help="default: comparison.html"
+        "--out",
+        type=flags.path,
+        default="comparison.html",
+        help="page to write (default: comparison.html)",
     )
     for command in (train, evaluate, sweep, reproduce):
         flags.add_keys(command)
     return root
 
 
+@plugins.scope()
 def run(arguments: Sequence[str]) -> str:
     """Runs one command, and returns what it prints."""
     args, rest = parser().parse_known_args(arguments)
     args.overrides = flags.overrides(args, rest)
-    place = [vars(args).get(name) for name in ("coordinator", "num_processes", "process_id")]
-    if not vars(args).get("distributed") and place == [None, None, None]:
+    cluster = [vars(args).get(name) for name in ("coordinator", "num_processes", "process_id")]
+    if not vars(args).get("distributed") and cluster == [None, None, None]:
         return args.action(args)
     # Only process 0 writes the cache. A host that compiles alone waits for ever for the others'
     # share of the GPU's autotuning. So only a cache that the user names is used.
     jax.config.update("jax_compilation_cache_dir", os.environ.get(CACHE_VARIABLE))
-    hosts.join(*place)
+    hosts.join(*cluster)
     log.setLevel(logging.INFO if hosts.is_leader() else logging.ERROR)
     printed = args.action(args)
     hosts.leave()
@@ -123,7 +131,7 @@ def run(arguments: Sequence[str]) -> str:
 def set_up() -> None:
     """Logs to standard error, and keeps compiled programs between runs."""
     progress.show_messages()
-    faults.hush_threads()
+    io_errors.silence_background_errors()
     if CACHE_VARIABLE not in os.environ:
         jax.config.update("jax_compilation_cache_dir", str(files.cache_folder()))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

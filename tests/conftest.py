@@ -20,10 +20,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from launch import main
+from launch import commands, main
 from tests.support import FOLDER_CLASSES, FOLDER_FLAGS, ROOT, TINY, digits_arrays, write_folders
 from wscat_jax import models
-from wscat_jax.experiment import findings
+from wscat_jax.experiment import write_results
+from wscat_jax.report import page
 
 SHARED = ROOT.parent / "shared"
 HUB_CACHE = huggingface_hub.constants.HF_HUB_CACHE
@@ -110,7 +111,14 @@ def optimized():
 @pytest.fixture
 def no_evaluation(monkeypatch):
     """A run ends once its model is stored."""
-    monkeypatch.setattr(findings, "publish", lambda *args: None)
+    monkeypatch.setattr(write_results, "evaluate_run", lambda *args: None)
+    monkeypatch.setattr(commands, "_summary", lambda *args: "")
+
+
+@pytest.fixture
+def no_report(monkeypatch):
+    """The report's page, whose charts take seconds, is left empty."""
+    monkeypatch.setattr(page, "render", lambda *args: "")
 
 
 @pytest.fixture(scope="session")

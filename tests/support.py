@@ -16,12 +16,16 @@ from PIL import Image
 from safetensors.numpy import load_file, save_file
 
 from wscat_jax import methods
+from wscat_jax.attacks.threat import Threat
 from wscat_jax.data import sources
+from wscat_jax.experiment import reading
+from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.methods.robust import init_heads
 from wscat_jax.models.architectures import MODELS
 from wscat_jax.models.dinov2 import Dinov2
+from wscat_jax.results import Identity, ModelFingerprint, Results, RunInfo, Scores
 from wscat_jax.training import history
-from wscat_jax.training.sampler import Sampler
+from wscat_jax.training.input_pipeline import Sampler
 
 ROOT = Path(__file__).parents[1]
 SETTINGS = methods.Settings(epsilon=0.05, attack_steps=2)
@@ -123,6 +127,10 @@ def read_results(workdir):
     return json.loads((workdir / "results.json").read_text())
 
 
+def read_settings(workdir):
+    return reading.read_config(Workdir(workdir)).settings
+
+
 def epochs(workdir):
     return [epoch | {"seconds": None} for epoch in history.read(workdir / "metrics.jsonl")]
 
@@ -131,6 +139,29 @@ def assert_same_run(workdir, other):
     assert_trees_equal(*(load_file(run / "model.safetensors") for run in (workdir, other)))
     assert epochs(workdir) == epochs(other)
     assert read_results(workdir)["accuracy"] == read_results(other)["accuracy"]
+
+
+def make_results(accuracy, num_images=700, epsilon=8 / 255, run=None, **fields):
+    """Results with these accuracies, each within 3 points. `run` changes fields of its RunInfo."""
+    info = {"method": "wscat", "model": "wrn-28-10", "dataset": "cifar10", "device": "cpu"}
+    info |= {"num_labeled": 4000, "num_unlabeled": 46_000, "uses_unlabeled": True}
+    info |= {"adversarial_training": True, "train_seconds": 1}
+    return Results(
+        **make_scores(accuracy, num_images).to_dict(),
+        identity=Identity(ModelFingerprint(str(accuracy)), "images", Threat(epsilon)),
+        run=RunInfo(**info | (run or {})),
+        **{"seed": 1} | fields,
+    )
+
+
+def make_scores(accuracy, num_images):
+    return Scores(
+        accuracy=accuracy,
+        interval={name: [value - 3, value + 3] for name, value in accuracy.items()},
+        num_images=num_images
+        if isinstance(num_images, dict)
+        else dict.fromkeys(accuracy, num_images),
+    )
 
 
 def _linear(weights, bias, images):

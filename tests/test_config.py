@@ -7,7 +7,7 @@ from launch import flags
 from tests.support import ROOT
 from wscat_jax import config as configuration
 from wscat_jax import methods
-from wscat_jax.settings import KEYS, Settings
+from wscat_jax.settings import KEYS, ExperimentSettings
 from wscat_jax.utils.errors import UserError
 
 
@@ -54,6 +54,7 @@ def test_the_cpu_preset_keeps_the_papers_problem_and_loss():
     kept = ["method", "epsilon", "seed", "train.beta", "train.robust_weight", "data.image_size"]
     kept += ["data.name", "data.num_labeled", "data.validation_share"]
     assert [cpu[name] for name in kept] == [faithful[name] for name in kept]
+    assert (cpu["eval.theory"], faithful["eval.theory"]) == (False, True)
 
 
 def test_numpys_numbers_are_stored_as_plain_ones():
@@ -72,7 +73,7 @@ def test_every_number_is_checked(name):
 
 def test_freezing_keeps_every_key_apart():
     values = {name: number for number, name in enumerate(KEYS)}
-    assert Settings.of(values).values() == values
+    assert ExperimentSettings.of(values).values() == values
 
 
 @pytest.mark.parametrize("method", ["rst", "wscat_std"])

@@ -15,7 +15,7 @@ MANUAL = ROOT / "docs/configuration.md"
 def with_current_keys(text):
     rows = [
         f"| `{name}` | {default} | {valid} | {meaning} |\n"
-        for name, _, default, valid, meaning in configuration.manual()
+        for name, _, default, valid, meaning in configuration.describe_keys()
     ]
     header = "| key | default | valid | meaning |\n|---|---|---|---|\n"
     before, after = text.split(header)

@@ -10,7 +10,9 @@ PACKAGE = ROOT / "wscat_jax"
 LAYERS = [
     "utils",
     "losses settings",
-    "models data attacks report",
+    "models data attacks",
+    "results",
+    "report",
     "methods",
     "training",
     "teachers evaluation inference",
@@ -44,7 +46,7 @@ def test_the_tests_mirror_the_folders():
         assert list((ROOT / "tests" / package.parent.name).glob("test_*.py")), package
 
 
-def test_the_losses_and_attacks_load_no_framework():
-    script = "import sys; from wscat_jax import attacks, losses; print(*sys.modules)"
+def test_the_losses_the_attacks_and_evaluate_load_no_framework():
+    script = "import sys; from wscat_jax import attacks, evaluate, losses; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).split()
     assert not {"flax", "orbax", "tensorflow_datasets", "ml_collections"} & set(loaded)

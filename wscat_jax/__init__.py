@@ -1,7 +1,7 @@
 """Semi-supervised adversarial training (WSCAT) and AutoAttack in JAX.
 
-The public surface is `fit` and `load`, and the modules `losses`, `attacks`, `models` and
-`methods`.
+The public surface is `fit`, `load` and `evaluate`, and the modules `losses`, `attacks`, `models`
+and `methods`.
 """
 
 import importlib
@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from wscat_jax.api import fit, load
+    from wscat_jax.evaluation.evaluate import evaluate
 
-__all__ = ["fit", "load"]
+__all__ = ["evaluate", "fit", "load"]
 
 
 def __getattr__(name: str) -> Any:
-    """Imports on first use, so that the losses and the attacks load no training framework."""
+    """Imports on first use, so that only `fit` and `load` load a training framework."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module("wscat_jax.api"), name)
+    module = "evaluation.evaluate" if name == "evaluate" else "api"
+    return getattr(importlib.import_module(f"{__name__}.{module}"), name)

@@ -8,15 +8,15 @@ from numpy.typing import ArrayLike
 
 from wscat_jax import config, presets
 from wscat_jax.data.dataset import from_arrays
-from wscat_jax.experiment import run, stored
+from wscat_jax.experiment import reading, run
 from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.models import Classifier
-from wscat_jax.models.own import Factory
-from wscat_jax.utils import files, progress
+from wscat_jax.models.custom_model import Factory
+from wscat_jax.utils import files, plugins, progress
 from wscat_jax.utils.errors import UserError
-from wscat_jax.utils.plugins import Plugins, name_of
 
 
+@plugins.scope()
 def fit(
     x_train: ArrayLike,
     y_train: ArrayLike,
@@ -53,23 +53,23 @@ def fit(
     presets.own_data(keys)
     config.choose(keys, preset)
     config.update(keys, {**(settings or {}), "data.path": str(Workdir(root).data)})
-    objects = {}
     if model is not None:
         if keys.model is not presets.AUTO:
             raise UserError("The model is given twice: as `model`, and in `settings`. Keep one.")
-        objects = {name_of(model): model} if callable(model) else {}
-        config.update(keys, {"model": next(iter(objects), model)})
-    plugins = Plugins(config.named_in(config.flatten(keys)), objects)
+        config.update(keys, {"model": plugins.name_of(model) if callable(model) else model})
+    objects = {keys.model: model} if callable(model) else {}
+    plugins.trust(config.plugin_names(config.flatten(keys)), objects)
     if not progress.log.hasHandlers():
         progress.show_messages()
-    run.train(config.freeze(keys, plugins), root, plugins, dataset)
+    run.train(config.freeze(keys), root, dataset)
     return load(root, model=model or keys.model)
 
 
+@plugins.scope()
 def load(workdir: str | os.PathLike[str], *, model: Factory | str | None = None) -> Classifier:
     """The model of a finished run: a `logits_fn`, with `class_names` and `image_shape`.
 
     Opening a run imports nothing by itself. If it trained a network of your own, give that one's
     factory, or its package.module:factory, as `model`.
     """
-    return stored.read_model(files.run_path(workdir), model)
+    return reading.read_model(Workdir(files.run_path(workdir)), model)

@@ -4,7 +4,6 @@ The keys themselves are declared in `settings`.
 """
 
 from collections.abc import Collection, Mapping
-from fractions import Fraction
 from typing import Any, NamedTuple
 
 from flax import traverse_util
@@ -12,14 +11,15 @@ from ml_collections import ConfigDict
 
 from wscat_jax import presets, settings
 from wscat_jax.attacks import checks
-from wscat_jax.evaluation.columns import ATTACKS
+from wscat_jax.evaluation import evaluate
+from wscat_jax.evaluation.registry import ATTACKS
 from wscat_jax.methods import METHODS, registry
 from wscat_jax.models.architectures import find_trunk
-from wscat_jax.settings import KEYS, PRECISIONS, Settings, shapes_training
+from wscat_jax.settings import KEYS, PRECISIONS, ExperimentSettings, shapes_training
 from wscat_jax.teachers import TEACHERS
-from wscat_jax.utils import keys
+from wscat_jax.utils import keys, plugins
 from wscat_jax.utils.errors import UserError, check_choice
-from wscat_jax.utils.plugins import Plugins, is_plugin
+from wscat_jax.utils.plugins import is_plugin
 
 # Users' config files import from here, so each of these keeps working.
 __all__ = [
@@ -46,7 +46,7 @@ _REGISTRIES: dict[str, Collection[str]] = {
 _SECTIONS = ("", "data", "teacher", "train", "eval")
 
 
-class Entry(NamedTuple):
+class KeyHelp(NamedTuple):
     name: str
     kind: type
     default: str
@@ -57,8 +57,10 @@ class Entry(NamedTuple):
 def defaults() -> ConfigDict:
     """Every key, at the paper's setting for CIFAR-10."""
     values = {name: key.default for name, key in KEYS.items()}
-    config = ConfigDict({**traverse_util.unflatten_dict(values, "."), keys.OWN_SECTION: {}}).lock()
-    config[keys.OWN_SECTION].unlock()  # Only the method knows its keys.
+    config = ConfigDict(
+        {**traverse_util.unflatten_dict(values, "."), keys.METHOD_SECTION: {}}
+    ).lock()
+    config[keys.METHOD_SECTION].unlock()  # Only the method knows its keys.
     return config
 
 
@@ -67,7 +69,7 @@ def choose(config: ConfigDict, choices: str, **own: presets.Preset) -> ConfigDic
     shared = (presets.supervised, presets.fast, presets.pretrained)
     known = {preset.__name__: preset for preset in shared} | own
     teacher = config.teacher.method
-    for choice in settings.split_names(choices):
+    for choice in keys.split_names(choices):
         if not is_plugin(choice):
             check_choice("method or preset", choice, [*METHODS, *known])
         if choice in known:
@@ -94,13 +96,13 @@ def update(config: ConfigDict, values: Mapping[str, Any]) -> ConfigDict:
         flat = {"teacher.method": "", **flat}  # Its own, unless one is named along with it.
     for name, value in flat.items():
         section, _, field = name.partition(".")
-        if section == keys.OWN_SECTION and field.isidentifier():
+        if section == keys.METHOD_SECTION and field.isidentifier():
             with config[section].ignore_type():  # `freeze` checks these, once it has the method.
                 config[section][field] = tuple(value) if isinstance(value, list) else value
         else:
             check_choice("config key", name, KEYS)
-            plain = value if value is presets.AUTO else KEYS[name].plain(value)
-            config.update_from_flattened_dict({name: plain})
+            converted = value if value is presets.AUTO else KEYS[name].convert(value)
+            config.update_from_flattened_dict({name: converted})
     return config
 
 
@@ -110,7 +112,7 @@ def from_stored(stored: Mapping[str, Any]) -> ConfigDict:
 
 
 def attack_names(config: ConfigDict) -> list[str]:
-    return settings.EvalSettings(attacks=config.eval.attacks).attack_names
+    return evaluate.attack_names(config.eval.attacks)
 
 
 def differences(stored: ConfigDict, given: ConfigDict) -> list[str]:
@@ -133,8 +135,7 @@ def check(config: ConfigDict) -> None:
         elif name in ("model", "teacher.model"):
             find_trunk(value)
         elif name == "eval.attacks":
-            for attack in attack_names(config):
-                check_choice("attack", attack, ATTACKS)
+            attack_names(config)
         elif name in _REGISTRIES:
             check_choice(name, value, _REGISTRIES[name])
         elif name == "epsilon":
@@ -143,34 +144,32 @@ def check(config: ConfigDict) -> None:
             key.check(value)
 
 
-def named_in(values: Mapping[str, Any]) -> list[Any]:
+def plugin_names(values: Mapping[str, Any]) -> list[Any]:
     """The names that may be plugins among the `values` that a caller has given."""
     return [values.get(name) for name in PLUGIN_KEYS]
 
 
-def freeze(config: ConfigDict, plugins: Plugins) -> Settings:
+def freeze(config: ConfigDict) -> ExperimentSettings:
     """The checked config as frozen values. A method that may be imported fills in its own keys."""
     check(config)
-    frozen = Settings.of(flatten(config))
+    frozen = ExperimentSettings.of(flatten(config))
     name = frozen.run.method
-    if is_plugin(name) and name not in plugins.names:
+    if plugins.is_untrusted(name):
         return frozen
-    values = registry.own_values(name, registry.find(name, plugins), frozen.method_settings)
+    values = registry.method_settings(name, registry.find(name), frozen.method_settings)
     return frozen._replace(method_settings=values)
 
 
-def as_stored(frozen: Settings) -> dict[str, Any]:
+def as_stored(frozen: ExperimentSettings) -> dict[str, Any]:
     """The nested keys that `from_stored` reads."""
     return traverse_util.unflatten_dict(dict(sorted(frozen.values().items())), ".")
 
 
-def manual() -> list[Entry]:
+def describe_keys() -> list[KeyHelp]:
     """Every key as `--help` and the manual list it, section by section."""
     entries = []
     for name, key in sorted(KEYS.items(), key=lambda item: _SECTIONS.index(item[1].section)):
-        default = "" if key.default == () else str(key.default).lower()
-        if key.kind is float and len(default) > 10:
-            default = str(Fraction(key.default).limit_denominator(255))
+        default = "" if key.default == () else keys.format_value(name, key.default).lower()
         valid = ", ".join(_REGISTRIES.get(name) or key.choices or key.rules())
-        entries.append(Entry(name, key.kind, default, valid, key.help))
+        entries.append(KeyHelp(name, key.kind, default, valid, key.help))
     return entries

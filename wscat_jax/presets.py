@@ -4,26 +4,13 @@ from collections.abc import Callable
 
 from ml_collections import ConfigDict
 
-from wscat_jax.methods.registry import DEFINED_BY_TEACHER
-from wscat_jax.settings import KEYS, Settings
+from wscat_jax.settings import KEYS
 
 Preset = Callable[[ConfigDict], None]
 
-AUTO = None  # A key that is left open, to be chosen from the data and the device.
-TAILORED = tuple(name for name, key in KEYS.items() if key.automatic)  # Those that may be open.
+AUTO = None  # The value of a key that is to be chosen from the data and the device.
+TAILORED = tuple(name for name, key in KEYS.items() if key.automatic)  # These may be AUTO.
 SIZES = tuple(name for name in TAILORED if name != "teacher.model")
-
-# What `fast_at_full_size` sets otherwise than its first revision did.
-SECOND_REVISION = {
-    "preset_revision": 2,
-    "train.attack_step_share": 2 / 3,
-    "train.epsilon_ramp": 0.3,
-    "train.robust_weight": 8.0,
-    "train.soft_labels": True,
-    "train.label_temperature": 1.2,
-    "train.slow_average": 0.999,
-    "train.later_margin": 1.5,
-}
 
 
 def supervised(config: ConfigDict) -> None:
@@ -46,13 +33,20 @@ def fast(config: ConfigDict) -> None:
 def fast_at_full_size(config: ConfigDict) -> None:
     """`fast`, with a network and a schedule for CIFAR on one large GPU."""
     fast(config)
-    config.update_from_flattened_dict(SECOND_REVISION)
+    config.preset_revision = 2
     config.model = "wrn-28-10-silu"
     config.teacher.epochs = 150
     config.train.epochs = 44
     config.train.batch_size = 256
     config.train.unlabeled_share = min(config.train.unlabeled_share, 0.875)
     config.train.learning_rate = 0.2
+    config.train.attack_step_share = 2 / 3
+    config.train.epsilon_ramp = 0.3
+    config.train.robust_weight = 8.0
+    config.train.soft_labels = True
+    config.train.label_temperature = 1.2
+    config.train.slow_average = 0.999
+    config.train.later_margin = 1.5
     config.train.validate_every = 4
 
 
@@ -80,6 +74,7 @@ def cpu(config: ConfigDict) -> None:
     config.eval.attacks = "pgd,cw,autoattack"
     config.eval.num_slow_images = 512
     config.eval.num_report_images = 128
+    config.eval.theory = False
 
 
 def pretrained(config: ConfigDict) -> None:
@@ -105,14 +100,3 @@ def own_data(config: ConfigDict) -> None:
     """Leaves all that depends on the data's size to be chosen once the data is read."""
     config.update_from_flattened_dict(dict.fromkeys(SIZES, AUTO))
     config.cpu_devices = 0
-
-
-def as_begun(given: Settings, stored: Settings) -> Settings:
-    """The `given` settings, less what a preset has changed since the `stored` run began."""
-    values, before = given.values(), stored.values()
-    revised = []
-    if stored.run.preset_revision < given.run.preset_revision:
-        revised += [name for name, value in SECOND_REVISION.items() if values[name] == value]
-    if given.run.method in DEFINED_BY_TEACHER and not given.teacher.method:
-        revised.append("teacher.method")  # In format 1, a preset replaced even that one's.
-    return Settings.of(values | {name: before[name] for name in revised})

@@ -12,41 +12,34 @@ from wscat_jax.utils import keys
 from wscat_jax.utils.keys import key
 
 PRECISIONS = ("auto", "float32", "bfloat16")
-MOST_EPOCHS = 10**6
 
 
 @dataclasses.dataclass(frozen=True)
 class RunSettings:
-    """What a run is known by."""
+    """What is trained, from where, and on which budget."""
 
-    method: str = key("", "wscat", "What the student trains by, or your own package.module:name.")
+    method: str = key("", "wscat", "The student's training method, or your package.module:name.")
     model: str = key(
         "",
         "wrn-28-10",
-        "wrn-, dmwrn-, patch2- or photo-DEPTH-WIDTH, up to 400 deep and 128 wide, or resnet-18, "
-        "-34, -50 or -152, where the ending -silu replaces ReLU; or your own "
-        "package.module:factory.",
+        "The student's network: wrn-, dmwrn-, patch2- or photo-DEPTH-WIDTH, up to 400 deep and 128 "
+        "wide, or resnet-18, -34, -50 or -152, or your package.module:factory. The ending -silu "
+        "replaces ReLU with SiLU.",
         automatic=True,
     )
-    seed: int = key("", 1, "Fixes the split, weights, batches and attacks.", below=2**32)
+    seed: int = key("", 1, "Random seed of the split, weights, batches and attacks.", below=2**32)
     start_from: str = key(
-        "train", "", "A finished run, whose weights the student starts from, with no epsilon_ramp."
+        "train", "", "A finished run whose weights the student starts from, with no epsilon ramp."
     )
     minutes: float = key(
         "train",
         0.0,
-        "A time budget for teacher and student together. Their epochs then give only their ratio.",
+        "Time budget that both stages' epochs are scaled to. 0 is none.",
         at_most=10**6,
     )
-    preset_revision: int = key(
-        "", 1, "A preset sets it, so that a run resumes under the revision that it began with."
-    )
+    preset_revision: int = key("", 1, "Revision of the preset's recipe. Presets set it, not users.")
     cpu_devices: int = key(
-        "",
-        1,
-        "How many devices the command line makes of a CPU, at most. 0 is one for each core.",
-        at_most=1024,
-        free=True,
+        "", 1, "Most JAX devices to make of a CPU. 0 is one for each core.", at_most=1024, free=True
     )
 
 
@@ -55,50 +48,47 @@ class DataSettings:
     """Which images there are, and how they are split and normalised."""
 
     name: str = key(
-        "data",
-        "custom",
-        "digits, imagenet32 or a name in tensorflow-datasets, if there is no path.",
+        "data", "custom", "Data set if there is no path: digits, imagenet32, or a name in TFDS."
     )
     path: str = key("data", "", "A folder of images, or an .npz file.", free=True)
     labels: str = key(
-        "data", "", "A CSV file with the columns path, below data.path, and label.", free=True
+        "data", "", "A CSV file of labels, with the columns path and label.", free=True
     )
-    image_size: int = key(
-        "data", 0, "The side of the squares that images are stretched to. 0 goes by the data."
-    )
+    image_size: int = key("data", 0, "Side that images are resized to. 0 chooses it from the data.")
     num_labeled: int = key(
         "data", 0, "Labels to keep, equally many per class, validation included. 0 keeps all."
     )
-    validation_share: float = key("data", 0.2, "Of the labels, up to 2,000 images.", below=1)
-    test_share: float = key("data", 0.2, "Of the labels, if there are no test images.", below=1)
-    mean: tuple[float, ...] = key(
-        "data", (), "Per channel, such as 0.5,0.5,0.5. By default, the data's.", at_most=1
+    validation_share: float = key(
+        "data", 0.2, "Fraction of the labelled images to validate on, up to 2,000.", below=1
     )
-    std: tuple[float, ...] = key("data", (), "Per channel. By default, the data's.", above=0)
+    test_share: float = key(
+        "data", 0.2, "Fraction of the labelled images to test on, if there is no test set.", below=1
+    )
+    mean: tuple[float, ...] = key(
+        "data", (), "Mean of each channel, such as 0.5,0.5,0.5. By default, the data's.", at_most=1
+    )
+    std: tuple[float, ...] = key(
+        "data", (), "Standard deviation of each channel. By default, the data's.", above=0
+    )
 
 
 @dataclasses.dataclass(frozen=True)
 class TeacherSettings:
     """Where the pseudo-labels come from."""
 
-    pseudo_labels: str = key("data", "", "An .npz file that takes the teacher's place.")
-    method: str = key("teacher", "", "By default, the one that the student's method names.")
+    pseudo_labels: str = key("data", "", "An .npz file of pseudo-labels, in place of a teacher.")
+    method: str = key("teacher", "", "The teacher's method. By default, the student's chooses it.")
     model: str = key(
         "teacher",
         "",
-        "By default, the student's. For frozen, a DINOv2 by its Hugging Face name or its folder, "
-        "and by default facebook/dinov2-small.",
+        "The teacher's network, which is the student's by default. The frozen teacher takes a "
+        "DINOv2 by its Hugging Face name or folder, and facebook/dinov2-small by default.",
         automatic=True,
     )
     epochs: int = key(
-        "teacher",
-        100,
-        "As long as the student's epochs.",
-        above=0,
-        at_most=MOST_EPOCHS,
-        automatic=True,
+        "teacher", 100, "Number of the teacher's epochs.", above=0, at_most=10**6, automatic=True
     )
-    learning_rate: float = key("teacher", 0.1, "The peak.", above=0)
+    learning_rate: float = key("teacher", 0.1, "The teacher's peak learning rate.", above=0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,39 +96,25 @@ class LoopSettings:
     """What the host feeds the step, and for how long."""
 
     epochs: int = key(
-        "train",
-        100,
-        "Each has ceil(all training images / batch size) steps, for every method.",
-        above=0,
-        at_most=MOST_EPOCHS,
-        automatic=True,
+        "train", 100, "Number of the student's epochs.", above=0, at_most=10**6, automatic=True
     )
     batch_size: int = key(
-        "train",
-        128,
-        "Over all devices, whose count must divide it. The teacher uses it too.",
-        above=0,
-        automatic=True,
+        "train", 128, "Batch size of both stages, over all devices.", above=0, automatic=True
     )
     unlabeled_share: float = key(
-        "train", 0.92, "Of a batch, rounded down, but at least one image.", below=1, automatic=True
+        "train", 0.92, "Fraction of each batch that is unlabelled.", below=1, automatic=True
     )
     validate_every: int = key(
         "train", 1, "Epochs between validations. The last epoch is always validated.", above=0
     )
     later_margin: float = key(
-        "train",
-        0.0,
-        "A later epoch is kept unless its validation CW is more points below the best.",
+        "train", 0.0, "Points of validation CW accuracy that a later epoch may lose and be kept."
     )
     pseudo_validation: float = key(
-        "train",
-        0.0,
-        "The share of the pseudo-labelled images, up to 2,000, that joins the validation images.",
-        below=1,
+        "train", 0.0, "Fraction of the pseudo-labelled images to validate on, up to 2,000.", below=1
     )
     device_gib: float = key(
-        "data", 2.0, "More training images are streamed, not copied to each device.", free=True
+        "data", 2.0, "GiB of training images to keep on each device. More are streamed.", free=True
     )
 
 
@@ -149,47 +125,43 @@ class StepSettings:
     precision: str = key(
         "",
         "auto",
-        "Of the convolutions in training. auto is bfloat16, except on the CPU.",
+        "Type of the convolutions in training. auto is bfloat16, or float32 on a CPU.",
         choices=PRECISIONS,
     )
     crop_padding: int = key(
-        "data", 4, "Pixels of zeros around the image before its crop.", at_most=256, automatic=True
+        "data", 4, "Pixels of zero padding before the random crop.", at_most=256, automatic=True
     )
-    flip: bool = key("data", True, "Whether to mirror half of the images.")
-    zoom: float = key(
-        "data", 0.0, "Each side is stretched or squeezed at random, by up to this share.", below=1
-    )
+    flip: bool = key("data", True, "Whether to mirror half of the training images.")
+    zoom: float = key("data", 0.0, "Largest random change of each side, as a fraction.", below=1)
     jitter: float = key(
-        "data", 0.0, "Likewise for the brightness, the contrast and the saturation.", below=1
+        "data", 0.0, "Largest random change of brightness, contrast and saturation.", below=1
     )
     optimizer: str = key(
         "train",
         "sgd",
-        "muon wants a learning rate near 0.008, and a weight decay near 0.2.",
-        choices=("sgd", "muon"),
+        "Optimiser of both stages. muon_conv applies Muon to convolutions only.",
+        choices=("sgd", "muon", "muon_conv"),
     )
-    learning_rate: float = key("train", 0.1, "The peak.", above=0)
-    weight_decay: float = key("train", 5e-4, "On every parameter. The teacher uses it too.")
-    slow_average: float = key(
+    learning_rate: float = key("train", 0.1, "Peak learning rate. Muon wants about 0.008.", above=0)
+    weight_decay: float = key(
         "train",
-        0.0,
-        "The decay of a second weight average, such as 0.999. Validation chooses between the two.",
-        below=1,
+        5e-4,
+        "Weight decay of both stages. Muon wants about 0.2, and decays only matrices.",
+    )
+    slow_average: float = key(
+        "train", 0.0, "Decay of a second weight average, which validation may choose.", below=1
     )
     label_temperature: float = key(
-        "train", 1.0, "Above 1, it softens the teacher's probabilities.", above=0
+        "train", 1.0, "Temperature of soft pseudo-labels. Above 1, it softens them.", above=0
     )
     soft_labels: bool = key(
         "train", False, "Whether to train on the teacher's probabilities, not its likeliest class."
     )
     relabel_rate: float = key(
-        "train",
-        0.0,
-        "How far a pseudo-label moves towards the averaged student's prediction when it is drawn.",
-        at_most=1,
+        "train", 0.0, "How far a pseudo-label moves to the student's prediction per use.", at_most=1
     )
     relabel_threshold: float = key(
-        "train", 0.7, "The confidence that such a prediction needs.", below=1
+        "train", 0.7, "Confidence that the student needs to change a pseudo-label.", below=1
     )
 
 
@@ -197,34 +169,34 @@ class StepSettings:
 class LossSettings:
     """The numbers that a method's loss is given, named as in the config."""
 
-    epsilon: float = key("", 8 / 255, "The L-infinity radius, for pixels in [0, 1].", at_most=1)
-    label_smoothing: float = key("train", 0.1, "Of the cross-entropy.", below=1)
-    robust_weight: float = key("train", 5.0, "Lambda, the weight of KL and Con.")
-    beta: float = key("train", 0.05, "The weight of the contrastive loss Con, beside KL.")
-    temperature: float = key("train", 0.07, "Of the contrastive loss.", above=0)
+    epsilon: float = key("", 8 / 255, "L-infinity attack radius, for pixels in [0, 1].", at_most=1)
+    label_smoothing: float = key("train", 0.1, "Label smoothing of the cross-entropy.", below=1)
+    robust_weight: float = key("train", 5.0, "Lambda, the weight of the KL and contrastive terms.")
+    beta: float = key("train", 0.05, "Weight of the contrastive term, relative to the KL term.")
+    temperature: float = key("train", 0.07, "Temperature of the contrastive loss.", above=0)
     contrast: str = key(
-        "train", "release", "Whose form the contrastive loss takes.", choices=("release", "paper")
+        "train",
+        "release",
+        "Form of the contrastive loss: the authors' code or the paper's.",
+        choices=("release", "paper"),
     )
-    attack_steps: int = key("train", 10, "Of the attack in each training step.", at_most=10_000)
-    attack_step_share: float = key("train", 0.25, "The size of one, as a share of epsilon.")
+    attack_steps: int = key("train", 10, "Number of steps of the training attack.", at_most=10_000)
+    attack_step_share: float = key("train", 0.25, "Attack step size, as a fraction of epsilon.")
     attack_statistics: str = key(
         "train",
         "own",
-        "Batch norm in the attack takes the attacked batch's own statistics, or the clean one's.",
+        "Batch norm statistics in the training attack: its own or the clean batch's.",
         choices=("own", "clean"),
     )
     epsilon_ramp: float = key(
-        "train",
-        0.0,
-        "The share of the run over which epsilon and any weight perturbation rise from 0.",
-        at_most=1,
+        "train", 0.0, "Fraction of the run over which epsilon rises from 0.", at_most=1
     )
     weight_perturbation: float = key(
-        "train", 0.0, "Each kernel's adversarial move, as a share of its norm, such as 0.005."
+        "train", 0.0, "Adversarial weight perturbation, relative to each kernel's norm, as 0.005."
     )
-    consistency_cost: float = key("teacher", 50.0, "The weight of the mean teacher's consistency.")
+    consistency_cost: float = key("teacher", 50.0, "Weight of the mean teacher's consistency loss.")
     threshold: float = key(
-        "teacher", 0.95, "The confidence from which FixMatch trains on its guess.", below=1
+        "teacher", 0.95, "Confidence from which FixMatch trains on its own prediction.", below=1
     )
     own: Any = None  # The settings that the method declares for itself, if it has any.
 
@@ -233,36 +205,35 @@ class LossSettings:
 class EvalSettings:
     """What is measured of the trained model."""
 
-    attacks: str = key("eval", "fgsm,pgd,cw,autoattack,nrf", "Joined by commas.", free=True)
+    attacks: str = key(
+        "eval", "fgsm,pgd,cw,autoattack,nrf", "Attacks to run, joined by commas.", free=True
+    )
     num_images: int = key(
-        "eval", 0, "A fair sample of so many test images. 0 takes all.", automatic=True, free=True
+        "eval", 0, "Number of test images to evaluate on. 0 takes all.", automatic=True, free=True
     )
     num_slow_images: int = key(
-        "eval", 0, "A further limit for AutoAttack, its members and NRF.", automatic=True, free=True
+        "eval",
+        0,
+        "Most test images for AutoAttack and NRF. 0 takes all.",
+        automatic=True,
+        free=True,
     )
     num_report_images: int = key(
         "eval",
         512,
-        "For the curve over epsilon, the embeddings, the gradient check and the theory.",
+        "Images for the report's charts and the theory.",
         above=0,
         automatic=True,
         free=True,
     )
     batch_size: int = key(
-        "eval",
-        0,
-        "Over all devices. 0 goes by the image size and the device.",
-        at_most=2**16,
-        free=True,
+        "eval", 0, "Batch size of the attacks. 0 chooses it.", at_most=2**16, free=True
     )
-
-    @property
-    def attack_names(self) -> list[str]:
-        return [name for name in split_names(self.attacks) if name != "natural"]
+    theory: bool = key("eval", True, "Whether to estimate the paper's bounds.", free=True)
 
 
-class Settings(NamedTuple):
-    """A whole config, frozen. A key that is left open is None."""
+class ExperimentSettings(NamedTuple):
+    """A whole config, frozen. A key that is yet to be chosen from the data is None."""
 
     run: RunSettings
     data: DataSettings
@@ -274,10 +245,10 @@ class Settings(NamedTuple):
     method_settings: Mapping[str, Any]  # The values of the method's own keys, by full name.
 
     @classmethod
-    def of(cls, values: Mapping[str, Any]) -> "Settings":
+    def of(cls, values: Mapping[str, Any]) -> "ExperimentSettings":
         """The inverse of `values`."""
-        own = {name: value for name, value in values.items() if name not in KEYS}
-        return cls._make([*(keys.build(part, values) for part in _PARTS), own])
+        of_method = {name: value for name, value in values.items() if name not in KEYS}
+        return cls._make([*(keys.build(part, values) for part in _PARTS), of_method])
 
     def values(self) -> dict[str, Any]:
         """Every key's value, by its name with dots."""
@@ -288,23 +259,23 @@ class Settings(NamedTuple):
         } | dict(self.method_settings)
 
 
-_PARTS = list(Settings.__annotations__.values())[:-1]
+_PARTS = list(ExperimentSettings.__annotations__.values())[:-1]
 KEYS = {name: key for part in _PARTS for name, key in keys.declared(part).items()}
 
 
 def shapes_training(name: str) -> bool:
-    """Evaluation may change within a run, and data may move or stream."""
+    """Whether a run with another value of this key is another run. Evaluation keys may change."""
     return not (name in KEYS and KEYS[name].free)
 
 
 def differences(stored: Mapping[str, Any], given: Mapping[str, Any]) -> list[str]:
     """What would make the `given` values another training run."""
+
+    def show(name: str, value: Any) -> str:
+        return repr(value) if isinstance(value, str) else keys.format_value(name, value)
+
     return [
-        f"{name} is {stored.get(name)!r} there and {given.get(name)!r} here"
+        f"{name} is {show(name, stored.get(name))} there and {show(name, given.get(name))} here"
         for name in filter(shapes_training, {**stored, **given})
         if stored.get(name) != given.get(name)
     ]
-
-
-def split_names(text: str) -> list[str]:
-    return [name.strip() for name in text.split(",") if name.strip()]

@@ -12,6 +12,7 @@ from scipy.optimize import linprog
 from tests.support import linear_problem, truly_robust
 from wscat_jax import attacks
 from wscat_jax.attacks import apgd, fab, search, squares
+from wscat_jax.attacks.threat import Threat
 
 pytestmark = pytest.mark.usefixtures("one_device")
 
@@ -20,18 +21,9 @@ KEY = jax.random.key(0)
 
 def test_the_schedules_are_the_standard_ones():
     assert np.flatnonzero(apgd.check_gaps(100)).tolist() == [22, 41, 57, 70, 80, 87, 93, 99]
-    sides = squares.sides((32, 32, 3), 5000)
-    assert sides[[0, 10, 11, 51, 201, 501, 1001, 2001, 4001]].tolist() == [
-        29,
-        29,
-        20,
-        14,
-        10,
-        7,
-        5,
-        4,
-        3,
-    ]
+    queries = [0, 10, 11, 51, 201, 501, 1001, 2001, 4001]
+    sides = [squares.square_side(query, 32, 32) for query in queries]
+    assert sides == [29, 29, 20, 14, 10, 7, 5, 4, 3]
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -63,16 +55,20 @@ def test_scaling_the_logits_changes_nothing():
 
 
 @pytest.mark.parametrize("attack", [attacks.apgd_ce, partial(attacks.square, num_queries=1000)])
-def test_a_success_that_is_only_rounding_does_not_end_the_search(attack):
+def test_a_success_that_is_only_rounding_does_not_end_the_search(attack, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")  # Only there do steps round more.
     model, images, _ = linear_problem(num_classes=2)
     images = images[model(images).argmax(axis=-1) == 0]
     labels = np.zeros(len(images), int)
+    seen = set()
 
     def coarse_outside_the_judge(model, x):
         exact = jax.config.jax_default_matmul_precision == "float32"
+        seen.add(exact)
         return model(x) + jnp.array([0, 0 if exact else 100])
 
     points = attack(KEY, Partial(coarse_outside_the_judge, model), images, labels, epsilon=0.1)
+    assert seen == {True, False}
     robust = truly_robust(model, images, labels, 0.1)
     assert np.sum(model(points).argmax(axis=-1) == labels) <= robust.sum() + 1 < len(labels) - 2
 
@@ -85,8 +81,8 @@ def test_the_judge_rejects_points_outside_the_box_or_the_pixel_range():
         distance = jnp.abs(x.reshape(-1, 1) - 0.95)
         return jnp.concatenate([jnp.full_like(distance, 0.02), distance], axis=1)
 
-    problem = search.pose(KEY, images, np.zeros(4), 0.1)
-    verdicts, _ = search.judge(wrong_unless_near, (problem, points))
+    problem = search.make_problem(KEY, images, np.zeros(4), Threat(0.1))
+    verdicts, _ = search.is_adversarial(wrong_unless_near, (problem, points))
     assert verdicts.tolist() == [False, True, False, False]
 
 

@@ -13,6 +13,7 @@ from tests.support import linear_problem
 from wscat_jax import attacks
 from wscat_jax.attacks import apgd, batching, search
 from wscat_jax.attacks.batching import Batcher
+from wscat_jax.attacks.threat import Threat
 
 KEY = jax.random.key(0)
 
@@ -31,16 +32,18 @@ def test_broken_images_get_no_more_work_and_shapes_are_few():
     traced, evaluated = [], []
 
     class CountingBatcher(Batcher):
-        def repeat(self, step, rows, state, cues, span):
+        def repeat(self, step, rows, state, schedule, span):
             evaluated.append(len(rows.labels) * len(span))
-            return super().repeat(step, rows, state, cues, span)
+            return super().repeat(step, rows, state, schedule, span)
 
     def logits_fn(model, x):
         traced.append(len(x))
         return model(x)
 
     batcher = CountingBatcher(Partial(logits_fn, model), images.shape[1:], 128)
-    _, robust = search.run(apgd.search(), batcher, search.pose(KEY, images, labels, 0.1))
+    _, robust = search.run(
+        apgd.search(), batcher, search.make_problem(KEY, images, labels, Threat(0.1))
+    )
     assert 0 < robust.sum() < 300
     assert sum(evaluated) < 101 * robust.sum() + 3 * 1000
     assert sorted(traced) == [32, 128, 128]  # The step in two shapes, and the judge.

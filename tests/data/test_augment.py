@@ -59,7 +59,7 @@ def test_warps_turn_about_the_centre_and_fill_with_grey():
 @pytest.mark.parametrize("image", [IMAGE[:8, :8], IMAGE[:5, :9, :1], np.ones((4, 4, 3), "f")])
 def test_distortions_vary_and_stay_pixels(image):
     keys = jax.random.split(jax.random.key(0), 200)
-    drawn = np.array(jax.jit(jax.vmap(randaugment.distort, (0, None)))(keys, image))
+    drawn = np.array(jax.jit(jax.vmap(randaugment.strong_augment, (0, None)))(keys, image))
     assert drawn.shape[1:] == image.shape
     assert 0 <= drawn.min() <= drawn.max() <= 1 + 1e-6
     assert len(np.unique(drawn, axis=0)) > 60
@@ -68,7 +68,7 @@ def test_distortions_vary_and_stay_pixels(image):
 def test_zoom_scales_each_axis_about_the_centre():
     ramps = np.stack(np.meshgrid(np.linspace(0, 1, 9), np.linspace(0, 1, 7)), -1).astype("f")
     keys = jax.random.split(jax.random.key(0), 100)
-    drawn = np.array(jax.jit(jax.vmap(lambda key: augment.zoom(key, ramps, most=0.2)))(keys))
+    drawn = np.array(jax.jit(jax.vmap(lambda key: augment.zoom(key, ramps, max_change=0.2)))(keys))
     np.testing.assert_allclose(drawn[:, 3, 4], 0.5, atol=1e-6)
     factors = 8 * (drawn[:, 3, 5, 0] - 0.5), 6 * (drawn[:, 4, 4, 1] - 0.5)
     np.testing.assert_allclose(
@@ -79,7 +79,9 @@ def test_zoom_scales_each_axis_about_the_centre():
 
 def test_jitter_varies_the_colours_and_keeps_the_hue():
     keys, image = jax.random.split(jax.random.key(0), 100), IMAGE / 2 + 0.1
-    drawn = np.array(jax.jit(jax.vmap(lambda key: augment.jitter(key, image, most=0.2)))(keys))
+    drawn = np.array(
+        jax.jit(jax.vmap(lambda key: augment.jitter(key, image, max_change=0.2)))(keys)
+    )
     brightness = drawn.mean(axis=(1, 2, 3)) / image.mean()
     np.testing.assert_allclose([brightness.min(), brightness.max()], [0.8, 1.2], atol=0.02)
     assert np.ptp(drawn.std(axis=(1, 2, 3)) / brightness / image.std()) > 0.4

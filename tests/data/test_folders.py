@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from tests.support import assert_trees_equal, write_folders
-from wscat_jax.data import cache, folders, pictures
+from wscat_jax.data import cache, folders, image_io
 from wscat_jax.data.prepared import prepare
 from wscat_jax.settings import DataSettings
 from wscat_jax.utils import files
@@ -105,7 +105,7 @@ def test_images_are_decoded_once_until_a_file_changes(root, monkeypatch):
 
 
 def test_limits_are_refused_before_anything_is_decoded(root, monkeypatch):
-    monkeypatch.setattr(pictures, "decode", None)
+    monkeypatch.setattr(image_io, "decode", None)
     with pytest.raises(UserError, match="limit of 256 x 256"):
         load(root, image_size=257)
     monkeypatch.setattr(cache.shutil, "disk_usage", lambda path: type("Disk", (), {"free": 100}))
@@ -123,7 +123,7 @@ def test_large_and_small_classes_are_all_trained_on_and_what_is_held_out_is_said
     text = data.describe()
     assert "few (4), many (320), one (1)" in text
     assert "101 held out of the labelled images for testing" in text
-    assert not data.leak_warnings
+    assert not data.seen_images.warnings(data.test_hashes)
 
 
 def test_a_validation_folder_is_used_as_it_is(root):
@@ -135,7 +135,8 @@ def test_a_validation_folder_is_used_as_it_is(root):
 def test_test_images_that_are_also_trained_on_are_counted(root):
     for name in ("train/cat/0001.png", "unlabeled/0002.png"):
         Image.open(root / name).save(root / "test/cat" / name.replace("/", "-"), "BMP")
-    (warning,) = load(root).leak_warnings
+    data = load(root)
+    (warning,) = data.seen_images.warnings(data.test_hashes)
     assert warning.startswith("2 of the 10 test images")
 
 

@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 
 from benchmarks import coverage
-from wscat_jax.evaluation import differences, record
+from tests.support import make_results
+from wscat_jax.evaluation import differences
+from wscat_jax.results import ImageSet
 
 
 @pytest.mark.parametrize("case", coverage.CASES[1::2] + coverage.CASES[-3:-2], ids=str)
@@ -28,10 +30,11 @@ def test_two_runs_get_the_interval_of_paired_proportions():
 
 def test_images_are_paired_by_their_pixels_and_labels():
     def of(images, labels=(0, 0, 0), size=3, side=8):
-        return record.Record(np.array(images), np.array(labels), (side,), {"pgd": np.ones(size)})
+        image_set = ImageSet(np.array(images), np.array(labels), (side,))
+        return make_results({}, image_set=image_set, outcomes={"pgd": np.ones(size)})
 
     def places(*records):
-        return record.shared_images(records, "pgd").tolist()
+        return differences.shared_images(records, "pgd").tolist()
 
     assert places(of([7, 8, 9]), of([9, 7, 8], size=2)) == [[0, 2], [1, 0]]
     assert places(of([7, 8, 9]), of([7, 8, 9], (0, 1, 0))) == [[0, 2], [0, 2]]

@@ -1,18 +1,18 @@
+import functools
 import os
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.tree_util import Partial
 
-from tests.support import linear_problem, truly_robust
+from tests.support import linear_problem, make_results, truly_robust
 from wscat_jax import attacks
+from wscat_jax.attacks.batching import Batcher
+from wscat_jax.attacks.threat import Threat
 from wscat_jax.data.dataset import Examples
-from wscat_jax.evaluation import diagnosis
-from wscat_jax.evaluation.columns import ATTACKS
+from wscat_jax.evaluation.cache import EvalCache
 from wscat_jax.evaluation.evaluator import Evaluator, coupled_batch_size
-from wscat_jax.evaluation.ledger import Ledger
+from wscat_jax.evaluation.registry import ATTACKS, Attack
 
 MODEL, IMAGES, LABELS = linear_problem(size=101)
 LABELS[::10] = (LABELS[::10] + 1) % 4
@@ -20,17 +20,15 @@ EXAMPLES = Examples(np.rint(255 * IMAGES).astype(np.uint8), LABELS)
 PIXELS = EXAMPLES.images / np.float32(255)
 
 
-def evaluator(model=MODEL, **options):
-    return Evaluator(model, EXAMPLES, **{"epsilon": 0.04, "seed": 0, "batch_size": 32, **options})
-
-
-def column(evaluator, name):
-    return ATTACKS[name].measure(evaluator, name, len(LABELS)).correct
+def evaluator(epsilon=0.04, batch_size=32, **options):
+    return Evaluator(
+        Batcher(MODEL, PIXELS.shape[1:], batch_size), EXAMPLES, Threat(epsilon), 0, **options
+    )
 
 
 def outcomes(evaluator):
     names = ("fgsm", "pgd", "cw", "autoattack")
-    return {"natural": evaluator.natural()} | {name: column(evaluator, name) for name in names}
+    return {"natural": evaluator.natural} | {name: evaluator.robust(name) for name in names}
 
 
 def test_every_image_counts_once_whatever_the_batch_size_and_the_devices(request):
@@ -47,8 +45,8 @@ def test_every_image_counts_once_whatever_the_batch_size_and_the_devices(request
 @pytest.mark.parametrize("name", ["fgsm", "pgd", "cw"])
 def test_the_evaluators_ascents_are_the_librarys(name):
     points = getattr(attacks, name)(jax.random.key(0), MODEL, PIXELS, LABELS, epsilon=0.04)
-    expected = evaluator().natural() & (MODEL(points).argmax(axis=-1) == LABELS)
-    assert np.sum(column(evaluator(), name) != expected) <= (name != "fgsm")  # The starts differ.
+    expected = evaluator().natural & (MODEL(points).argmax(axis=-1) == LABELS)
+    assert np.sum(evaluator().robust(name) != expected) <= (name != "fgsm")  # The starts differ.
 
 
 def test_autoattack_finishes_the_first_images_first_and_a_stop_loses_one_batch(
@@ -56,23 +54,23 @@ def test_autoattack_finishes_the_first_images_first_and_a_stop_loses_one_batch(
 ):
     """In place of its search, the n-th member breaks the images whose row is n modulo 9."""
     members = ["apgd_ce", "apgd_targeted", "fab_targeted", "square"]
-    truth, attacked, finished = evaluator().natural() & (np.arange(101) % 9 >= 4), [], []
+    truth, attacked, finished = evaluator().natural & (np.arange(101) % 9 >= 4), [], []
 
-    def searcher(self, member):
-        def survive(problem, on_progress):
-            attacked.append(len(problem.labels))
-            if len(attacked) == stop_at:
-                raise KeyboardInterrupt
-            return problem.seeds[:, 1] % 9 != members.index(member)
-
-        return survive
+    def run(member, batcher, problem, on_progress):
+        attacked.append(len(problem.labels))
+        if len(attacked) == stop_at:
+            raise KeyboardInterrupt
+        return None, problem.seeds[:, 1] % 9 != members.index(member)
 
     def autoattack():
-        ledger = Ledger(tmp_path / f"{stop_at}.npz")
-        options = {"batch_size": 8, "ledger": ledger, "on_autoattack": finished.append}
-        return evaluator(**options).autoattack()["square"]
+        cache = EvalCache(tmp_path / f"{stop_at}.npz", make_results({}).identity)
+        stages = evaluator(batch_size=8, cache=cache).stages(
+            "autoattack", on_finished=finished.append
+        )
+        return stages["square"]
 
-    monkeypatch.setattr(Evaluator, "_searcher", searcher)
+    for member in members:
+        monkeypatch.setitem(ATTACKS, member, Attack(functools.partial(run, member), slow=True))
     monkeypatch.setattr(os, "cpu_count", lambda: 1)
     stop_at = None
     np.testing.assert_array_equal(autoattack(), truth)
@@ -91,24 +89,6 @@ def test_autoattack_finishes_the_first_images_first_and_a_stop_loses_one_batch(
 def test_zero_epsilon_gives_natural_accuracy():
     figures = outcomes(evaluator(epsilon=0.0))
     np.testing.assert_equal(figures, dict.fromkeys(figures, figures["natural"]))
-
-
-def warnings_of(function, attacked=True):
-    judged = evaluator(Partial(function, MODEL))
-    figures, stages = {"natural": judged.natural()}, judged.autoattack() if attacked else {}
-    return " ".join(diagnosis.diagnose(judged.logits, LABELS, judged.slopes(32), figures, stages))
-
-
-def test_warnings(one_device):
-    assert not warnings_of(lambda model, x: model(x))
-    assert "one class" in warnings_of(lambda model, x: 0 * model(x) + jnp.arange(4), attacked=False)
-    assert "random guess" in warnings_of(lambda model, x: jnp.sin(100 * model(x)), attacked=False)
-    masked = warnings_of(lambda model, x: model(jnp.round(255 * x) / 255))
-    assert "zero gradient at 32 of 32" in masked
-    assert "Square" in masked
-    assert "softmax" in warnings_of(lambda model, x: jax.nn.softmax(model(x)), attacked=False)
-    broken = warnings_of(lambda model, x: model(x + jnp.sqrt(0 * x)), attacked=False)
-    assert "gradient is NaN or infinite at 32 of 32" in broken
 
 
 @pytest.mark.parametrize(("side", "size"), [(8, 128), (64, 128), (128, 32), (256, 8)])

@@ -16,10 +16,11 @@ from tests.support import (
     digits_arrays,
     epochs,
     read_results,
+    read_settings,
     signal_at,
 )
 from wscat_jax.data.prepared import prepare
-from wscat_jax.experiment import opening
+from wscat_jax.experiment import setup
 from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.training import history
 from wscat_jax.utils import files
@@ -58,7 +59,7 @@ def test_hidden_labels_and_test_images_change_no_weight(
         data.dataset.test.images[:] = 0
         return data
 
-    monkeypatch.setattr(opening, "prepare", scrambled)
+    monkeypatch.setattr(setup, "prepare", scrambled)
     main.run(["train", f"--workdir={tmp_path}", *tiny_flags])
     assert_trees_equal(*(load_file(one / "model.safetensors") for one in (tmp_path, unbroken)))
 
@@ -71,7 +72,7 @@ def test_another_config_other_data_or_a_live_run_are_refused(finished, tiny_flag
     np.savez(tmp_path / "other.npz", **arrays | {"x_train": 255 - arrays["x_train"]})
     with pytest.raises(UserError, match="training data differs"):
         main.run([*command, f"--config.data.path={tmp_path / 'other.npz'}"])
-    with Workdir(finished).claim(), pytest.raises(UserError, match="in use by a live run"):
+    with Workdir(finished).lock(), pytest.raises(UserError, match="in use by a live run"):
         main.run(command)
     assert contents(finished) == before
 
@@ -98,7 +99,7 @@ def test_a_pytorch_checkpoint_is_audited_but_never_over_a_run(folder_run, folder
 
 
 def test_custom_fast_takes_its_settings_from_the_data_and_learns(folder_run):
-    settings, results = Workdir(folder_run).read_settings(), read_results(folder_run)
+    settings, results = read_settings(folder_run), read_results(folder_run)
     assert (settings.teacher.model, settings.loop.batch_size) == ("wrn-10-1-silu", 8)
     assert (settings.loss.attack_statistics, settings.loss.epsilon_ramp) == ("clean", 0.2)
     assert results["class_names"] == sorted(FOLDER_CLASSES)

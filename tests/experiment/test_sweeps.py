@@ -10,15 +10,13 @@ import numpy as np
 import pytest
 
 from launch import flags, main
-from tests.support import assert_same_run, epochs, read_results
+from tests.support import assert_same_run, digits_arrays, epochs, read_results, read_settings
 from wscat_jax import config as configuration
-from wscat_jax import report
-from wscat_jax.evaluation import record
-from wscat_jax.experiment import run, sharing, sweeps
+from wscat_jax.experiment import reading, run, sweeps, teacher_cache
 from wscat_jax.experiment.workdir import Workdir
+from wscat_jax.report import page
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import PartlyDone, UserError
-from wscat_jax.utils.plugins import Plugins
 
 
 def table(text):
@@ -26,7 +24,7 @@ def table(text):
 
 
 def test_a_sweep_shares_its_teacher_and_resumes(unbroken, tiny_flags, tmp_path, monkeypatch):
-    monkeypatch.setattr(report, "render", lambda *args: "")
+    monkeypatch.setattr(page, "render", lambda *args: "")
     shutil.copytree(unbroken, tmp_path / "earlier/seed1")
     command = ["sweep", f"--workdir={tmp_path}", *tiny_flags, "--seeds=1", "--format=csv"]
     command += ["--grid=train.later_margin=0,1/2"]
@@ -46,6 +44,25 @@ def test_a_sweep_shares_its_teacher_and_resumes(unbroken, tiny_flags, tmp_path, 
         main.run([*command, "--config.train.beta=1"])
 
 
+def test_a_finished_sweep_notices_changed_images(finished, tiny_flags, tmp_path, no_report):
+    workdir, arrays = shutil.move(finished, tmp_path / "seed1"), digits_arrays()
+    command = ["sweep", f"--workdir={tmp_path}", *tiny_flags, "--seeds=1", "--format=csv"]
+    command += [f"--config.data.path={tmp_path / 'data.npz'}"]
+    accuracies = []
+    for change in ({}, {"y_test": (arrays["y_test"] + 1) % 10}):
+        np.savez(tmp_path / "data.npz", **arrays | change)
+        (row,) = table(main.run(command))
+        accuracies.append(float(row["Natural"]))
+    assert (
+        accuracies[0]
+        > 2 * accuracies[1]
+        == 2 * round(read_results(workdir)["accuracy"]["natural"], 2)
+    )
+    np.savez(tmp_path / "data.npz", **arrays | {"x_train": 255 - arrays["x_train"]})
+    with pytest.raises(UserError, match="training data differs"):
+        main.run(command)
+
+
 @pytest.mark.parametrize(
     ("change", "is_shared"),
     [
@@ -59,11 +76,11 @@ def test_a_sweep_shares_its_teacher_and_resumes(unbroken, tiny_flags, tmp_path, 
     ],
 )
 def test_only_an_equal_teacher_is_shared(change, is_shared, unbroken):
-    stored = Workdir(unbroken).read_config()
-    keys = configuration.update(configuration.from_stored(stored["config"]), change)
-    settings = configuration.freeze(keys, Plugins())
-    assert bool(sharing.find_labels(settings, stored["data"], [unbroken], Plugins())) == is_shared
-    assert not sharing.find_labels(settings, "other data", [unbroken], Plugins())
+    stored = reading.read_config(Workdir(unbroken))
+    keys = configuration.update(configuration.from_stored(stored.config), change)
+    settings = configuration.freeze(keys)
+    assert bool(teacher_cache.find_labels(settings, stored.data, [unbroken])) == is_shared
+    assert not teacher_cache.find_labels(settings, "other data", [unbroken])
 
 
 @pytest.mark.parametrize(
@@ -88,7 +105,7 @@ def test_mistakes_in_a_sweep_are_refused_before_any_run(arguments, message, tmp_
 
 def test_values_may_hold_commas_and_name_any_folder():
     assert flags.grid(["data.mean=0,0;1,1"], {}) == {"data.mean": [(0, 0), (1, 1)]}
-    settings = configuration.freeze(configuration.defaults(), Plugins())
+    settings = configuration.freeze(configuration.defaults())
     names = {sweeps.of_grid({"data.path": "../" * 99 + end}, settings).folder for end in "ab"}
     assert len(names) == 2
     assert all("/" not in name and len(name) < 200 for name in names)
@@ -99,17 +116,49 @@ def pretend(unbroken, directory, settings, correct=None):
     shutil.copytree(unbroken, directory, ignore=shutil.ignore_patterns("checkpoints", "*.html"))
     workdir = Workdir(directory)
     files.write_json(
-        workdir.config, workdir.read_config() | {"config": configuration.as_stored(settings)}
+        workdir.config,
+        files.read_json(workdir.config) | {"config": configuration.as_stored(settings)},
     )
     facts = {
         "seed": settings.run.seed,
         "method": settings.run.method,
         "epsilon": settings.loss.epsilon,
     }
-    files.write_json(workdir.results, read_results(directory) | facts)
+    results = read_results(directory) | facts
+    results["identity"]["threat"]["epsilon"] = settings.loss.epsilon
+    files.write_json(workdir.results, results)
     if correct is not None:
-        outcomes = {"natural": np.arange(101) < 90, "cw": np.arange(101) < correct}
-        record.read(workdir.outcomes)._replace(outcomes=outcomes).save(workdir.outcomes)
+        arrays = files.read_arrays(workdir.outcomes) | {"correct_natural": np.arange(101) < 90}
+        del arrays["correct_pgd"]
+        files.write_arrays(workdir.outcomes, arrays | {"correct_cw": np.arange(101) < correct})
+
+
+@pytest.mark.parametrize(
+    ("runs", "counts"),
+    [
+        ([(1, ""), (1, ""), (2, "")], ["2"]),  # A copy.
+        ([(1, "a.npz"), (2, "b.npz")], ["2"]),
+        ([(1, "a.npz"), (1, "b.npz")], ["1", "1"]),
+        ([(1, "a.npz"), (2, "a.npz"), (1, "b.npz"), (2, "b.npz"), (3, "")], ["2", "2", "1"]),
+    ],
+)
+def test_a_row_holds_runs_that_differ_in_their_seed_alone(runs, counts, unbroken, tmp_path):
+    base = read_settings(unbroken)
+    for number, (seed, path) in enumerate(runs):
+        values = base.values() | {"seed": seed, "data.pseudo_labels": path}
+        pretend(unbroken, tmp_path / str(number), base.of(values))
+    assert [
+        row["Runs"] for row in table(main.run(["tables", str(tmp_path), "--format=csv"]))
+    ] == counts
+
+
+def test_runs_under_other_attacks_get_their_own_rows(unbroken, finished, no_report):
+    main.run(["evaluate", f"--workdir={finished}", "--config.eval.attacks=pgd"])
+    rows = table(main.run(["tables", str(unbroken), str(finished), "--format=csv"]))
+    assert [(row["Runs"], row["eval.attacks"]) for row in rows] == [("1", "cw,pgd"), ("1", "pgd")]
+    main.run(["evaluate", f"--workdir={finished}", "--config.eval.num_images=20"])
+    rows = table(main.run(["tables", str(unbroken), str(finished), "--format=csv"]))
+    assert [(row["Runs"], row["Images"]) for row in rows] == [("1", "101"), ("1", "20")]
 
 
 def test_reproduce_skips_finished_runs(unbroken, tiny_flags, tmp_path, monkeypatch):
@@ -127,7 +176,7 @@ def test_reproduce_skips_finished_runs(unbroken, tiny_flags, tmp_path, monkeypat
 
 
 def test_a_run_that_diverges_does_not_stop_the_others(unbroken, tiny_flags, tmp_path, monkeypatch):
-    def train(settings, root, plugins, peers):
+    def train(settings, root, peers):
         pretend(unbroken, root, settings)
         if settings.loss.beta == 1:
             raise UserError("The loss turned NaN.")
@@ -148,7 +197,7 @@ def test_the_tables_have_the_papers_rows():
 
 def test_compare_says_whether_a_difference_is_more_than_noise(unbroken, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    base, replace = Workdir(unbroken).read_settings(), dataclasses.replace
+    base, replace = read_settings(unbroken), dataclasses.replace
     for name, change, counts in (
         ("low", {}, (30, 50, 40)),
         ("<b>high", {"beta": 1.0}, (50, 71, 59)),
@@ -170,9 +219,9 @@ def test_compare_says_whether_a_difference_is_more_than_noise(unbroken, tmp_path
         "B is better than A by more than noise in CW. In Natural the difference is within" in words
     )
     assert "3 paired seeds" in words
-    page = (tmp_path / "comparison.html").read_text()
-    assert "<b>" not in page
-    assert page.count('class="chart"') == 2
+    html = (tmp_path / "comparison.html").read_text()
+    assert "<b>" not in html
+    assert html.count('class="chart"') == 2
     monkeypatch.setattr(sweeps.comparison, "render", lambda *args: "")
     _, row = table(main.run(["compare", "<b>high", "low", "--format=csv"]))
     assert float(row["Low"]) < float(row["B - A"]) == round(-2000 / 101, 2) < float(row["High"]) < 0

@@ -22,8 +22,8 @@ from tests.support import (
 from wscat_jax import models
 from wscat_jax.inference import export
 from wscat_jax.models.classifier import build_network, init_variables
+from wscat_jax.utils import plugins
 from wscat_jax.utils.errors import UserError
-from wscat_jax.utils.plugins import Plugins
 
 pytestmark = pytest.mark.xdist_group("onnx")  # Each worker takes seconds to import the converter.
 
@@ -73,7 +73,9 @@ def test_onnx_of_a_network_for_photographs_states_its_whole_preprocessing():
 
 
 def own_classifier(name):
-    network = build_network(name, 3, ((0.5,), (0.2,)), (9, 8, 1), Plugins([name]))
+    with plugins.scope():
+        plugins.trust([name])
+        network = build_network(name, 3, ((0.5,), (0.2,)), (9, 8, 1))
     variables = init_variables(network, jax.random.key(0))
     return models.Classifier(network, variables, tuple("abc"), (9, 8, 1))
 

@@ -6,7 +6,8 @@ import pytest
 from safetensors.numpy import load_file
 
 from tests.support import LinearCase, relative_error
-from wscat_jax import attacks, losses, methods
+from wscat_jax import losses, methods
+from wscat_jax.attacks import gradient
 from wscat_jax.models import state_dict
 from wscat_jax.training.step import forward_pass
 
@@ -22,13 +23,11 @@ def test_the_step_matches_the_authors(kind, method, shared, reference_model, mon
         name: {"kernel": stored[f"head_{name}.weight"].T, "bias": stored[f"head_{name}.bias"]}
         for name in ("clean", "adv")
     }
-    seen, maximize_linf = {}, attacks.maximize_linf
+    seen, maximize = {}, gradient.maximize
 
-    def attack_from_the_stored_start(key, objective, images, **options):
+    def attack_from_the_stored_start(key, objective, images, threat, **options):
         seen["gradient"] = jax.grad(objective)(stored["start"])
-        seen["points"] = maximize_linf(
-            key, objective, images, **options | {"init": stored["start"]}
-        )
+        seen["points"] = maximize(key, objective, images, threat, init=stored["start"], **options)
         return stored[f"{kind}.adversarial"]
 
     def loss(params):
@@ -39,7 +38,7 @@ def test_the_step_matches_the_authors(kind, method, shared, reference_model, mon
         outcome = methods.METHODS[method].loss(methods.Settings(), context, params, batch)
         return outcome.loss, (outcome, seen)
 
-    monkeypatch.setattr(attacks, "maximize_linf", attack_from_the_stored_start)
+    monkeypatch.setattr(gradient, "maximize", attack_from_the_stored_start)
     params = {"model": reference_model.variables["params"], "heads": heads}
     grads, (outcome, attack) = jax.jit(jax.grad(loss, has_aux=True))(params)
 
@@ -52,8 +51,8 @@ def test_the_step_matches_the_authors(kind, method, shared, reference_model, mon
         named = {**grads["model"], **{f"head_{k}": v for k, v in grads["heads"].items()}}
         ours = state_dict.to_state_dict({"params": named})
         assert len(ours) == sum(name.startswith("predicted.gradient.") for name in stored)
-        for name, gradient in ours.items():
-            assert relative_error(gradient, stored[f"predicted.gradient.{name}"]) < 2e-2, name
+        for name, grad in ours.items():
+            assert relative_error(grad, stored[f"predicted.gradient.{name}"]) < 2e-2, name
 
 
 def test_one_clean_pass_serves_the_attack_and_the_loss():
@@ -89,7 +88,7 @@ def test_only_the_attack_takes_the_clean_batchs_statistics():
 
 
 def test_weight_perturbation_takes_the_gradient_at_the_worst_nearby_weights(monkeypatch):
-    monkeypatch.setattr(attacks, "maximize_linf", lambda key, objective, x, **options: x / 2)
+    monkeypatch.setattr(gradient, "maximize", lambda key, objective, x, threat, **_: x / 2)
     case = LinearCase()
 
     def measure(weights, size):

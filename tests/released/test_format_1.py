@@ -19,9 +19,10 @@ from launch.flags import PACKAGED
 from tests.support import digits_arrays, epochs, read_results
 from wscat_jax import config as configuration
 from wscat_jax.data import sources
-from wscat_jax.evaluation import scores
-from wscat_jax.evaluation.evaluator import PGD, Evaluator
-from wscat_jax.experiment import plan
+from wscat_jax.evaluation.evaluator import Evaluator
+from wscat_jax.experiment import reading
+from wscat_jax.experiment.plan import Plan
+from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.report import summary
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import UserError
@@ -42,7 +43,8 @@ def assert_opens(workdir, *more):
     classifier = wscat_jax.load(workdir)
     assert (classifier.class_names, classifier.image_shape) == (tuple("0123456789"), (8, 8, 1))
     assert f"{expected['accuracy']['pgd']:.2f}" in main.run(["tables", str(workdir)])
-    main.run(["train", f"--workdir={workdir}", *more])
+    with mock.patch.object(Evaluator, "_run", None):  # Its cache holds every outcome.
+        main.run(["train", f"--workdir={workdir}", *more])
     assert_figures(workdir, expected)
     (workdir / "evaluation.npz").unlink()
     main.run(["evaluate", f"--workdir={workdir}", *more])
@@ -80,15 +82,16 @@ def test_the_released_example_opens_and_evaluates_to_its_figures(
     assert_opens(example_runs / "finished", "--config.eval.num_report_images=8")
     results = read_results(example_runs / "finished")
     assert results["same_images"]["accuracy"]["mean"] < results["accuracy"]["mean"] - 1
-    assert f"{results['same_images']['accuracy']['mean']:.2f}" in summary.as_text(results)
+    printed = summary.as_text(reading.read_results(Workdir(example_runs / "finished")))
+    assert f"{results['same_images']['accuracy']['mean']:.2f}" in printed
 
 
 def test_the_released_example_resumes(example_runs, one_device, no_evaluation, optimized):
     assert_resumes(example_runs / "stopped", example_runs / "finished", rtol=2e-2)
     _, test, *_ = sources.load("digits", "")
-    judged = Evaluator(wscat_jax.load(example_runs / "stopped"), test, epsilon=0.2, seed=1)
-    figures = [scores.percent(judged.natural()), scores.percent(judged.robust("pgd", PGD))]
-    assert figures == pytest.approx([94.44, 68.61], abs=2)
+    model = wscat_jax.load(example_runs / "stopped")
+    results = wscat_jax.evaluate(model, *test, epsilon=0.2, attacks="pgd", seed=1)
+    assert list(results.accuracy.values()) == pytest.approx([94.44, 68.61], abs=2)
 
 
 @pytest.mark.parametrize("choices", ["", ":fast", ":trades,supervised"])
@@ -118,27 +121,27 @@ def test_a_run_of_the_released_fast_preset_resumes_with_its_command(tmp_path):
     released = {"attack_step_share": 0.5, "epsilon_ramp": 0.2, "robust_weight": 5.0}
     released |= {"soft_labels": False}
 
-    follow = mock.Mock(side_effect=KeyboardInterrupt)
+    train = mock.create_autospec(Plan.train, side_effect=KeyboardInterrupt)
 
-    def recipe(*more):
+    def spec(*more):
         with pytest.raises(KeyboardInterrupt):
             main.run([*command, *more])
-        return follow.call_args.args[0].student.recipe
+        return train.call_args.args[0].student.spec
 
-    with mock.patch.multiple(plan, follow=follow, rehearse=mock.DEFAULT):
-        assert recipe().loss.robust_weight == 8
+    with mock.patch.multiple(Plan, train=train, compile=mock.DEFAULT):
+        assert spec().loss.robust_weight == 8
         stored = files.read_json(workdir / "config.json")
         stored["config"]["train"] |= released
         del stored["config"]["preset_revision"]
         for name in ("slow_average", "label_temperature", "later_margin", "minutes"):
             del stored["config"]["train"][name]
         files.write_json(workdir / "config.json", stored)
-        for resumed in (recipe(), recipe()):
+        for resumed in (spec(), spec()):
             loss, step = resumed.loss, resumed.step
             assert (loss.attack_step_share, loss.epsilon_ramp, loss.robust_weight) == (0.5, 0.2, 5)
             assert (step.soft_labels, step.slow_average) == (False, 0)
         with pytest.raises(UserError, match=r"robust_weight is 5\.0 there and 6\.0 here"):
-            recipe("--config.train.robust_weight=6")
+            spec("--config.train.robust_weight=6")
 
 
 def test_a_released_run_is_compared_with_a_new_one_and_stays_as_it_is(

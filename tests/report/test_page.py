@@ -1,4 +1,5 @@
 import base64
+import dataclasses
 import html
 import io
 import re
@@ -10,7 +11,11 @@ from PIL import Image
 from tests.support import (
     read_results,
 )
-from wscat_jax import report
+from wscat_jax.experiment import reading
+from wscat_jax.experiment.workdir import Workdir
+from wscat_jax.report import plots
+from wscat_jax.report.page import render
+from wscat_jax.results import ReportImages
 
 
 def test_the_page_is_self_contained_and_complete(unbroken):
@@ -24,15 +29,16 @@ def test_the_page_is_self_contained_and_complete(unbroken):
 def test_class_names_stay_text_on_the_page(unbroken):
     names = ["<script>alert(1)</script>", r"$\oops$", "_hidden", "bell\x07\0", *"456789"]
     rng = np.random.default_rng(0)
-    exhibits = report.Exhibits(
+    shown = ReportImages(
         labels=np.arange(10),
         images=rng.random((2, 10, 4, 6, 3)),
         logits=rng.random((2, 10, 10)),
         features=np.zeros((2, 10, 8)),
-        file_names=names,
+        names=names,
         confusion=np.eye(10, dtype=int),
     )
-    page = report.render(read_results(unbroken) | {"class_names": names}, exhibits)
+    results = reading.read_results(Workdir(unbroken))
+    page = render(dataclasses.replace(results, class_names=names, report_images=shown))
     assert "<script>" not in page
     assert "&lt;script&gt;" in page
     legend = base64.b64decode(re.findall(r"svg\+xml;base64,([^\"]*)", page)[-1]).decode()
@@ -40,6 +46,12 @@ def test_class_names_stay_text_on_the_page(unbroken):
     assert "\x07" not in page
     for chart in re.findall(r"svg\+xml;base64,([^\"]*)", page):
         assert ElementTree.fromstring(base64.b64decode(chart)).tag.endswith("svg")
+
+
+def test_only_losses_are_plotted_as_losses():
+    epoch = {"stage": "student", "epoch": 1, "loss": 2.0, "kl": 1.0, "slow_average_won": 1.0}
+    chart = base64.b64decode(plots.learning_curves([epoch | {"val_natural": 50}]).split(",")[1])
+    assert (b">kl<" in chart, b"slow_average_won" in chart) == (True, False)
 
 
 def test_each_picture_is_named_by_its_file(folder_run, images):

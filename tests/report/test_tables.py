@@ -1,47 +1,53 @@
 import csv
 import io
 
+from tests.support import make_results, make_scores
 from wscat_jax.report import paper, tables
+from wscat_jax.report.groups import Group
 
 
-def run(accuracy, settings=None, **facts):
-    results = {
-        "dataset": "cifar10",
-        "model": "wrn-28-10",
-        "method": "wscat",
-        "epsilon": 8 / 255,
-        "num_labeled": 4000,
-        "num_unlabeled": 46_000,
-        "accuracy": {"natural": accuracy},
-        "num_images": {"natural": 10_000},
-        "warnings": [],
-    }
-    return tables.Run(results | facts, settings or {})
+def run(accuracy, num_images=10_000, epsilon=8 / 255, warnings=(), **info):
+    return make_results({"natural": accuracy}, num_images, epsilon, info, warnings=warnings)
 
 
-def cells(*runs):
-    return list(csv.DictReader(io.StringIO(tables.render(runs, "csv"))))
+def group(*runs, **keys):
+    return Group("", keys, runs)
+
+
+def cells(*groups):
+    return list(csv.DictReader(io.StringIO(tables.render(groups, "csv"))))
 
 
 def test_seeds_are_averaged_above_the_papers_row():
-    ours, theirs = cells(run(70), run(72), run(77))
+    ours, theirs = cells(group(run(70), run(72), run(77)))
     assert (ours["Source"], ours["Natural"]) == ("3 runs", "73.00")
     assert (ours["Runs"], ours["Natural sd"]) == ("3", "3.61")
     assert (theirs["Source"], theirs["AutoAttack"]) == ("the paper", "52.23")
     assert theirs["AutoAttack sd"] == "0.06"
-    assert "| 73.00 ± 3.61 " in tables.render([run(70), run(72), run(77)], "markdown")
+    assert "| 73.00 ± 3.61 " in tables.render([group(run(70), run(72), run(77))], "markdown")
 
 
-def test_unlike_runs_are_never_averaged_or_set_beside_the_paper():
-    rows = cells(*(run(70, {"train.beta": beta, "model": "x"}, epsilon=0.1) for beta in (0, 1)))
+def test_unlike_runs_are_told_apart_and_never_set_beside_the_paper():
+    rows = cells(*(group(run(70, epsilon=0.1), **{"train.beta": b, "model": "x"}) for b in (0, 1)))
     assert [row["Settings"] for row in rows] == ["train.beta=0", "train.beta=1"]
-    assert (
-        len(cells(run(70, num_labeled=40), run(70, num_labeled=40, num_images={"natural": 9}))) == 2
+    assert len(cells(group(run(70, num_labeled=40)))) == 1
+
+
+def test_a_row_shows_the_data_that_it_used_and_its_epsilon():
+    runs = (
+        run(70, method="mart", outside_data="dinov2"),
+        run(60, method="trades", uses_unlabeled=False),
     )
+    rows = cells(*map(group, runs))
+    assert [[row[name] for name in ("Labelled", "Unlabelled", "Outside data")] for row in rows] == [
+        ["4000", "46000", "dinov2"],
+        ["4000", "0", ""],
+    ]
+    assert "| 8/255 " in tables.render([group(runs[0])], "markdown")
 
 
 def test_names_stay_text_in_every_format():
-    runs = [run(70, dataset="=a_b|c&d"), run(72, dataset="=a_b|c&d")]
+    runs = [group(run(70, dataset="=a_b|c&d"), run(72, dataset="=a_b|c&d"))]
     assert cells(*runs)[0]["Data"] == "'=a_b|c&d"
     assert r"=a_b\|c&d" in tables.render(runs, "markdown")
     latex = tables.render(runs, "latex")
@@ -62,7 +68,8 @@ def test_the_papers_figures_are_copied_right(shared):
 
 
 def test_a_row_with_warnings_is_marked():
-    runs = run(70, epsilon=1), run(72, epsilon=1, warnings=["Masked."]), run(9, method="other")
+    warned = group(run(70, epsilon=1), run(72, epsilon=1, warnings=["Masked."]))
+    runs = warned, group(run(9, method="other"))
     assert [row["Warnings"] for row in cells(*runs)] == ["Masked.", ""]
     for form in ("markdown", "latex"):
         lines = tables.render(runs, form).splitlines()
@@ -71,9 +78,9 @@ def test_a_row_with_warnings_is_marked():
 
 
 def test_each_row_is_of_one_sample():
-    same = {"accuracy": {"natural": 90, "autoattack": 80}, "num_images": {"natural": 64}}
-    one = run(70, epsilon=1, num_images={"natural": 1000, "autoattack": 64}, same_images=same)
-    one.results["accuracy"]["autoattack"] = 80
+    same = make_scores({"natural": 90, "autoattack": 80}, 64)
+    sizes = {"natural": 1000, "autoattack": 64}
+    one = group(make_results({"natural": 70, "autoattack": 80}, sizes, 1, same_images=same))
     rows = tables.render([one], "markdown").replace(" ", "").splitlines()[2:]
     assert [row.split("|")[-4:-1] for row in rows] == [
         ["1000", "70.00", ""],

@@ -9,10 +9,11 @@ from PIL import Image
 import wscat_jax
 from launch import main
 from tests.support import epochs, write_encoder, write_folders
-from wscat_jax.data import folders, pictures, sources
+from wscat_jax.data import folders, image_io, sources
 from wscat_jax.data.dataset import from_arrays
 from wscat_jax.models import encoder
 from wscat_jax.report import summary
+from wscat_jax.results import RunInfo
 from wscat_jax.teachers import features
 from wscat_jax.training import loop
 from wscat_jax.utils import files
@@ -40,8 +41,8 @@ def encoded(monkeypatch):
 
 
 def test_an_image_is_encoded_once_wherever_it_lies(model, encoded, tmp_path, monkeypatch):
-    monkeypatch.setattr(features, "IMAGES_AT_ONCE", 4)
-    paths = pictures.find(write_folders(tmp_path, {"a": 6}) / "a")
+    monkeypatch.setattr(features, "CHUNK_SIZE", 4)
+    paths = image_io.find(write_folders(tmp_path, {"a": 6}) / "a")
     first = features.encode(model, paths, np.arange(6))
     assert encoded == [4, 2]
     paths[0] = str(shutil.move(paths[0], tmp_path / "moved.png"))
@@ -80,7 +81,7 @@ def test_the_practitioners_loop(encoded, tmp_path, monkeypatch, caplog):
 
     facts = files.read_json(first / "training.json")
     assert (facts["teacher_accuracy"], facts["teacher_num_images"]) == (95, 20)
-    assert "Outside data was used" in summary.provenance(facts)[0]
+    assert "Outside data was used" in summary.provenance(RunInfo.from_dict(facts))[0]
     assert {epoch["stage"] for epoch in epochs(first)} == {"student"}
     held_out = len(stages[0].validation.labels) - 3
     assert held_out == 60 - len(stages[0].sampler.unlabeled) > 0
@@ -106,4 +107,4 @@ def test_the_practitioners_loop(encoded, tmp_path, monkeypatch, caplog):
     np.testing.assert_array_equal(new["conv1"]["kernel"], old["conv1"]["kernel"])
     np.testing.assert_array_equal(new["fc"]["kernel"][:, [0, 2]], old["fc"]["kernel"])
     assert not new["fc"]["kernel"][:, 1].any()
-    assert stages[0].recipe.loss.epsilon_ramp > stages[1].recipe.loss.epsilon_ramp == 0
+    assert stages[0].spec.loss.epsilon_ramp > stages[1].spec.loss.epsilon_ramp == 0

@@ -16,7 +16,7 @@ def clusters(size, num_classes, per_class, noise):
 
 def test_cross_validation_and_confidence_foretell_the_accuracy():
     features, truth, labels = clusters(4000, 10, 40, noise=2.5)
-    answers = probe.answer(features, labels, 10, seed=0)
+    answers = probe.fit_predict(features, labels, 10, seed=0)
     accuracy = np.mean((answers.probabilities.argmax(axis=1) == truth)[400:])
     foretold = np.mean(answers.held_out_probabilities.argmax(axis=1) == truth[answers.held_out])
     assert 0.5 < accuracy < 0.8
@@ -27,7 +27,7 @@ def test_cross_validation_and_confidence_foretell_the_accuracy():
 
 def test_cross_validation_of_random_labels_is_a_guess():
     features, _, labels = clusters(200, 4, 10, noise=100)
-    answers = probe.answer(features, labels, 4, seed=0)
+    answers = probe.fit_predict(features, labels, 4, seed=0)
     assert np.mean(answers.probabilities.argmax(axis=1)[:40] == labels[:40]) > 0.8
     assert np.mean(answers.held_out_probabilities.argmax(axis=1) == labels[:40]) < 0.45
 
@@ -36,7 +36,7 @@ def test_cross_validation_of_random_labels_is_a_guess():
 def test_a_class_with_one_label_is_learnt_and_never_left_out(many):
     features, truth, labels = clusters(400, 4, many, noise=0.5)
     labels[4:][labels[4:] > 0] = -1
-    answers = probe.answer(features, labels, 4, seed=0)
+    answers = probe.fit_predict(features, labels, 4, seed=0)
     assert np.mean(answers.probabilities.argmax(axis=1) == truth) > 0.97
     assert labels[answers.held_out].tolist() == [0] * (many if many > 1 else 0)
 
@@ -44,7 +44,7 @@ def test_a_class_with_one_label_is_learnt_and_never_left_out(many):
 def test_memory_is_that_of_the_answers():
     features, _, labels = clusters(100_000, 4, 5, noise=1)
     tracemalloc.start()
-    probe.answer(features, labels, 4, seed=0)
+    probe.fit_predict(features, labels, 4, seed=0)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < features.nbytes

@@ -35,7 +35,9 @@ def test_a_teacher_is_one_function_and_need_not_train(tiny_flags, tmp_path, monk
         assert len(known) == 40  # The validation labels and the hidden ones are withheld.
         nearest = np.linalg.norm(pixels[task.rows, None] - pixels[known], axis=-1).argmin(axis=1)
         shares = np.eye(task.num_classes, dtype=np.float32)[task.examples.labels[known[nearest]]]
-        return teachers.Lesson("nearest", lambda: pseudo_labels.PseudoLabels(task.rows, shares, 0))
+        return teachers.PreparedTeacher(
+            "nearest", lambda: pseudo_labels.PseudoLabels(task.rows, shares, 0)
+        )
 
     monkeypatch.setitem(teachers.TEACHERS, "nearest", nearest_neighbour)
     main.run(["train", f"--workdir={tmp_path}", *tiny_flags, "--config.teacher.method=nearest"])

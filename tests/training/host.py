@@ -16,11 +16,13 @@ import optax
 import tests.support  # noqa: F401  It names the tiny architecture.
 import wscat_jax
 from launch import main
+from wscat_jax.attacks.batching import Batcher
+from wscat_jax.attacks.threat import Threat
+from wscat_jax.evaluation.cache import EvalCache
 from wscat_jax.evaluation.evaluator import Evaluator
-from wscat_jax.evaluation.ledger import Ledger
-from wscat_jax.experiment import findings
-from wscat_jax.experiment.workdir import Workdir
-from wscat_jax.training import devices, inputs, loop
+from wscat_jax.evaluation.identity import identify
+from wscat_jax.experiment import write_results
+from wscat_jax.training import devices, input_pipeline, loop
 from wscat_jax.training.state import init_state
 from wscat_jax.training.step import compile_train_step
 
@@ -28,32 +30,33 @@ from wscat_jax.training.step import compile_train_step
 def train_and_keep_gradient(folder, stage, train=loop.train):
     """Saves the gradient of a first step, which is what the momentum then holds."""
     key = jax.random.key(0)
-    state, key, labels = devices.replicate((init_state(stage.recipe, key), key, stage.labels))
-    images, rows = next(inputs.resident(stage.images, [stage.sampler.rows(0)]))
-    state, _ = compile_train_step(stage.recipe)(state, key, images, labels, rows, stage.num_steps)
+    state, key, labels = devices.replicate((init_state(stage.spec, key), key, stage.labels))
+    images, rows = next(input_pipeline.resident(stage.images, [stage.sampler.rows(0)]))
+    state, _ = compile_train_step(stage.spec)(state, key, images, labels, rows, stage.num_steps)
     gradient = jax.tree.leaves(devices.to_host(optax.tree.get(state.opt_state, "trace")))
     np.save(folder / f"{stage.name} {jax.process_index()}", np.concatenate(gradient, axis=None))
     return train(stage)
 
 
-def evaluate_briefly(settings, data, root, *rest):
-    model, ledger, posed = wscat_jax.load(root), Ledger(Workdir(root).evaluation), []
-    judged = Evaluator(model, data.test, epsilon=0, seed=0, batch_size=16, ledger=ledger)
-    pose = judged._pose
-    judged._pose = lambda rows, epsilon: posed.append(rows) or pose(rows, epsilon)
-    print("Evaluated", len(judged.natural()), "images, here", posed, flush=True)
+def evaluate_briefly(run, *rest):
+    batcher, test = Batcher(wscat_jax.load(run.workdir.root), (8, 8, 1), 16), run.data.test
+    cache = EvalCache(run.workdir.evaluation, identify(batcher, test, Threat(0.0)))
+    evaluator, taken = Evaluator(batcher, test, Threat(0.0), 0, cache), []
+    evaluator.problem = lambda rows, problem=evaluator.problem: taken.append(rows) or problem(rows)
+    print("Evaluated", len(evaluator.natural), "images, here", taken, flush=True)
     if sys.argv[2] == "evaluation":
         os.kill(os.getpid(), signal.SIGTERM)
 
 
-def collect_or_die(self, leave=0, collect=loop._Loop._collect):
-    collect(self, leave)
-    if f"{self._stage.name} {self.record.step}" == sys.argv[2]:
+def collect_or_die(self, keep_pending=0, collect=loop._Loop._collect):
+    collect(self, keep_pending)
+    if f"{self._stage.name} {self.loop_state.step}" == sys.argv[2]:
         self._checkpoints._manager.wait_until_finished()
         os.kill(os.getpid(), signal.SIGKILL)
 
 
 if __name__ == "__main__":
     loop.train = functools.partial(train_and_keep_gradient, Path(sys.argv[1]))
-    loop._Loop._collect, findings.publish = collect_or_die, evaluate_briefly
+    loop._Loop._collect, write_results.evaluate_run = collect_or_die, evaluate_briefly
+    main.commands._summary = lambda *args: ""
     sys.exit(main.main(sys.argv[3:]))

@@ -15,7 +15,7 @@ import wscat_jax
 from launch import main
 from tests.support import ROOT, digits_arrays, epochs, relative_error
 from tests.training import host
-from wscat_jax.data import sampling
+from wscat_jax.data import ordering
 from wscat_jax.training import loop
 from wscat_jax.utils import files
 from wscat_jax.utils.pixels import to_float
@@ -60,7 +60,7 @@ def test_two_hosts_match_one_and_survive_the_death_of_one(start, tiny_flags, tmp
     assert "Resuming the teacher at step 8" in logs()[0]
     for log, rows in zip(logs(), (slice(0, 51), slice(51, 101)), strict=True):
         assert f"Evaluated 101 images, here [{rows}]" in log
-    images = to_float(digits_arrays()["x_test"][sampling.shuffled(101)])
+    images = to_float(digits_arrays()["x_test"][ordering.shuffled(101)])
     logits = files.read_arrays(workdir / "evaluation.npz")["natural"]
     np.testing.assert_allclose(logits, jax.jit(wscat_jax.load(workdir))(images), atol=1e-5)
 

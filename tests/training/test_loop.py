@@ -11,13 +11,21 @@ import pytest
 
 import wscat_jax
 from launch import main
-from tests.support import ROOT, assert_same_run, assert_trees_equal, epochs, read_results, signal_at
+from tests.support import (
+    ROOT,
+    assert_same_run,
+    assert_trees_equal,
+    epochs,
+    read_results,
+    read_settings,
+    signal_at,
+)
+from wscat_jax.attacks.threat import Threat
 from wscat_jax.data.prepared import prepare
-from wscat_jax.evaluation.evaluator import CW, Evaluator
-from wscat_jax.experiment import pacing, plan
-from wscat_jax.experiment.workdir import Workdir
+from wscat_jax.evaluation.evaluator import validate
+from wscat_jax.experiment import stages
+from wscat_jax.experiment.stages import stage_seed
 from wscat_jax.training import devices, loop
-from wscat_jax.training.rehearsal import Pace
 from wscat_jax.training.step import compile_train_step
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import Interrupted, UserError
@@ -39,9 +47,9 @@ main.main(sys.argv[2:])
 WITHOUT_EVALUATION = """
 import sys, tests.support
 from launch import main
-from wscat_jax.experiment import findings
+from wscat_jax.experiment import write_results
 
-findings.publish = lambda *args: None
+write_results.evaluate_run = main.commands._summary = lambda *args: ""
 sys.exit(main.main())
 """
 
@@ -50,12 +58,11 @@ def test_the_saved_model_is_the_best_epoch_and_gives_the_logged_figures(unbroken
     student = [epoch for epoch in epochs(unbroken) if epoch["stage"] == "student"]
     best = student[read_results(unbroken)["best_epoch"] - 1]
     assert best["val_cw"] == max(epoch["val_cw"] for epoch in student)
-    validation = prepare(Workdir(unbroken).read_settings().data, seed=1).validation
+    validation = prepare(read_settings(unbroken).data, seed=1).validation
     classifier = wscat_jax.load(unbroken)
-    seed = plan.stage_seed(1, "student")
-    judged = Evaluator(classifier, validation, epsilon=0.05, seed=seed, batch_size=32)
-    assert 100 * judged.natural().mean() == best["val_natural"]
-    assert 100 * judged.robust("cw", CW).mean() == best["val_cw"]
+    seed = stage_seed(1, "student")
+    figures = validate(classifier, validation, threat=Threat(0.05), seed=seed, batch_size=32)
+    assert figures == {name: best[name] for name in ("val_natural", "val_cw")}
 
 
 @pytest.mark.usefixtures("no_evaluation")
@@ -73,12 +80,11 @@ def test_the_best_network_stays_the_best_across_a_resume(
     command = ["train", f"--workdir={tmp_path}", *tiny_flags, "--config.method=wscat_sup"]
     command, validated = [*command, f"--config.train.{flag}"], []
 
-    def validate(classifier, examples, **options):
+    def marked(classifier, examples, **options):
         validated.append(devices.to_host(classifier))
         return {"val_natural": 50.0, "val_cw": marks[len(validated) - 1]}
 
-    monkeypatch.setattr(plan, "validate", validate)
-    monkeypatch.setattr(pacing, "rehearse", lambda stage, seconds: Pace(0, 0))
+    monkeypatch.setattr(stages, "validate", marked)
     signal_at(monkeypatch, signal.SIGTERM, 19)
     with pytest.raises(Interrupted):
         main.run(command)
@@ -131,8 +137,8 @@ def test_saved_on_four_devices_it_continues_on_one(tiny_flags, tmp_path, monkeyp
 
 
 def test_a_nan_loss_stops_and_keeps_the_last_good_checkpoint(tiny_flags, tmp_path, monkeypatch):
-    def poisoned(recipe):
-        step = compile_train_step(recipe)
+    def poisoned(spec):
+        step = compile_train_step(spec)
 
         def call(state, *args):
             if state.step == 10:

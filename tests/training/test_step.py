@@ -6,14 +6,16 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax.traverse_util import flatten_dict
 
 from tests.support import SETTINGS, assert_trees_equal, digits_arrays, relative_error
 from wscat_jax import methods, models
 from wscat_jax.methods import schedules
 from wscat_jax.models.architectures import MODELS
 from wscat_jax.settings import StepSettings
-from wscat_jax.training import devices, inputs
-from wscat_jax.training.state import Recipe, TrainState, init_state
+from wscat_jax.training import devices, input_pipeline
+from wscat_jax.training.optimizers import make_optimizer
+from wscat_jax.training.state import StepSpec, TrainState, init_state
 from wscat_jax.training.step import (
     compile_train_step,
     forward_pass,
@@ -41,7 +43,7 @@ def step_inputs(method):
 
 def recipe_for(method, network=NETWORK, streams=False, **step):
     step = StepSettings(**{"crop_padding": 1, "precision": "float32", **step})
-    return Recipe(network, methods.METHODS[method], SETTINGS, step, streams)
+    return StepSpec(network, methods.METHODS[method], SETTINGS, step, streams)
 
 
 def flat(tree):
@@ -50,8 +52,8 @@ def flat(tree):
 
 @functools.cache
 def first_step(method, num_devices, precision):
-    recipe = recipe_for(method, precision=precision)
-    start, step = init_state(recipe, jax.random.key(0)), compile_train_step(recipe)
+    spec = recipe_for(method, precision=precision)
+    start, step = init_state(spec, jax.random.key(0)), compile_train_step(spec)
     rows = np.arange(16).reshape(num_devices, -1)
     return jax.device_get(step(start, *step_inputs(method), rows, NUM_STEPS))
 
@@ -70,13 +72,13 @@ def test_one_and_four_devices_take_the_same_step(method):
     [("wscat", 190, 0.91), ("wscat", 3000, 0.995), ("mean_teacher", 10, 0.99)],
 )
 def test_the_weight_average_moves_towards_the_new_weights(method, number, decay):
-    recipe = recipe_for(method)
-    start, other = (init_state(recipe, jax.random.key(seed)) for seed in (0, 1))
-    start = start._replace(step=np.int32(number), average=other.average)
+    spec = recipe_for(method)
+    start, other = (init_state(spec, jax.random.key(seed)) for seed in (0, 1))
+    start = start._replace(step=np.int32(number), ema_params=other.ema_params)
     rows = np.arange(16).reshape(4, 4)
-    state, _ = compile_train_step(recipe)(start, *step_inputs(method), rows, NUM_STEPS)
-    expected = decay * flat(start.average) + (1 - decay) * flat(state.params["model"])
-    np.testing.assert_allclose(flat(state.average), expected, atol=2e-7, rtol=0)
+    state, _ = compile_train_step(spec)(start, *step_inputs(method), rows, NUM_STEPS)
+    expected = decay * flat(start.ema_params) + (1 - decay) * flat(state.params["model"])
+    np.testing.assert_allclose(flat(state.ema_params), expected, atol=2e-7, rtol=0)
 
 
 @pytest.mark.parametrize("architecture", ["resnet-18", "resnet-50"])
@@ -86,10 +88,10 @@ def test_a_resnet_trains_every_weight(architecture, monkeypatch):
         MODELS, architecture, functools.partial(MODELS[architecture], blocks=(2, 1))
     )
     options = {"crop_padding": 0, "flip": False, "weight_decay": 0.0, "learning_rate": 0.01}
-    recipe = recipe_for("standard", NETWORK.clone(architecture=architecture), **options)
+    spec = recipe_for("standard", NETWORK.clone(architecture=architecture), **options)
     given = *step_inputs("standard"), np.arange(16)[None], 40  # The full rate after one step.
-    state = start = init_state(recipe, jax.random.key(0))
-    step, trained = compile_train_step(recipe), []
+    state = start = init_state(spec, jax.random.key(0))
+    step, trained = compile_train_step(spec), []
     for _ in range(8):
         state, figures = step(jax.device_get(state), *given)
         trained.append(float(figures["loss"]))
@@ -105,11 +107,11 @@ def test_the_step_traces_once_for_any_length_donates_its_state_and_keeps_the_ave
         traces.append(1)
         return methods.METHODS["standard"].loss(*args)
 
-    recipe = dataclasses.replace(
+    spec = dataclasses.replace(
         recipe_for("standard", TINY, crop_padding=0, flip=False), method=methods.Method(counted)
     )
-    state = devices.replicate(init_state(recipe, jax.random.key(0)))
-    given, step = devices.replicate(step_inputs("standard")), compile_train_step(recipe)
+    state = devices.replicate(init_state(spec, jax.random.key(0)))
+    given, step = devices.replicate(step_inputs("standard")), compile_train_step(spec)
     forward, statistics = jax.jit(functools.partial(forward_pass, TINY, {}, given[0])), []
     for rows, num_steps in zip(np.arange(32).reshape(2, 16), (3000, 4000), strict=True):
         images = digits_arrays()["x_train"][rows] / 255
@@ -117,7 +119,7 @@ def test_the_step_traces_once_for_any_length_donates_its_state_and_keeps_the_ave
         before, (state, _) = state, step(state, *given, devices.shard(rows), num_steps)
         assert all(leaf.is_deleted() for leaf in jax.tree.leaves(before.params))
     assert len(traces) == 1
-    assert_trees_equal(state.average, state.params["model"])
+    assert_trees_equal(state.ema_params, state.params["model"])
     expected = jax.tree.map(lambda first, second: 0.99 * first + 0.01 * second, *statistics)
     close = functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-5)
     jax.tree.map(close, state.batch_stats, expected)
@@ -126,11 +128,11 @@ def test_the_step_traces_once_for_any_length_donates_its_state_and_keeps_the_ave
 def test_streamed_images_give_the_step_of_resident_ones():
     key, images, labels = step_inputs("mean_teacher")
     batches = [np.arange(16), *np.random.default_rng(0).integers(0, 256, (9, 16))]
-    streamed = list(inputs.streamed(images, batches))
+    streamed = list(input_pipeline.streamed(images, batches))
     for (pixels, rows), batch in zip(streamed, batches, strict=True):
         assert_trees_equal((pixels.reshape(16, 8, 8, 1), rows.ravel()), (images[batch], batch))
-    recipe, (pixels, rows) = recipe_for("mean_teacher", streams=True), streamed[0]
-    start, step = init_state(recipe, jax.random.key(0)), compile_train_step(recipe)
+    spec, (pixels, rows) = recipe_for("mean_teacher", streams=True), streamed[0]
+    start, step = init_state(spec, jax.random.key(0)), compile_train_step(spec)
     _, figures = step(start, key, pixels, labels, rows, NUM_STEPS)
     assert figures["loss"] == pytest.approx(first_step("mean_teacher", 4, "float32")[1]["loss"])
 
@@ -145,9 +147,9 @@ def test_the_accelerators_step_gives_nearly_the_float32_loss(monkeypatch):
 
 def test_the_attacks_loop_casts_no_weight_and_takes_no_weight_gradient(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    recipe = recipe_for("wscat", precision="bfloat16")
-    step = functools.partial(train_step, recipe)
-    given = init_state(recipe, jax.random.key(0)), *step_inputs("wscat"), np.arange(5), NUM_STEPS
+    spec = recipe_for("wscat", precision="bfloat16")
+    step = functools.partial(train_step, spec)
+    given = init_state(spec, jax.random.key(0)), *step_inputs("wscat"), np.arange(5), NUM_STEPS
     program = jax.make_jaxpr(step, axis_env=[(devices.AXIS, 1)])(*given)
     calls = (str(eqn.params["jaxpr"]) for eqn in program.eqns if "jaxpr" in eqn.params)
     (loop,) = (call for call in calls if "scan[" in call and "conv_general_dilated" in call)
@@ -198,8 +200,8 @@ def test_relabelling_moves_the_confident_unlabelled_rows_of_every_device():
 
 def test_sgd_is_pytorchs_nesterov_with_weight_decay():
     constant = methods.Method(None, schedule=lambda peak, steps: schedules.Schedule(peak, None))
-    recipe = dataclasses.replace(recipe_for("standard", weight_decay=0.01), method=constant)
-    optimizer = recipe.optimizer(NUM_STEPS)
+    spec = dataclasses.replace(recipe_for("standard", weight_decay=0.01), method=constant)
+    optimizer = spec.optimizer(NUM_STEPS)
     weight, expected, velocity = np.float32(2), 2.0, 0.0
     state = optimizer.init(weight)
     for gradient in (1.0, -3.0, 0.5):
@@ -211,19 +213,37 @@ def test_sgd_is_pytorchs_nesterov_with_weight_decay():
     assert weight == pytest.approx(expected)
 
 
+@pytest.mark.parametrize(
+    ("name", "decayed"), [("muon", {"conv", "dense", "query"}), ("muon_conv", {"conv"})]
+)
+def test_muon_decays_every_matrix_but_the_heads(name, decayed):
+    shapes = {"conv": (3, 3, 2, 4), "dense": (4, 6), "query": (6, 2, 3), "output": (6, 10)}
+    model = {
+        layer: {"kernel": np.ones(shape), "bias": np.ones(shape[1:][-2:])}
+        for layer, shape in shapes.items()
+    }
+    params = {"model": model, "heads": {"clean": {"kernel": np.ones((6, 8))}}}
+    optimizer = make_optimizer(name, 0.1, 0.5, num_classes=10)
+    updates, _ = jax.jit(optimizer.update)(
+        optax.tree.zeros_like(params), optimizer.init(params), params
+    )
+    moved = {path for path, update in flatten_dict(updates).items() if update.any()}
+    assert moved == {("model", layer, "kernel") for layer in decayed}
+
+
 def test_the_slow_average_has_its_own_decay():
-    recipe = recipe_for("standard", TINY, slow_average=0.999)
-    start, other = (init_state(recipe, jax.random.key(seed)) for seed in (0, 1))
-    start = start._replace(step=np.int32(20_000), slow_average=other.average)
+    spec = recipe_for("standard", TINY, slow_average=0.999)
+    start, other = (init_state(spec, jax.random.key(seed)) for seed in (0, 1))
+    start = start._replace(step=np.int32(20_000), slow_ema_params=other.ema_params)
     rows = np.arange(16)[None]
-    state, _ = compile_train_step(recipe)(start, *step_inputs("standard"), rows, NUM_STEPS)
-    expected = 0.999 * flat(other.average) + 0.001 * flat(state.params["model"])
-    np.testing.assert_allclose(flat(state.slow_average), expected, atol=2e-7, rtol=0)
+    state, _ = compile_train_step(spec)(start, *step_inputs("standard"), rows, NUM_STEPS)
+    expected = 0.999 * flat(other.ema_params) + 0.001 * flat(state.params["model"])
+    np.testing.assert_allclose(flat(state.slow_ema_params), expected, atol=2e-7, rtol=0)
 
 
 @pytest.mark.parametrize("shape", [(5, 7, 3), (16, 8, 1)])
 def test_flat_images_give_back_their_rows(shape):
     images, rows = np.random.default_rng(0).integers(0, 256, (9, *shape), np.uint8), [8, 0, 8]
-    stored = inputs.FlatImages.of(images)
+    stored = input_pipeline.FlatImages.of(images)
     assert stored.rows.shape == (9, 128)
     np.testing.assert_array_equal(stored[np.array(rows)], images[rows])

@@ -1,4 +1,4 @@
-"""Auto-PGD (Croce and Hein 2020): signed ascent with momentum, which halves its own step size."""
+"""Auto-PGD (Croce and Hein 2020): PGD with momentum, which halves its own step size."""
 
 from typing import NamedTuple
 
@@ -8,9 +8,11 @@ import numpy as np
 from jax import Array, lax
 
 from wscat_jax import losses
-from wscat_jax.attacks import threat
+from wscat_jax.attacks.criteria import is_correct, logit_of, margin
 from wscat_jax.attacks.search import UNTARGETED, Problem, Search, select
-from wscat_jax.attacks.threat import LogitsFn
+from wscat_jax.attacks.tracing import (
+    LogitsFn,
+)
 
 
 class State(NamedTuple):
@@ -28,14 +30,14 @@ class State(NamedTuple):
 
 def search(num_steps: int = 100, num_targets: int = 0) -> Search:
     """APGD-CE or, with targets, APGD-T. The two share one compiled program."""
-    cues = np.stack([np.arange(num_steps + 1), check_gaps(num_steps)], axis=1)
-    loss = threat.margin if num_targets else losses.cross_entropy
-    return Search(_init, _step, cues.astype(np.int32), num_targets, loss)
+    schedule = np.stack([np.arange(num_steps + 1), check_gaps(num_steps)], axis=1)
+    loss = margin if num_targets else losses.cross_entropy
+    return Search(_init, _step, schedule.astype(np.int32), num_targets, loss)
 
 
 def check_gaps(num_steps: int) -> np.ndarray:
     """For the start and each step: the steps since the last check if one is due, or else 0."""
-    gap, shrink, shortest = (max(int(share * num_steps), 1) for share in (0.22, 0.03, 0.06))
+    gap, shrink, shortest = (max(int(fraction * num_steps), 1) for fraction in (0.22, 0.03, 0.06))
     gaps, step = np.zeros(num_steps + 1, int), gap
     while step <= num_steps:
         gaps[step] = gap
@@ -46,7 +48,7 @@ def check_gaps(num_steps: int) -> np.ndarray:
 
 def targeted_loss(logits: Array, labels: Array, targets: Array) -> Array:
     """The difference-of-logits ratio, or the plain difference with under four classes."""
-    difference = threat.logit_of(logits, targets) - threat.logit_of(logits, labels)
+    difference = logit_of(logits, targets) - logit_of(logits, labels)
     if logits.shape[-1] < 4:
         return difference
     top, _ = lax.top_k(logits, 4)
@@ -54,9 +56,10 @@ def targeted_loss(logits: Array, labels: Array, targets: Array) -> Array:
 
 
 def _init(problem: Problem) -> State:
-    noise = threat.uniform_noise(problem.keys(), problem.images)
-    noise /= jnp.max(jnp.abs(noise), axis=(1, 2, 3), keepdims=True) + 1e-12
-    point = problem.project(problem.images + problem.epsilon * noise)
+    threat = problem.threat
+    noise = threat.ball.sample(problem.keys(), problem.images)
+    noise /= threat.ball.length(noise) + 1e-12
+    point = problem.project(problem.images + threat.epsilon * noise)
     lowest = jnp.full_like(problem.labels, -jnp.inf, jnp.float32)
     return State(
         point=point,
@@ -65,7 +68,7 @@ def _init(problem: Problem) -> State:
         best_point=point,
         best_direction=jnp.zeros_like(point),
         best_loss=lowest,
-        step_size=2 * problem.epsilon,
+        step_size=2 * threat.epsilon,
         rises=jnp.zeros_like(problem.labels),
         halved=jnp.ones_like(problem.labels, bool),
         checked_loss=lowest,
@@ -73,7 +76,7 @@ def _init(problem: Problem) -> State:
 
 
 def _step(
-    logits_fn: LogitsFn, problem: Problem, state: State, cue: Array
+    logits_fn: LogitsFn, problem: Problem, state: State, entry: Array
 ) -> tuple[State, Array, Array]:
     def objective(points: Array) -> tuple[Array, tuple[Array, Array]]:
         logits = logits_fn(points).astype(jnp.float32)
@@ -84,9 +87,9 @@ def _step(
         )
         return loss.sum(), (loss, logits)
 
-    index, gap = cue
-    gradient, (loss, logits) = jax.grad(objective, has_aux=True)(state.point)
-    direction = threat.sign(gradient)
+    index, gap = entry
+    grad, (loss, logits) = jax.grad(objective, has_aux=True)(state.point)
+    direction = problem.threat.ball.steepest_ascent(grad)
     improved = loss > state.best_loss
     best_point = select(improved, state.point, state.best_point)
     best_direction = select(improved, direction, state.best_direction)
@@ -99,10 +102,10 @@ def _step(
     step_size = select(halve, state.step_size / 2, state.step_size)
     point = select(halve, best_point, state.point)
 
-    ahead = problem.project(point + step_size * select(halve, best_direction, direction))
+    stepped = problem.project(point + step_size * select(halve, best_direction, direction))
     momentum = jnp.where(index == 0, 0, 0.25)
-    move = (1 - momentum) * (ahead - point) + momentum * (point - state.previous_point)
-    following = State(
+    move = (1 - momentum) * (stepped - point) + momentum * (point - state.previous_point)
+    next_state = State(
         point=problem.project(point + move),
         previous_point=point,
         previous_loss=loss,
@@ -114,4 +117,4 @@ def _step(
         halved=jnp.where(check, halve, state.halved),
         checked_loss=jnp.where(check, best_loss, state.checked_loss),
     )
-    return following, state.point, ~threat.is_correct(logits, problem.labels)
+    return next_state, state.point, ~is_correct(logits, problem.labels)

@@ -11,13 +11,15 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from wscat_jax.attacks.closures import as_pytree
-from wscat_jax.attacks.threat import LogitsFn
+from wscat_jax.attacks.tracing import (
+    LogitsFn,
+    as_pytree,
+)
 from wscat_jax.utils import threads
 
-SMALLEST_BATCH = 8
-SMALLEST_PIXELS = 2**12  # Padding to fewer costs less than compiling for them.
-MOST_AT_ONCE = 4
+MIN_BATCH_SIZE = 8
+MIN_BATCH_PIXELS = 2**12  # Padding to fewer costs less than compiling for them.
+MAX_THREADS = 4
 
 
 class _Batch(NamedTuple):
@@ -34,7 +36,7 @@ class Batcher:
 
     Attributes:
         sizes: the batch sizes that are compiled for, largest first.
-        at_once: how many batches are worked on together. It is 1, except on a lone CPU device,
+        num_threads: how many batches are worked on together. It is 1, except on a lone CPU device,
             where XLA spreads one small batch poorly over the cores.
     """
 
@@ -42,40 +44,52 @@ class Batcher:
         self, logits_fn: LogitsFn, image_shape: tuple[int, ...], batch_size: int | None = None
     ) -> None:
         devices = jax.local_devices()
-        share = -(-batch_size // len(devices)) if batch_size else _default_share(image_shape)
-        least = np.clip(SMALLEST_PIXELS // (image_shape[0] * image_shape[1]), 2, SMALLEST_BATCH)
-        smaller = [part for part in (share // 4, share // 16) if part >= least]
-        self.sizes = [len(devices) * part for part in (share, *smaller)]
+        per_device = (
+            -(-batch_size // len(devices)) if batch_size else _default_per_device(image_shape)
+        )
+        smallest = np.clip(MIN_BATCH_PIXELS // (image_shape[0] * image_shape[1]), 2, MIN_BATCH_SIZE)
+        smaller = [part for part in (per_device // 4, per_device // 16) if part >= smallest]
+        self.sizes = [len(devices) * part for part in (per_device, *smaller)]
         is_lone_cpu = jax.default_backend() == "cpu" and len(devices) == 1
-        self.at_once = min(os.cpu_count() or 1, MOST_AT_ONCE) if is_lone_cpu else 1
+        self.num_threads = min(os.cpu_count() or 1, MAX_THREADS) if is_lone_cpu else 1
         mesh = Mesh(devices, ("batch",))
-        self._split = NamedSharding(mesh, PartitionSpec("batch"))
-        self._copied = NamedSharding(mesh, PartitionSpec())
+        self._sharded = NamedSharding(mesh, PartitionSpec("batch"))
+        self._replicated = NamedSharding(mesh, PartitionSpec())
         self._logits_fn, self._image_shape = logits_fn, image_shape
         self._models: dict[int, LogitsFn] = {}
         self._weights: dict[int, tuple[Any, Array]] = {}
         self._programs: dict[tuple[Any, ...], Any] = {}
 
+    @property
+    def capacity(self) -> int:
+        """How many rows are worked on at the same time."""
+        return self.sizes[0] * self.num_threads
+
+    @property
+    def model(self) -> LogitsFn:
+        """The model as a pytree on the devices, for batches of the largest size."""
+        return self._model(self.sizes[0])
+
     def map(self, step: Callable[..., Any], rows: Any) -> Any:
         """`step(logits_fn, batch)` over all `rows`, compiled for the largest size only."""
 
         def job(batch: _Batch) -> threads.Job[Any]:
-            program = self._program(_jit(step, self._split), batch.model, batch.rows)
+            program = self._program(_jit(step, self._sharded), batch.model, batch.rows)
             return lambda stop: _fetch(program(batch.model, batch.rows), batch.num_real)
 
         return self._join(job(batch) for batch in self._batches(rows, self.sizes[:1]))
 
     def repeat(
-        self, step: Callable[..., Any], rows: Any, state: Any, cues: np.ndarray, span: range
+        self, step: Callable[..., Any], rows: Any, state: Any, schedule: np.ndarray, span: range
     ) -> Any:
-        """Applies `state = step(logits_fn, batch, state, cues[i])` to all `rows`, for i in `span`.
+        """Applies `state = step(logits_fn, batch, state, schedule[i])` to `rows`, for i in `span`.
 
         The host drives this loop, because on the CPU the gradient of a stock convolution is far
-        slower inside a compiled one. The cues and the counter i stay on the devices, so the host
-        sends nothing per step and waits once per batch.
+        slower inside a compiled one. The schedule and the counter i stay on the devices, so the
+        host sends nothing per step and waits once per batch.
         """
-        jitted = _jit_with_counter(step, self._split, self._copied)
-        schedule, first = jax.device_put((cues, np.int32(span.start)), self._copied)
+        jitted = _jit_with_counter(step, self._sharded, self._replicated)
+        schedule, first = jax.device_put((schedule, np.int32(span.start)), self._replicated)
 
         def job(batch: _Batch) -> threads.Job[Any]:
             fixed, start = batch.rows
@@ -94,7 +108,7 @@ class Batcher:
         return self._join(job(batch) for batch in self._batches((rows, state), self.sizes))
 
     def _join(self, jobs: Iterator[threads.Job[Any]]) -> Any:
-        results = threads.run_all(jobs, self.at_once)
+        results = threads.run_all(jobs, self.num_threads)
         return jax.tree.map(lambda *parts: np.concatenate(parts), *results)
 
     def _batches(self, rows: Any, sizes: list[int]) -> Iterator[_Batch]:
@@ -104,7 +118,7 @@ class Batcher:
             size = next((size for size in sizes if total - start > 0.75 * size), sizes[-1])
             padded = take(rows, np.minimum(np.arange(start, start + size), total - 1))
             count = min(size, total - start)
-            yield _Batch(self._model(size), jax.device_put(padded, self._split), count)
+            yield _Batch(self._model(size), jax.device_put(padded, self._sharded), count)
             start += size
 
     def _program(self, jitted: Any, *arguments: Any) -> Any:
@@ -124,7 +138,7 @@ class Batcher:
     def _on_devices(self, weight: Any) -> Array:
         """One copy for all sizes. The original is held too, so that its id stays its own."""
         if id(weight) not in self._weights:
-            self._weights[id(weight)] = weight, jax.device_put(weight, self._copied)
+            self._weights[id(weight)] = weight, jax.device_put(weight, self._replicated)
         return self._weights[id(weight)][1]
 
 
@@ -132,23 +146,25 @@ def take(rows: Any, which: np.ndarray) -> Any:
     return jax.tree.map(lambda array: array[which], rows)
 
 
-def _default_share(image_shape: tuple[int, ...]) -> int:
+def _default_per_device(image_shape: tuple[int, ...]) -> int:
     """Images per device: few enough for a CPU's caches, or enough to fill an accelerator."""
     pixels = 2**14 if jax.default_backend() == "cpu" else 2**18
-    return int(np.clip(pixels // (image_shape[0] * image_shape[1]), SMALLEST_BATCH, 256))
+    return int(np.clip(pixels // (image_shape[0] * image_shape[1]), MIN_BATCH_SIZE, 256))
 
 
 @functools.cache
-def _jit(step: Callable[..., Any], split: NamedSharding) -> Any:
-    return jax.jit(step, out_shardings=split)
+def _jit(step: Callable[..., Any], sharded: NamedSharding) -> Any:
+    return jax.jit(step, out_shardings=sharded)
 
 
 @functools.cache
-def _jit_with_counter(step: Callable[..., Any], split: NamedSharding, copied: NamedSharding) -> Any:
-    def counting(model: LogitsFn, batch: Any, state: Any, cues: Array, index: Array) -> Any:
-        return step(model, batch, state, cues[index]), index + 1
+def _jit_with_counter(
+    step: Callable[..., Any], sharded: NamedSharding, replicated: NamedSharding
+) -> Any:
+    def counting(model: LogitsFn, batch: Any, state: Any, schedule: Array, index: Array) -> Any:
+        return step(model, batch, state, schedule[index]), index + 1
 
-    return jax.jit(counting, out_shardings=(split, copied), donate_argnums=2)
+    return jax.jit(counting, out_shardings=(sharded, replicated), donate_argnums=2)
 
 
 def _fetch(batch: Any, count: int) -> Any:

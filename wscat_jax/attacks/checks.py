@@ -6,7 +6,7 @@ Shapes and types are checked everywhere, and values wherever they are concrete.
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,28 +14,33 @@ import numpy as np
 from jax import Array
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
-from wscat_jax.attacks import threat
-from wscat_jax.attacks.threat import UNIT, AnyArray, Bounds, LogitsFn, Scalar
-from wscat_jax.utils.errors import UserError, warn
+from wscat_jax.attacks.threat import NORMS, ROUNDING, UNIT, Bounds, Scalar, Threat
+from wscat_jax.attacks.tracing import (
+    AnyArray,
+    LogitsFn,
+    is_traced,
+)
+from wscat_jax.utils.errors import UserError, check_choice, warn
 
-Loss = Callable[[Array, Array], Array]  # Of logits and labels, for each image.
+Loss = Callable[[Array, Array], Array]  # From logits and labels to one value per image.
 
 SOFTMAX = (
     "The model ends in a softmax. Probabilities flatten the attacks' losses, so its robustness "
     "would be overstated. Return the logits from before the softmax."
 )
-
-
-class Slopes(NamedTuple):
-    """Of each image, whether a loss has a gradient that no attack can follow."""
-
-    is_zero: Any
-    is_broken: Any
+RANDOM = (
+    "The model is random: the same images gave other logits the second time. AutoAttack assumes a "
+    "fixed model, so its result would mislead. Is the model in inference mode?"
+)
+BATCH_DEPENDENT = (
+    "An image's logits depend on the other images of its batch, or on its place there, so the "
+    "result would mislead. Are batch norm and dropout in inference mode?"
+)
 
 
 def check_epsilon(epsilon: Scalar, bounds: Bounds = UNIT) -> None:
     span = bounds[1] - bounds[0]
-    for value in () if threat.is_traced(epsilon) else np.ravel(epsilon):
+    for value in () if is_traced(epsilon) else np.ravel(epsilon):
         if not 0 <= value <= span:
             fix = f" For {value:g} grey levels, write {value:g}/255." if value > span == 1 else ""
             raise UserError(
@@ -43,8 +48,10 @@ def check_epsilon(epsilon: Scalar, bounds: Bounds = UNIT) -> None:
             )
 
 
-def check_threat(images: AnyArray, epsilon: Scalar, bounds: Bounds) -> None:
-    """That the images are images, that they lie within the `bounds`, and that ε does."""
+def check_threat(images: AnyArray, threat: Threat) -> None:
+    """Refuses arrays that are no images, and images or an ε that do not fit the bounds."""
+    check_choice("norm", threat.norm, NORMS)
+    bounds = threat.bounds
     if np.shape(bounds) != (2,) or not -np.inf < bounds[0] < bounds[1] < np.inf:
         raise UserError(f"bounds is {bounds}, but must be two finite numbers, the lower first.")
     if not isinstance(images, AnyArray) or images.ndim != 4:
@@ -61,27 +68,28 @@ def check_threat(images: AnyArray, epsilon: Scalar, bounds: Bounds) -> None:
         raise UserError(
             f"Images must be floats in [{low:g}, {high:g}], not {images.dtype}. {advice}"
         )
-    if not threat.is_traced(images) and images.size:
+    if not is_traced(images) and images.size:
         values = np.asarray(images)
-        least, most = float(values.min()), float(values.max())
+        lowest, highest = float(values.min()), float(values.max())
         ends = np.array(bounds).astype(images.dtype).astype(float)  # As the images round them.
-        slack = threat.ROUNDING * max(1, -low, high)
-        if not min(low, ends[0]) - slack <= least <= most <= max(high, ends[1]) + slack:
+        slack = ROUNDING * max(1, -low, high)
+        if not min(low, ends[0]) - slack <= lowest <= highest <= max(high, ends[1]) + slack:
             raise UserError(
-                f"Images must lie in [{low:g}, {high:g}], but span [{least:g}, {most:g}]. {advice}"
+                f"Images must lie in [{low:g}, {high:g}], but span [{lowest:g}, {highest:g}]. "
+                + advice
             )
-        if least < most <= low + (high - low) / 200:
+        if lowest < highest <= low + (high - low) / 200:
             warn(
-                f"The images span only [{least:g}, {most:g}] of [{low:g}, {high:g}], so epsilon "
-                "swamps them. Were they divided by 255 once too often?"
+                f"The images span only [{lowest:g}, {highest:g}] of [{low:g}, {high:g}], so "
+                "epsilon swamps them. Were they divided by 255 once too often?"
             )
-    check_epsilon(epsilon, bounds)
+    check_epsilon(threat.epsilon, bounds)
 
 
-def check_model(logits_fn: LogitsFn, images: AnyArray, labels: AnyArray) -> None:
-    """That the model gives logits, and that `labels` has one of its classes for each image."""
+def check_model(logits_fn: LogitsFn, images: Any, labels: AnyArray) -> int:
+    """Refuses a model that gives no logits, and labels outside its classes, which it counts."""
     traced, logits = jax.make_jaxpr(lambda x: logits_fn(x), return_shape=True)(images)
-    size, shape = len(images), list(getattr(logits, "shape", ()))
+    size, shape = images.shape[0], list(getattr(logits, "shape", ()))
     if len(shape) != 2 or shape[0] != size or not jnp.issubdtype(logits.dtype, jnp.floating):
         raise UserError(
             f"logits_fn must return one array of floats [{size}, K] for {size} images, but returns "
@@ -98,33 +106,30 @@ def check_model(logits_fn: LogitsFn, images: AnyArray, labels: AnyArray) -> None
             f"Labels must be class numbers [{size}], not {_describe(labels)}. For one-hot "
             "labels, give labels.argmax(axis=-1)."
         )
-    if not threat.is_traced(labels) and not np.isin(labels, np.arange(shape[1])).all():
+    if not is_traced(labels) and not np.isin(labels, np.arange(shape[1])).all():
         raise UserError(f"The model has {shape[1]} classes: labels must be 0..{shape[1] - 1}.")
-    if threat.is_traced(jnp.zeros(()), images, *traced.consts) and _ends_in_softmax(traced.jaxpr):
+    if is_traced(jnp.zeros(()), images, *traced.consts) and _ends_in_softmax(traced.jaxpr):
         warn(SOFTMAX)  # No value can be seen here, but the program can.
+    return shape[1]
 
 
 @functools.cache  # The same function each time, so that it is compiled once.
-def examiner(loss: Loss) -> Callable[[LogitsFn, tuple[Array, Array]], tuple[Array, Slopes]]:
-    """A pure function of a model and `(points, labels)`, which gives the logits and the slopes."""
+def logits_and_grad_norms(loss: Loss) -> Callable[[LogitsFn, tuple[Any, Any]], tuple[Array, Array]]:
+    """A pure function of a model and `(points, labels)`. The norms are of the input gradients."""
 
-    def examine(logits_fn: LogitsFn, batch: tuple[Array, Array]) -> tuple[Array, Slopes]:
+    def measure(logits_fn: LogitsFn, batch: tuple[Array, Array]) -> tuple[Array, Array]:
         def total(points: Array) -> tuple[Array, Array]:
-            with threat.precisely():
+            with jax.default_matmul_precision("float32"):
                 logits = logits_fn(points).astype(jnp.float32)
             return loss(logits, batch[1]).sum(), logits
 
-        gradient, logits = jax.grad(total, has_aux=True)(batch[0])
-        return logits, slopes_of(gradient)
+        grad, logits = jax.grad(total, has_aux=True)(batch[0])
+        return logits, jnp.abs(grad).sum(axis=(1, 2, 3), dtype=jnp.float32)
 
-    return examine
-
-
-def slopes_of(gradient: Array) -> Slopes:
-    return Slopes(~gradient.any(axis=(1, 2, 3)), ~jnp.isfinite(gradient).all(axis=(1, 2, 3)))
+    return measure
 
 
-def faults(logits: np.ndarray | None, slopes: Slopes | None) -> list[str]:
+def output_warnings(logits: np.ndarray | None, grad_norms: np.ndarray | None) -> list[str]:
     """What would make an attack's figure mislead, in words."""
     found = []
 
@@ -135,40 +140,68 @@ def faults(logits: np.ndarray | None, slopes: Slopes | None) -> list[str]:
         found.append(f"The logits are NaN or infinite at {count(broken)}. NaN counts as wrong.")
     elif logits is not None and logits.min() >= 0 and np.allclose(logits.sum(-1), 1, atol=0.01):
         found.append(SOFTMAX)
-    if slopes and slopes.is_broken.any():
+    if grad_norms is not None and (broken := ~np.isfinite(grad_norms)).any():
         found.append(
-            f"The gradient is NaN or infinite at {count(slopes.is_broken)}. Attacks cannot follow "
-            "it, and so overstate the robustness. Look for a sqrt, a log or a division at 0."
+            f"The gradient is NaN or infinite at {count(broken)}. Attacks cannot follow it, and so "
+            "overstate the robustness. Look for a sqrt, a log or a division at 0."
         )
-    if slopes and slopes.is_zero.any():
+    if grad_norms is not None and not grad_norms.all():
         found.append(
-            f"Masked gradients: the loss has zero gradient at {count(slopes.is_zero)}, so the "
+            f"Masked gradients: the loss has zero gradient at {count(grad_norms == 0)}, so the "
             "attacks that follow it overstate the robustness."
         )
     return found
 
 
-def warn_of_faults(clean: tuple[Any, Slopes | None], moved: tuple[Any, Slopes | None]) -> None:
-    """Takes the logits and slopes of the clean images, and of other points in their boxes."""
-    if threat.is_traced(*jax.tree.leaves((clean, moved))):
-        return
-    (logits, slopes), (other_logits, other) = jax.device_get((clean, moved))
-    if logits is not None:
-        logits = np.where(np.isfinite(other_logits), logits, other_logits)
-    if slopes and other:  # A loss may well be flat where an attack has ended.
-        slopes = slopes._replace(is_broken=slopes.is_broken | other.is_broken)
-    warn(*faults(logits, slopes))
+def warn_of_outputs(clean: tuple[Any, Any], moved: tuple[Any, Any]) -> None:
+    """Takes the logits and gradient norms of the clean images, and of other points within ε.
+
+    Of the other points, only NaN and infinity count: a loss may well be flat where an attack ends.
+    """
+
+    def worse(at_clean: np.ndarray, at_moved: np.ndarray) -> np.ndarray:
+        return np.where(np.isfinite(at_moved), at_clean, at_moved)
+
+    if not is_traced(*jax.tree.leaves((clean, moved))):
+        warn(*output_warnings(*jax.tree.map(worse, *jax.device_get((clean, moved)))))
+
+
+def randomness_warnings(logits_fn: LogitsFn, images: AnyArray) -> list[str]:
+    """Tracing would freeze a model's randomness, so it is called as it is."""
+    if is_traced(images) or isinstance(logits_fn, jax.stages.Wrapped):
+        return []
+    first, second = (logits_fn(jnp.asarray(images[:2])) for _ in range(2))
+    return [] if is_traced(first) or _agree(first, second) else [RANDOM]
+
+
+def batch_warnings(logits_in_batch: AnyArray, logits_alone: AnyArray) -> list[str]:
+    """Takes the logits of one image among others, and in a batch of copies of itself."""
+    return [] if _agree(logits_alone, logits_in_batch) else [BATCH_DEPENDENT]
+
+
+def layout_warnings(shape: tuple[int, ...]) -> list[str]:
+    warning = (
+        f"Images of shape {shape} seem to have their channels first, which weakens Square. "
+        "Give [B, H, W, C], and transpose inside the model."
+    )
+    return [warning] if shape[1] in (1, 3) and min(shape[2:]) > 4 else []
+
+
+def _agree(logits: AnyArray, others: AnyArray) -> bool:
+    first, second = np.asarray(logits, np.float32), np.asarray(others, np.float32)
+    size = np.abs(first[np.isfinite(first)]).max(initial=0)
+    return np.allclose(first, second, rtol=0, atol=1e-3 * size + 1e-5, equal_nan=True)
 
 
 def _ends_in_softmax(jaxpr: Jaxpr) -> bool:
     """Whether the result is an exponential divided by something, in whatever type."""
-    makers = {id(result): step for step in jaxpr.eqns for result in step.outvars}
-    last = makers.get(id(jaxpr.outvars[0]))
+    producers = {id(result): eqn for eqn in jaxpr.eqns for result in eqn.outvars}
+    last = producers.get(id(jaxpr.outvars[0]))
     while last and last.primitive.name == "convert_element_type":
-        last = makers.get(id(last.invars[0]))
+        last = producers.get(id(last.invars[0]))
     if last and last.primitive.name == "div":
-        above = makers.get(id(last.invars[0]))
-        return bool(above and above.primitive.name == "exp")
+        numerator = producers.get(id(last.invars[0]))
+        return bool(numerator and numerator.primitive.name == "exp")
     return bool(last and any(map(_ends_in_softmax, jaxprs_in_params(last.params))))
 
 

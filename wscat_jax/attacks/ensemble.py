@@ -9,21 +9,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from wscat_jax.attacks import apgd, checks, fab, search, squares, threat
+from wscat_jax.attacks import apgd, checks, fab, search, squares
 from wscat_jax.attacks.batching import Batcher, take
-from wscat_jax.attacks.closures import as_pytree
-from wscat_jax.attacks.threat import UNIT, AnyArray, Bounds, LogitsFn, Scalar
+from wscat_jax.attacks.threat import UNIT, Bounds, Scalar, Threat
+from wscat_jax.attacks.tracing import (
+    AnyArray,
+    LogitsFn,
+    as_pytree,
+    is_traced,
+)
 from wscat_jax.utils.errors import warn
 
-
-def standard_searches(image_shape: tuple[int, ...]) -> dict[str, search.Search]:
-    """The members of AutoAttack, in the order in which they run."""
-    return {
-        "apgd_ce": apgd.search(),
-        "apgd_targeted": apgd.search(num_targets=9),
-        "fab_targeted": fab.search(),
-        "square": squares.search(image_shape),
-    }
+MEMBERS = {  # In the order in which they run.
+    "apgd_ce": apgd.search(),
+    "apgd_targeted": apgd.search(num_targets=9),
+    "fab_targeted": fab.search(),
+    "square": squares.search(),
+}
 
 
 def autoattack(
@@ -55,10 +57,8 @@ def autoattack(
         Adversarial images where one was found, and the clean images elsewhere, as float32.
         NumPy images give a NumPy result.
     """
-    checks.check_threat(images, epsilon, bounds)
-    _warn_if_channels_first(images.shape)
-    searches = list(standard_searches(images.shape[1:]).values())
-    return _attack(searches, key, logits_fn, images, labels, epsilon, batch_size, bounds)
+    searches = list(MEMBERS.values())
+    return _attack(searches, key, logits_fn, images, labels, Threat(epsilon, bounds), batch_size)
 
 
 def apgd_ce(
@@ -73,9 +73,8 @@ def apgd_ce(
     bounds: Bounds = UNIT,
 ) -> Array:
     """Auto-PGD on the cross-entropy. See `autoattack` for the arguments and the result."""
-    checks.check_threat(images, epsilon, bounds)
     searches = [apgd.search(num_steps)]
-    return _attack(searches, key, logits_fn, images, labels, epsilon, batch_size, bounds)
+    return _attack(searches, key, logits_fn, images, labels, Threat(epsilon, bounds), batch_size)
 
 
 def apgd_targeted(
@@ -92,9 +91,8 @@ def apgd_targeted(
 ) -> Array:
     """Auto-PGD towards each of the likeliest wrong classes. See `autoattack`."""
     chex.assert_scalar_positive(num_targets)
-    checks.check_threat(images, epsilon, bounds)
     searches = [apgd.search(num_steps, num_targets)]
-    return _attack(searches, key, logits_fn, images, labels, epsilon, batch_size, bounds)
+    return _attack(searches, key, logits_fn, images, labels, Threat(epsilon, bounds), batch_size)
 
 
 def fab_targeted(
@@ -111,9 +109,8 @@ def fab_targeted(
 ) -> Array:
     """FAB towards each of the likeliest wrong classes. See `autoattack`."""
     chex.assert_scalar_positive(num_targets)
-    checks.check_threat(images, epsilon, bounds)
     searches = [fab.search(num_steps, num_targets)]
-    return _attack(searches, key, logits_fn, images, labels, epsilon, batch_size, bounds)
+    return _attack(searches, key, logits_fn, images, labels, Threat(epsilon, bounds), batch_size)
 
 
 def square(
@@ -128,10 +125,8 @@ def square(
     bounds: Bounds = UNIT,
 ) -> Array:
     """Square, which takes no gradient of `logits_fn`. See `autoattack`."""
-    checks.check_threat(images, epsilon, bounds)
-    _warn_if_channels_first(images.shape)
-    searches = [squares.search(images.shape[1:], num_queries)]
-    return _attack(searches, key, logits_fn, images, labels, epsilon, batch_size, bounds)
+    searches = [squares.search(num_queries)]
+    return _attack(searches, key, logits_fn, images, labels, Threat(epsilon, bounds), batch_size)
 
 
 def _attack(
@@ -140,19 +135,20 @@ def _attack(
     logits_fn: LogitsFn,
     images: Any,
     labels: AnyArray,
-    epsilon: Scalar,
+    threat: Threat,
     batch_size: int | None,
-    bounds: Bounds,
 ) -> Any:
-    problem = search.pose(key, images, labels, epsilon, bounds=bounds)
+    checks.check_threat(images, threat)
+    if any(member.loss is None for member in searches):  # Only Square depends on the layout.
+        warn(*checks.layout_warnings(images.shape))
+    problem = search.make_problem(key, images, labels, threat)
     checks.check_model(logits_fn, problem.images, labels)
-    _warn_if_random(logits_fn, problem.images)
-    if threat.is_traced(*problem, *jax.tree.leaves(as_pytree(logits_fn, problem.images))):
+    warn(*checks.randomness_warnings(logits_fn, problem.images))
+    if is_traced(*jax.tree.leaves((problem, as_pytree(logits_fn, problem.images)))):
         return _attack_traced(searches, logits_fn, problem)
     with jax.set_mesh(None):  # The batches lie on a mesh of their own.
-        result = _attack_on_host(
-            searches, Batcher(logits_fn, images.shape[1:], batch_size), problem
-        )
+        batcher = Batcher(logits_fn, images.shape[1:], batch_size)
+        result = _attack_on_host(searches, batcher, problem)
     return result if isinstance(images, np.ndarray) else jnp.asarray(result)
 
 
@@ -161,7 +157,9 @@ def _attack_on_host(
 ) -> np.ndarray:
     result, rows = problem.images.copy(), np.arange(len(problem.labels))
     if len(rows):
-        _examine(batcher, problem, next((one.loss for one in searches[::-1] if one.loss), None))
+        _check_outputs(
+            batcher, problem, next((member.loss for member in searches[::-1] if member.loss), None)
+        )
     for member in searches:
         if len(rows):
             result[rows], robust = search.run(member, batcher, take(problem, rows))
@@ -172,8 +170,8 @@ def _attack_on_host(
 def _attack_traced(
     searches: Sequence[search.Search], logits_fn: LogitsFn, problem: search.Problem
 ) -> Array:
-    wrong, _ = search.judge(logits_fn, (problem, problem.images))
-    problem = search.spread_like(wrong, problem)
+    wrong, _ = search.is_adversarial(logits_fn, (problem, problem.images))
+    problem = search.shard_like(wrong, problem)
     logits_fn, problem = jax.lax.stop_gradient((as_pytree(logits_fn, problem.images), problem))
     result, robust = problem.images, wrong | True
     for member in searches:
@@ -182,47 +180,20 @@ def _attack_traced(
     return result
 
 
-def _examine(batcher: Batcher, problem: search.Problem, loss: checks.Loss | None) -> None:
-    """Looks at the model on the clean images, and at a random corner of each one's box."""
+def _check_outputs(batcher: Batcher, problem: search.Problem, loss: checks.Loss | None) -> None:
+    """Looks at the model on the clean images, and at a random point at distance ε from each."""
 
-    def look(rows: search.Problem, points: np.ndarray) -> tuple[np.ndarray, checks.Slopes | None]:
+    def outputs(rows: search.Problem, points: Any) -> tuple[np.ndarray, np.ndarray | None]:
         if loss:
-            return batcher.map(checks.examiner(loss), (points, rows.labels))
-        return batcher.map(search.judge, (rows, points))[1], None
+            return batcher.map(checks.logits_and_grad_norms(loss), (points, rows.labels))
+        return batcher.map(search.is_adversarial, (rows, points))[1], None
 
-    signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), problem.images.shape[1:])
-    corners = np.clip(problem.images + problem.epsilon * signs, problem.low, problem.high)
-    clean = look(problem, problem.images)
-    checks.warn_of_faults(clean, look(problem, corners))
+    clean = outputs(problem, problem.images)
+    checks.warn_of_outputs(clean, outputs(problem, batcher.map(_random_step, problem)))
     first = take(problem, np.array([0]))  # Its batch is filled with copies of itself.
-    if not _agree(look(first, first.images)[0], clean[0][:1]):
-        warn(
-            "An image's logits depend on the other images of its batch, or on its place there, so "
-            "the result would mislead. Are batch norm and dropout in inference mode?"
-        )
+    warn(*checks.batch_warnings(clean[0][:1], outputs(first, first.images)[0]))
 
 
-def _warn_if_random(logits_fn: LogitsFn, images: AnyArray) -> None:
-    """Tracing would freeze a model's randomness, so it is called as it is."""
-    if threat.is_traced(images) or isinstance(logits_fn, jax.stages.Wrapped):
-        return
-    first, second = (logits_fn(jnp.asarray(images[:2])) for _ in range(2))
-    if not threat.is_traced(first) and not _agree(first, second):
-        warn(
-            "The model is random: the same images gave other logits the second time. AutoAttack "
-            "assumes a fixed model, so its result would mislead. Is the model in inference mode?"
-        )
-
-
-def _agree(logits: AnyArray, others: AnyArray) -> bool:
-    first, second = np.asarray(logits, np.float32), np.asarray(others, np.float32)
-    size = np.abs(first[np.isfinite(first)]).max(initial=0)
-    return np.allclose(first, second, rtol=0, atol=1e-3 * size + 1e-5, equal_nan=True)
-
-
-def _warn_if_channels_first(shape: tuple[int, ...]) -> None:
-    if shape[1] in (1, 3) and min(shape[2:]) > 4:
-        warn(
-            f"Images of shape {shape} seem to have their channels first, which weakens Square. "
-            "Give [B, H, W, C], and transpose inside the model."
-        )
+def _random_step(logits_fn: LogitsFn, problem: search.Problem) -> Array:
+    images, threat = problem.images, problem.threat
+    return threat.step(images, threat.ball.sample(problem.keys(), images), threat.epsilon, images)

@@ -5,18 +5,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from wscat_jax.attacks import threat
+from wscat_jax.attacks.criteria import is_correct, logit_of, margin
 from wscat_jax.attacks.search import Problem, Search, select
-from wscat_jax.attacks.threat import LogitsFn, Scalar
+from wscat_jax.attacks.threat import LINF, Scalar, sign
+from wscat_jax.attacks.tracing import (
+    LogitsFn,
+)
 
-LARGEST_PULL = 0.1
+MAX_BIAS = 0.1
 OVERSHOOT = 1.05
 STEP_BACK = 0.9
 NEWTON_STEPS = 10
 
 
 def search(num_steps: int = 100, num_targets: int = 9) -> Search:
-    return Search(_init, _step, np.arange(num_steps, dtype=np.int32), num_targets, threat.margin)
+    return Search(_init, _step, np.arange(num_steps, dtype=np.int32), num_targets, margin)
 
 
 def shortest_move(
@@ -33,16 +36,17 @@ def shortest_move(
         normal: [B, H, W, C].
         change: [B, 1, 1, 1].
         low: the lowest value of a pixel.
-        high: the highest.
+        high: the highest value of a pixel.
     """
-    direction = threat.sign(normal) * threat.sign(change)
+    direction = sign(normal) * sign(change)
     room = jnp.where(direction > 0, high - points, points - low)
     weight = jnp.abs(normal)
 
     def refine(_: int, length: Array) -> Array:
         missing = jnp.abs(change) - _total(weight * jnp.minimum(length, room))
-        slope = _total(jnp.where(room > length, weight, 0))
-        return jnp.where(slope > 0, jnp.minimum(length + missing / slope, high - low), length)
+        derivative = _total(jnp.where(room > length, weight, 0))
+        longer = jnp.minimum(length + missing / derivative, high - low)
+        return jnp.where(derivative > 0, longer, length)
 
     length = lax.fori_loop(0, NEWTON_STEPS, refine, jnp.zeros_like(change))
     return direction * jnp.minimum(length, room)
@@ -52,31 +56,33 @@ def _total(values: Array) -> Array:
     return jnp.sum(values, axis=(1, 2, 3), keepdims=True)
 
 
-def _length(move: Array) -> Array:
-    return jnp.max(jnp.abs(move), axis=(1, 2, 3), keepdims=True)
-
-
 def _init(problem: Problem) -> Array:
     return problem.images
 
 
 def _step(
-    logits_fn: LogitsFn, problem: Problem, point: Array, cue: Array
+    logits_fn: LogitsFn, problem: Problem, point: Array, index: Array
 ) -> tuple[Array, Array, Array]:
-    def lead(points: Array) -> tuple[Array, Array]:
+    def negative_gap(points: Array) -> tuple[Array, Array]:
         logits = logits_fn(points).astype(jnp.float32)
-        gap = threat.logit_of(logits, problem.labels) - threat.logit_of(logits, problem.targets)
+        gap = logit_of(logits, problem.labels) - logit_of(logits, problem.targets)
         return -gap.sum(), gap[:, None, None, None]
 
-    images, bounds = problem.images, (problem.low, problem.high)
-    normal, gap = jax.grad(lead, has_aux=True)(point)
+    images, bounds = problem.images, problem.threat.bounds
+    normal, gap = jax.grad(negative_gap, has_aux=True)(point)
     from_point = shortest_move(point, normal, gap, *bounds)
     from_image = shortest_move(images, normal, gap + _total(normal * (point - images)), *bounds)
-    near, far = (jnp.maximum(_length(move), 1e-8) for move in (from_point, from_image))
-    pull = jnp.minimum(near / (near + far), LARGEST_PULL)
-    tried = (1 - pull) * (point + OVERSHOOT * from_point) + pull * (images + OVERSHOOT * from_image)
-    tried = jnp.clip(tried, *bounds)
+    near, far = (jnp.maximum(LINF.length(move), 1e-8) for move in (from_point, from_image))
+    bias = jnp.minimum(near / (near + far), MAX_BIAS)
+    candidate = (1 - bias) * (point + OVERSHOOT * from_point) + bias * (
+        images + OVERSHOOT * from_image
+    )
+    candidate = jnp.clip(candidate, *bounds)
 
-    wrong = ~threat.is_correct(logits_fn(tried), problem.labels)
-    close = jnp.ravel(_length(tried - images) <= problem.epsilon)
-    return select(wrong, images + STEP_BACK * (tried - images), tried), tried, wrong & close
+    wrong = ~is_correct(logits_fn(candidate), problem.labels)
+    close = jnp.ravel(LINF.length(candidate - images) <= problem.threat.epsilon)
+    return (
+        select(wrong, images + STEP_BACK * (candidate - images), candidate),
+        candidate,
+        wrong & close,
+    )

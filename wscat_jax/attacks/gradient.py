@@ -1,20 +1,30 @@
-"""Signed-gradient attacks. They are pure functions: use them under `jit`, `grad` and `pmap`."""
+"""FGSM, PGD and CW. They are pure functions: use them under `jit`, `grad` and `pmap`."""
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from wscat_jax import losses
-from wscat_jax.attacks import checks, threat
-from wscat_jax.attacks.closures import jit_once
-from wscat_jax.attacks.threat import UNIT, AnyArray, Bounds, LogitsFn, Scalar
+from wscat_jax.attacks import checks
+from wscat_jax.attacks.criteria import margin
+from wscat_jax.attacks.threat import UNIT, Bounds, Scalar, Threat
+from wscat_jax.attacks.tracing import (
+    AnyArray,
+    LogitsFn,
+    attack_precision,
+    is_traced,
+    jit_once,
+)
+from wscat_jax.utils.errors import warn
 
 NUM_STEPS = 20
-STEP_SHARE = 1 / 8  # Of ε.
+STEP_FRACTION = 1 / 8  # The default step size, as a fraction of ε.
 
 
 def maximize_linf(
@@ -47,12 +57,12 @@ def maximize_linf(
     Returns:
         The last iterate, in the type of `images`. No gradient flows through it.
     """
-    checks.check_threat(images, epsilon, bounds)
-    points = _ascend(key, objective, images, epsilon, step_size, num_steps, init, unroll, bounds)
-    if num_steps and not threat.is_traced(points):
-        slopes = jit_once(lambda x: checks.slopes_of(_gradient(objective, x)), points)(points)
-        never_flat = slopes._replace(is_zero=slopes.is_zero & False)  # It may be at its maximum.
-        checks.warn_of_faults((None, never_flat), (None, None))
+    threat = Threat(epsilon, bounds)
+    checks.check_threat(images, threat)
+    points = maximize(key, objective, images, threat, step_size, num_steps, init, unroll)
+    if num_steps and not is_traced(points):
+        is_finite = jit_once(lambda x: jnp.isfinite(_grad(objective, x)).all((1, 2, 3)), points)
+        warn(*checks.output_warnings(None, np.where(is_finite(points), 1, np.nan)))
     return points
 
 
@@ -69,8 +79,8 @@ def fgsm(
 
     `key` is unused. It is taken so that all attacks are called alike.
     """
-    loss = losses.cross_entropy
-    return _attack(loss, key, logits_fn, images, labels, epsilon, epsilon, 1, images, None, bounds)
+    loss, threat = losses.cross_entropy, Threat(epsilon, bounds)
+    return _attack(loss, key, logits_fn, images, labels, threat, epsilon, 1, images, None)
 
 
 def pgd(
@@ -96,9 +106,8 @@ def pgd(
     if target is not None:
         loss, labels = _likelihood, jnp.asarray(target)
         labels = labels if labels.ndim else jnp.full(len(images), labels)
-    return _attack(
-        loss, key, logits_fn, images, labels, epsilon, step_size, num_steps, None, unroll, bounds
-    )
+    threat = Threat(epsilon, bounds)
+    return _attack(loss, key, logits_fn, images, labels, threat, step_size, num_steps, None, unroll)
 
 
 def cw(
@@ -114,10 +123,60 @@ def cw(
     bounds: Bounds = UNIT,
 ) -> Array:
     """`pgd` on the margin of Carlini and Wagner (2017): largest wrong logit minus true logit."""
-    loss = threat.margin
-    return _attack(
-        loss, key, logits_fn, images, labels, epsilon, step_size, num_steps, None, unroll, bounds
-    )
+    loss, threat = margin, Threat(epsilon, bounds)
+    return _attack(loss, key, logits_fn, images, labels, threat, step_size, num_steps, None, unroll)
+
+
+def maximize(
+    key: Array,
+    objective: Callable[[Array], Array],
+    images: AnyArray,
+    threat: Threat,
+    step_size: Scalar | None = None,
+    num_steps: int = NUM_STEPS,
+    init: AnyArray | None = None,
+    unroll: bool | None = False,
+) -> Array:
+    """`maximize_linf` for any threat, without the checks of its input."""
+    given = lax.stop_gradient(jnp.asarray(images))
+    clean = given.astype(jnp.promote_types(given.dtype, jnp.float32))  # Half loses small steps.
+    threat = threat.widened_for(clean)
+    size = threat.epsilon * STEP_FRACTION if step_size is None else step_size
+
+    def in_input_dtype(points: Array) -> Array:
+        """Rounds towards the clean images where the nearest value is outside the threat."""
+        if given.dtype == clean.dtype:
+            return points
+        nearest = lax.optimization_barrier(points.astype(given.dtype))  # XLA may skip a rounding.
+        exact = nearest.astype(clean.dtype)
+        is_inside = threat.project(exact, clean) == exact
+        return jnp.where(is_inside, nearest, jnp.nextafter(nearest, given))
+
+    def ascend(points: Array) -> Array:
+        grad = _grad(objective, in_input_dtype(points))
+        return lax.stop_gradient(threat.step(points, grad, size, clean))
+
+    start = threat.random_start(key, clean) if init is None else jnp.asarray(init)
+    chex.assert_equal_shape([clean, start])
+    points = lax.stop_gradient(start if init is None else threat.project(start, clean))
+    if not (jax.default_backend() == "cpu" if unroll is None else unroll):
+        loop = functools.partial(lax.fori_loop, 0, num_steps, lambda _, x: ascend(x))
+        return in_input_dtype(jit_once(loop, points)(points))
+    step = jit_once(ascend, points)
+    for _ in range(num_steps):
+        points = step(points)
+    return in_input_dtype(points)
+
+
+def loss_objective(loss: checks.Loss, logits_fn: LogitsFn, labels: Array) -> Callable[..., Array]:
+    """The model's `loss` as a function of the images."""
+
+    def objective(points: Array) -> Array:
+        with attack_precision():
+            logits = logits_fn(points)
+        return loss(logits, labels)
+
+    return objective
 
 
 def _likelihood(logits: Array, targets: Array) -> Array:
@@ -130,80 +189,20 @@ def _attack(
     logits_fn: LogitsFn,
     images: AnyArray,
     labels: AnyArray,
-    epsilon: Scalar,
-    step_size: Scalar | None,
-    num_steps: int,
-    init: AnyArray | None,
-    unroll: bool | None,
-    bounds: Bounds,
+    threat: Threat,
+    *options: Any,
 ) -> Array:
-    checks.check_threat(images, epsilon, bounds)
+    """`maximize` on the model's `loss`, with checks before and after. The `options` are its own."""
+    checks.check_threat(images, threat)
     checks.check_model(logits_fn, images, labels)
     classes = jnp.asarray(labels)
-
-    def objective(points: Array) -> Array:
-        with threat.precisely():
-            logits = logits_fn(points)
-        return loss(logits, classes)
-
-    size = epsilon * STEP_SHARE if step_size is None else step_size
-    points = _ascend(key, objective, images, epsilon, size, num_steps, init, unroll, bounds)
-    if len(points) and not threat.is_traced(points):
-        examine = jit_once(lambda x: checks.examiner(loss)(logits_fn, (x, classes)), points)
-        checks.warn_of_faults(examine(jnp.asarray(images)), examine(points))
+    points = maximize(key, loss_objective(loss, logits_fn, classes), images, threat, *options)
+    if len(points) and not is_traced(points):
+        measure = checks.logits_and_grad_norms(loss)
+        outputs = jit_once(lambda x: measure(logits_fn, (x, classes)), points)
+        checks.warn_of_outputs(outputs(jnp.asarray(images)), outputs(points))
     return points
 
 
-def _ascend(
-    key: Array,
-    objective: Callable[[Array], Array],
-    images: AnyArray,
-    epsilon: Scalar,
-    step_size: Scalar,
-    num_steps: int,
-    init: AnyArray | None,
-    unroll: bool | None,
-    bounds: Bounds,
-) -> Array:
-    """The iterate is kept in at least float32, since half precision would lose small steps."""
-    given = lax.stop_gradient(jnp.asarray(images))
-    clean = given.astype(jnp.promote_types(given.dtype, jnp.float32))
-    low, high = threat.limits(clean, bounds)
-    if init is None:
-        init = clean + epsilon * _noise(key, clean)
-    chex.assert_equal_shape([clean, init])
-
-    def project(points: Array) -> Array:
-        inside = threat.project(points, clean, epsilon, low, high)
-        return lax.stop_gradient(inside.astype(clean.dtype))
-
-    def as_given(points: Array) -> Array:
-        """In the images' own type, rounded towards them where the nearest value is outside."""
-        if given.dtype == clean.dtype:
-            return points
-        nearest = lax.optimization_barrier(points.astype(given.dtype))  # XLA may skip a rounding.
-        exact = nearest.astype(clean.dtype)
-        return jnp.where(project(exact) == exact, nearest, jnp.nextafter(nearest, given))
-
-    def ascend(points: Array) -> Array:
-        direction = threat.sign(_gradient(objective, as_given(points))).astype(clean.dtype)
-        return project(points + step_size * direction)
-
-    points = project(jnp.asarray(init))
-    if not (jax.default_backend() == "cpu" if unroll is None else unroll):
-        whole = functools.partial(lax.fori_loop, 0, num_steps, lambda _, x: ascend(x))
-        return as_given(jit_once(whole, points)(points))
-    step = jit_once(ascend, points)
-    for _ in range(num_steps):
-        points = step(points)
-    return as_given(points)
-
-
-def _gradient(objective: Callable[[Array], Array], points: Array) -> Array:
+def _grad(objective: Callable[[Array], Array], points: Array) -> Array:
     return jax.grad(lambda x: jnp.sum(objective(x)))(points)
-
-
-def _noise(key: Array, images: Array) -> Array:
-    if jax.random.key_data(key).ndim == 1:
-        return jax.random.uniform(key, images.shape, images.dtype, -1, 1)
-    return threat.uniform_noise(key, images)

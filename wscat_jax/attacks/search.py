@@ -1,4 +1,4 @@
-"""What the four attacks of AutoAttack have in common: a search, its driver and its judge."""
+"""What the four attacks of AutoAttack have in common: their form, their loop and their check."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -9,10 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from wscat_jax.attacks import threat
 from wscat_jax.attacks.batching import Batcher, take
 from wscat_jax.attacks.checks import Loss
-from wscat_jax.attacks.threat import UNIT, Bounds, LogitsFn
+from wscat_jax.attacks.criteria import is_correct
+from wscat_jax.attacks.threat import Threat
+from wscat_jax.attacks.tracing import (
+    LogitsFn,
+    attack_precision,
+    is_traced,
+)
 
 UNTARGETED = -1
 
@@ -23,17 +28,15 @@ class Problem(NamedTuple):
     images: Any  # float32 [B, H, W, C]
     labels: Any  # int32 [B]
     targets: Any  # int32 [B], or UNTARGETED
-    seeds: Any  # uint32 [B, 2]: an image's randomness is its own, whatever batch it is in
-    epsilon: Any  # float32 [B, 1, 1, 1]
-    low: Any  # Likewise: the bounds of a pixel.
-    high: Any
+    seeds: Any  # uint32 [B, 2]. Each image has its own randomness, whatever batch it is in.
+    threat: Threat  # Its numbers are float32 [B, 1, 1, 1].
 
     def keys(self) -> Array:
         keys = jax.random.wrap_key_data(self.seeds, impl="threefry2x32")
         return jax.vmap(jax.random.fold_in)(keys, self.targets - UNTARGETED)
 
     def project(self, points: Array) -> Array:
-        return threat.project(points, self.images, self.epsilon, self.low, self.high)
+        return self.threat.project(points, self.images)
 
 
 class Search(NamedTuple):
@@ -41,16 +44,16 @@ class Search(NamedTuple):
 
     Attributes:
         init: `problem -> state`.
-        step: `(logits_fn, problem, state, cue) -> (state, points, success)`, where `success` says
-            which of the `points` that it tried are adversarial.
-        cues: one row per step, which tells the step what it must know of the schedule.
+        step: `(logits_fn, problem, state, schedule[i]) -> (state, points, success)`, where
+            `success` says which of the `points` that it tried are adversarial.
+        schedule: one row for each step, such as its number and the size of its move.
         num_targets: how many wrong classes to aim at in turn, or 0 for one untargeted run.
-        loss: one that has a gradient wherever the attack's own has, or None if it takes none.
+        loss: stands in for the attack's loss when gradients are checked. Square has none.
     """
 
     init: Callable[[Problem], Any]
     step: Callable[[LogitsFn, Problem, Any, Array], tuple[Any, Array, Array]]
-    cues: np.ndarray
+    schedule: np.ndarray
     num_targets: int = 0
     loss: Loss | None = None
 
@@ -61,23 +64,22 @@ class _Carry(NamedTuple):
     found: Any
 
 
-def pose(
-    key: Array, images: Any, labels: Any, epsilon: Any, first_id: int = 0, bounds: Bounds = UNIT
+def make_problem(
+    key: Array, images: Any, labels: Any, threat: Threat, first_id: int = 0
 ) -> Problem:
     """The untargeted problem of images that are numbered from `first_id`."""
     seed = jax.random.bits(key, dtype=np.uint32)
-    xp: Any = jnp if threat.is_traced(seed, images, labels, epsilon) else np
+    xp: Any = jnp if is_traced(seed, images, labels, threat.epsilon) else np
     images, size = xp.asarray(images, np.float32), len(images)
-    low, high = (limit.astype(np.float32) for limit in threat.limits(images, bounds))
     ids = np.arange(first_id, first_id + size, dtype=np.uint32)
     return Problem(
         images=images,
         labels=xp.asarray(labels, np.int32),
         targets=xp.full(size, UNTARGETED, np.int32),
         seeds=xp.stack([xp.full(size, seed, np.uint32), ids], axis=1),
-        epsilon=xp.full((size, 1, 1, 1), epsilon, np.float32),
-        low=low,
-        high=high,
+        threat=jax.tree.map(
+            lambda number: xp.full((size, 1, 1, 1), number, np.float32), threat.widened_for(images)
+        ),
     )
 
 
@@ -86,8 +88,8 @@ def select(condition: Array, chosen: Array, other: Array) -> Array:
     return jnp.where(condition[:, None, None, None], chosen, other)
 
 
-def judge(logits_fn: LogitsFn, batch: tuple[Problem, Array]) -> tuple[Array, Array]:
-    """The one check of every result: inside the box and the bounds, misclassified in float32.
+def is_adversarial(logits_fn: LogitsFn, batch: tuple[Problem, Array]) -> tuple[Array, Array]:
+    """The one check of every result: the threat allows it, and it is misclassified in float32.
 
     Returns:
         Whether each point is adversarial, and its logits.
@@ -95,9 +97,9 @@ def judge(logits_fn: LogitsFn, batch: tuple[Problem, Array]) -> tuple[Array, Arr
     problem, points = batch
     with jax.default_matmul_precision("float32"):
         logits = logits_fn(points).astype(jnp.float32)
-    slack = threat.ROUNDING * jnp.maximum(-problem.low, problem.high)
-    allowed = jnp.all(jnp.abs(points - problem.project(points)) <= slack, axis=(1, 2, 3))
-    return allowed & ~threat.is_correct(logits, problem.labels), logits
+    return problem.threat.allows(points, problem.images) & ~is_correct(
+        logits, problem.labels
+    ), logits
 
 
 def run(
@@ -117,35 +119,41 @@ def run(
     Returns:
         The images, adversarial where the attack succeeded, and whether each is still correct.
     """
-    wrong, logits = batcher.map(judge, (problem, problem.images))
+    wrong, logits = batcher.map(is_adversarial, (problem, problem.images))
     result, robust = problem.images.copy(), ~wrong
     all_targets = _targets(search, logits, problem.labels)
-    share = len(robust) / max(1, len(all_targets) * len(search.cues))
+    images_per_step = len(robust) / max(1, len(all_targets) * len(search.schedule))
     for targets in all_targets:
-        aimed = problem._replace(targets=targets.astype(np.int32))
-        rows, found = _survive(search, batcher, aimed, robust, lambda n: on_progress(n * share))
+        targeted = problem._replace(targets=targets.astype(np.int32))
+        rows, found = _run_once(
+            search, batcher, targeted, robust, lambda n: on_progress(n * images_per_step)
+        )
         result[rows], robust[rows] = found, False
     return result, robust
 
 
 def run_traced(search: Search, logits_fn: LogitsFn, problem: Problem) -> tuple[Array, Array]:
     """`run` inside `jit` or `pmap`, where shapes are fixed and so nothing can be packed."""
-    wrong, logits = judge(logits_fn, (problem, problem.images))
-    cues = jnp.asarray(search.cues)
+    wrong, logits = is_adversarial(logits_fn, (problem, problem.images))
+    schedule = jnp.asarray(search.schedule)
 
-    def aim(best: tuple[Array, Array], targets: Array) -> tuple[tuple[Array, Array], None]:
-        (result, robust), aimed = best, problem._replace(targets=spread_like(wrong, targets))
-        advance = functools.partial(advancer(search.step), logits_fn, aimed)
-        start = spread_like(wrong, starter(search.init)(logits_fn, aimed))
-        end, _ = lax.scan(lambda carry, cue: (advance(carry, cue), None), start, cues)
-        broken = robust & judge(logits_fn, (problem, end.adversarial))[0]
+    def attack_target(
+        best: tuple[Array, Array], targets: Array
+    ) -> tuple[tuple[Array, Array], None]:
+        (result, robust), targeted = best, problem._replace(targets=shard_like(wrong, targets))
+        advance = functools.partial(step_fn(search.step), logits_fn, targeted)
+        start = shard_like(wrong, init_fn(search.init)(logits_fn, targeted))
+        end, _ = lax.scan(lambda carry, entry: (advance(carry, entry), None), start, schedule)
+        broken = robust & is_adversarial(logits_fn, (problem, end.adversarial))[0]
         return (select(broken, end.adversarial, result), robust & ~broken), None
 
-    best, _ = lax.scan(aim, (problem.images, ~wrong), _targets(search, logits, problem.labels))
+    best, _ = lax.scan(
+        attack_target, (problem.images, ~wrong), _targets(search, logits, problem.labels)
+    )
     return best
 
 
-def spread_like(flags: Array, rows: Any) -> Any:
+def shard_like(flags: Array, rows: Any) -> Any:
     """The same `rows`, typed as lying on the devices as the `flags` [B] do.
 
     In `shard_map` and on explicit mesh axes, a loop must end with the types that it starts with.
@@ -161,24 +169,24 @@ def _targets(search: Search, logits: Any, labels: Any) -> Any:
     return (-logits).argsort(axis=-1, stable=True)[:, 1 : 1 + search.num_targets].T
 
 
-def _survive(
+def _run_once(
     search: Search,
     batcher: Batcher,
     problem: Problem,
-    wanted: np.ndarray,
+    active: np.ndarray,
     on_steps: Callable[[int], object],
 ) -> tuple[np.ndarray, np.ndarray]:
-    """One run on the `wanted` rows. Returns the rows that it breaks, and their points."""
-    rows, advance = np.flatnonzero(wanted), advancer(search.step)
+    """One run on the `active` rows. Returns the rows that it breaks, and their points."""
+    rows, advance = np.flatnonzero(active), step_fn(search.step)
     broken, points = [rows[:0]], [problem.images[:0]]
-    carry: Any = batcher.map(starter(search.init), take(problem, rows)) if len(rows) else None
-    for span in _rounds(len(search.cues)):
+    carry: Any = batcher.map(init_fn(search.init), take(problem, rows)) if len(rows) else None
+    for span in _rounds(len(search.schedule)):
         if len(rows):
-            carry = batcher.repeat(advance, take(problem, rows), carry, search.cues, span)
-            # A GPU's steps round more coarsely than the judge. A rejected row goes on.
+            carry = batcher.repeat(advance, take(problem, rows), carry, search.schedule, span)
+            # A GPU's steps round more coarsely than the final check. A rejected row goes on.
             if len(claims := np.flatnonzero(carry.found)):
-                tried = take(problem, rows[claims]), carry.adversarial[claims]
-                carry.found[claims] = batcher.map(judge, tried)[0]
+                candidates = take(problem, rows[claims]), carry.adversarial[claims]
+                carry.found[claims] = batcher.map(is_adversarial, candidates)[0]
             broken.append(rows[carry.found])
             points.append(carry.adversarial[carry.found])
             rows, carry = take((rows, carry), ~carry.found)
@@ -187,7 +195,7 @@ def _survive(
 
 
 def _rounds(num_steps: int) -> Iterator[range]:
-    """The steps between packings. Most images break early, so the first rounds are short."""
+    """The steps between repackings. Most images break early, so the first rounds are short."""
     start = 0
     while start < num_steps:
         stop = min(start + max(2, min(start, num_steps // 5)), num_steps)
@@ -196,7 +204,7 @@ def _rounds(num_steps: int) -> Iterator[range]:
 
 
 @functools.cache
-def starter(init: Callable[[Problem], Any]) -> Callable[[LogitsFn, Problem], _Carry]:
+def init_fn(init: Callable[[Problem], Any]) -> Callable[[LogitsFn, Problem], _Carry]:
     def start(logits_fn: LogitsFn, problem: Problem) -> _Carry:
         return _Carry(init(problem), problem.images, jnp.zeros_like(problem.labels, bool))
 
@@ -204,10 +212,10 @@ def starter(init: Callable[[Problem], Any]) -> Callable[[LogitsFn, Problem], _Ca
 
 
 @functools.cache
-def advancer(step: Callable[..., Any]) -> Callable[[LogitsFn, Problem, _Carry, Array], _Carry]:
-    def advance(logits_fn: LogitsFn, problem: Problem, carry: _Carry, cue: Array) -> _Carry:
-        with threat.precisely():
-            state, points, success = step(logits_fn, problem, carry.state, cue)
+def step_fn(step: Callable[..., Any]) -> Callable[[LogitsFn, Problem, _Carry, Array], _Carry]:
+    def advance(logits_fn: LogitsFn, problem: Problem, carry: _Carry, entry: Array) -> _Carry:
+        with attack_precision():
+            state, points, success = step(logits_fn, problem, carry.state, entry)
         # The latest success is kept, since the first barely crosses the boundary.
         return _Carry(state, select(success, points, carry.adversarial), carry.found | success)
 

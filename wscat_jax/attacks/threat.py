@@ -1,78 +1,97 @@
-"""The threat model that every attack shares: the ε-box within bounds, and what counts as wrong."""
+"""The threat model: the norm, the radius ε and the pixel bounds that limit an attacker."""
 
+import dataclasses
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-AnyArray = Array | np.ndarray
-LogitsFn = Callable[[Array], Array]
 Scalar = float | Array
 Bounds = tuple[float, float]  # The lowest and the highest value of a pixel.
 
 UNIT = (0.0, 1.0)
-ROUNDING = 1e-6  # Of pixels up to 1.
+ROUNDING = 1e-6  # The float32 error that is tolerated in a pixel of size 1.
 
 
-def is_traced(*values: object) -> bool:
-    return any(isinstance(value, jax.core.Tracer) for value in values)
+class Norm(NamedTuple):
+    """What the attacks need to know of a norm. Each function takes a batch [B, H, W, C].
 
-
-def precisely() -> AbstractContextManager[Any]:
-    """What is traced inside keeps a TPU from rounding products to bfloat16, which weakens attacks.
-
-    A GPU keeps TF32, on which the reference's convolutions run there too.
+    Attributes:
+        length: `length(perturbations)` gives each one's norm, as [B, 1, 1, 1].
+        project: `project(points, images, epsilon)` gives the nearest points within ε of the images.
+        steepest_ascent: `steepest_ascent(grad)` gives the step of length 1 that gains most.
+        sample: `sample(key, images)` draws perturbations of length at most 1.
     """
-    on_gpu = jax.default_backend() == "gpu"
-    return jax.default_matmul_precision("tensorfloat32" if on_gpu else "float32")
+
+    length: Callable[[Array], Array]
+    project: Callable[[Array, Array, Scalar], Array]
+    steepest_ascent: Callable[[Array], Array]
+    sample: Callable[[Array, Array], Array]
 
 
-def limits(images: Any, bounds: Bounds) -> tuple[Any, Any]:
-    """The lowest and the highest value [B, 1, 1, 1] that each image's pixels may take.
-
-    Inside `jit`, an image beyond its `bounds` cannot be refused. It then widens them for itself,
-    so that no pixel is pulled further than ε.
-    """
-    low, high = bounds
-    return (
-        images.min(axis=(1, 2, 3), keepdims=True).clip(None, low),
-        images.max(axis=(1, 2, 3), keepdims=True).clip(high, None),
-    )
+def sign(grad: Array) -> Array:
+    """Like `jnp.sign`, but NaN gives 0, so that a broken gradient cannot leave the ε-ball."""
+    return (grad > 0).astype(grad.dtype) - (grad < 0).astype(grad.dtype)
 
 
-def project(points: Array, images: Array, epsilon: Scalar, low: Scalar, high: Scalar) -> Array:
-    """The nearest points that are within `epsilon` of `images`, and from `low` to `high`."""
-    return jnp.clip(jnp.clip(points, images - epsilon, images + epsilon), low, high)
-
-
-def sign(gradient: Array) -> Array:
-    """Like `jnp.sign`, but NaN gives 0, so that a broken gradient cannot leave the box."""
-    return (gradient > 0).astype(gradient.dtype) - (gradient < 0).astype(gradient.dtype)
-
-
-def uniform_noise(keys: Array, images: Array) -> Array:
-    """Noise in [-1, 1]. Each image has its own key, so its neighbours in the batch don't matter."""
+def uniform_noise(key: Array, images: Array) -> Array:
+    """Noise in [-1, 1]. With one key for each image, it does not depend on the image's batch."""
+    if jax.random.key_data(key).ndim == 1:
+        return jax.random.uniform(key, images.shape, images.dtype, -1, 1)
     size = math.prod(images.shape[1:])
-    noise = jax.vmap(lambda key: jax.random.uniform(key, (size,), images.dtype, -1, 1))(keys)
+    noise = jax.vmap(lambda key: jax.random.uniform(key, (size,), images.dtype, -1, 1))(key)
     return noise.reshape(images.shape)
 
 
-def logit_of(logits: Array, classes: Array) -> Array:
-    return jnp.sum(logits, axis=-1, where=jax.nn.one_hot(classes, logits.shape[-1], dtype=bool))
+LINF = Norm(
+    length=lambda perturbations: jnp.abs(perturbations).max(axis=(1, 2, 3), keepdims=True),
+    project=lambda points, images, epsilon: jnp.clip(points, images - epsilon, images + epsilon),
+    steepest_ascent=sign,
+    sample=uniform_noise,
+)
+NORMS = {"linf": LINF}
 
 
-def margin(logits: Array, labels: Array) -> Array:
-    """The largest wrong logit minus the true one: positive where the model errs."""
-    logits = logits.astype(jnp.float32)
-    is_true = jax.nn.one_hot(labels, logits.shape[-1], dtype=bool)
-    return jnp.max(jnp.where(is_true, -jnp.inf, logits), axis=-1) - logit_of(logits, labels)
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Threat:
+    """The points that an attack may use. Its numbers are scalars, or [B, 1, 1, 1] for a batch."""
 
+    epsilon: Any
+    bounds: tuple[Any, Any] = UNIT
+    norm: str = dataclasses.field(default="linf", metadata={"static": True})
 
-def is_correct(logits: AnyArray, labels: AnyArray) -> Any:
-    """Whether the label has the largest logit. NaN is never correct."""
-    return (logits.argmax(axis=-1) == labels) & (logits == logits).all(axis=-1)
+    @property
+    def ball(self) -> Norm:
+        return NORMS[self.norm]
+
+    def widened_for(self, images: Any) -> "Threat":
+        """The threat with bounds that hold each image.
+
+        Inside `jit`, an image beyond the bounds cannot be refused. It then widens them for itself,
+        so that no pixel is pulled further than ε.
+        """
+        low = images.min(axis=(1, 2, 3), keepdims=True).clip(None, self.bounds[0])
+        high = images.max(axis=(1, 2, 3), keepdims=True).clip(self.bounds[1], None)
+        return dataclasses.replace(self, bounds=(low, high))
+
+    def random_start(self, key: Array, images: Array) -> Array:
+        return self.project(images + self.epsilon * self.ball.sample(key, images), images)
+
+    def step(self, points: Array, grad: Array, step_size: Scalar, images: Array) -> Array:
+        """One step of projected steepest ascent."""
+        direction = self.ball.steepest_ascent(grad).astype(points.dtype)
+        return self.project(points + step_size * direction, images)
+
+    def project(self, points: Array, images: Array) -> Array:
+        """Moves the `points` to within ε of the `images`, and inside the bounds."""
+        inside = jnp.clip(self.ball.project(points, images, self.epsilon), *self.bounds)
+        return inside.astype(images.dtype)
+
+    def allows(self, points: Array, images: Array) -> Array:
+        """Whether each point is within ε of its image and inside the bounds, up to rounding."""
+        slack = ROUNDING * jnp.maximum(-self.bounds[0], self.bounds[1])
+        return jnp.all(jnp.abs(points - self.project(points, images)) <= slack, axis=(1, 2, 3))

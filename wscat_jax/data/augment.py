@@ -23,24 +23,24 @@ def crop_and_flip(key: Array, image: Array, *, padding: int, flip: bool) -> Arra
     return jnp.einsum("ri,cj,ijd->rcd", *picks, image.astype(jnp.float32)).astype(image.dtype)
 
 
-def zoom(key: Array, image: Array, *, most: float) -> Array:
-    """Scales the height and the width of floats, each by up to `most`. Edges are repeated."""
+def zoom(key: Array, image: Array, *, max_change: float) -> Array:
+    """Scales the height and the width of floats, each by up to `max_change`. Edges are repeated."""
 
     def axis(size: int, factor: Array) -> Array:
         pixels, centre = jnp.arange(size), (size - 1) / 2
         sources = jnp.clip(centre + (pixels - centre) * factor, 0, size - 1)
         return jnp.maximum(1 - jnp.abs(sources[:, None] - pixels), 0)
 
-    factors = jax.random.uniform(key, (2,), minval=1 - most, maxval=1 + most)
+    factors = jax.random.uniform(key, (2,), minval=1 - max_change, maxval=1 + max_change)
     rows, columns = map(axis, image.shape[:2], factors)
     zoomed = jnp.einsum("ri,cj,ijd->rcd", rows, columns, image, precision=lax.Precision.HIGHEST)
     return jnp.clip(zoomed, 0, 1)
 
 
-def jitter(key: Array, image: Array, *, most: float) -> Array:
-    """Scales the saturation, the contrast and the brightness of floats, each by up to `most`."""
+def jitter(key: Array, image: Array, *, max_change: float) -> Array:
+    """Scales the saturation, contrast and brightness of floats, each by up to `max_change`."""
     saturation, contrast, brightness = jax.random.uniform(
-        key, (3,), minval=1 - most, maxval=1 + most
+        key, (3,), minval=1 - max_change, maxval=1 + max_change
     )
     grey = image.mean(axis=-1, keepdims=True)
     image = grey + saturation * (image - grey)

@@ -10,9 +10,9 @@ from pathlib import Path
 import filelock
 import numpy as np
 
-from wscat_jax.data import pictures
+from wscat_jax.data import image_io
 from wscat_jax.data.dataset import check_image_size
-from wscat_jax.utils import faults, files
+from wscat_jax.utils import files, io_errors
 from wscat_jax.utils.errors import UserError, gibibytes
 
 
@@ -27,18 +27,21 @@ def arrays(
         names: of the files, without their suffix. If one is lost or cut short, all are made again.
         fill: writes the arrays into the folder that it is given.
     """
-    home = files.cache_folder() / "images" / _digest([source])
-    entry, partial = home / _digest([str(files.FORMAT_VERSION), *state]), home / "partial"
+    source_dir = files.cache_folder() / "images" / _digest([source])
+    entry, partial = (
+        source_dir / _digest([str(files.FORMAT_VERSION), *state]),
+        source_dir / "partial",
+    )
 
     def mapped() -> list[np.ndarray]:
         return [np.asarray(np.load(entry / f"{name}.npy", "r")) for name in names]
 
-    with faults.writing(files.cache_folder()):
-        home.parent.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(home.with_suffix(".lock")):
+    with io_errors.writing(files.cache_folder()):
+        source_dir.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(source_dir.with_suffix(".lock")):
             with contextlib.suppress(FileNotFoundError, EOFError, ValueError):
                 return mapped()
-            shutil.rmtree(home, ignore_errors=True)
+            shutil.rmtree(source_dir, ignore_errors=True)
             partial.mkdir(parents=True)
             try:
                 fill(partial)
@@ -50,13 +53,13 @@ def arrays(
 
 def decode(
     path: Path,
-    sources: Sequence[pictures.Source],
+    sources: Sequence[image_io.Source],
     num_test: int,
     side: int,
-    shape: pictures.Shape = (),
+    shape: image_io.Shape = (),
 ) -> None:
     """Writes the images as one `.npy` file. The last `num_test` have no say in their shape."""
-    shape = shape or pictures.choose_shape(sources[: len(sources) - num_test], side)
+    shape = shape or image_io.choose_shape(sources[: len(sources) - num_test], side)
     check_image_size(shape)
     needed, free = len(sources) * math.prod(shape), shutil.disk_usage(path.parent).free
     if needed > free:
@@ -65,7 +68,7 @@ def decode(
             f"{files.cache_folder()} has {gibibytes(free)} free. Lower data.image_size, or set "
             "XDG_CACHE_HOME to a larger disk."
         )
-    write(path, (len(sources), *shape), np.dtype(np.uint8), pictures.decode(sources, shape))
+    write(path, (len(sources), *shape), np.dtype(np.uint8), image_io.decode(sources, shape))
 
 
 def write(path: Path, shape: tuple[int, ...], dtype: np.dtype, parts: Iterable[np.ndarray]) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from wscat_jax.data import cache, pictures, tfrecord
+from wscat_jax.data import cache, image_io, tfrecord
 from wscat_jax.data.dataset import UNLABELED, Dataset, from_parts
 from wscat_jax.utils.errors import UserError, check_choice
 
@@ -56,13 +56,15 @@ def load(name: str, side: int = 0, num_classes: int | None = None) -> Dataset:
     return from_parts(images, labels, class_names)._replace(is_test_shuffled=is_shuffled)
 
 
-Row = tuple[int, Callable[[int], Any], int]  # The label, its split's reader, and its place there.
+ExampleRef = tuple[
+    int, Callable[[int], Any], int
+]  # The label, its split's reader, and its place there.
 
 
-class _Encoded(Sequence[pictures.Source]):
+class _Encoded(Sequence[image_io.Source]):
     """The rows' image files, read as they are asked for."""
 
-    def __init__(self, rows: list[Row], key: str) -> None:
+    def __init__(self, rows: list[ExampleRef], key: str) -> None:
         self._rows, self._key, self._lock = rows, key, threading.Lock()
 
     def __len__(self) -> int:
@@ -71,12 +73,14 @@ class _Encoded(Sequence[pictures.Source]):
     def __getitem__(self, row: Any) -> Any:
         if isinstance(row, slice):
             return _Encoded(self._rows[row], self._key)
-        _, read, place = self._rows[row]
+        _, read, index = self._rows[row]
         with self._lock:
-            return io.BytesIO(read(place)[self._key])
+            return io.BytesIO(read(index)[self._key])
 
 
-def _index(builder: Any, spellings: list[str], label_key: str, num_classes: int) -> list[Row]:
+def _index(
+    builder: Any, spellings: list[str], label_key: str, num_classes: int
+) -> list[ExampleRef]:
     """The rows of a split, if the data set has it. No image is decoded."""
     import tensorflow_datasets as tfds
 
@@ -90,16 +94,16 @@ def _index(builder: Any, spellings: list[str], label_key: str, num_classes: int)
         raw = builder.as_data_source(split, deserialize_method=as_bytes)
     parser = tfds.core.example_parser.ExampleParserNp(builder.info.features.get_serialized_info())
 
-    def read(place: int) -> Any:
-        return parser.parse_example(raw[place])
+    def read(index: int) -> Any:
+        return parser.parse_example(raw[index])
 
     found = []
-    for place in tqdm(range(len(raw)), f"Reading {split}", leave=False, disable=None):
-        record = read(place)
+    for index in tqdm(range(len(raw)), f"Reading {split}", leave=False, disable=None):
+        record = read(index)
         if record[label_key] < num_classes:
-            found.append((record.get("id", 0), place, int(record[label_key])))
+            found.append((record.get("id", 0), index, int(record[label_key])))
     # TFDS shuffles. The ids restore the official order, on which the split depends.
-    return [(label, read, place) for _, place, label in sorted(found)]
+    return [(label, read, index) for _, index, label in sorted(found)]
 
 
 def _builder(name: str) -> Any:
@@ -132,13 +136,13 @@ def _keys(builder: Any) -> tuple[str, str]:
 def _prepare(builder: Any) -> None:
     import tensorflow_datasets as tfds
 
-    name, way_out = builder.name, "Or give your own copy with --config.data.path."
+    name, remedy = builder.name, "Or give your own copy with --config.data.path."
     if builder.is_prepared():
         return
     if not importlib.util.find_spec("tensorflow"):
         raise UserError(
             f"tensorflow-datasets needs TensorFlow to prepare {name} once: pip install tensorflow "
-            f"(the `prepare` extra). {way_out}"
+            f"(the `prepare` extra). {remedy}"
         )
     import tensorflow as tf
 
@@ -148,4 +152,4 @@ def _prepare(builder: Any) -> None:
     try:
         builder.download_and_prepare()
     except (OSError, AssertionError, tfds.download.DownloadError) as error:
-        raise UserError(f"Cannot download {name}: {error}. {way_out}") from error
+        raise UserError(f"Cannot download {name}: {error}. {remedy}") from error

@@ -1,26 +1,24 @@
 """A data set, the checks that arrays pass to become one, and what is measured of it."""
 
-import hashlib
 import logging
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from wscat_jax.utils.errors import UserError, some_of
+from wscat_jax.utils.errors import UserError, list_some
 
 UNLABELED = -1
-LARGEST_SIDE = 256  # The networks keep the full resolution through a third of their depth.
+MAX_SIDE = 256  # The networks keep the full resolution through a third of their depth.
 KEYS = ("x_train", "y_train", "x_test", "y_test", "class_names")
 
-Originals = Sequence[str] | np.ndarray  # Image files, or uint8 [N, H, W, C].
+Originals = Sequence[str] | Sequence[np.ndarray] | np.ndarray  # Image files, or uint8 images.
 
 log = logging.getLogger(__name__)
 
 
 class Examples(NamedTuple):
-    images: np.ndarray  # uint8 [N, H, W, C]
+    images: np.ndarray  # [N, H, W, C]. A data set's are uint8.
     labels: np.ndarray  # int32 [N]
 
     def take(self, rows: np.ndarray | slice) -> "Examples":
@@ -33,7 +31,7 @@ class Dataset(NamedTuple):
     class_names: tuple[str, ...]
     num_validation: int = 0  # So many of the last training rows came as a validation set.
     file_names: Sequence[str] = ()  # Below the data's folder: of the training, then the test rows.
-    originals: Originals | None = None  # The training images, if they have been resized since.
+    originals: Originals | None = None  # The same rows, as files or before they were resized.
     is_test_shuffled: bool = False  # Whether the test images came in a random order.
 
     @property
@@ -45,10 +43,10 @@ def from_arrays(arrays: Mapping[str, Any]) -> Dataset:
     """Checks `x_train`, `y_train` and, if given, `x_test`, `y_test` and `class_names`."""
     has_test = "x_test" in arrays or "y_test" in arrays
     if missing := [key for key in KEYS[: 4 if has_test else 2] if key not in arrays]:
-        raise UserError(f"The data lacks {', '.join(missing)}. It has: {some_of([*arrays])}.")
+        raise UserError(f"The data lacks {', '.join(missing)}. It has: {list_some([*arrays])}.")
     if unused := [key for key in arrays if key not in (*KEYS, "format_version", "fingerprint")]:
         log.warning(
-            "Skipped the arrays %s. Only these are read: %s.", some_of(unused), some_of(KEYS)
+            "Skipped the arrays %s. Only these are read: %s.", list_some(unused), list_some(KEYS)
         )
     train = _examples(arrays, "train")
     test = _examples(arrays, "test") if has_test else train.take(slice(0))
@@ -63,8 +61,8 @@ def from_arrays(arrays: Mapping[str, Any]) -> Dataset:
     if classes[-1] != len(classes) - 1:
         empty = np.flatnonzero(classes != np.arange(len(classes)))[0]
         raise UserError(f"Class {empty} has no image in y_train. Number the classes 0, 1, 2, ...")
-    if strangers := np.setdiff1d(test.labels, classes).tolist():
-        raise UserError(f"y_test has labels that are not classes of y_train: {strangers}.")
+    if unknown := np.setdiff1d(test.labels, classes).tolist():
+        raise UserError(f"y_test has labels that are not classes of y_train: {unknown}.")
     names = np.ravel(arrays.get("class_names", classes)).astype(str).tolist()
     if len(names) != len(classes):
         raise UserError(f"y_train has {len(classes)} classes, but class_names {len(names)}.")
@@ -91,10 +89,10 @@ def from_parts(images: np.ndarray, labels: Sequence[Any], class_names: tuple[str
 
 
 def check_image_size(shape: tuple[int, ...]) -> None:
-    if shape[0] * shape[1] > LARGEST_SIDE**2:
+    if shape[0] * shape[1] > MAX_SIDE**2:
         raise UserError(
-            f"Images of {shape[0]} x {shape[1]} pixels are past the limit of {LARGEST_SIDE} x "
-            f"{LARGEST_SIDE}. Shrink them with, for example, --config.data.image_size=64."
+            f"Images of {shape[0]} x {shape[1]} pixels are past the limit of {MAX_SIDE} x "
+            f"{MAX_SIDE}. Shrink them with, for example, --config.data.image_size=64."
         )
 
 
@@ -107,9 +105,9 @@ def channel_statistics(
     for part in np.array_split(rows, 1 + images.size // 2**20):
         block = images[part]
         counts += [np.bincount(block[..., c].ravel(), minlength=256) for c in channels]
-    shares, levels = counts / counts.sum(axis=1, keepdims=True), np.arange(256) / 255
-    mean = shares @ levels
-    std = np.sqrt(np.maximum(shares @ levels**2 - mean**2, 1e-4))
+    frequencies, levels = counts / counts.sum(axis=1, keepdims=True), np.arange(256) / 255
+    mean = frequencies @ levels
+    std = np.sqrt(np.maximum(frequencies @ levels**2 - mean**2, 1e-4))
     return tuple(mean.round(4).tolist()), tuple(std.round(4).tolist())
 
 
@@ -117,28 +115,6 @@ def widest_span(images: np.ndarray) -> int:
     """In grey levels, from the darkest to the brightest value of any one channel."""
     darkest, brightest = images.min(axis=0).min(axis=(0, 1)), images.max(axis=0).max(axis=(0, 1))
     return int((brightest - darkest).max())
-
-
-def identities(images: np.ndarray) -> np.ndarray:
-    """A uint64 for each image, from its pixels. Copies of an image are told apart by their turn."""
-    turns: Counter[bytes] = Counter()
-    numbers = []
-    for image in images:
-        digest = hashlib.sha256(image.tobytes()).digest()
-        numbers.append((int.from_bytes(digest[:8]) + turns[digest]) % 2**64)
-        turns[digest] += 1
-    return np.array(numbers, np.uint64)
-
-
-def count_repeats(test: np.ndarray, images: np.ndarray, rows: np.ndarray) -> int:
-    """How many `test` images are, pixel for pixel, among `rows` of `images`."""
-
-    def digests(source: np.ndarray, rows: Any) -> Iterator[bytes]:
-        return (hashlib.sha256(source[row].tobytes()).digest() for row in rows)
-
-    wanted = list(digests(test, range(len(test))))
-    repeated = set(wanted).intersection(digests(images, rows))
-    return sum(digest in repeated for digest in wanted)
 
 
 def _examples(arrays: Mapping[str, np.ndarray], part: str) -> Examples:

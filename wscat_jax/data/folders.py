@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wscat_jax.data import cache, label_table, pictures, sampling
+from wscat_jax.data import cache, image_io, label_table, ordering
 from wscat_jax.data.dataset import UNLABELED, Dataset, from_parts
 from wscat_jax.utils import files
-from wscat_jax.utils.errors import UserError, some_of
+from wscat_jax.utils.errors import UserError, list_some
 
 LAYOUT = "train/CLASS/, and optionally unlabeled/, val/CLASS/ and test/CLASS/"
 SPELLINGS = {"unlabelled": "unlabeled", "valid": "val", "validation": "val"}
@@ -30,7 +30,7 @@ class _Image(NamedTuple):
 
 
 def load(
-    root: Path, side: int = 0, table: Path | None = None, shape: pictures.Shape = ()
+    root: Path, side: int = 0, table: Path | None = None, shape: image_io.Shape = ()
 ) -> Dataset:
     """Decodes the images, or maps those that were decoded before if no file has changed."""
     found = _by_table(root, table) if table else _by_folders(root)
@@ -44,17 +44,17 @@ def load(
         raise UserError(f"{need} at least two classes.")
     parts = {part: [image for image in found if image.part == part] for part in PARTS}
     for part, images in parts.items():
-        if strangers := sorted({image.label for image in images} - {*names, ""}):
-            raise UserError(f"{root / part} has classes that train lacks: {some_of(strangers)}.")
+        if unknown := sorted({image.label for image in images} - {*names, ""}):
+            raise UserError(f"{root / part} has classes that train lacks: {list_some(unknown)}.")
         images.sort(key=lambda image: image.label)
-    parts["test"] = [parts["test"][row] for row in sampling.shuffled(len(parts["test"]))]
+    parts["test"] = [parts["test"][row] for row in ordering.shuffled(len(parts["test"]))]
     paths = [image.path for images in parts.values() for image in images]
 
-    def decoded(shape: pictures.Shape) -> np.ndarray:
+    def decoded(shape: image_io.Shape) -> np.ndarray:
         def fill(folder: Path) -> None:
             cache.decode(folder / "images.npy", paths, len(parts["test"]), side, shape)
 
-        state = (_describe(path, root) for path in paths)
+        state = (_file_state(path, root) for path in paths)
         return cache.arrays(f"{root.resolve()} at {shape or side}", state, ["images"], fill)[0]
 
     pixels = decoded(())
@@ -64,22 +64,21 @@ def load(
     labels = [[numbers[image.label] for image in images] for images in parts.values()]
     dataset = from_parts(pixels, labels, tuple(names))
     file_names = [_name(path, root) for path in paths]
-    originals = paths[: len(dataset.train.labels)]
-    return dataset._replace(file_names=file_names, originals=originals, is_test_shuffled=True)
+    return dataset._replace(file_names=file_names, originals=paths, is_test_shuffled=True)
 
 
 def _by_folders(root: Path) -> list[_Image]:
     found = []
     for part, folder in _parts(root).items():
         if part == "unlabeled":
-            found += [_Image(path, part, "") for path in pictures.find(folder)]
+            found += [_Image(path, part, "") for path in image_io.find(folder)]
             continue
         for child in _children(folder):
             if child.is_dir():
-                if not (paths := pictures.find(child)):
+                if not (paths := image_io.find(child)):
                     raise UserError(f"The class {child} has no images. Add some, or remove it.")
                 found += [_Image(path, part, _text(child.name)) for path in paths]
-            elif child.suffix.lower() in pictures.SUFFIXES:
+            elif child.suffix.lower() in image_io.SUFFIXES:
                 raise UserError(
                     f"{child} is in no class. Move it into a folder {folder / 'CLASS'}, or give "
                     "a table of labels with --config.data.labels."
@@ -90,12 +89,12 @@ def _by_folders(root: Path) -> list[_Image]:
 def _by_table(root: Path, table: Path) -> list[_Image]:
     """The layout's folders keep their meaning, so a table need only hold what it adds."""
     images = {}
-    for path in pictures.find(root, quietly=table.suffix):
+    for path in image_io.find(root, ignored_suffix=table.suffix):
         top, *rest = (name := _name(path, root)).split("/")
         part = _part(top) if rest and _part(top) in PARTS else "unlabeled"
         images[name] = _Image(path, part, rest[0] if part != "unlabeled" and rest[1:] else "")
     rows = label_table.read(table, root, {name: image.label for name, image in images.items()})
-    found, strays = [], []
+    found, skipped = [], []
     for name, (path, part, label) in images.items():
         is_held_out = part in ("val", "test")
         if name in rows:
@@ -105,9 +104,9 @@ def _by_table(root: Path, table: Path) -> list[_Image]:
                 _Image(path, part if is_held_out else "train" if label else "unlabeled", label)
             )
         else:
-            strays.append(name)
-    if strays:
-        log.warning("Skipped, as held out but without a label: %s.", some_of(strays))
+            skipped.append(name)
+    if skipped:
+        log.warning("Skipped, as held out but without a label: %s.", list_some(skipped))
     return found
 
 
@@ -126,7 +125,7 @@ def _parts(root: Path) -> dict[str, Path]:
         )
     if others:
         log.warning(
-            "Skipped the folders %s in %s. The layout is %s.", some_of(others), root, LAYOUT
+            "Skipped the folders %s in %s. The layout is %s.", list_some(others), root, LAYOUT
         )
     return parts
 
@@ -137,24 +136,24 @@ def _part(folder_name: str) -> str:
 
 def _children(folder: Path) -> list[Path]:
     """Without a folder that holds nothing but runs."""
-    children = (Path(entry.path) for entry in pictures.entries(str(folder)))
+    children = (Path(entry.path) for entry in image_io.entries(str(folder)))
     return [child for child in children if not _holds_only_runs(child)]
 
 
 def _holds_only_runs(folder: Path) -> bool:
     """Files that are no images, such as a sweep's table, may lie beside them."""
     has_runs = False
-    for place, below, names in os.walk(folder):
-        if files.is_workdir(place) or [*below, *names] == [".lock"]:  # One that has only begun.
+    for parent, below, names in os.walk(folder):
+        if files.is_workdir(parent) or [*below, *names] == [".lock"]:  # One that has only begun.
             has_runs, below[:] = True, []
-        elif any(name.lower().endswith(pictures.SUFFIXES) for name in names):
+        elif any(name.lower().endswith(image_io.SUFFIXES) for name in names):
             return False
     return has_runs
 
 
 def _text(name: str) -> str:
     """macOS and Linux spell an accent in different ways."""
-    return unicodedata.normalize("NFC", pictures.legible(name))
+    return unicodedata.normalize("NFC", image_io.printable_name(name))
 
 
 def _name(path: str, root: Path) -> str:
@@ -162,7 +161,7 @@ def _name(path: str, root: Path) -> str:
     return _text(os.path.relpath(path, root)).replace(os.sep, "/")
 
 
-def _describe(path: str, root: Path) -> str:
+def _file_state(path: str, root: Path) -> str:
     """Unpacked archives repeat names, sizes and times. An inode and its last change do not."""
     status = os.stat(path)  # noqa: PTH116  A Path for each of a million files is slow.
     marks = status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns

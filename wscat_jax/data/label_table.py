@@ -8,19 +8,19 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from wscat_jax.utils.errors import UserError, some_of
+from wscat_jax.utils.errors import UserError, list_some
 
 COLUMNS = ("path", "label")
 PLACEHOLDERS = ("n/a", "#n/a", "na", "nan", "null")  # What programs write for a missing value.
 
 
-class Row(NamedTuple):
+class LabelRow(NamedTuple):
     number: int  # As a spreadsheet counts.
     path: str
     label: str  # It is empty for an unlabelled image.
 
 
-def read(table: Path, root: Path, images: Mapping[str, str]) -> dict[str, Row]:
+def read(table: Path, root: Path, images: Mapping[str, str]) -> dict[str, LabelRow]:
     """The row of each image that has one. All mistakes are named at once.
 
     Args:
@@ -28,34 +28,36 @@ def read(table: Path, root: Path, images: Mapping[str, str]) -> dict[str, Row]:
         root: the data's folder.
         images: each image's path below `root`, and the class that its folder gives it, or "".
     """
-    found: dict[str, Row] = {}
-    faults, folders = [], {root.name, root.resolve().name}
-    spellings = {_gist(label): label for label in images.values()}
+    found: dict[str, LabelRow] = {}
+    problems, folders = [], {root.name, root.resolve().name}
+    spellings = {_canonical(label): label for label in images.values()}
     accepted = set(images.values()) | {""}
     for row in _rows(table):
         where, image = f"row {row.number}", _find(row.path, images, folders)
         if image is None:
-            faults.append(f"{where} names {row.path!r}, which is no image below {root}")
+            problems.append(f"{where} names {row.path!r}, which is no image below {root}")
             continue
-        first = found.get(image, Row(0, image, ""))
+        first = found.get(image, LabelRow(0, image, ""))
         if row.label and first.label not in ("", row.label):
-            faults.append(
+            problems.append(
                 f"{where} labels {image} {row.label!r}, but row {first.number} {first.label!r}"
             )
         elif row.label and images[image] not in ("", row.label):
-            faults.append(f"{where} labels {image} {row.label!r}, but its folder {images[image]!r}")
+            problems.append(
+                f"{where} labels {image} {row.label!r}, but its folder {images[image]!r}"
+            )
         elif row.label not in accepted:
             if row.label.lower() in PLACEHOLDERS:
-                faults.append(f"{where} has the label {row.label!r}: for none, leave it empty")
-            elif (other := spellings.setdefault(_gist(row.label), row.label)) != row.label:
-                faults.append(f"{where} spells the class {other!r} as {row.label!r}")
+                problems.append(f"{where} has the label {row.label!r}: for none, leave it empty")
+            elif (other := spellings.setdefault(_canonical(row.label), row.label)) != row.label:
+                problems.append(f"{where} spells the class {other!r} as {row.label!r}")
         found[image] = first if first.label else row
-    if faults:
-        raise UserError(f"In {table}, {some_of(faults, '; ')}.")
+    if problems:
+        raise UserError(f"In {table}, {list_some(problems, '; ')}.")
     return found
 
 
-def _rows(table: Path) -> Iterator[Row]:
+def _rows(table: Path) -> Iterator[LabelRow]:
     """Those below the header, which may itself stand below a title."""
     try:
         text = table.read_text(encoding="utf-8-sig")
@@ -74,7 +76,7 @@ def _rows(table: Path) -> Iterator[Row]:
                 if any(cells[len(header) :]):
                     raise csv.Error(f"row {number} has more cells than the header")
                 named = dict(zip(header, cells, strict=False))
-                yield Row(number, named.get("path", ""), named.get("label", ""))
+                yield LabelRow(number, named.get("path", ""), named.get("label", ""))
     except csv.Error as error:
         raise UserError(f"Cannot read {table} beyond row {number}: {error}.") from error
 
@@ -101,7 +103,7 @@ def _find(path: str, images: Mapping[str, str], folders: set[str]) -> str | None
     return next(filter(images.__contains__, [path, *("/".join(parts[n:]) for n in starts)]), None)
 
 
-def _gist(label: str) -> str:
+def _canonical(label: str) -> str:
     """Equal for labels that probably mean one class, such as Hat and hat, or 1 and 1.0."""
     plain = " ".join(unicodedata.normalize("NFKC", label).casefold().rstrip(".\0").split())
     return re.sub(r"^(\d+)[.,]0+$", r"\1", plain)

@@ -2,21 +2,23 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
-from wscat_jax.data import sampling, sources, splits
+from wscat_jax.data import ordering, sources, splits
 from wscat_jax.data.dataset import (
     Dataset,
     Examples,
     Originals,
     channel_statistics,
-    count_repeats,
     widest_span,
 )
+from wscat_jax.data.hashes import SeenImages, short_hashes
 from wscat_jax.settings import DataSettings
 from wscat_jax.utils import files
-from wscat_jax.utils.errors import UserError, some_of
+from wscat_jax.utils.errors import UserError, list_some
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,16 +27,22 @@ class Data:
 
     dataset: Dataset
     split: splits.Split
-    mean: tuple[float, ...] = ()  # As they were given. See `normalisation`.
+    mean: tuple[float, ...] = ()  # As the config gives them. See `normalisation`.
     std: tuple[float, ...] = ()
-    test_order: np.ndarray | None = None  # Of the data set's own test images, if they are moved.
+    test_order: np.ndarray | None = None  # Reorders the data set's own test images.
 
     @property
     def class_names(self) -> tuple[str, ...]:
         return self.dataset.class_names
 
+    @property
+    def counts(self) -> dict[str, Any]:
+        """The numbers of images, as the results name them. Validation images are labelled."""
+        num_labeled = len(self.split.labeled) + len(self.split.validation)
+        return {"num_labeled": num_labeled, "num_unlabeled": len(self.split.unlabeled)}
+
     @functools.cached_property
-    def seen_rows(self) -> np.ndarray:
+    def training_rows(self) -> np.ndarray:
         """The rows that training may look at."""
         return np.setdiff1d(np.arange(len(self.dataset.train.labels)), self.split.test)
 
@@ -45,8 +53,8 @@ class Data:
         return Examples(images, self.split.visible_labels(labels))
 
     @functools.cached_property
-    def every_label(self) -> np.ndarray:
-        """Those of `visible`, and those that are held out to validate on."""
+    def known_labels(self) -> np.ndarray:
+        """The labels that may be trained on, and those that are held out to validate on."""
         labels = self.visible.labels.copy()
         labels[self.split.validation] = self.validation.labels
         return labels
@@ -62,32 +70,51 @@ class Data:
 
     @functools.cached_property
     def test(self) -> Examples:
-        """In an order that makes any number of the first ones a fair sample."""
+        """The test images, in an order that makes any number of the first ones a fair sample."""
         if len(self.split.test):
             return self.dataset.train.take(self.split.test)
         return self.dataset.test.take(slice(None) if self.test_order is None else self.test_order)
 
     @property
     def test_rows(self) -> np.ndarray:
-        """Where each stands among the given test images or, if held out, the training images."""
+        """Each test image's row in the given test images or, if held out, the training images."""
         if len(self.split.test):
             return self.split.test
         return np.arange(len(self.test.labels)) if self.test_order is None else self.test_order
 
     def test_names(self, count: int) -> list[str]:
-        """Of the first test images: their files, or else their rows."""
-        names, rows = self.dataset.file_names, self.test_rows[:count]
-        if len(self.split.test):
-            return [names[row] if names else f"training image {row}" for row in rows]
-        first = len(self.dataset.train.labels)
-        return [names[first + row] if names else f"test image {row}" for row in rows]
+        """The names of the first test images: their files, or else their rows."""
+        if names := self.dataset.file_names:
+            return [names[row] for row in self._test_indices[:count]]
+        source = "training" if len(self.split.test) else "test"
+        return [f"{source} image {row}" for row in self.test_rows[:count]]
+
+    @property
+    def _test_indices(self) -> np.ndarray:
+        """Each test image's index among the data set's training images, then its test images."""
+        return self.test_rows + (0 if len(self.split.test) else len(self.dataset.train.labels))
+
+    @functools.cached_property
+    def seen_images(self) -> SeenImages:
+        rows, images = self.training_rows, self.dataset.train.images
+        return SeenImages(np.unique(self._hashes((images[row] for row in rows), rows)))
+
+    @functools.cached_property
+    def test_hashes(self) -> np.ndarray:
+        return self._hashes(self.test.images, self._test_indices)
+
+    def _hashes(self, images: Iterable[np.ndarray], indices: np.ndarray) -> np.ndarray:
+        """A row for each image: the hash of its pixels, and that of its original at any size."""
+        originals = self.dataset.originals
+        versions = [images] if originals is None else [images, (originals[i] for i in indices)]
+        return np.stack(list(map(short_hashes, versions)), axis=1)
 
     @functools.cached_property
     def normalisation(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
         """Each channel's mean and standard deviation."""
         if self.mean:
             return self.mean, self.std
-        return channel_statistics(self.dataset.train.images, self.seen_rows)
+        return channel_statistics(self.dataset.train.images, self.training_rows)
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -107,15 +134,6 @@ class Data:
         )
         return [warning] if span < 255 / 10 else []
 
-    @functools.cached_property
-    def leak_warnings(self) -> list[str]:
-        count = count_repeats(self.test.images, self.dataset.train.images, self.seen_rows)
-        warning = (
-            f"{count} of the {len(self.test.labels)} test images are also among the training "
-            "images, which flatters the figures."
-        )
-        return [warning] if count else []
-
     def describe(self) -> str:
         split, names, (mean, std) = self.split, self.class_names, self.normalisation
         height, width, channels = self.dataset.image_shape
@@ -123,7 +141,7 @@ class Data:
         classes = [f"{name} ({count})" for name, count in zip(names, counts, strict=True)]
         held_out = " held out of the labelled images"
         return (
-            f"Classes: {len(classes)}, with their training labels: {some_of(classes)}\n"
+            f"Classes: {len(classes)}, with their training labels: {list_some(classes)}\n"
             f"Images: {height} x {width}, channels {channels}, mean {mean}, std {std}\n"
             f"Split: {len(split.labeled)} labelled and {len(split.unlabeled)} unlabelled for "
             f"training, {len(split.validation)}{'' if self.dataset.num_validation else held_out} "
@@ -142,7 +160,7 @@ def prepare(
 ) -> Data:
     """Reads the data set that `settings` name, unless one is given, and splits it.
 
-    Image files are decoded to a finished model's `shape`. For `in_file_order`, see `sampling`.
+    Image files are decoded to a finished model's `shape`. For `in_file_order`, see `ordering`.
     """
     if dataset is None:
         side = settings.image_size
@@ -164,4 +182,4 @@ def prepare(
         test_share=settings.test_share,
         seed=seed,
     )
-    return Data(dataset, split, mean, std, sampling.order(dataset, in_file_order=in_file_order))
+    return Data(dataset, split, mean, std, ordering.order(dataset, in_file_order=in_file_order))

@@ -15,7 +15,7 @@ NUM_OPERATIONS = 2
 GREY = 0.5  # Fills what a warp uncovers, and the square of Cutout.
 
 
-def distort(key: Array, image: Array) -> Array:
+def strong_augment(key: Array, image: Array) -> Array:
     """Distorts one float image [H, W, C] in [0, 1]."""
     draws = jax.random.uniform(key, (2 * NUM_OPERATIONS + 3,))
     matrix = jnp.eye(3)
@@ -32,11 +32,11 @@ def distort(key: Array, image: Array) -> Array:
 def warps(level: Array, height: int, width: int) -> Array:
     """[6, 3, 3]: the identity, a turn of up to 30°, and two shears and two shifts of up to 0.3."""
     angle, amount = (2 * level - 1) * jnp.pi / 6, (2 * level - 1) * 0.3
-    cos, sin, one = jnp.cos(angle), jnp.sin(angle), jnp.eye(3)
+    cos, sin, identity = jnp.cos(angle), jnp.sin(angle), jnp.eye(3)
     turn = jnp.array([[cos, -sin, 0], [sin, cos, 0], [0, 0, 1]])
-    shears = one.at[0, 1].set(amount), one.at[1, 0].set(amount)
-    shifts = one.at[0, 2].set(amount * height), one.at[1, 2].set(amount * width)
-    return jnp.stack([one, turn, *shears, *shifts])
+    shears = identity.at[0, 1].set(amount), identity.at[1, 0].set(amount)
+    shifts = identity.at[0, 2].set(amount * height), identity.at[1, 2].set(amount * width)
+    return jnp.stack([identity, turn, *shears, *shifts])
 
 
 def resample(image: Array, matrix: Array) -> Array:
@@ -45,12 +45,12 @@ def resample(image: Array, matrix: Array) -> Array:
     y, x = (
         axis - middle for axis, middle in zip(jnp.indices(image.shape[:2]), centre, strict=True)
     )
-    places = [row[0] * y + row[1] * x + row[2] + centre[n] for n, row in enumerate(matrix[:2])]
-    return jax.vmap(lambda plane: map_coordinates(plane, places, 0, cval=GREY), -1, -1)(image)
+    coordinates = [row[0] * y + row[1] * x + row[2] + centre[n] for n, row in enumerate(matrix[:2])]
+    return jax.vmap(lambda plane: map_coordinates(plane, coordinates, 0, cval=GREY), -1, -1)(image)
 
 
 def cut_out(image: Array, top: Array, left: Array, size: Array) -> Array:
-    """Greys a square of up to half the image's side. The arguments are shares in [0, 1]."""
+    """Greys a square of up to half the image's side. The arguments are fractions in [0, 1]."""
     height, width, _ = image.shape
     reach = size * min(height, width) / 4
     rows = jnp.abs(jnp.arange(height) + 0.5 - top * height) < reach

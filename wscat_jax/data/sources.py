@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from wscat_jax.data import catalog, folders, pictures
+from wscat_jax.data import catalog, folders, image_io
 from wscat_jax.data.dataset import Dataset, Examples, check_image_size, from_arrays
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import UserError
@@ -26,15 +26,15 @@ def load(
         raise UserError(f"data.labels is {table}, which is not a file.")
     if path:
         # `fit` leaves its arrays in the work directory, wherever that is.
-        place = files.run_path(path) if path.endswith(".npz") else files.user_path(path)
-        if not place.exists():
-            raise UserError(f"data.path is {place}, which does not exist.")
-        if place.is_dir():
-            return folders.load(place, side, table, shape)
+        location = files.run_path(path) if path.endswith(".npz") else files.user_path(path)
+        if not location.exists():
+            raise UserError(f"data.path is {location}, which does not exist.")
+        if location.is_dir():
+            return folders.load(location, side, table, shape)
     if table:
         raise UserError("data.labels names image files, so data.path must be their folder.")
     if path:
-        return from_npz(place, side)
+        return from_npz(location, side)
     if name == "custom":
         raise UserError("Say where your images are, with --config.data.path=FOLDER or FILE.npz.")
     return DATASETS[name](side) if name in DATASETS else catalog.load(name, side)
@@ -49,12 +49,13 @@ def resized(dataset: Dataset, side: int) -> Dataset:
 
     def resize(examples: Examples) -> Examples:
         images = np.empty((len(examples.labels), side, side, dataset.image_shape[-1]), np.uint8)
-        pictures.resize_into(images, examples.images)
+        image_io.resize_into(images, examples.images)
         return examples._replace(images=images)
 
     if side:
         train, test = resize(dataset.train), resize(dataset.test)
-        dataset = dataset._replace(train=train, test=test, originals=dataset.train.images)
+        originals = [*dataset.train.images, *dataset.test.images]
+        dataset = dataset._replace(train=train, test=test, originals=originals)
     check_image_size(dataset.image_shape)
     return dataset
 

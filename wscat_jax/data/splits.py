@@ -8,7 +8,7 @@ import numpy as np
 from wscat_jax.data.dataset import UNLABELED, Dataset
 from wscat_jax.utils.errors import UserError
 
-MOST_HELD_OUT = {"validation": 2000, "test": 10_000}
+MAX_HELD_OUT = {"validation": 2000, "test": 10_000}
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ def split(
     dataset: Dataset, *, num_labeled: int, validation_share: float, test_share: float, seed: int
 ) -> Split:
     """Keeps `num_labeled` labels, equally many per class, or all of them if that is 0."""
-    num_classes, everything = len(dataset.class_names), np.arange(len(dataset.train.labels))
+    num_classes, all_rows = len(dataset.class_names), np.arange(len(dataset.train.labels))
     if num_labeled % num_classes:
         raise UserError(
             f"data.num_labeled is {num_labeled}, which {num_classes} classes cannot share equally. "
@@ -43,38 +43,38 @@ def split(
         labels = dataset.train.labels[rows]
         return [rng.permutation(rows[labels == label]) for label in range(num_classes)]
 
-    free, validation = np.split(everything, [len(everything) - dataset.num_validation])
-    test = everything[:0]
+    available, validation = np.split(all_rows, [len(all_rows) - dataset.num_validation])
+    test = all_rows[:0]
     if not len(dataset.test.labels):
         rng = np.random.default_rng(0)  # Runs of every seed are tested on the same images.
-        test = rng.permutation(_hold_out("test", shuffled_classes(free, rng), test_share))
-        free = np.setdiff1d(free, test)
-    classes = shuffled_classes(free, np.random.default_rng(seed))
-    kept = [rows[: num_labeled // num_classes or None] for rows in classes]
-    known = np.concatenate(kept)
+        test = rng.permutation(_hold_out("test", shuffled_classes(available, rng), test_share))
+        available = np.setdiff1d(available, test)
+    classes = shuffled_classes(available, np.random.default_rng(seed))
+    by_class = [rows[: num_labeled // num_classes or None] for rows in classes]
+    known = np.concatenate(by_class)
     if len(known) < num_labeled:
         log.warning("Only %d of the %d labels of data.num_labeled exist.", len(known), num_labeled)
     if not len(validation):
-        validation = _hold_out("validation", kept, validation_share)
-    return Split(np.setdiff1d(known, validation), validation, np.setdiff1d(free, known), test)
+        validation = _hold_out("validation", by_class, validation_share)
+    return Split(np.setdiff1d(known, validation), validation, np.setdiff1d(available, known), test)
 
 
-def without_share(rows: np.ndarray, share: float, seed: int) -> np.ndarray:
-    """`rows` in their order, less a random share of them to validate on."""
-    count = min(int(share * len(rows)), MOST_HELD_OUT["validation"])
+def without_fraction(rows: np.ndarray, fraction: float, seed: int) -> np.ndarray:
+    """`rows` in their order, less a random fraction of them to validate on."""
+    count = min(int(fraction * len(rows)), MAX_HELD_OUT["validation"])
     return np.delete(rows, np.random.default_rng(seed).permutation(len(rows))[:count])
 
 
-def _hold_out(purpose: str, classes: list[np.ndarray], share: float) -> np.ndarray:
-    """The first rows of each class: its share, rounded down. Every class keeps an image."""
+def _hold_out(purpose: str, classes: list[np.ndarray], fraction: float) -> np.ndarray:
+    """The first rows of each class: that `fraction`, rounded down. Every class keeps an image."""
     total = sum(map(len, classes))
-    capped = min(share, MOST_HELD_OUT[purpose] / total)
+    capped = min(fraction, MAX_HELD_OUT[purpose] / total)
     counts = [int(len(rows) * capped + 1e-9) for rows in classes]
-    if share and not any(counts):
+    if fraction and not any(counts):
         counts = [int(len(rows) > 1) for rows in classes]
     if not any(counts):
         raise UserError(
-            f"data.{purpose}_share={share} of {total} labels leaves no image for the {purpose} "
+            f"data.{purpose}_share={fraction} of {total} labels leaves no image for the {purpose} "
             "set. Raise it, or label more images."
         )
     return np.concatenate([rows[:count] for rows, count in zip(classes, counts, strict=True)])

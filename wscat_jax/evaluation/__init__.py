@@ -1,1 +1,1 @@
-"""Measures a trained classifier: attacks over a test set, their scores, and the theory."""
+"""Measures any classifier under attack. It knows nothing of runs, configs or Flax."""

@@ -1,222 +1,158 @@
-"""Runs attacks over a set of images, and says of each whether it stays correct."""
+"""Runs attacks over a set of images, on all hosts, and says of each whether it stays correct."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
 
-from wscat_jax import attacks, losses
-from wscat_jax.attacks import checks, ensemble, search, threat
+from wscat_jax.attacks import search
 from wscat_jax.attacks.batching import Batcher, take
-from wscat_jax.attacks.threat import LogitsFn
+from wscat_jax.attacks.criteria import is_correct
+from wscat_jax.attacks.threat import Threat
+from wscat_jax.attacks.tracing import LogitsFn
 from wscat_jax.data.dataset import Examples
-from wscat_jax.evaluation.ledger import Ledger, Measure, OnProgress
+from wscat_jax.evaluation.cache import EvalCache, OnProgress
+from wscat_jax.evaluation.registry import ATTACKS
 from wscat_jax.utils.pixels import to_float
 
-BATCHES_PER_SAVE = 8
-
-# `attack(key, logits_fn, images, labels, epsilon=...)`, as the library's are called. It runs under
-# `jit`, with one key for each image and one `epsilon` [B, 1, 1, 1].
-PureAttack = Callable[..., Array]
-Survive = Callable[[search.Problem, OnProgress], np.ndarray]  # Which images stay correct.
-OnOutcomes = Callable[[np.ndarray], object]
-
-PGD = functools.partial(attacks.pgd, unroll=False)  # Twenty steps written out are slow to compile.
-CW = functools.partial(attacks.cw, unroll=False)
+BATCHES_PER_SAVE = 8  # For the quick attacks. The slow ones save after every batch.
 
 
+@dataclasses.dataclass
 class Evaluator:
-    """An image counts as robust if it is classified correctly both clean and attacked.
+    """An image counts as robust if it is classified correctly both clean and attacked."""
 
-    While AutoAttack runs, `on_autoattack` gets its outcomes for the first images, as they finish.
-    """
-
-    def __init__(
-        self,
-        logits_fn: LogitsFn,
-        examples: Examples,
-        *,
-        epsilon: float,
-        seed: int,
-        batch_size: int | None = None,
-        ledger: Ledger | None = None,
-        on_autoattack: OnOutcomes = lambda survivors: None,
-    ) -> None:
-        self.model, self.examples, self.epsilon = logits_fn, examples, epsilon
-        self.key, self.ledger = jax.random.key(seed), ledger or Ledger()
-        self.batcher = Batcher(logits_fn, examples.images.shape[1:], batch_size)
-        self._batch_rows = self.batcher.sizes[0] * self.batcher.at_once
-        self._on_autoattack = on_autoattack
-        self._searches = ensemble.standard_searches(examples.images.shape[1:])
+    batcher: Batcher
+    examples: Examples  # The images are uint8, or floats within the threat's bounds.
+    threat: Threat
+    seed: int
+    cache: EvalCache = dataclasses.field(default_factory=EvalCache)
 
     @functools.cached_property
     def logits(self) -> np.ndarray:
         def measure(rows: slice, on_progress: OnProgress) -> np.ndarray:
-            problem = self._pose(rows, 0.0)
-            return self.batcher.map(search.judge, (problem, problem.images))[1]
+            problem = self.problem(rows)
+            return self.logits_at(problem, problem.images)
 
-        return self._column("natural", len(self.examples.labels), measure)
+        size = len(self.examples.labels)
+        chunk = min(BATCHES_PER_SAVE * self.batcher.capacity, _per_host(size))
+        return self.cache.column("natural", size, chunk, measure)
 
+    @functools.cached_property
     def natural(self) -> np.ndarray:
-        return threat.is_correct(self.logits, self.examples.labels)
+        return is_correct(self.logits, self.examples.labels)
 
-    def robust(
-        self, name: str, attack: PureAttack, size: int | None = None, scale: float = 1.0
-    ) -> np.ndarray:
-        """Which of the first images survive `attack` at `scale` times ε."""
-
-        def survive(problem: search.Problem, on_progress: OnProgress) -> np.ndarray:
-            points = self.batcher.map(on_problem(attack), problem)
-            return ~self.batcher.map(search.judge, (problem, points))[0]
-
-        name = name if scale == 1 else f"{name} at {scale:g} epsilon"
-        alive = self.natural()[:size]
-        return self._column(name, len(alive), self._survivors(survive, alive, scale * self.epsilon))
-
-    def member(self, name: str, size: int | None = None) -> np.ndarray:
-        """Which of the first images survive one member of AutoAttack alone."""
-        return self._in_turn(name, {name: name}, size, lambda survivors: None)[name]
-
-    def autoattack(self, size: int | None = None) -> dict[str, np.ndarray]:
-        """The survivors after each member. The last are AutoAttack's."""
-        columns = {member: f"autoattack: {member}" for member in self._searches}
-        return self._in_turn("autoattack", columns, size, self._on_autoattack)
-
-    def attacked_images(self, size: int) -> tuple[np.ndarray, np.ndarray]:
-        """The first images under PGD, and their logits."""
-        problem = self._pose(slice(0, size), self.epsilon)
-        points = self.batcher.map(on_problem(PGD), problem)
-        return points, self.batcher.map(search.judge, (problem, points))[1]
-
-    def slopes(self, size: int) -> checks.Slopes:
-        """Of the cross-entropy, at the first images."""
-
-        def measure(rows: slice, on_progress: OnProgress) -> np.ndarray:
-            images, labels = self.examples.take(rows)
-            examine = checks.examiner(losses.cross_entropy)
-            return np.stack(self.batcher.map(examine, (to_float(images), labels))[1], axis=1)
-
-        return checks.Slopes(*self._column("gradients", size, measure).T)
-
-    def images_by_ascent(self, attack: PureAttack, broken: np.ndarray) -> np.ndarray:
-        """The first images, of which those that are `broken` are attacked once more."""
-        return self._images(broken, lambda problem: self.batcher.map(on_problem(attack), problem))
-
-    def images_by_search(self, member: str, broken: np.ndarray) -> np.ndarray:
-        """Likewise, for a member of AutoAttack. It stops early, since all of them break."""
-        searching = self._searches[member]
-        return self._images(broken, lambda problem: search.run(searching, self.batcher, problem)[0])
-
-    def is_correct_on(self, points: np.ndarray) -> np.ndarray:
-        """For `points` in place of the first images."""
-        problem = self._pose(slice(0, len(points)), self.epsilon)
-        logits = self.batcher.map(search.judge, (problem, points))[1]
-        return threat.is_correct(logits, problem.labels)
-
-    def _images(
-        self, broken: np.ndarray, attack: Callable[[search.Problem], np.ndarray]
-    ) -> np.ndarray:
-        """The ledger keeps no images. But each has its own randomness, so an attack repeats."""
-
-        def measure(rows: slice, on_progress: OnProgress) -> np.ndarray:
-            problem = self._pose(rows, self.epsilon)
-            if broken[rows].any():
-                problem.images[broken[rows]] = attack(take(problem, broken[rows]))
-            return problem.images
-
-        return Ledger().column("", len(broken), -(-len(broken) // jax.process_count()), measure)
-
-    def _column(self, name: str, size: int, measure: Measure) -> np.ndarray:
-        """Few images are cut finer, so that every host gets some."""
-        chunk = min(BATCHES_PER_SAVE * self._batch_rows, -(-size // jax.process_count()))
-        return self.ledger.column(name, size, chunk, measure)
-
-    def _pose(self, rows: slice, epsilon: float) -> search.Problem:
+    def problem(self, rows: slice, scale: float = 1) -> search.Problem:
         images, labels = self.examples.take(rows)
-        return search.pose(self.key, to_float(images), labels, epsilon, rows.start)
+        images = to_float(images) if images.dtype == np.uint8 else images
+        threat = dataclasses.replace(self.threat, epsilon=scale * self.threat.epsilon)
+        key = jax.random.key(self.seed)
+        return search.make_problem(key, images, labels, threat, rows.start or 0)
 
-    def _in_turn(
+    def logits_at(self, problem: search.Problem, points: np.ndarray) -> np.ndarray:
+        return self.batcher.map(search.is_adversarial, (problem, points))[1]
+
+    def robust(self, name: str, size: int | None = None, scale: float = 1) -> np.ndarray:
+        """Which of the first `size` images survive the attack `name` at `scale` times ε."""
+        return [*self.stages(name, size, scale).values()][-1]
+
+    def stages(
         self,
-        title: str,
-        columns: dict[str, str],
-        size: int | None,
-        on_finished: OnOutcomes,
+        name: str,
+        size: int | None = None,
+        scale: float = 1,
+        on_finished: Callable[[np.ndarray], object] = lambda survivors: None,
     ) -> dict[str, np.ndarray]:
-        """Runs members of AutoAttack, each on the survivors of the one before it.
+        """The survivors after each member of the attack. A plain attack is its own only member.
 
-        A member takes one batch of survivors as soon as so many wait for it. So batches are full,
-        a stop loses the work of one member on one batch, and the first images are finished first.
-
-        Args:
-            title: of the progress bar.
-            columns: the members in their order, each with its column of the ledger.
-            size: how many of the first images to attack.
-            on_finished: gets the last member's survivors, each time that it has done more images.
+        A member takes the survivors of the one before it as soon as they fill its batches. So a
+        stop loses little work, and the first images are finished first. Each time that the last
+        member has done more images, `on_finished` gets its survivors.
         """
-        natural, stages, length = self.natural()[:size], {}, self.ledger.length
-        *_, last = columns.values()
-        with self.ledger.bar(title, list(columns.values()), len(natural)) as on_progress:
+        attack, natural = ATTACKS[name], self.natural[:size]
+        title = name if scale == 1 else f"{name} at {scale:g} epsilon"
+        columns = {member: f"{title}: {member}" for member in attack.members} or {name: title}
+        batches = jax.process_count() * (1 if attack.slow else BATCHES_PER_SAVE)
+        wanted, stages, (*_, last) = batches * self.batcher.capacity, {}, columns.values()
+        with self.cache.bar(title, list(columns.values()), len(natural)) as on_progress:
             while True:
-                alive, finished = natural, length(last)
-                for member, name in columns.items():
-                    start = min(length(name), len(alive))
-                    end = start + self._ready(alive[start:], len(alive) == len(natural))
-                    measure = self._survivors(self._searcher(member), alive, self.epsilon)
-                    chunk = -(-(end - start) // jax.process_count())
-                    alive = self.ledger.extend(name, end, chunk, measure, on_progress)
+                alive, num_finished = natural, self.cache.length(last)
+                for member, column in columns.items():
+                    start = min(self.cache.length(column), len(alive))
+                    count = _num_ready(alive[start:], wanted, len(alive) == len(natural))
+                    measure = functools.partial(self._survivors, member, alive, scale)
+                    alive = self.cache.extend(
+                        column, start + count, _per_host(count), measure, on_progress
+                    )
                     stages[member] = alive
-                if len(alive) > finished:
+                if len(alive) > num_finished:
                     on_finished(alive)
                 if len(alive) == len(natural):
                     return stages
 
-    def _ready(self, waiting: np.ndarray, is_last: bool) -> int:
-        """How many of the `waiting` images to take, so that their survivors fill one batch."""
-        rows, wanted = np.flatnonzero(waiting), self._batch_rows * jax.process_count()
-        return int(rows[wanted]) if len(rows) > wanted else len(waiting) if is_last else 0
+    def adversarial_images(self, name: str, size: int) -> np.ndarray:
+        """The first images: adversarial where the attack broke them, and clean elsewhere.
 
-    def _searcher(self, member: str) -> Survive:
-        searching = self._searches[member]
-        return lambda problem, tell: search.run(searching, self.batcher, problem, tell)[1]
-
-    def _survivors(self, survive: Survive, alive: np.ndarray, epsilon: float) -> Measure:
-        """Attacks only the images that are `alive`."""
+        The cache holds no images. But each image has its own randomness, so an attack repeats.
+        """
+        stages = self.stages(name, size)
 
         def measure(rows: slice, on_progress: OnProgress) -> np.ndarray:
-            survivors = alive[rows].copy()
-            if epsilon == 0 or not survivors.any():
-                return survivors
-            problem = take(self._pose(rows, epsilon), survivors)
-            weight = len(survivors) / len(problem.labels)
-            survivors[alive[rows]] = survive(problem, lambda n: on_progress(n * weight))
-            return survivors
+            problem, before = self.problem(rows), self.natural[rows]
+            images = problem.images.copy()
+            for member, alive in stages.items():
+                if (broken := before & ~alive[rows]).any():
+                    images[broken] = self._run(member, take(problem, broken), on_progress)[0]
+                before = alive[rows]
+            return images
 
-        return measure
+        return EvalCache().column(name, size, _per_host(size), measure)
+
+    def _survivors(
+        self, member: str, alive: np.ndarray, scale: float, rows: slice, on_progress: OnProgress
+    ) -> np.ndarray:
+        """Attacks those of the `rows` that are `alive`."""
+        survivors = alive[rows].copy()
+        if scale * self.threat.epsilon and survivors.any():
+            problem, weight = take(self.problem(rows, scale), survivors), 1 / survivors.mean()
+            survivors[alive[rows]] = self._run(member, problem, lambda n: on_progress(n * weight))[
+                1
+            ]
+        return survivors
+
+    def _run(self, member: str, problem: search.Problem, on_progress: OnProgress) -> Any:
+        run: Any = ATTACKS[member].run
+        return run(self.batcher, problem, on_progress)
 
 
 def validate(
-    logits_fn: LogitsFn, examples: Examples, *, epsilon: float | None, seed: int, batch_size: int
+    logits_fn: LogitsFn, examples: Examples, *, threat: Threat | None, seed: int, batch_size: int
 ) -> dict[str, float]:
-    """An epoch's figures, in percent: natural accuracy and, with an `epsilon`, CW's."""
-    judged = Evaluator(logits_fn, examples, epsilon=epsilon or 0, seed=seed, batch_size=batch_size)
-    flags = {"val_natural": judged.natural()}
-    if epsilon is not None:
-        flags["val_cw"] = judged.robust("cw", CW)
-    return {name: 100 * float(correct.mean()) for name, correct in flags.items()}
+    """An epoch's figures, in percent: natural accuracy and, with a `threat`, that under CW."""
+    batcher = Batcher(logits_fn, examples.images.shape[1:], batch_size)
+    evaluator = Evaluator(batcher, examples, threat or Threat(0.0), seed)
+    outcomes = {"val_natural": evaluator.natural}
+    if threat:
+        outcomes["val_cw"] = evaluator.robust("cw")
+    return {name: 100 * float(correct.mean()) for name, correct in outcomes.items()}
 
 
 def coupled_batch_size(image_shape: tuple[int, ...]) -> int:
-    """For NRF and the theory, whose figures depend on the batch, and which run on one device.
+    """The batch size of NRF and the theory, whose figures depend on the batch.
 
     It is the paper's 128 up to 64×64 pixels. Larger images take no more memory than those.
     """
     return int(np.clip(128 * 64**2 // (image_shape[0] * image_shape[1]), 2, 128))
 
 
-@functools.cache  # The same function each time, so that it is compiled once.
-def on_problem(attack: PureAttack) -> Callable[[LogitsFn, search.Problem], Array]:
-    return lambda logits_fn, problem: attack(
-        problem.keys(), logits_fn, problem.images, problem.labels, epsilon=problem.epsilon
-    )
+def _num_ready(alive: np.ndarray, wanted: int, is_last: bool) -> int:
+    """How many of the waiting images to take, so that `wanted` of them are `alive`."""
+    rows = np.flatnonzero(alive)
+    return int(rows[wanted]) if len(rows) > wanted else len(alive) if is_last else 0
+
+
+def _per_host(count: int) -> int:
+    return -(-count // jax.process_count())

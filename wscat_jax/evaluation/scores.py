@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from wscat_jax.results import Baseline, ConfidenceCurve, Scores
+
 MEAN_OF = ("natural", "fgsm", "pgd", "cw", "autoattack")
 NUM_RESAMPLES = 1000
 
@@ -24,58 +26,75 @@ def wilson_interval(correct: np.ndarray) -> list[float]:
     return [100 * float(end) for end in interval]
 
 
-def summarize(outcomes: Outcomes, labels: np.ndarray, num_classes: int) -> dict[str, Any]:
-    """The figures of `results.json`.
+def score(outcomes: Outcomes) -> Scores:
+    return Scores(
+        accuracy={name: percent(correct) for name, correct in outcomes.items()},
+        interval={name: wilson_interval(correct) for name, correct in outcomes.items()},
+        num_images={name: len(correct) for name, correct in outcomes.items()},
+    )
+
+
+def bounded(outcomes: Outcomes) -> list[str]:
+    """The attacks among the `outcomes` that keep within ε."""
+    return [name for name in outcomes if name not in ("natural", "nrf")]
+
+
+def summarize(
+    outcomes: Outcomes, logits: np.ndarray, labels: np.ndarray, class_names: Sequence[str]
+) -> dict[str, Any]:
+    """The fields of `Results` that follow from the outcomes.
 
     Columns of unlike sizes cannot be set side by side, so all are also scored on the images that
     they share. The mean is of those, and is there only if all five of its parts are.
     """
+    outcomes, worst_case = dict(outcomes), None
+    if attacks := bounded(outcomes):
+        size = min(len(outcomes[name]) for name in attacks)
+        robust = np.all([outcomes[name][:size] for name in attacks], axis=0)
+        worst_case = score({"natural": outcomes["natural"][:size], "robust": robust})
+        if "autoattack" in outcomes:  # What any attack broke is not robust, even if it missed that.
+            outcomes["autoattack"] = robust
     size = min(map(len, outcomes.values()))
     shared = {name: correct[:size] for name, correct in outcomes.items()}
-    figures, on_shared = accuracies(outcomes), accuracies(shared)
+    overall, same_images = score(outcomes), score(shared)
     if set(MEAN_OF) <= set(outcomes):
         parts = [shared[name] for name in MEAN_OF]
         mean, interval = float(harmonic_mean(map(percent, parts))), _mean_interval(parts)
-        for one in (figures, on_shared):
-            one["accuracy"]["mean"], one["interval"]["mean"] = mean, interval
-            one["num_images"]["mean"] = size
-    figures["per_class"] = {}
-    for name, correct in outcomes.items():
-        groups = (correct[labels[: len(correct)] == label] for label in range(num_classes))
-        figures["per_class"][name] = [percent(group) if len(group) else None for group in groups]
-    return figures | ({"same_images": on_shared} if size < len(outcomes["natural"]) else {})
-
-
-def accuracies(outcomes: Outcomes) -> dict[str, Any]:
-    measures = {"accuracy": percent, "num_images": len, "interval": wilson_interval}
-    return {
-        key: {name: measure(correct) for name, correct in outcomes.items()}
-        for key, measure in measures.items()
-    }
-
-
-def baseline(labels: np.ndarray, class_names: Sequence[str]) -> dict[str, Any]:
-    """The best that a model can do without looking: the commonest class, and its share."""
+        for scores in (overall, same_images):
+            scores.accuracy["mean"], scores.interval["mean"] = mean, interval
+            scores.num_images["mean"] = size
     commonest = int(np.bincount(labels).argmax())
-    return {"label": class_names[commonest], "accuracy": percent(labels == commonest)}
-
-
-def by_confidence(logits: np.ndarray, correct: np.ndarray) -> dict[str, list[float]]:
-    """The accuracy of the images that reach each of some confidences, and their share."""
-    confidence = np.nan_to_num(1 / np.exp(logits - logits.max(axis=1, keepdims=True)).sum(axis=1))
-    floors = np.unique(np.quantile(confidence, np.arange(20) / 20, method="lower"))
-    kept = [confidence >= floor for floor in floors]
-    return {
-        "confidence": floors.tolist(),
-        "kept": list(map(percent, kept)),
-        "accuracy": [percent(correct[some]) for some in kept],
+    return overall.to_dict() | {
+        "outcomes": outcomes,
+        "same_images": same_images if size < len(labels) else None,
+        "worst_case": worst_case,
+        "per_class": {k: _per_class(v, labels, len(class_names)) for k, v in outcomes.items()},
+        "baseline": Baseline(label=class_names[commonest], accuracy=percent(labels == commonest)),
+        "by_confidence": by_confidence(logits, outcomes["natural"]),
     }
 
 
-def confusion(guesses: np.ndarray, labels: np.ndarray, num_classes: int) -> np.ndarray:
-    """Counts [true class, answer]."""
-    counts = np.bincount(labels * num_classes + guesses, minlength=num_classes**2)
+def by_confidence(logits: np.ndarray, correct: np.ndarray) -> ConfidenceCurve:
+    confidence = np.nan_to_num(1 / np.exp(logits - logits.max(axis=1, keepdims=True)).sum(axis=1))
+    thresholds = np.unique(np.quantile(confidence, np.arange(20) / 20, method="lower"))
+    kept = [confidence >= threshold for threshold in thresholds]
+    return ConfidenceCurve(
+        confidence=thresholds.tolist(),
+        kept=list(map(percent, kept)),
+        accuracy=[percent(correct[mask]) for mask in kept],
+    )
+
+
+def confusion(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Counts [true class, prediction]."""
+    num_classes = logits.shape[-1]
+    counts = np.bincount(labels * num_classes + logits.argmax(axis=-1), minlength=num_classes**2)
     return counts.reshape(num_classes, num_classes)
+
+
+def _per_class(correct: np.ndarray, labels: np.ndarray, num_classes: int) -> list[float | None]:
+    classes = (correct[labels[: len(correct)] == label] for label in range(num_classes))
+    return [percent(members) if len(members) else None for members in classes]
 
 
 def _mean_interval(columns: Sequence[np.ndarray]) -> list[float]:
@@ -83,8 +102,8 @@ def _mean_interval(columns: Sequence[np.ndarray]) -> list[float]:
     rng, means = np.random.default_rng(0), []
     for _ in range(NUM_RESAMPLES):
         weights = rng.exponential(size=len(columns[0]))
-        shares = [float(np.average(c, weights=weights)) for c in columns]
-        means.append(100 * harmonic_mean(shares))
+        accuracies = [float(np.average(c, weights=weights)) for c in columns]
+        means.append(100 * harmonic_mean(accuracies))
     low, high = np.percentile(means, [2.5, 97.5])
     # Resampling cannot lift a column from 0, so there the upper ends of the columns stand in.
     return [float(low), float(high or harmonic_mean([wilson_interval(c)[1] for c in columns]))]

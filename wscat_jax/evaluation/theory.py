@@ -8,11 +8,12 @@ import numpy as np
 import optax
 from jax import Array
 
-from wscat_jax import attacks, losses
-from wscat_jax.attacks import gradient, threat
+from wscat_jax import losses
+from wscat_jax.attacks import gradient
+from wscat_jax.attacks.threat import Threat
+from wscat_jax.attacks.tracing import attack_precision
 from wscat_jax.data.dataset import Examples
 from wscat_jax.evaluation.evaluator import coupled_batch_size
-from wscat_jax.models.classifier import Classifier, logits_and_features
 from wscat_jax.utils import progress
 from wscat_jax.utils.pixels import to_float
 
@@ -37,15 +38,15 @@ def hardest_negative_loss(
 
 
 def estimate(
-    key: Array,
-    classifier: Classifier,
+    model: Any,
     *,
     labeled: Examples,
     train: Examples,
     test: Examples,
-    epsilon: float,
+    threat: Threat,
     beta: float,
     temperature: float,
+    seed: int,
 ) -> dict[str, Any]:
     """Δ, the gap of Theorem 1, and both sides of the two bounds of Theorem 2.
 
@@ -53,25 +54,26 @@ def estimate(
     is the largest value seen in either. The embedding z is the network's pooled features.
 
     Args:
-        key: draws the attacks' starts.
-        classifier: the trained network.
+        model: a pytree with the method `logits_and_features`.
         labeled: labelled training images, for the bound on the natural loss.
         train: training images, for the bound on Δ. Their labels are not read.
         test: test images.
-        epsilon: the L∞ radius.
+        threat: what the attacks may do.
         beta: the weight of the contrastive term. The second bound needs it above 0.
-        temperature: of the similarity.
+        temperature: divides the cosine similarity.
+        seed: fixes the attacks' starts.
     """
+    key = jax.random.key(seed)
     counts = (len(examples.labels) for examples in (labeled, train, test))
     size = min(coupled_batch_size(test.images.shape[1:]), *counts)
 
     def probe(examples: Examples, kl_weight: float, shift_weight: float) -> Probe:
         """Over whole batches only, because the contrastive loss depends on the batch's size."""
-        numbers = epsilon, temperature, kl_weight, shift_weight
+        numbers = threat, temperature, kl_weight, shift_weight
         starts = range(0, len(examples.labels) - size + 1, size)
         batches = (examples.take(slice(start, start + size)) for start in starts)
         results = [
-            _probe(jax.random.fold_in(key, n), classifier, to_float(images), labels, *numbers)
+            _probe(jax.random.fold_in(key, n), model, to_float(images), labels, *numbers)
             for n, (images, labels) in enumerate(batches)
         ]
         return jax.tree.map(lambda *parts: np.concatenate(parts), *results)
@@ -82,7 +84,7 @@ def estimate(
     # Δ is an absolute value, so its worst case is sought in both directions. x itself gives 0.
     jobs = [(test, 0.0, 1.0), (test, 0.0, -1.0), (labeled, 1.0, beta), (train, 1.0, beta)]
     probes = []
-    with progress.bar("theory", len(jobs)) as bar, threat.precisely():
+    with progress.bar("theory", len(jobs)) as bar, attack_precision():
         for job in jobs:
             probes.append(probe(*job))
             bar.update()
@@ -112,31 +114,23 @@ def estimate(
 @jax.jit
 def _probe(
     key: Array,
-    classifier: Classifier,
+    model: Any,
     images: Array,
     labels: Array,
-    epsilon: float,
+    threat: Threat,
     temperature: float,
     kl_weight: float,
     shift_weight: float,
 ) -> Probe:
-    logits, z = logits_and_features(classifier, images)
+    logits, z = model.logits_and_features(images)
     classes = logits.argmax(axis=-1)
 
     def objective(points: Array) -> tuple[Array, Array]:
-        adv_logits, z_adv = logits_and_features(classifier, points)
+        adv_logits, z_adv = model.logits_and_features(points)
         shift = losses.contrastive_shift(z, z_adv, classes, temperature=temperature)
         return kl_weight * losses.kl_divergence(adv_logits, logits) + shift_weight * shift, z_adv
 
-    points = attacks.maximize_linf(
-        key,
-        lambda points: objective(points)[0],
-        images,
-        epsilon=epsilon,
-        step_size=epsilon * gradient.STEP_SHARE,
-        num_steps=gradient.NUM_STEPS,
-        unroll=False,
-    )
+    points = gradient.maximize(key, lambda points: objective(points)[0], images, threat)
     value, z_adv = objective(points)
     exact = losses.anchored_contrastive(z, z_adv, classes, temperature=temperature)
     gap = exact - hardest_negative_loss(z, z_adv, classes, temperature)

@@ -11,7 +11,7 @@ from wscat_jax.inference.portable import portable
 from wscat_jax.models import Classifier, model_file
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import UserError
-from wscat_jax.utils.plugins import explained
+from wscat_jax.utils.plugins import reported_as_user_error
 
 
 def to_onnx(classifier: Classifier) -> bytes:
@@ -28,7 +28,9 @@ def to_onnx(classifier: Classifier) -> bytes:
     trial = np.random.default_rng(0).random((3, *shape), np.float32)
     with jax.default_matmul_precision("float32"):
         expected = jax.jit(classifier)(trial)
-    with explained(f"Cannot convert {name} to ONNX", "--format=safetensors takes any network."):
+    with reported_as_user_error(
+        f"Cannot convert {name} to ONNX", "--format=safetensors takes any network."
+    ):
         model = jax2onnx.to_onnx(
             portable(classifier),
             [("batch", *shape)],

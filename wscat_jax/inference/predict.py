@@ -6,47 +6,47 @@ from pathlib import Path
 import numpy as np
 
 from wscat_jax.attacks.batching import Batcher
-from wscat_jax.data import pictures
+from wscat_jax.data import image_io
 from wscat_jax.models.classifier import Classifier, probabilities
-from wscat_jax.report.tables import as_csv
+from wscat_jax.report.text import as_csv
 from wscat_jax.utils import progress
 from wscat_jax.utils.errors import PartlyDone, UserError
 
-FILES_AT_ONCE = 4096
+CHUNK_SIZE = 4096
 
 
-def find_images(places: Sequence[Path]) -> list[str]:
+def find_images(inputs: Sequence[Path]) -> list[str]:
     """The files as they are given, and the images in and below the folders."""
     paths = []
-    for place in places:
-        if not place.exists():
-            raise UserError(f"{place} does not exist.")
-        found = pictures.find(place) if place.is_dir() else [str(place)]
+    for given in inputs:
+        if not given.exists():
+            raise UserError(f"{given} does not exist.")
+        found = image_io.find(given) if given.is_dir() else [str(given)]
         if not found:
-            raise UserError(f"There is no image in or below {place}.")
+            raise UserError(f"There is no image in or below {given}.")
         paths += found
     return paths
 
 
 def predict(classifier: Classifier, paths: Sequence[str]) -> str:
     """CSV, with each file's likeliest class and its probability. Broken files raise at the end."""
-    batcher, rows, broken = Batcher(classifier, classifier.image_shape), [], []
+    batcher, rows, unreadable = Batcher(classifier, classifier.image_shape), [], []
     with progress.bar("predicting", len(paths), delay=5) as bar:
-        for start in range(0, len(paths), FILES_AT_ONCE):
-            some, names, images = paths[start : start + FILES_AT_ONCE], [], []
-            decoded = pictures.try_decoding(some, classifier.image_shape)
-            for path, image in zip(some, decoded, strict=True):
-                if isinstance(image, pictures.Broken):
-                    broken.append(image.description)
+        for start in range(0, len(paths), CHUNK_SIZE):
+            chunk, names, images = paths[start : start + CHUNK_SIZE], [], []
+            decoded = image_io.try_decoding(chunk, classifier.image_shape)
+            for path, image in zip(chunk, decoded, strict=True):
+                if isinstance(image, image_io.Unreadable):
+                    unreadable.append(image.description)
                 else:
-                    names.append(pictures.legible(path))
+                    names.append(image_io.printable_name(path))
                     images.append(image)
-            answers = batcher.map(probabilities, np.stack(images)) if images else ()
-            for name, shares in zip(names, answers, strict=True):
-                rows.append((name, classifier.class_names[shares.argmax()], f"{shares.max():.4f}"))
-            bar.update(len(some))
+            batch_probs = batcher.map(probabilities, np.stack(images)) if images else ()
+            for name, probs in zip(names, batch_probs, strict=True):
+                rows.append((name, classifier.class_names[probs.argmax()], f"{probs.max():.4f}"))
+            bar.update(len(chunk))
     table = as_csv([("path", "label", "confidence"), *rows])
-    if broken:
+    if unreadable:
         done = f"The other {len(rows)} of the {len(paths)} files are predicted."
-        raise PartlyDone(f"Cannot read {'; '.join(broken)}. {done}", table)
+        raise PartlyDone(f"Cannot read {'; '.join(unreadable)}. {done}", table)
     return table

@@ -5,8 +5,8 @@
 Example:
     >>> from wscat_jax import losses, methods
     >>> def loss(settings, context, params, batch):
-    ...     def cost(one):
-    ...         return losses.cross_entropy(one.logits, batch.labels).mean()
+    ...     def cost(output):
+    ...         return losses.cross_entropy(output.logits, batch.labels).mean()
     ...     images = methods.attack(settings, context, params, batch, cost)
     ...     attacked = context.forward(params["model"], images)
     ...     return methods.Outcome(cost(attacked), {}, (attacked,))

@@ -13,8 +13,10 @@ from wscat_jax.methods.interface import Batch, Context, Outcome, Params, Setting
 def standard_loss(settings: Settings, context: Context, params: Params, batch: Batch) -> Outcome:
     clean = context.forward(params["model"], batch.images)
     targets = batch.labels if batch.soft_labels is None else batch.soft_labels
-    each = losses.cross_entropy(clean.logits, targets, label_smoothing=settings.label_smoothing)
-    ce = _masked_mean(each, batch.labels >= 0, context.axis_name)
+    per_image = losses.cross_entropy(
+        clean.logits, targets, label_smoothing=settings.label_smoothing
+    )
+    ce = _masked_mean(per_image, batch.labels >= 0, context.axis_name)
     return Outcome(ce, {"ce": ce}, (clean,))
 
 
@@ -36,17 +38,17 @@ def fixmatch_loss(settings: Settings, context: Context, params: Params, batch: B
     Labels are not smoothed, since that would hold every guess below the threshold.
     """
     unlabeled = batch.labels < 0
-    distorted = jax.vmap(randaugment.distort)(batch.keys, batch.images)
+    distorted = jax.vmap(randaugment.strong_augment)(batch.keys, batch.images)
     images = jnp.where(unlabeled[:, None, None, None], distorted, batch.images)
     trained = context.forward(params["model"], images)
     weights, statistics = lax.stop_gradient((params["model"], trained.statistics))
-    guesses = jax.nn.softmax(context.forward(weights, batch.images, statistics).logits)
-    confident = (guesses.max(axis=-1) >= settings.threshold).astype(jnp.float32)
-    targets = jnp.where(unlabeled, guesses.argmax(axis=-1), batch.labels)
-    each = losses.cross_entropy(trained.logits, targets)
+    probs = jax.nn.softmax(context.forward(weights, batch.images, statistics).logits)
+    confident = (probs.max(axis=-1) >= settings.threshold).astype(jnp.float32)
+    targets = jnp.where(unlabeled, probs.argmax(axis=-1), batch.labels)
+    per_image = losses.cross_entropy(trained.logits, targets)
     metrics = {
-        "ce": _masked_mean(each, ~unlabeled, context.axis_name),
-        "consistency": _masked_mean(confident * each, unlabeled, context.axis_name),
+        "ce": _masked_mean(per_image, ~unlabeled, context.axis_name),
+        "consistency": _masked_mean(confident * per_image, unlabeled, context.axis_name),
         "confident": _masked_mean(confident, unlabeled, context.axis_name),
     }
     return Outcome(metrics["ce"] + metrics["consistency"], metrics, (trained,))

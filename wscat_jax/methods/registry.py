@@ -7,9 +7,9 @@ from typing import Any
 
 from wscat_jax.methods import natural, robust, schedules
 from wscat_jax.methods.interface import Method
-from wscat_jax.utils import keys
+from wscat_jax.utils import keys, plugins
 from wscat_jax.utils.errors import UserError, check_choice
-from wscat_jax.utils.plugins import Plugins, is_plugin
+from wscat_jax.utils.plugins import is_plugin
 
 
 def _robust(positives: robust.Positives | None, teacher: str | None = None) -> Method:
@@ -35,8 +35,8 @@ METHODS = {
 DEFINED_BY_TEACHER = ("rst", "wscat_std")  # With another teacher, each would be another method.
 
 
-def find(name: str, plugins: Plugins) -> Method:
-    method = plugins.find("method", name) if is_plugin(name) else METHODS[name]
+def find(name: str) -> Method:
+    method = plugins.load("method", name) if is_plugin(name) else METHODS[name]
     if not isinstance(method, Method):
         raise UserError(
             f"The method {name} is a {type(method).__name__}, but must be a "
@@ -45,27 +45,27 @@ def find(name: str, plugins: Plugins) -> Method:
     return method
 
 
-def own_values(name: str, method: Method, given: Mapping[str, Any]) -> dict[str, Any]:
+def method_settings(name: str, method: Method, given: Mapping[str, Any]) -> dict[str, Any]:
     """All of the method's own keys, checked: the `given` values or text, and else the defaults."""
-    declared = _own_keys(name, method.settings) if method.settings else {}
+    declared = _declared_keys(name, method.settings) if method.settings else {}
     values = {key.name: key.default for key in declared.values()}
     for key_name, value in given.items():
         if not declared:
             raise UserError(f"{key_name} is given, but {name} has no settings of its own.")
         check_choice("config key", key_name, declared)
         key = declared[key_name]
-        values[key_name] = key.parse(value) if isinstance(value, str) else key.plain(value)
+        values[key_name] = key.parse(value) if isinstance(value, str) else key.convert(value)
     for key_name, value in values.items():
         declared[key_name].check(value)
     return values
 
 
-def _own_keys(name: str, holder: Any) -> dict[str, keys.Key]:
-    if isinstance(holder, type) and dataclasses.is_dataclass(holder):
-        declared = keys.declared(holder)
+def _declared_keys(name: str, settings_class: Any) -> dict[str, keys.Key]:
+    if isinstance(settings_class, type) and dataclasses.is_dataclass(settings_class):
+        declared = keys.declared(settings_class)
         usable = [key for key in declared.values() if key.kind in keys.PARSERS]
-        is_frozen = holder.__dataclass_params__.frozen  # type: ignore[attr-defined]
-        if is_frozen and len(usable) == len(dataclasses.fields(holder)):
+        is_frozen = settings_class.__dataclass_params__.frozen  # type: ignore[attr-defined]
+        if is_frozen and len(usable) == len(dataclasses.fields(settings_class)):
             return declared
     raise UserError(
         f"The settings of {name} must be a class under @dataclass(frozen=True), whose fields each "

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from wscat_jax import attacks, losses
-from wscat_jax.attacks import threat
+from wscat_jax import losses
+from wscat_jax.attacks import gradient
+from wscat_jax.attacks.threat import Scalar, Threat
 from wscat_jax.methods import schedules
 from wscat_jax.methods.interface import Batch, Context, Outcome, Params, Pass, Settings
 from wscat_jax.methods.natural import standard_loss
@@ -63,14 +64,13 @@ def attack(
     shares_statistics = settings.attack_statistics == "clean"
     statistics = lax.stop_gradient(clean.statistics) if clean and shares_statistics else None
     epsilon = schedules.linear_ramp(context.progress, settings.epsilon_ramp) * settings.epsilon
-    return attacks.maximize_linf(
+    return gradient.maximize(
         batch.keys,
         lambda images: objective(context.forward(weights, images, statistics)),
         batch.images,
-        epsilon=epsilon,
+        Threat(epsilon),
         step_size=epsilon * settings.attack_step_share,
         num_steps=settings.attack_steps,
-        unroll=False,
     )
 
 
@@ -80,27 +80,34 @@ def robust_loss(
     """CE + λ·R, at the images that maximise R. With no `positives`, R is TRADES' KL alone."""
     regularize = functools.partial(_regularize, settings, context, batch, positives)
     natural = standard_loss(settings, context, params, batch)
-    frozen, clean = lax.stop_gradient((params, natural.passes[0]))
+    frozen_params, clean = lax.stop_gradient((params, natural.passes[0]))
     adversarial = attack(
-        settings, context, params, batch, lambda one: regularize(frozen, clean, one).loss, clean
+        settings,
+        context,
+        params,
+        batch,
+        lambda attacked: regularize(frozen_params, clean, attacked).loss,
+        clean,
     )
 
-    def total(params: Params, natural: Outcome) -> Outcome:
+    def total_loss(params: Params, natural: Outcome) -> Outcome:
         attacked = context.forward(params["model"], adversarial)
         robust = regularize(params, natural.passes[0], attacked)
         loss = natural.loss + settings.robust_weight * robust.loss
         return Outcome(loss, natural.metrics | robust.metrics, natural.passes + robust.passes)
 
     if not settings.weight_perturbation:
-        return total(params, natural)
+        return total_loss(params, natural)
 
-    def at(params: Params) -> Outcome:
-        return total(params, standard_loss(settings, context, params, batch))
+    def loss_at(params: Params) -> Outcome:
+        return total_loss(params, standard_loss(settings, context, params, batch))
 
-    slope = jax.grad(lambda model: at({**frozen, "model": model}).loss)(frozen["model"])
+    grads = jax.grad(lambda model: loss_at({**frozen_params, "model": model}).loss)(
+        frozen_params["model"]
+    )
     strength = schedules.linear_ramp(context.progress, settings.epsilon_ramp)
     size = strength * settings.weight_perturbation
-    return at({**params, "model": _perturb(params["model"], slope, size, context.axis_name)})
+    return loss_at({**params, "model": _perturb(params["model"], grads, size, context.axis_name)})
 
 
 def _regularize(
@@ -126,26 +133,28 @@ def _regularize(
     )
     contrast = CONTRASTS[settings.contrast]
     options: dict[str, Any] = {"temperature": settings.temperature, "axis_name": context.axis_name}
-    total = losses.wscat_regularizer(
+    regularizer = losses.wscat_regularizer(
         clean.logits, attacked.logits, *views, beta=settings.beta, contrast=contrast, **options
     )
     # The two parts are only logged. The compiler computes them once for both uses.
-    return Outcome(total.mean(), {"kl": kl, "con": contrast(*views, **options).mean()}, (attacked,))
+    return Outcome(
+        regularizer.mean(), {"kl": kl, "con": contrast(*views, **options).mean()}, (attacked,)
+    )
 
 
-def _perturb(weights: Any, slope: Any, size: threat.Scalar, axis_name: str | None) -> Any:
+def _perturb(weights: Any, grads: Any, size: Scalar, axis_name: str | None) -> Any:
     """Adversarial weight perturbation (Wu, Xia and Wang 2020).
 
     Each kernel moves up the loss by `size` times its own norm. The move is a constant, so the
     gradient at the moved weights is applied to the unmoved ones.
     """
 
-    def move(weight: Array, gradient: Array) -> Array:
+    def move(weight: Array, grad: Array) -> Array:
         if weight.ndim < 2:
             return weight
         if axis_name is not None:
-            gradient = lax.pmean(gradient, axis_name)
+            grad = lax.pmean(grad, axis_name)
         length = size * optax.safe_norm(weight, 0.0)
-        return weight + lax.stop_gradient(length * gradient / optax.safe_norm(gradient, 1e-20))
+        return weight + lax.stop_gradient(length * grad / optax.safe_norm(grad, 1e-20))
 
-    return jax.tree.map(move, weights, slope)
+    return jax.tree.map(move, weights, grads)

@@ -11,9 +11,9 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-WARM_UP_SHARE = 0.025
-RAMP_UP_SHARE = 0.3
-LONGEST_MEMORY_SHARE = 0.05
+WARM_UP_FRACTION = 0.025
+RAMP_UP_FRACTION = 0.3
+MAX_MEMORY_FRACTION = 0.05
 
 
 class Schedule(NamedTuple):
@@ -25,7 +25,7 @@ class Schedule(NamedTuple):
 
 def one_cycle(peak: float, num_steps: ArrayLike) -> Schedule:
     """The student's: a warm-up from peak/25, in which the average follows, then a cosine to 0."""
-    warm_up = jnp.maximum(1, jnp.round(WARM_UP_SHARE * num_steps))
+    warm_up = jnp.maximum(1, jnp.round(WARM_UP_FRACTION * num_steps))
 
     def learning_rate(step: ArrayLike) -> Array:
         rising = _cosine(peak / 25, peak, step / warm_up)
@@ -44,7 +44,7 @@ def mean_teacher_cosine(peak: float, num_steps: ArrayLike) -> Schedule:
     early, late = (fit_decay(decay, num_steps) for decay in (0.99, 0.999))
     return Schedule(
         learning_rate=lambda step: _cosine(peak, 0, jnp.divide(step, num_steps)),
-        average_decay=lambda step: jnp.where(step / num_steps < RAMP_UP_SHARE, early, late),
+        average_decay=lambda step: jnp.where(step / num_steps < RAMP_UP_FRACTION, early, late),
     )
 
 
@@ -52,19 +52,19 @@ def _cosine(start: float, end: float, progress: ArrayLike) -> Array:
     return end + (start - end) * (1 + jnp.cos(jnp.pi * jnp.minimum(progress, 1))) / 2
 
 
-def growing_decay(most: float, step: Array) -> Array:
+def growing_decay(max_decay: float, step: Array) -> Array:
     """An average with this decay remembers about the last tenth of the steps, up to a limit."""
-    return jnp.minimum(most, (1 + step) / (10 + step))
+    return jnp.minimum(max_decay, (1 + step) / (10 + step))
 
 
 def consistency_ramp(progress: Array) -> Array:
     """exp(-5 (1 - t)²), with t rising to 1 over the ramp-up. `progress` runs from 0 to 1."""
-    return jnp.exp(-5 * (1 - jnp.minimum(progress / RAMP_UP_SHARE, 1)) ** 2)
+    return jnp.exp(-5 * (1 - jnp.minimum(progress / RAMP_UP_FRACTION, 1)) ** 2)
 
 
-def linear_ramp(progress: Array, share: float) -> Array | float:
-    """Rises from 0 to 1 over the first `share` of the run."""
-    return jnp.minimum(progress / share, 1) if share else 1.0
+def linear_ramp(progress: Array, fraction: float) -> Array | float:
+    """Rises from 0 to 1 over the first `fraction` of the run."""
+    return jnp.minimum(progress / fraction, 1) if fraction else 1.0
 
 
 def fit_decay(decay: float, num_steps: ArrayLike) -> Array:
@@ -73,4 +73,4 @@ def fit_decay(decay: float, num_steps: ArrayLike) -> Array:
     The paper's schedules are too long to be affected. In a short run the average would otherwise
     end up holding mostly the first steps.
     """
-    return jnp.minimum(decay, 1 - 1 / jnp.maximum(1, LONGEST_MEMORY_SHARE * num_steps))
+    return jnp.minimum(decay, 1 - 1 / jnp.maximum(1, MAX_MEMORY_FRACTION * num_steps))

@@ -16,7 +16,7 @@ Trunk = Callable[[Layers, Array], Array]
 
 SILU = "-silu"  # After a model's name, it replaces ReLU.
 PATCHES = {"photo": 4, "patch2": 2}  # The families that start from patches, and a patch's side.
-MOST_DEPTH, MOST_WIDTH = 400, 128
+MAX_DEPTH, MAX_WIDTH = 400, 128
 
 
 def wide_resnet(
@@ -101,10 +101,10 @@ def find_trunk(name: str) -> Trunk:
         return MODELS[shape]
     if match := re.fullmatch(r"(\w+)-(\d{1,99})-([1-9]\d{0,99})", shape):
         family, depth, widen = match[1], int(match[2]), int(match[3])
-        if depth > MOST_DEPTH or widen > MOST_WIDTH:
+        if depth > MAX_DEPTH or widen > MAX_WIDTH:
             raise UserError(
-                f"The model {name} is too large: the limits are a depth of {MOST_DEPTH} and a "
-                f"width of {MOST_WIDTH}."
+                f"The model {name} is too large: the limits are a depth of {MAX_DEPTH} and a "
+                f"width of {MAX_WIDTH}."
             )
         if family in FAMILIES and depth >= 10 and depth % 6 == 4:
             return functools.partial(FAMILIES[family], depth=depth, widen=widen)

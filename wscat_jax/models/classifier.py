@@ -11,13 +11,13 @@ from flax import struct
 from jax import Array
 from jax.typing import ArrayLike
 
-from wscat_jax.models import own
+from wscat_jax.models import custom_model
+from wscat_jax.models.custom_model import CustomNetwork
 from wscat_jax.models.network import Network, Variables
-from wscat_jax.models.own import OwnNetwork
-from wscat_jax.utils.pixels import for_model, to_float
-from wscat_jax.utils.plugins import Plugins, is_plugin
+from wscat_jax.utils import plugins
+from wscat_jax.utils.pixels import check_input, to_float
 
-AnyNetwork = Network | OwnNetwork
+AnyNetwork = Network | CustomNetwork
 
 
 @struct.dataclass(eq=False)  # Hashed by identity, so that `jax.jit(classifier)` works.
@@ -38,8 +38,12 @@ class Classifier:
 
     def __call__(self, images: ArrayLike) -> Array:
         """Logits [B, K] of images [B, H, W, C]: floats in [0, 1], or uint8."""
-        checked = for_model(images, len(self.network.mean), self.image_shape[:2])
-        return logits_and_features(self, checked)[0]
+        checked = check_input(images, len(self.network.mean), self.image_shape[:2])
+        return self.logits_and_features(checked)[0]
+
+    def logits_and_features(self, images: ArrayLike) -> tuple[Array, Array]:
+        """The logits [B, K] and the pooled features [B, D] of float images in [0, 1]."""
+        return self._apply("__call__", images)
 
     def feature_map(self, images: ArrayLike) -> Array:
         """The last feature map, before its activation. Only built-in networks offer it."""
@@ -53,12 +57,8 @@ class Classifier:
         return self.network.apply(self.variables, inputs, method=method)
 
 
-def logits_and_features(classifier: Classifier, images: ArrayLike) -> tuple[Array, Array]:
-    return classifier._apply("__call__", images)
-
-
 def probabilities(classifier: Classifier, pixels: Array) -> Array:
-    """Of each class, for uint8 `pixels`."""
+    """The class probabilities of uint8 `pixels`."""
     return jax.nn.softmax(classifier(to_float(pixels)))
 
 
@@ -67,14 +67,13 @@ def build_network(
     num_classes: int,
     normalisation: tuple[Sequence[float], Sequence[float]],
     image_shape: tuple[int, ...],
-    plugins: Plugins,
 ) -> AnyNetwork:
     """The built-in network called `name` or, checked, the user's own package.module:factory."""
     mean, std = map(tuple, normalisation)
-    if not is_plugin(name):
+    if not plugins.is_plugin(name):
         return Network(name, num_classes, mean, std)
-    network = OwnNetwork(name, num_classes, mean, std, plugins.find("model", name), image_shape)
-    own.check(network)
+    network = CustomNetwork(name, num_classes, mean, std, plugins.load("model", name), image_shape)
+    custom_model.check(network)
     return network
 
 
@@ -83,7 +82,7 @@ def init_variables(network: AnyNetwork, key: Array) -> Variables:
     """Always `params` and `batch_stats`, which is empty for a network without batch norm."""
     images = jnp.zeros((1, *network.image_shape))
     # A user's network may have weights that only training uses.
-    variables = network.init(key, images, train=isinstance(network, OwnNetwork))
+    variables = network.init(key, images, train=isinstance(network, CustomNetwork))
     return {"batch_stats": {}, **nn.unbox(variables)}
 
 

@@ -53,10 +53,10 @@ def _widened(inputs: Array, kernel: Array, stride: int) -> Array:
     *_, channels, width = kernel.shape
     if stride > 1 or width > NARROW:
         return plain.conv(inputs, kernel, stride)
-    together = math.gcd(inputs.shape[2], 8 if width < NARROW else 4 if channels < NARROW else 2)
-    shifts = [((0, 0), (n, together - 1 - n), (0, 0), (0, 0)) for n in range(together)]
+    group_size = math.gcd(inputs.shape[2], 8 if width < NARROW else 4 if channels < NARROW else 2)
+    shifts = [((0, 0), (n, group_size - 1 - n), (0, 0), (0, 0)) for n in range(group_size)]
     copies = jnp.concatenate([jnp.pad(kernel, shift) for shift in shifts], axis=-1)
-    wide = plain.padded_conv(inputs, copies, (1, together), (1, 1))
+    wide = plain.padded_conv(inputs, copies, (1, group_size), (1, 1))
     return wide.reshape(*inputs.shape[:3], width)
 
 
@@ -77,13 +77,13 @@ def _forward(inputs: Array, kernel: Array, stride: int) -> tuple[Array, tuple[Ar
 def _backward(stride: int, saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
     inputs, kernel = saved
     if stride == 1 and inputs.shape[-1] <= THIN:
-        by_kernel = _kernel_gradient(inputs, cotangent)
+        kernel_grad = _kernel_gradient(inputs, cotangent)
     else:
         transposed = jax.linear_transpose(lambda k: plain.conv(inputs, k, stride), kernel)
-        (by_kernel,) = transposed(cotangent)
+        (kernel_grad,) = transposed(cotangent)
     if stride == 1:
-        return _widened(cotangent, kernel[::-1, ::-1].swapaxes(2, 3), 1), by_kernel
-    return _undo_stride(cotangent, kernel)[:, : inputs.shape[1], : inputs.shape[2]], by_kernel
+        return _widened(cotangent, kernel[::-1, ::-1].swapaxes(2, 3), 1), kernel_grad
+    return _undo_stride(cotangent, kernel)[:, : inputs.shape[1], : inputs.shape[2]], kernel_grad
 
 
 def _kernel_gradient(inputs: Array, cotangent: Array) -> Array:
@@ -93,18 +93,18 @@ def _kernel_gradient(inputs: Array, cotangent: Array) -> Array:
     give all nine taps at once.
     """
     size, height, width, channels = inputs.shape
-    most = max(1, CACHED_PIXELS // (height * width))
-    together = max(n for n in range(1, most + 1) if size % n == 0)
+    limit = max(1, CACHED_PIXELS // (height * width))
+    group_size = max(n for n in range(1, limit + 1) if size % n == 0)
 
     def add(total: Array, chunk: list[Array]) -> tuple[Array, None]:
         wider = jnp.pad(chunk[0], ((0, 0), (0, 0), (1, 1), (0, 0)))
         taller = jnp.pad(chunk[1], ((0, 0), (1, 1), (0, 0), (0, 0)))
         columns = jnp.stack([wider[:, :, j : j + width] for j in (0, 1, 2)], axis=3)
         rows = jnp.stack([taller[:, i : i + height] for i in (2, 1, 0)], axis=3)
-        flat = (one.reshape(together * height * width, -1) for one in (columns, rows))
+        flat = (array.reshape(group_size * height * width, -1) for array in (columns, rows))
         return total + jnp.einsum("pi,po->io", *flat, preferred_element_type=jnp.float32), None
 
-    chunks = [one.reshape(-1, together, *one.shape[1:]) for one in (inputs, cotangent)]
+    chunks = [array.reshape(-1, group_size, *array.shape[1:]) for array in (inputs, cotangent)]
     total, _ = lax.scan(add, jnp.zeros((3 * channels, 3 * cotangent.shape[-1])), chunks)
     return total.reshape(3, channels, 3, -1).transpose(2, 0, 1, 3).astype(inputs.dtype)
 

@@ -39,10 +39,10 @@ class Dinov2(nn.Module):
         x = self._embed((images - jnp.array(MEAN)) / jnp.array(STD))
         for index in range(self.num_hidden_layers):
             name = f"encoder.layer.{index}"
-            everyone = self._norm(f"{name}.norm1", x)
+            tokens = self._norm(f"{name}.norm1", x)
             if index == self.num_hidden_layers - 1:
                 x = x[:, :1]  # Only the class token is read after this.
-            attended = self._attend(f"{name}.attention", everyone[:, : x.shape[1]], everyone)
+            attended = self._attend(f"{name}.attention", tokens[:, : x.shape[1]], tokens)
             x += self._scale(f"{name}.layer_scale1", attended)
             mixed = self._mlp(f"{name}.mlp", self._norm(f"{name}.norm2", x))
             x += self._scale(f"{name}.layer_scale2", mixed)
@@ -55,22 +55,24 @@ class Dinov2(nn.Module):
         patches = project(images)
         size, rows, columns, _ = patches.shape
         token = self.param(f"{name}.cls_token", zeros, (1, 1, width))
-        places = self.param(f"{name}.position_embeddings", zeros, (1, 1 + stored**2, width))
-        grid = places[0, 1:].reshape(stored, stored, width)
+        position_embeddings = self.param(
+            f"{name}.position_embeddings", zeros, (1, 1 + stored**2, width)
+        )
+        grid = position_embeddings[0, 1:].reshape(stored, stored, width)
         resizes = bicubic(rows, stored), bicubic(columns, stored)
         patches += jnp.einsum("ri,cj,ijd->rcd", *resizes, grid, precision=lax.Precision.HIGHEST)
-        first = jnp.broadcast_to(token + places[:, :1], (size, 1, width))
-        return jnp.concatenate([first, patches.reshape(size, -1, width)], axis=1)
+        cls_token = jnp.broadcast_to(token + position_embeddings[:, :1], (size, 1, width))
+        return jnp.concatenate([cls_token, patches.reshape(size, -1, width)], axis=1)
 
-    def _attend(self, name: str, askers: Array, everyone: Array) -> Array:
+    def _attend(self, name: str, queries: Array, tokens: Array) -> Array:
         def heads(role: str, x: Array) -> Array:
             x = nn.Dense(self.hidden_size, self.qkv_bias, name=f"{name}.attention.{role}")(x)
             return x.reshape(*x.shape[:2], self.num_attention_heads, -1)
 
         x = jax.nn.dot_product_attention(
-            heads("query", askers), heads("key", everyone), heads("value", everyone)
+            heads("query", queries), heads("key", tokens), heads("value", tokens)
         )
-        return nn.Dense(self.hidden_size, name=f"{name}.output.dense")(x.reshape(askers.shape))
+        return nn.Dense(self.hidden_size, name=f"{name}.output.dense")(x.reshape(queries.shape))
 
     def _mlp(self, name: str, x: Array) -> Array:
         width = int(self.hidden_size * self.mlp_ratio)

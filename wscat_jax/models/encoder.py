@@ -31,13 +31,13 @@ def load(name: str) -> Encoder:
     """`name` is a folder, or else a model on the hub, which is downloaded once."""
     folder = files.user_path(name)
     folder = folder if folder.is_dir() else _download(name)
-    description, weights = (folder / file for file in FILES)
+    config_file, weights = (folder / file for file in FILES)
     try:
-        stated = json.loads(description.read_bytes())
-        if stated.get("model_type") != "dinov2":
-            raise UserError(f"it is a {stated.get('model_type')}, and not a dinov2")
+        model_config = json.loads(config_file.read_bytes())
+        if model_config.get("model_type") != "dinov2":
+            raise UserError(f"it is a {model_config.get('model_type')}, and not a dinov2")
         fields = {field.name for field in dataclasses.fields(dinov2.Dinov2)} - {"name", "parent"}
-        network = dinov2.Dinov2(**{key: stated[key] for key in fields & set(stated)})
+        network = dinov2.Dinov2(**{key: model_config[key] for key in fields & set(model_config)})
         variables = dinov2.from_state_dict(network, safetensors.flax.load_file(weights))
     except (OSError, ValueError, safetensors.SafetensorError) as error:
         raise UserError(

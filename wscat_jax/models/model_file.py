@@ -15,11 +15,10 @@ from flax import traverse_util
 
 from wscat_jax.models import state_dict, tensor_files
 from wscat_jax.models.classifier import Classifier, build_network, shapes_of
+from wscat_jax.models.custom_model import CustomNetwork
 from wscat_jax.models.network import Network, Variables
-from wscat_jax.models.own import OwnNetwork
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import UserError
-from wscat_jax.utils.plugins import Plugins
 
 
 def metadata(classifier: Classifier, *, normalises: bool = False) -> dict[str, str]:
@@ -66,35 +65,37 @@ def to_bytes(classifier: Classifier) -> bytes:
 
 
 def architecture(path: Path) -> str:
-    return _stated(path)["architecture"]
+    return _read_metadata(path)["architecture"]
 
 
 def image_shape(path: Path) -> tuple[int, ...]:
-    return tuple(json.loads(_stated(path)["image_shape"]))
+    return tuple(json.loads(_read_metadata(path)["image_shape"]))
 
 
-def _stated(path: Path) -> dict[str, str]:
-    stated = {"image_shape": "[]", **tensor_files.read_metadata(path)}
-    files.check_version(stated.get("format_version"), path)
-    return stated
+def _read_metadata(path: Path) -> dict[str, str]:
+    stored = {"image_shape": "[]", **tensor_files.read_metadata(path)}
+    files.check_version(stored.get("format_version"), path)
+    return stored
 
 
-def read(path: Path, plugins: Plugins) -> Classifier:
-    weights, stored = tensor_files.read(path), _stated(path)
+def read(path: Path) -> Classifier:
+    weights, stored = tensor_files.read(path), _read_metadata(path)
     keys = ("mean", "std", "class_names", "image_shape")
     mean, std, names, shape = (tuple(json.loads(stored[key])) for key in keys)
-    network = build_network(stored["architecture"], len(names), (mean, std), shape, plugins)
+    network = build_network(stored["architecture"], len(names), (mean, std), shape)
     if isinstance(network, Network):
         return Classifier(network, state_dict.from_state_dict(network, weights), names, shape)
-    return Classifier(network, _own_variables(network, weights, path), names, shape)
+    return Classifier(network, _custom_variables(network, weights, path), names, shape)
 
 
-def _own_variables(network: OwnNetwork, weights: Mapping[str, Any], path: Path) -> Variables:
+def _custom_variables(network: CustomNetwork, weights: Mapping[str, Any], path: Path) -> Variables:
     state_dict.check_values(weights)
     template = shapes_of(network)
     wanted = traverse_util.flatten_dict(template, sep="/")
     for name in sorted({*wanted, *weights}):
-        built, stored = (held[name].shape if name in held else None for held in (wanted, weights))
+        built, stored = (
+            tensors[name].shape if name in tensors else None for tensors in (wanted, weights)
+        )
         if built != stored:
             raise UserError(
                 f"{network.architecture} is not the network that was trained: {name} is "

@@ -9,7 +9,7 @@ from flax import traverse_util
 
 from wscat_jax.models.classifier import shapes_of
 from wscat_jax.models.network import Network, Variables
-from wscat_jax.utils.errors import UserError, some_of
+from wscat_jax.utils.errors import UserError, list_some
 
 _TORCH_NAMES = {
     "kernel": "weight",
@@ -35,13 +35,13 @@ def from_state_dict(network: Network, weights: Mapping[str, Any]) -> Variables:
     needed = list(map(_torch_name, traverse_util.flatten_dict(template)))
     if missing := [name for name in needed if name not in weights]:
         raise UserError(
-            f"The weights lack {some_of(list(map(repr, missing)))}, which a "
+            f"The weights lack {list_some(list(map(repr, missing)))}, which a "
             f"{network.architecture} has."
         )
     if unused := [name for name in weights if name not in needed]:
         raise UserError(
-            f"A {network.architecture} has no place for {some_of(unused)}, so its logits would be "
-            "another model's. If the model does not use them, save its weights without them."
+            f"A {network.architecture} has no place for {list_some(unused)}, so its logits would "
+            "be another model's. If the model does not use them, save its weights without them."
         )
     check_values(weights)
 
@@ -60,10 +60,10 @@ def from_state_dict(network: Network, weights: Mapping[str, Any]) -> Variables:
 
 def check_values(weights: Mapping[str, np.ndarray]) -> None:
     if broken := [name for name, value in weights.items() if not np.isfinite(value).all()]:
-        raise UserError(f"The weights hold NaN or infinite values, in {some_of(broken)}.")
+        raise UserError(f"The weights hold NaN or infinite values, in {list_some(broken)}.")
     variances = (name for name in weights if name.endswith("running_var"))
     if broken := [name for name in variances if (weights[name] < 0).any()]:
-        raise UserError(f"The weights hold negative variances, in {some_of(broken)}.")
+        raise UserError(f"The weights hold negative variances, in {list_some(broken)}.")
 
 
 def _torch_name(path: tuple[str, ...]) -> str:

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 
-from wscat_jax.utils import faults
+from wscat_jax.utils import io_errors
 from wscat_jax.utils.errors import UserError
 
-LONGEST_HEADER = 10**8  # The limit of safetensors, in bytes.
+MAX_HEADER_BYTES = 10**8  # The limit of safetensors, in bytes.
 
 # The library's own loader for NumPy lacks bfloat16.
 _TYPES = {"BF16": jnp.bfloat16, "BOOL": bool} | {
@@ -26,14 +26,14 @@ def read_metadata(path: Path) -> dict[str, str]:
     if path.suffix != ".safetensors":
         return {}
     # The library itself reads metadata only from a local file.
-    with faults.reading(path, "weights"), path.open("rb") as file:
-        length = min(int.from_bytes(file.read(8), "little"), LONGEST_HEADER)
+    with io_errors.reading(path, "weights"), path.open("rb") as file:
+        length = min(int.from_bytes(file.read(8), "little"), MAX_HEADER_BYTES)
         return json.loads(file.read(length)).get("__metadata__") or {}
 
 
 def read(path: Path) -> Mapping[str, Any]:
     """A `.safetensors` file, or whatever dictionary `torch.save` wrote."""
-    with faults.reading(path, "weights"):
+    with io_errors.reading(path, "weights"):
         if path.suffix != ".safetensors":
             return _read_pickled(path)
         return {
@@ -60,15 +60,15 @@ def _read_pickled(path: Path) -> Mapping[str, Any]:
         raise UserError(f"Reading {path} needs PyTorch: pip install torch.") from error
     # Plain data that training scripts store beside their weights. NumPy 1 spelt its modules so.
     builders = np.float64(0).__reduce__()[0], np.zeros(0).__reduce__()[0]
-    older = [(one, f"numpy.core.multiarray.{one.__name__}") for one in builders]  # type: ignore[union-attr]
+    older = [(builder, f"numpy.core.multiarray.{builder.__name__}") for builder in builders]  # type: ignore[union-attr]
     types = {type(np.dtype(code)) for code in "?bBhHiIlLqQefd"}
-    harmless = [argparse.Namespace, np.ndarray, np.dtype, *types, *builders, *older]
+    allowed = [argparse.Namespace, np.ndarray, np.dtype, *types, *builders, *older]
     advice = (
         "If you trust the file, load it with torch.load(..., weights_only=False), and save only "
         "the model's state_dict() again."
     )
     try:
-        with torch.serialization.safe_globals(harmless):
+        with torch.serialization.safe_globals(allowed):
             content = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise UserError(

@@ -2,16 +2,18 @@
 
 from collections.abc import Sequence
 
-from wscat_jax.report import group_plots, page, summary, tables
-from wscat_jax.report.groups import Comparison, Group
+from wscat_jax.report import group_plots, page, tables
+from wscat_jax.report.groups import Comparison, Group, varying_keys
+from wscat_jax.report.text import join_names, paragraphs
+from wscat_jax.utils.keys import format_value
 
 
 def as_text(comparison: Comparison, form: str) -> str:
     table = tables.layout(
-        _rows(comparison, form), form, [*_words(comparison), *_warnings(comparison)]
+        _rows(comparison, form), form, [*_conclusion(comparison), *_warnings(comparison)]
     )
     return (
-        "\n\n".join([*summary.paragraphs(_introduction(comparison)), table])
+        "\n\n".join([*paragraphs(_introduction(comparison)), table])
         if form == "markdown"
         else table
     )
@@ -21,12 +23,12 @@ def render(groups: Sequence[Group], comparisons: Sequence[Comparison]) -> str:
     """One page that needs no other file."""
     sections = [
         {
-            "title": f"{one.second.name} against {one.first.name}",
-            "introduction": _introduction(one),
-            "rows": _rows(one, "html"),
-            "words": _words(one),
+            "title": f"{comparison.second.name} against {comparison.first.name}",
+            "introduction": _introduction(comparison),
+            "rows": _rows(comparison, "html"),
+            "words": _conclusion(comparison),
         }
-        for one in comparisons
+        for comparison in comparisons
     ]
     warned: dict[str, list[str]] = {}
     for group in groups:
@@ -35,7 +37,7 @@ def render(groups: Sequence[Group], comparisons: Sequence[Comparison]) -> str:
     return page.fill(
         "comparison.html",
         headline="Runs side by side",
-        warnings=[f"For {_listed(names)}: {warning}" for warning, names in warned.items()],
+        warnings=[f"For {join_names(names)}: {warning}" for warning, names in warned.items()],
         overview=group_plots.overview(groups),
         differences=comparisons and group_plots.differences(comparisons),
         sections=sections,
@@ -44,17 +46,17 @@ def render(groups: Sequence[Group], comparisons: Sequence[Comparison]) -> str:
 
 def _rows(comparison: Comparison, form: str) -> list[dict[str, str]]:
     rows = []
-    for one in comparison.differences:
-        ends = {"Low": f"{one.low:.2f}", "High": f"{one.high:.2f}"}
+    for diff in comparison.differences:
+        ends = {"Low": f"{diff.low:.2f}", "High": f"{diff.high:.2f}"}
         rows.append(
             {
-                "Accuracy %": one.title,
-                "Images": str(one.num_images),
-                "A": f"{one.first:.2f}",
-                "B": f"{one.second:.2f}",
-                "B - A": f"{one.second - one.first:+.2f}",
+                "Accuracy %": diff.title,
+                "Images": str(diff.num_images),
+                "A": f"{diff.first:.2f}",
+                "B": f"{diff.second:.2f}",
+                "B - A": f"{diff.second - diff.first:+.2f}",
                 **(ends if form == "csv" else {"95% interval": " to ".join(ends.values())}),
-                "Verdict": {1: "B is better", 0: "within the noise", -1: "B is worse"}[one.sign],
+                "Verdict": {1: "B is better", 0: "within the noise", -1: "B is worse"}[diff.sign],
             }
         )
     return rows
@@ -66,24 +68,28 @@ def _introduction(comparison: Comparison) -> list[str]:
         f"{', '.join(map(str, group.seeds))}."
         for letter, group in zip("AB", comparison[:2], strict=True)
     ]
-    unlike = [f"{key} ({first} and {second})" for key, (first, second) in comparison.unlike.items()]
+    configs = comparison.first.keys, comparison.second.keys
+    unlike = [
+        f"{name} ({' and '.join(format_value(name, keys.get(name)) or 'none' for keys in configs)})"
+        for name in varying_keys(configs)
+    ]
     lines.append(f"They differ in {', '.join(unlike)}." if unlike else "Their config is the same.")
     return [" ".join(lines)]
 
 
-def _words(comparison: Comparison) -> list[str]:
+def _conclusion(comparison: Comparison) -> list[str]:
     """Each column is judged on its largest sample."""
     columns, sentences = comparison.on_most_images(), []
     counts = [len(group.seeds) for group in (comparison.first, comparison.second)]
     noise = "noise" if min(counts) > 1 else "the test images' noise"
     for sign, word in ((1, "better"), (-1, "worse")):
-        if titles := [one.title for one in columns if one.sign == sign]:
-            sentences.append(f"B is {word} than A by more than {noise} in {_listed(titles)}.")
-    if unclear := [one for one in columns if not one.sign]:
-        reach = max(max(-one.low, one.high) for one in unclear)
+        if titles := [diff.title for diff in columns if diff.sign == sign]:
+            sentences.append(f"B is {word} than A by more than {noise} in {join_names(titles)}.")
+    if unclear := [diff for diff in columns if not diff.sign]:
+        reach = max(max(-diff.low, diff.high) for diff in unclear)
         sentences.append(
-            f"In {_listed([one.title for one in unclear])} the difference is within the noise. "
-            f"That does not rule out one of up to {reach:.1f} points."
+            f"In {join_names([diff.title for diff in unclear])} the difference is within the "
+            f"noise. That does not rule out one of up to {reach:.1f} points."
         )
     if min(counts) == 1:
         lone = " and ".join(
@@ -105,7 +111,3 @@ def _warnings(comparison: Comparison) -> list[str]:
         for letter, group in zip("AB", comparison[:2], strict=True)
         for warning in group.warnings
     ]
-
-
-def _listed(names: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))

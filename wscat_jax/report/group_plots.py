@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from wscat_jax.report import summary
+from wscat_jax.report import text
 from wscat_jax.report.groups import Comparison, Group
 from wscat_jax.report.plots import as_url, styled
 
@@ -21,62 +21,68 @@ def overview(groups: Sequence[Group]) -> str:
     """The test accuracies on the left, and the students' validation curves on the right."""
     figure = Figure(figsize=(9, 3.8 + 0.1 * len(groups)))
     left, right = figure.subplots(1, 2)
-    looks: list[Any] = [
+    styles: list[Any] = [
         {"color": f"C{n}", "marker": MARKERS[n // 10 % 5]} for n in range(len(groups))
     ]
-    _accuracies(left, groups, looks)
-    _curves(right, groups, looks)
+    _accuracies(left, groups, styles)
+    _curves(right, groups, styles)
     names = [_label(group.name) for group in groups]
     columns = int(np.clip(100 // (8 + max(map(len, names))), 1, len(names)))
-    handles = [Line2D([], [], **look) for look in looks]
+    handles = [Line2D([], [], **style) for style in styles]
     figure.legend(handles, names, loc="outside lower center", ncols=columns)
     return as_url(figure)
 
 
 @styled
 def differences(comparisons: Sequence[Comparison]) -> str:
-    found = [{one.title: one for one in each.on_most_images()} for each in comparisons]
-    titles = list(dict.fromkeys(title for some in found for title in some))
+    found = [
+        {diff.title: diff for diff in comparison.on_most_images()} for comparison in comparisons
+    ]
+    titles = list(dict.fromkeys(title for by_title in found for title in by_title))
     figure = Figure(figsize=(9, 1.2 + 0.3 * len(comparisons)))
     panels = figure.subplots(1, len(titles), sharey=True, sharex=True, squeeze=False)[0]
     for axes, title in zip(panels, titles, strict=True):
         axes.axvline(0, color="grey", linestyle=":")
-        for row, one in ((row, some[title]) for row, some in enumerate(found) if title in some):
-            colour = "black" if one.sign else "grey"
-            axes.plot([one.low, one.high], [row, row], color=colour)
-            axes.plot(one.second - one.first, row, "o", color=colour, ms=5)
+        for row, diff in (
+            (row, by_title[title]) for row, by_title in enumerate(found) if title in by_title
+        ):
+            colour = "black" if diff.sign else "grey"
+            axes.plot([diff.low, diff.high], [row, row], color=colour)
+            axes.plot(diff.second - diff.first, row, "o", color=colour, ms=5)
         axes.set_title(title)
-    names = [_label(one.second.name, 40) for one in comparisons]
+    names = [_label(diff.second.name, 40) for diff in comparisons]
     panels[0].set_yticks(range(len(names)), names)
     panels[0].set_ylim(len(names) - 0.5, -0.5)
     figure.supxlabel("difference in points, with its 95% interval", fontsize="medium")
     return as_url(figure)
 
 
-def _accuracies(axes: Any, groups: Sequence[Group], looks: Sequence[dict[str, Any]]) -> None:
-    """On the images that all columns share. A small dot is a seed."""
-    samples = [[summary.samples(results)[-1] for results in group.results] for group in groups]
-    titles = summary.titles([name for seeds in samples for name in seeds[0]["accuracy"]])
-    for number, (seeds, look) in enumerate(zip(samples, looks, strict=True)):
+def _accuracies(axes: Any, groups: Sequence[Group], styles: Sequence[dict[str, Any]]) -> None:
+    """Plots the accuracies on the images that all columns share. A small dot is a seed."""
+    samples = [[results.samples()[-1] for results in group.results] for group in groups]
+    titles = text.titles([name for seeds in samples for name in seeds[0].accuracy])
+    for number, (seeds, style) in enumerate(zip(samples, styles, strict=True)):
         for column, name in enumerate(titles):
-            if values := [one["accuracy"][name] for one in seeds if name in one["accuracy"]]:
-                place = column + 0.7 * ((number + 0.5) / len(groups) - 0.5)
-                axes.plot([place] * len(values), values, ".", color=look["color"], alpha=0.4, ms=5)
-                axes.plot(place, np.mean(values), ms=6, **look)
-    sizes = " or ".join(map(str, sorted({summary.size(one) for seeds in samples for one in seeds})))
+            if values := [scores.accuracy[name] for scores in seeds if name in scores.accuracy]:
+                position = column + 0.7 * ((number + 0.5) / len(groups) - 0.5)
+                axes.plot(
+                    [position] * len(values), values, ".", color=style["color"], alpha=0.4, ms=5
+                )
+                axes.plot(position, np.mean(values), ms=6, **style)
+    sizes = " or ".join(map(str, sorted({seeds[0].size for seeds in samples})))
     axes.set_xticks(range(len(titles)), titles.values(), rotation=30 * (len(titles) > 5))
     axes.set(title=f"Accuracy on {sizes} test images, %", xlim=(-0.5, len(titles) - 0.5))
 
 
-def _curves(axes: Any, groups: Sequence[Group], looks: Sequence[dict[str, Any]]) -> None:
-    for group, look in zip(groups, looks, strict=True):
+def _curves(axes: Any, groups: Sequence[Group], styles: Sequence[dict[str, Any]]) -> None:
+    for group, style in zip(groups, styles, strict=True):
         for key, (_, line) in CURVES.items():
             values: dict[int, list[float]] = {}
             for epoch in (epoch for history in group.histories for epoch in history):
                 if epoch["stage"] == "student" and key in epoch:
                     values.setdefault(epoch["epoch"], []).append(epoch[key])
             means = [np.mean(values[epoch]) for epoch in sorted(values)]
-            axes.plot(sorted(values), means, linestyle=line, ms=2.5, **look)
+            axes.plot(sorted(values), means, linestyle=line, ms=2.5, **style)
     handles = [Line2D([], [], color="grey", linestyle=line) for _, line in CURVES.values()]
     axes.legend(handles, [title for title, _ in CURVES.values()], loc="lower right")
     axes.set(title="Validation accuracy in training, mean of the seeds, %", xlabel="epoch")
@@ -85,5 +91,5 @@ def _curves(axes: Any, groups: Sequence[Group], looks: Sequence[dict[str, Any]])
 
 def _label(name: str, width: int = 90) -> str:
     """A long path keeps its end."""
-    text = summary.legible(name)
-    return text if len(text) <= width else f"…{text[1 - width :]}"
+    label = text.printable(name)
+    return label if len(label) <= width else f"…{label[1 - width :]}"

@@ -3,25 +3,32 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from wscat_jax.report.summary import TITLES
+from wscat_jax.report.text import TITLES
+from wscat_jax.results import Results
 
 
 class Group(NamedTuple):
     """Runs that differ only in their seed, in its order."""
 
     name: str
-    keys: Mapping[str, Any]  # Of their config.
-    results: Sequence[Mapping[str, Any]]
-    records: Sequence[Any]  # Their outcomes, image by image.
-    histories: Sequence[Sequence[Mapping[str, Any]]]
+    keys: Mapping[str, Any]  # Their config.
+    results: Sequence[Results]
+    histories: Sequence[Sequence[Mapping[str, Any]]] = ()
 
     @property
     def seeds(self) -> list[int]:
-        return [results["seed"] for results in self.results]
+        return [results.seed for results in self.results]
 
     @property
     def warnings(self) -> list[str]:
-        return list(dict.fromkeys(text for results in self.results for text in results["warnings"]))
+        return list(dict.fromkeys(text for results in self.results for text in results.warnings))
+
+
+def varying_keys(configs: Sequence[Mapping[str, Any]]) -> list[str]:
+    names = dict.fromkeys(name for keys in configs for name in keys)
+    return [
+        name for name in names if any(keys.get(name) != configs[0].get(name) for keys in configs)
+    ]
 
 
 class Difference(NamedTuple):
@@ -48,12 +55,11 @@ class Comparison(NamedTuple):
     first: Group
     second: Group
     paired: bool  # Whether they have the same seeds.
-    unlike: Mapping[str, tuple[Any, Any]]  # The keys in which they differ.
     differences: Sequence[Difference]  # Sample by sample, the largest first.
 
     def on_most_images(self) -> list[Difference]:
         """One difference for each column."""
         found: dict[str, Difference] = {}
-        for one in self.differences:
-            found.setdefault(one.column, one)
+        for difference in self.differences:
+            found.setdefault(difference.column, difference)
         return list(found.values())

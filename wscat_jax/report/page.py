@@ -1,62 +1,56 @@
-"""`report.html`: one self-contained page per run."""
+"""`report.html`: one self-contained page for a result."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jinja2
 import numpy as np
 
-from wscat_jax.report import plots, summary
+from wscat_jax.report import plots, summary, verdicts
+from wscat_jax.report.text import printable
+from wscat_jax.results import Results
 
-NUM_PICTURES = 12
-
-
-class Exhibits(NamedTuple):
-    """The first test images, as the page draws them. Each pair is (clean, under PGD)."""
-
-    labels: np.ndarray
-    images: tuple[np.ndarray, np.ndarray]
-    logits: tuple[np.ndarray, np.ndarray]
-    features: tuple[np.ndarray, ...]
-    file_names: Sequence[str]  # Or their rows, for data that came as arrays.
-    confusion: np.ndarray  # Of all the clean test images: counts [true class, answer].
+NUM_EXAMPLES = 12
 
 
 def render(
-    results: Mapping[str, Any],
-    exhibits: Exhibits,
+    results: Results,
     history: Sequence[Mapping[str, Any]] = (),
-    pseudo: np.ndarray | None = None,
+    pseudo_label_probs: np.ndarray | None = None,
 ) -> str:
-    """`history` has the epochs of training, and `pseudo` the pseudo-labels' probabilities."""
-    names = list(map(summary.legible, results["class_names"]))
-    pictures = [
+    """`history` has the epochs of training. The `results` must have their `report_images`."""
+    names, shown = list(map(printable, results.class_names)), results.report_images
+    assert shown and results.epsilon_curve and results.by_confidence
+    examples = [
         {
             "label": names[label],
-            "file": exhibits.file_names[n],
+            "file": shown.names[n],
             "views": [
-                {"url": plots.picture(images[n]), "guess": names[logits[n].argmax()]}
-                for images, logits in zip(exhibits.images, exhibits.logits, strict=True)
+                {"url": plots.image_url(images[n]), "prediction": names[logits[n].argmax()]}
+                for images, logits in zip(shown.images, shown.logits, strict=True)
             ],
         }
-        for n, label in enumerate(exhibits.labels[:NUM_PICTURES])
+        for n, label in enumerate(shown.labels[:NUM_EXAMPLES])
     ]
     return fill(
         "page.html",
         results=results,
+        run=results.run,
         headline=summary.headline(results),
-        provenance=summary.provenance(results),
+        provenance=results.run and summary.provenance(results.run),
+        verdict=verdicts.verdict(results),
         headers=summary.HEADERS,
         blocks=summary.blocks(results),
-        pictures=pictures,
+        examples=examples,
         learning_curves=history and plots.learning_curves(history),
-        epsilon_curve=plots.epsilon_curve(results["epsilon_curve"], results["epsilon"]),
+        epsilon_curve=plots.epsilon_curve(results.epsilon_curve, results.epsilon),
         per_class=plots.per_class(results, names),
-        confusion=plots.confusion(exhibits.confusion, names),
-        by_confidence=plots.by_confidence(results["by_confidence"]),
-        embeddings=plots.embeddings(exhibits.features, exhibits.labels, names),
-        pseudo_labels=pseudo is not None and plots.pseudo_labels(pseudo, names),
+        confusion=plots.confusion(shown.confusion, names),
+        by_confidence=plots.by_confidence(results.by_confidence),
+        embeddings=len(shown.features) and plots.embeddings(shown.features, shown.labels, names),
+        pseudo_labels=pseudo_label_probs is not None
+        and plots.pseudo_labels(pseudo_label_probs, names),
     )
 
 
@@ -66,6 +60,6 @@ def fill(template: str, **values: Any) -> str:
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
         trim_blocks=True,
-        finalize=lambda value: summary.legible(value) if isinstance(value, str) else value,
+        finalize=lambda value: printable(value) if isinstance(value, str) else value,
     )
     return pages.get_template(template).render(values)

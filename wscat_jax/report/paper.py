@@ -7,7 +7,7 @@ EPSILON = 8 / 255
 NUM_LABELED = {"cifar10": 4000, "cifar100": 10000, "imagenet32": 10000}
 
 
-class Row(NamedTuple):
+class PaperRow(NamedTuple):
     dataset: str
     model: str
     method: str
@@ -49,7 +49,7 @@ _SEMI_SUPERVISED = {
     },
 }
 _EPOCH_SECONDS = {
-    Row(dataset, "wrn-28-10", method): seconds
+    PaperRow(dataset, "wrn-28-10", method): seconds
     for dataset, pair in {
         "cifar10": (315, 314),
         "cifar100": (318, 318),
@@ -57,8 +57,8 @@ _EPOCH_SECONDS = {
     }.items()
     for method, seconds in zip(("wscat", "rst"), pair, strict=True)
 }
-_ACCURACY = {Row(*row, supervised=True): line for row, line in _SUPERVISED.items()} | {
-    Row(dataset, "wrn-28-10", method): line
+_ACCURACY = {PaperRow(*row, supervised=True): line for row, line in _SUPERVISED.items()} | {
+    PaperRow(dataset, "wrn-28-10", method): line
     for dataset, lines in _SEMI_SUPERVISED.items()
     for method, line in lines.items()
 }
@@ -73,7 +73,7 @@ TABLES = {
 }
 
 
-def figures(row: Row) -> dict[str, str]:
+def figures(row: PaperRow) -> dict[str, str]:
     """What the paper prints for `row`, by column. It is empty where the paper has no such row."""
     values = [value.replace("±", " ± ") for value in _ACCURACY.get(row, "").split()]
     seconds = {"epoch_seconds": str(_EPOCH_SECONDS[row])} if row in _EPOCH_SECONDS else {}

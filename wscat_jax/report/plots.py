@@ -11,10 +11,14 @@ from matplotlib.figure import Figure
 from matplotlib.image import imsave
 from matplotlib.ticker import MaxNLocator
 
-from wscat_jax.report.summary import TITLES
+from wscat_jax.report.text import TITLES
+from wscat_jax.results import ConfidenceCurve, EpsilonCurve, Results
+from wscat_jax.utils.keys import format_epsilon
 
-MOST_NAMED_CLASSES = 20
-NOT_LOSSES = ("format_version", "stage", "epoch", "step", "seconds", "confident", "relabeled")
+MAX_NAMED_CLASSES = 20
+BOOKKEEPING = ("format_version", "stage", "epoch", "step", "seconds")
+FRACTIONS = ("confident", "relabeled", "slow_average_won")  # Metrics that are no losses.
+VALIDATION = {"val_natural": "Natural", "val_cw": "CW"}
 
 _STYLE = {
     "axes.spines.right": False,
@@ -37,10 +41,10 @@ def learning_curves(history: Sequence[Mapping[str, Any]]) -> str:
         stages, figure.subplots(len(stages), 2, squeeze=False), strict=True
     ):
         epochs = [epoch for epoch in history if epoch["stage"] == stage]
-        parts = [key for key in epochs[-1] if key not in NOT_LOSSES and not key.startswith("val_")]
+        parts = [key for key in epochs[-1] if key not in (*BOOKKEEPING, *FRACTIONS, *VALIDATION)]
         panels = (
             (left, "loss", {key: key for key in ("loss", *parts)}),
-            (right, "validation accuracy, %", {"val_natural": "Natural", "val_cw": "CW"}),
+            (right, "validation accuracy, %", VALIDATION),
         )
         for axes, title, curves in panels:
             for key in filter(epochs[-1].__contains__, curves):
@@ -54,19 +58,20 @@ def learning_curves(history: Sequence[Mapping[str, Any]]) -> str:
 
 
 @styled
-def epsilon_curve(curve: Mapping[str, Any], epsilon: float) -> str:
+def epsilon_curve(curve: EpsilonCurve, epsilon: float) -> str:
     figure = Figure(figsize=(9, 2.6))
     axes = figure.subplots()
     axes.plot(curve["epsilon"], curve["pgd"], "o-", clip_on=False)
-    axes.axvline(epsilon, color="grey", linestyle=":", label="this run's ε")
+    axes.axvline(epsilon, color="grey", linestyle=":", label=f"ε = {format_epsilon(epsilon)}")
+    axes.set_xticks(curve["epsilon"], map(format_epsilon, curve["epsilon"]))
     axes.set(xlabel="ε", ylabel="PGD accuracy, %", ylim=(0, 100))
     axes.legend()
     return as_url(figure)
 
 
 @styled
-def per_class(results: Mapping[str, Any], names: Sequence[str]) -> str:
-    accuracy, counts = results["per_class"], results["num_images"]
+def per_class(results: Results, names: Sequence[str]) -> str:
+    accuracy, counts = results.per_class or {}, results.num_images
     figure = Figure(figsize=(9, 3))
     axes = figure.subplots()
     shown = [
@@ -74,9 +79,9 @@ def per_class(results: Mapping[str, Any], names: Sequence[str]) -> str:
     ]
     width = 0.8 / len(shown)
     for n, name in enumerate(shown):
-        places = np.arange(len(names)) + (n - (len(shown) - 1) / 2) * width
+        positions = np.arange(len(names)) + (n - (len(shown) - 1) / 2) * width
         label = f"{TITLES[name]}, on {counts[name]} images"
-        axes.bar(places, np.array(accuracy[name], float), width, label=label)
+        axes.bar(positions, np.array(accuracy[name], float), width, label=label)
     axes.set(ylabel="accuracy, %", ylim=(0, 100))
     _name_classes(axes, names)
     figure.legend(loc="outside upper center", ncols=len(shown))
@@ -85,23 +90,23 @@ def per_class(results: Mapping[str, Any], names: Sequence[str]) -> str:
 
 @styled
 def confusion(counts: np.ndarray, names: Sequence[str]) -> str:
-    """Shaded by the share of the true class."""
+    """Each cell is shaded by its fraction of the true class."""
     figure = Figure(figsize=(9, np.clip(2 + 0.25 * len(names), 3, 7)))
     axes = figure.subplots()
-    shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
-    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto", interpolation="none")
+    fractions = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
+    axes.imshow(fractions, cmap="Blues", vmin=0, vmax=1, aspect="auto", interpolation="none")
     _name_classes(axes, names)
-    if len(names) <= MOST_NAMED_CLASSES:
+    if len(names) <= MAX_NAMED_CLASSES:
         axes.set_yticks(range(len(names)), names)
         for row, column in np.argwhere(counts):
-            colour = "white" if shares[row, column] > 0.6 else "black"
+            colour = "white" if fractions[row, column] > 0.6 else "black"
             axes.text(column, row, counts[row, column], color=colour, ha="center", va="center")
-    axes.set(xlabel="the model's answer", ylabel="true class")
+    axes.set(xlabel="predicted class", ylabel="true class")
     return as_url(figure)
 
 
 @styled
-def by_confidence(curve: Mapping[str, Sequence[float]]) -> str:
+def by_confidence(curve: ConfidenceCurve) -> str:
     figure = Figure(figsize=(9, 2.8))
     axes = figure.subplots()
     axes.plot(curve["kept"], curve["accuracy"], "o-", ms=4, clip_on=False)
@@ -130,7 +135,7 @@ def embeddings(features: Sequence[np.ndarray], labels: np.ndarray, names: Sequen
             for label in range(len(names))
         ]
         axes.set(title=title, xticks=[], yticks=[])
-    if len(names) <= MOST_NAMED_CLASSES:
+    if len(names) <= MAX_NAMED_CLASSES:
         figure.legend(dots, names, loc="outside right center")
     return as_url(figure)
 
@@ -147,7 +152,7 @@ def pseudo_labels(probabilities: np.ndarray, names: Sequence[str]) -> str:
     return as_url(figure)
 
 
-def picture(image: np.ndarray) -> str:
+def image_url(image: np.ndarray) -> str:
     """An image [H, W, C] in [0, 1]."""
     buffer = io.BytesIO()
     colours = image[..., [0, 1, 2] if image.shape[-1] >= 3 else [0, 0, 0]]
@@ -156,7 +161,7 @@ def picture(image: np.ndarray) -> str:
 
 
 def _name_classes(axes: Any, names: Sequence[str]) -> None:
-    if len(names) > MOST_NAMED_CLASSES:
+    if len(names) > MAX_NAMED_CLASSES:
         axes.set_xlabel("class number")
     elif max(map(len, names)) > 3:
         axes.set_xticks(range(len(names)), names, rotation=40, ha="right")

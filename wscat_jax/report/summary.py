@@ -1,114 +1,66 @@
-"""One run's table of accuracies, for the terminal and for the page."""
-
-import re
-import textwrap
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+"""One result's table of accuracies, for the terminal and for the page."""
 
 from tabulate import tabulate
 
-TITLES = {
-    "natural": "Natural",
-    "fgsm": "FGSM",
-    "pgd": "PGD",
-    "cw": "CW",
-    "apgd_ce": "APGD-CE",
-    "apgd_targeted": "APGD-T",
-    "fab_targeted": "FAB-T",
-    "square": "Square",
-    "autoattack": "AutoAttack",
-    "mean": "Mean",
-    "nrf": "NRF",
-}
+from wscat_jax.report.text import TITLES, paragraphs, printable, titles
+from wscat_jax.report.verdicts import verdict
+from wscat_jax.results import Results, RunInfo, Scores
+from wscat_jax.utils.keys import format_epsilon
+
 HEADERS = ("", "Accuracy %", "95% interval", "Images", "")
 
 
-def headline(results: Mapping[str, Any]) -> str:
-    return (
-        f"{results['method']}, {results['model']} on {results['dataset']}, "
-        f"epsilon {results['epsilon']:.4g}, seed {results['seed']}"
-    )
+def headline(results: Results) -> str:
+    run = results.run
+    subject = f"{run.method}, {run.model} on {run.dataset}" if run else "Evaluation"
+    return f"{subject}, epsilon {format_epsilon(results.epsilon)}, seed {results.seed}"
 
 
-def provenance(results: Mapping[str, Any]) -> list[str]:
+def provenance(run: RunInfo) -> list[str]:
     """What the model has learnt from besides the run's own images, or how it was read."""
+    own_epsilon = None if run.own_epsilon is None else format_epsilon(run.own_epsilon)
     notes = {
-        "outside_data": "Outside data was used, through the pretrained teacher {}.",
-        "started_from": "It started from the weights of {}.",
-        "own_epsilon": "The run's own epsilon is {:.4g}.",
+        "Outside data was used, through the pretrained teacher {}.": run.outside_data,
+        "It started from the weights of {}.": run.started_from,
+        "The run's own epsilon is {}.": own_epsilon,
     }
-    stated = [note.format(results[key]) for key, note in notes.items() if key in results]
-    return [*stated, *results.get("reading", ())]
+    return [*(note.format(value) for note, value in notes.items() if value), *(run.reading or ())]
 
 
-def samples(results: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """The figures of each sample of images, the largest first. Only one's own go side by side."""
-    counts, found = results["num_images"], []
-    for size in sorted(set(counts.values()), reverse=True):
-        names = [name for name in counts if counts[name] == size]
-        parts = ("accuracy", "num_images", "interval")
-        found.append({key: {n: results[key][n] for n in names} for key in parts if key in results})
-    return [*found[:-1], results.get("same_images", found[-1])]
-
-
-def size(sample: Mapping[str, Any]) -> int:
-    return min(sample["num_images"].values())
-
-
-def blocks(results: Mapping[str, Any]) -> list[tuple[str, list[tuple[str, ...]]]]:
+def blocks(results: Results) -> list[tuple[str, list[tuple[str, ...]]]]:
     """The table's rows for each sample, with a title for the smaller one."""
     notes = {"mean": "harmonic, of Natural, FGSM, PGD, CW and AutoAttack"}
-    if (mean := results["accuracy"].get("mean")) != samples(results)[-1]["accuracy"].get("mean"):
-        notes["mean"] += f"; results.json keeps format 1's {mean:.2f}, of unlike samples"
-    if stages := results.get("autoattack_stages"):
+    if stages := results.autoattack_stages:
         after = {TITLES[member]: percent for member, percent in stages.items()}
-        if results["accuracy"]["autoattack"] < min(stages.values()):
-            after["the other attacks"] = results["accuracy"]["autoattack"]
+        if results.accuracy["autoattack"] < min(stages.values()):
+            after["the other attacks"] = results.accuracy["autoattack"]
         notes["autoattack"] = "after " + ", ".join(f"{k} {v:.2f}" for k, v in after.items())
-    if distance := results.get("nrf_distance"):
-        notes["nrf"] = f"not bounded by epsilon; mean L2 distance {distance:.3f}"
+    if (results.nrf_distance or 0) > 0:
+        notes["nrf"] = f"not bounded by epsilon; mean L2 distance {results.nrf_distance:.3f}"
 
-    def rows(sample: Mapping[str, Any]) -> list[tuple[str, ...]]:
-        return [
-            (
-                title,
-                f"{sample['accuracy'][name]:.2f}",
-                "{:.1f} to {:.1f}".format(*sample["interval"][name]),
-                str(size(sample)),
-                notes.get(name, ""),
-            )
-            for name, title in titles(sample["accuracy"]).items()
-        ]
+    def row(sample: Scores, name: str, title: str) -> tuple[str, ...]:
+        interval = "{:.1f} to {:.1f}".format(*sample.interval[name])
+        return (
+            title,
+            f"{sample.accuracy[name]:.2f}",
+            interval,
+            str(sample.size),
+            notes.get(name, ""),
+        )
 
     return [
-        (f"On the first {size(sample)}:" if number else "", rows(sample))
-        for number, sample in enumerate(samples(results))
+        (
+            f"On the first {sample.size}:" if number else "",
+            [row(sample, name, title) for name, title in titles(sample.accuracy).items()],
+        )
+        for number, sample in enumerate(results.samples())
     ]
 
 
-def legible(text: str) -> str:
-    """With escapes for the control characters, which break a chart and can command a terminal."""
-    unfit = r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]"
-    return re.sub(unfit, lambda found: ascii(found[0])[1:-1], text)
-
-
-def paragraphs(texts: Iterable[str]) -> list[str]:
-    """For the terminal."""
-    wrap = textwrap.TextWrapper(100, break_on_hyphens=False, break_long_words=False)
-    return [wrap.fill(legible(text)) for text in texts]
-
-
-def titles(columns: Collection[str]) -> dict[str, str]:
-    """In the order of `TITLES`. A column that has no title there goes by its name, at the end."""
-    return {name: TITLES.get(name, name) for name in (*TITLES, *columns) if name in columns}
-
-
-def as_text(results: Mapping[str, Any]) -> str:
+def as_text(results: Results) -> str:
     alignment = ("left", "right", "right", "right", "left")
     lines = [row for title, rows in blocks(results) for row in [(), (title,)] * bool(title) + rows]
     table = tabulate(lines, HEADERS, disable_numparse=True, colalign=alignment)
-    warnings = [f"Warning: {legible(warning)}" for warning in results["warnings"]]
-    verdict = paragraphs(results.get("verdict", ()))
-    return "\n\n".join(
-        ["\n".join([headline(results), *provenance(results)]), table, *verdict, *warnings]
-    )
+    heading = "\n".join([headline(results), *(provenance(results.run) if results.run else ())])
+    warnings = [f"Warning: {printable(warning)}" for warning in results.warnings]
+    return "\n\n".join([heading, table, *paragraphs(verdict(results)), *warnings])

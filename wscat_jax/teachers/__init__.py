@@ -5,7 +5,7 @@ from pathlib import Path
 
 from wscat_jax.teachers import pseudo_labels
 from wscat_jax.teachers.frozen import frozen
-from wscat_jax.teachers.interface import Lesson, Task, Teacher
+from wscat_jax.teachers.interface import PreparedTeacher, Teacher, TeacherInputs
 from wscat_jax.teachers.trained import trained
 
 __all__ = ["TEACHERS", "Lesson", "Task", "Teacher", "from_file"]
@@ -18,7 +18,7 @@ TEACHERS: dict[str, Teacher] = {
 }
 
 
-def from_file(path: Path, task: Task) -> Lesson:
+def from_file(path: Path, inputs: TeacherInputs) -> PreparedTeacher:
     """Pseudo-labels that exist already: a user's own, or those of a run that is resumed."""
-    stored = pseudo_labels.read(path, task.rows, len(task.examples.labels), task.num_classes)
-    return Lesson(f"the pseudo-labels in {path}", lambda: stored)
+    stored = pseudo_labels.read(path, inputs.rows, len(inputs.examples.labels), inputs.num_classes)
+    return PreparedTeacher(f"the pseudo-labels in {path}", lambda: stored)

@@ -1,24 +1,22 @@
 """A frozen encoder's features of the training images. Each image is encoded once, ever."""
 
 import contextlib
-import hashlib
 import sqlite3
 from collections.abc import Iterator
-from pathlib import Path
 
 import jax
 import numpy as np
 from jax import Array
 
 from wscat_jax.attacks.batching import Batcher
-from wscat_jax.data import pictures
+from wscat_jax.data import hashes, image_io
 from wscat_jax.data.dataset import Originals
 from wscat_jax.models.encoder import Encoder
-from wscat_jax.utils import faults, files, hosts, progress
+from wscat_jax.utils import files, hosts, io_errors, progress
 from wscat_jax.utils.pixels import to_float
 
 SIDE = 224
-IMAGES_AT_ONCE = 256  # They are decoded together, and then stored together.
+CHUNK_SIZE = 256  # They are decoded together, and then stored together.
 BATCH_PER_DEVICE = {"cpu": 4}
 
 
@@ -27,25 +25,27 @@ def encode(encoder: Encoder, originals: Originals, rows: np.ndarray) -> np.ndarr
 
     The cache goes by an image's content, so a file that moves to a class's folder is still known.
     """
-    share = BATCH_PER_DEVICE.get(jax.default_backend(), 64)
-    batcher = Batcher(encoder, (SIDE, SIDE, 3), share * jax.local_device_count())
-    own = hosts.own_part(rows)
-    features = np.empty((len(own), encoder.network.hidden_size), np.float16)
-    bar = progress.bar("encoding", len(own), hidden=not hosts.is_leader(), delay=2)
+    per_device = BATCH_PER_DEVICE.get(jax.default_backend(), 64)
+    batcher = Batcher(encoder, (SIDE, SIDE, 3), per_device * jax.local_device_count())
+    local_rows = hosts.local_part(rows)
+    features = np.empty((len(local_rows), encoder.network.hidden_size), np.float16)
+    bar = progress.bar("encoding", len(local_rows), hidden=not hosts.is_leader(), delay=2)
     with _cache(encoder) as cache, bar:
-        for start in range(0, len(own), IMAGES_AT_ONCE):
-            images = [originals[row] for row in own[start : start + IMAGES_AT_ONCE]]
-            keys = list(map(_digest, images))
+        for start in range(0, len(local_rows), CHUNK_SIZE):
+            images = [originals[row] for row in local_rows[start : start + CHUNK_SIZE]]
+            keys = list(map(hashes.digest, images))
             marks = ",".join("?" * len(keys))
             known = dict(cache.execute(f"SELECT * FROM features WHERE image IN ({marks})", keys))
-            if new := {key: one for key, one in zip(keys, images, strict=True) if key not in known}:
+            if new := {
+                key: image for key, image in zip(keys, images, strict=True) if key not in known
+            }:
                 encoded = batcher.map(_of_pixels, _pixels(list(new.values())))
                 fresh = dict(zip(new, map(np.ndarray.tobytes, encoded), strict=True))
                 with cache:
                     cache.executemany("INSERT OR IGNORE INTO features VALUES (?, ?)", fresh.items())
                 known |= fresh
-            for place, key in enumerate(keys, start):
-                features[place] = np.frombuffer(known[key], np.float16)
+            for index, key in enumerate(keys, start):
+                features[index] = np.frombuffer(known[key], np.float16)
             bar.update(len(keys))
     return np.concatenate(hosts.exchange(features))
 
@@ -57,18 +57,11 @@ def _of_pixels(encoder: Encoder, pixels: Array) -> Array:
 def _pixels(images: list) -> np.ndarray:
     """Files or arrays, as RGB squares. Nothing is cut off."""
     if isinstance(images[0], str):
-        return np.stack(list(pictures.decode(images, (SIDE, SIDE, 3))))
+        return np.stack(list(image_io.decode(images, (SIDE, SIDE, 3))))
     pixels = np.empty((len(images), SIDE, SIDE, 3), np.uint8)
     channels = 3 if images[0].shape[-1] >= 3 else 1
-    pictures.resize_into(pixels, (image[..., :channels] for image in images))
+    image_io.resize_into(pixels, (image[..., :channels] for image in images))
     return pixels
-
-
-def _digest(image: str | np.ndarray) -> bytes:
-    if isinstance(image, np.ndarray):
-        return hashlib.sha256(f"{image.shape}".encode() + image.tobytes()).digest()
-    with Path(image).open("rb") as file:
-        return hashlib.file_digest(file, "sha256").digest()
 
 
 @contextlib.contextmanager
@@ -78,23 +71,12 @@ def _cache(encoder: Encoder) -> Iterator[sqlite3.Connection]:
     folder = files.cache_folder() / "features"
     path = folder / f"{files.FORMAT_VERSION}-{stamp}-{SIDE}-{jax.process_index()}.sqlite"
     try:
-        with faults.writing(folder):
+        with io_errors.writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
-            if _is_damaged(path):
-                path.unlink()
             with contextlib.closing(sqlite3.connect(path, timeout=60)) as cache:
                 cache.execute(
                     "CREATE TABLE IF NOT EXISTS features (image BLOB PRIMARY KEY, value BLOB)"
                 )
                 yield cache
     except sqlite3.Error as error:
-        raise OSError(f"Cannot use the cache {path}: {error}. It may be deleted.") from error
-
-
-def _is_damaged(path: Path) -> bool:
-    try:
-        with contextlib.closing(sqlite3.connect(path, timeout=60)) as cache:
-            is_cut = path.stat().st_size % cache.execute("PRAGMA page_size").fetchone()[0]
-            return is_cut or cache.execute("PRAGMA quick_check").fetchall() != [("ok",)]
-    except sqlite3.DatabaseError as error:
-        return error.sqlite_errorcode in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+        raise OSError(f"Cannot use the cache {path}: {error}. Delete it, and run again.") from error

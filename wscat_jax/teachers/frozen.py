@@ -6,27 +6,33 @@ import numpy as np
 
 from wscat_jax.models import encoder
 from wscat_jax.teachers import features
-from wscat_jax.teachers.interface import Lesson, Task
-from wscat_jax.teachers.pseudo_labels import Check, PseudoLabels
+from wscat_jax.teachers.interface import PreparedTeacher, TeacherInputs
+from wscat_jax.teachers.pseudo_labels import LabeledPredictions, PseudoLabels
 
 DEFAULT_ENCODER = "facebook/dinov2-small"
 
 
-def frozen(task: Task) -> Lesson:
+def frozen(inputs: TeacherInputs) -> PreparedTeacher:
     from wscat_jax.teachers import probe  # Slow to import, and only this teacher needs it.
 
-    name = task.settings.model or DEFAULT_ENCODER
+    name = inputs.settings.model or DEFAULT_ENCODER
     network = encoder.load(name)
-    rows = np.union1d(task.rows, np.flatnonzero(task.every_label >= 0))
+    rows = np.union1d(inputs.rows, np.flatnonzero(inputs.known_labels >= 0))
 
-    def give() -> PseudoLabels:
+    def pseudo_label() -> PseudoLabels:
         start = time.monotonic()
-        encoded = features.encode(network, task.originals, rows)
-        answers = probe.answer(encoded, task.every_label[rows], task.num_classes, task.seed)
-        held_out = rows[answers.held_out]
-        check = Check(held_out, answers.held_out_probabilities, np.ones(len(held_out), bool))
-        probabilities = answers.probabilities[np.searchsorted(rows, task.rows)]
-        return PseudoLabels(task.rows, probabilities, time.monotonic() - start, check, name)
+        encoded = features.encode(network, inputs.originals, rows)
+        result = probe.fit_predict(
+            encoded, inputs.known_labels[rows], inputs.num_classes, inputs.seed
+        )
+        held_out = rows[result.held_out]
+        check = LabeledPredictions(
+            held_out, result.held_out_probabilities, np.ones(len(held_out), bool)
+        )
+        probabilities = result.probabilities[np.searchsorted(rows, inputs.rows)]
+        return PseudoLabels(inputs.rows, probabilities, time.monotonic() - start, check, name)
 
-    num_labels = len(rows) - len(task.rows)
-    return Lesson(f"{name}, frozen, on {num_labels} labels. It brings outside data", give)
+    num_labels = len(rows) - len(inputs.rows)
+    return PreparedTeacher(
+        f"{name}, frozen, on {num_labels} labels. It brings outside data", pseudo_label
+    )

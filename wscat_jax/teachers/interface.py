@@ -11,26 +11,28 @@ from wscat_jax.teachers.pseudo_labels import PseudoLabels
 from wscat_jax.training.stage import Stage
 
 
-class Task(NamedTuple):
+class TeacherInputs(NamedTuple):
     """All that a teacher may know. The hidden labels are not here."""
 
     examples: Examples  # Every training image, with the labels that may be trained on.
     originals: Originals  # The same images, as they were before they were shrunk.
-    every_label: np.ndarray  # With those held out to validate on, for one that need not hold any.
-    rows: np.ndarray  # Those to label.
+    known_labels: np.ndarray  # Those labels, and the validation images' too.
+    rows: np.ndarray  # The images to label.
     num_classes: int
     seed: int
     settings: TeacherSettings
-    stage: Callable[[str], Stage]  # The checked training of the teacher's network, by a method.
+    stage: Callable[[str], Stage]  # Sets up the training of the teacher's network by a method.
 
 
-class Lesson(NamedTuple):
-    """Work that has been checked, and has not begun."""
+class PreparedTeacher(NamedTuple):
+    """A teacher that has been checked, and has not begun its work."""
 
     description: str
-    give: Callable[..., PseudoLabels]
-    stage: Stage | None = None  # If there is one, `give` takes it, perhaps with another length.
+    pseudo_label: Callable[..., PseudoLabels]
+    stage: Stage | None = (
+        None  # If it trains. `pseudo_label` takes it, perhaps with another length.
+    )
 
 
-# It is called before the work directory is claimed, so it refuses what it must, and writes nothing.
-Teacher = Callable[[Task], Lesson]
+# A teacher is called before the work directory is locked. It may refuse, and must write nothing.
+Teacher = Callable[[TeacherInputs], PreparedTeacher]

@@ -5,27 +5,29 @@ from typing import NamedTuple
 import numpy as np
 from scipy import optimize, special
 
-PENALTY = 0.1  # On half the squared weights, beside the summed cross-entropy.
+L2_PENALTY = 0.1  # On half the squared weights, beside the summed cross-entropy.
 NUM_FOLDS = 10
-ROWS_AT_ONCE = 4096
+CHUNK_SIZE = 4096
 
 
-class Answers(NamedTuple):
+class ProbeResult(NamedTuple):
     probabilities: np.ndarray  # [N, K], from every label.
     held_out: np.ndarray  # The labelled rows that cross-validation could leave out.
-    held_out_probabilities: np.ndarray  # Of each, from a model that did not see its label.
+    held_out_probabilities: np.ndarray  # Each from a model that did not see its label.
 
 
-def answer(features: np.ndarray, labels: np.ndarray, num_classes: int, seed: int) -> Answers:
+def fit_predict(
+    features: np.ndarray, labels: np.ndarray, num_classes: int, seed: int
+) -> ProbeResult:
     """`labels` are -1 where there is none. Confidence is calibrated by cross-validation."""
     centre = features.mean(axis=0, dtype=np.float64).astype(np.float32)
 
-    def units(some: np.ndarray) -> np.ndarray:
-        centred = some - centre
+    def normalised(rows: np.ndarray) -> np.ndarray:
+        centred = rows - centre
         return centred / np.maximum(np.linalg.norm(centred, axis=1, keepdims=True), 1e-6)
 
     known = np.flatnonzero(labels >= 0)
-    inputs, targets = units(features[known]), labels[known]
+    inputs, targets = normalised(features[known]), labels[known]
     folds, logits = _folds(targets, seed), np.zeros((len(known), num_classes), np.float32)
     for fold in np.unique(folds[folds >= 0]):
         out = folds == fold
@@ -33,24 +35,28 @@ def answer(features: np.ndarray, labels: np.ndarray, num_classes: int, seed: int
     held = folds >= 0
     scale = _calibration(logits[held], targets[held])
     weights = scale * _fit(inputs, targets, num_classes)
-    parts = np.array_split(features, 1 + len(features) // ROWS_AT_ONCE)
-    probabilities = np.concatenate([special.softmax(units(x) @ weights, axis=1) for x in parts])
-    return Answers(probabilities, known[held], special.softmax(scale * logits[held], axis=1))
+    parts = np.array_split(features, 1 + len(features) // CHUNK_SIZE)
+    probabilities = np.concatenate(
+        [special.softmax(normalised(x) @ weights, axis=1) for x in parts]
+    )
+    return ProbeResult(probabilities, known[held], special.softmax(scale * logits[held], axis=1))
 
 
 def _fit(inputs: np.ndarray, labels: np.ndarray, num_classes: int) -> np.ndarray:
     """The weights [D, K]. Each class counts the same, however many labels it happens to have."""
-    shape, places = (inputs.shape[1], num_classes), (np.arange(len(labels)), labels)
+    shape, indices = (inputs.shape[1], num_classes), (np.arange(len(labels)), labels)
     counts = np.bincount(labels)
-    shares = (counts.mean() / counts[labels]).astype(np.float32)
+    sample_weights = (counts.mean() / counts[labels]).astype(np.float32)
 
     def cost(flat: np.ndarray) -> tuple[float, np.ndarray]:
         weights = flat.reshape(shape)
-        logs = special.log_softmax(inputs @ weights.astype(np.float32), axis=1)
-        errors = np.exp(logs)
-        errors[places] -= 1
-        slope = PENALTY * weights + inputs.T @ (shares[:, None] * errors)
-        return PENALTY * flat @ flat / 2 - shares @ logs[places].astype(float), slope.ravel()
+        log_probs = special.log_softmax(inputs @ weights.astype(np.float32), axis=1)
+        errors = np.exp(log_probs)
+        errors[indices] -= 1
+        grad = L2_PENALTY * weights + inputs.T @ (sample_weights[:, None] * errors)
+        return L2_PENALTY * flat @ flat / 2 - sample_weights @ log_probs[indices].astype(
+            float
+        ), grad.ravel()
 
     start, options = np.zeros(shape).ravel(), {"maxiter": 200}
     best = optimize.minimize(cost, start, jac=True, method="L-BFGS-B", options=options)
@@ -69,11 +75,11 @@ def _folds(labels: np.ndarray, seed: int) -> np.ndarray:
 
 def _calibration(logits: np.ndarray, labels: np.ndarray) -> float:
     """The scale of the logits that fits best. Smoothed labels keep it finite if all are right."""
-    doubt = 1 / (len(labels) + 2)
+    smoothing = 1 / (len(labels) + 2)
 
     def cost(scale: float) -> float:
-        logs = special.log_softmax(scale * logits, axis=1)
-        of_labels = logs[np.arange(len(labels)), labels]
-        return -np.sum((1 - doubt) * of_labels + doubt * logs.mean(axis=1))
+        log_probs = special.log_softmax(scale * logits, axis=1)
+        of_labels = log_probs[np.arange(len(labels)), labels]
+        return -np.sum((1 - smoothing) * of_labels + smoothing * log_probs.mean(axis=1))
 
     return float(optimize.minimize_scalar(cost, bounds=(0.5, 20)).x) if len(labels) else 1.0

@@ -11,24 +11,24 @@ from wscat_jax.utils import files
 from wscat_jax.utils.errors import UserError
 
 
-class Check(NamedTuple):
-    """The teacher's answers for images that have a label."""
+class LabeledPredictions(NamedTuple):
+    """The teacher's predictions for images that have a label."""
 
     rows: np.ndarray
     probabilities: np.ndarray
-    unseen: np.ndarray  # Whether the answer was given without knowing that label.
+    unseen: np.ndarray  # Whether the prediction was made without knowing that label.
 
     def outcomes(self, labels: np.ndarray) -> np.ndarray:
-        """Which of the unseen answers are right: a fair sample of the teacher's accuracy."""
+        """Which of the unseen predictions are right: a fair sample of the teacher's accuracy."""
         counted = self.unseen & (labels[self.rows] != UNLABELED)
         return (self.probabilities.argmax(axis=-1) == labels[self.rows])[counted]
 
 
 class PseudoLabels(NamedTuple):
-    rows: np.ndarray  # Of the training images.
+    rows: np.ndarray  # Row numbers of the training images.
     probabilities: np.ndarray  # float32 [len(rows), K]
-    seconds: float  # What the teacher took.
-    check: Check | None = None
+    seconds: float  # The teacher's time.
+    check: LabeledPredictions | None = None
     outside_data: str = ""  # The pretrained model that they came from, if any.
 
     @property
@@ -71,8 +71,8 @@ def read(path: Path, unlabeled: np.ndarray, num_images: int, num_classes: int) -
     rows = np.ravel(arrays.get("rows", np.arange(count) if count == num_images else unlabeled))
     if not len(rows) == len(np.unique(rows)) == count:
         raise UserError(f"`rows` in {path} must hold {count} different row numbers.")
-    _, _, places = np.intersect1d(unlabeled, rows, return_indices=True)
-    chosen = probabilities[places]
+    _, _, indices = np.intersect1d(unlabeled, rows, return_indices=True)
+    chosen = probabilities[indices]
     if missing := len(unlabeled) - np.count_nonzero(chosen.any(axis=1)):
         raise UserError(
             f"{path} has no pseudo-label for {missing} of the {len(unlabeled)} unlabelled images. "
@@ -80,11 +80,11 @@ def read(path: Path, unlabeled: np.ndarray, num_images: int, num_classes: int) -
         )
     if not np.allclose(chosen.sum(axis=1), 1, atol=0.01) or chosen.min(initial=0) < 0:
         raise UserError(f"`probabilities` in {path} must be rows that sum to 1, not logits.")
-    stored = [arrays.get(f"check_{name}") for name in Check._fields]
+    stored = [arrays.get(f"check_{name}") for name in LabeledPredictions._fields]
     check = None if stored[0] is None or stored[0].max(initial=0) >= num_images else stored
     seconds, outside_data = float(arrays.get("seconds", 0)), str(arrays.get("outside_data", ""))
     return PseudoLabels(
-        unlabeled, chosen, seconds, Check._make(check) if check else None, outside_data
+        unlabeled, chosen, seconds, LabeledPredictions._make(check) if check else None, outside_data
     )
 
 

@@ -4,23 +4,23 @@ import time
 
 import numpy as np
 
-from wscat_jax.teachers.interface import Lesson, Task
-from wscat_jax.teachers.pseudo_labels import Check, PseudoLabels
+from wscat_jax.teachers.interface import PreparedTeacher, TeacherInputs
+from wscat_jax.teachers.pseudo_labels import LabeledPredictions, PseudoLabels
 from wscat_jax.training import loop
 from wscat_jax.training.stage import Stage
 
 
-def trained(method: str, task: Task) -> Lesson:
-    def give(stage: Stage) -> PseudoLabels:
-        classifier, record, _ = loop.train(stage)
-        start, known = time.monotonic(), np.flatnonzero(task.every_label >= 0)
-        probabilities, answers = (
-            loop.label(classifier, stage.images, rows, stage.sampler.batch_size)
-            for rows in (task.rows, known)
+def trained(method: str, inputs: TeacherInputs) -> PreparedTeacher:
+    def pseudo_label(stage: Stage) -> PseudoLabels:
+        classifier, loop_state, _ = loop.train(stage)
+        start, known = time.monotonic(), np.flatnonzero(inputs.known_labels >= 0)
+        probabilities, of_labeled = (
+            loop.predict_probs(classifier, stage.images, rows, stage.sampler.batch_size)
+            for rows in (inputs.rows, known)
         )
-        check = Check(known, answers, unseen=task.examples.labels[known] < 0)
-        seconds = record.seconds + time.monotonic() - start
-        return PseudoLabels(task.rows, probabilities, seconds, check)
+        check = LabeledPredictions(known, of_labeled, unseen=inputs.examples.labels[known] < 0)
+        seconds = loop_state.seconds + time.monotonic() - start
+        return PseudoLabels(inputs.rows, probabilities, seconds, check)
 
-    stage = task.stage(method)
-    return Lesson(stage.describe(), give, stage)
+    stage = inputs.stage(method)
+    return PreparedTeacher(stage.describe(), pseudo_label, stage)

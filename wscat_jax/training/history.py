@@ -10,14 +10,14 @@ from etils import epath
 from tensorboardX import event_file_writer, summary
 from tensorboardX.proto.event_pb2 import Event
 
-from wscat_jax.utils import faults, files
+from wscat_jax.utils import files, io_errors
 
 Epoch = dict[str, Any]  # The mean loss, the method's metrics, and these:
 BOOKKEEPING = ("format_version", "stage", "epoch", "step", "seconds", "val_natural", "val_cw")
 
 
 def read(path: Path) -> list[Epoch]:
-    with faults.reading(path, "lines of JSON"):
+    with io_errors.reading(path, "lines of JSON"):
         return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
 
 
@@ -29,7 +29,7 @@ class HistoryLog:
         self._epochs = [epoch for epoch in read(path) if epoch["stage"] != stage]
         if tensorboard.exists():
             epath.Path(tensorboard).rmtree()
-        with faults.writing(path.parent):
+        with io_errors.writing(path.parent):
             tensorboard.mkdir(parents=True, exist_ok=True)
             # `SummaryWriter` writes on a thread, whose death on a full disk would hang the run.
             self._writer = event_file_writer.EventsWriter(str(tensorboard / "events"))
@@ -37,7 +37,7 @@ class HistoryLog:
 
     def extend(self, epochs: list[Epoch]) -> None:
         self._epochs += [{"format_version": files.FORMAT_VERSION, **epoch} for epoch in epochs]
-        with faults.writing(self._path.parent):
+        with io_errors.writing(self._path.parent):
             for epoch in epochs:
                 for name in (name for name, value in epoch.items() if isinstance(value, float)):
                     scalar = summary.scalar(name, epoch[name])
@@ -48,11 +48,11 @@ class HistoryLog:
         files.write_bytes(self._path, lines.encode())
 
     def close(self) -> None:
-        with faults.writing(self._path.parent):
+        with io_errors.writing(self._path.parent):
             self._writer.close()
 
 
-def collapse_warnings(history: Sequence[Epoch]) -> list[str]:
+def overfitting_warnings(history: Sequence[Epoch]) -> list[str]:
     """Warns of catastrophic overfitting: robustness halves on validation, and accuracy does not."""
     best: Epoch = {"val_cw": 0}
     for epoch in (epoch for epoch in history if "val_cw" in epoch):

@@ -15,23 +15,25 @@ import jax
 import numpy as np
 
 from wscat_jax.models import Classifier
-from wscat_jax.training import devices, inputs
+from wscat_jax.training import devices, input_pipeline
 from wscat_jax.training.checkpoints import Checkpoints
-from wscat_jax.training.history import Epoch, HistoryLog, collapse_warnings
-from wscat_jax.training.stage import Course, Stage
+from wscat_jax.training.history import Epoch, HistoryLog, overfitting_warnings
+from wscat_jax.training.stage import Stage
 from wscat_jax.training.state import TrainState, init_state
 from wscat_jax.training.step import compile_train_step, label_step
 from wscat_jax.utils import hosts, progress
 from wscat_jax.utils.errors import Interrupted, UserError
 
-STEPS_AHEAD = 4  # How far the host runs ahead of the devices, which therefore never wait for it.
+PREFETCH_STEPS = 4  # How far the host runs ahead of the devices, which therefore never wait for it.
 STEPS_PER_POLL = 32  # How often, within an epoch, the hosts agree on whether to save or to stop.
+# The fields of `TrainState`, as a checkpoint names them.
+STORED_FIELDS = ("step", "params", "opt_state", "average", "batch_stats", "table", "slow_average")
 
 log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass
-class Record:
+class LoopState:
     """What the host must remember to resume, besides the arrays."""
 
     step: int = 0
@@ -43,38 +45,39 @@ class Record:
 
 class Trained(NamedTuple):
     classifier: Classifier  # The averaged network to keep.
-    record: Record
-    table: np.ndarray | None
+    loop_state: LoopState
+    pseudo_label_probs: np.ndarray | None
 
 
 def train(stage: Stage) -> Trained:
     """Trains the stage from its last checkpoint on."""
     with contextlib.ExitStack() as stack:
         caught = stack.enter_context(_caught_signals())
-        checkpoints = Checkpoints(stage.storage.checkpoints)
+        checkpoints = Checkpoints(stage.paths.checkpoints)
         stack.callback(checkpoints.close)
         loop, history = _Loop(stage, checkpoints), None
         if hosts.is_leader():
-            places = stage.storage.history, stage.storage.tensorboard
-            history = HistoryLog(*places, stage.name, loop.record.history)
+            history = HistoryLog(
+                stage.paths.history, stage.paths.tensorboard, stage.name, loop.loop_state.history
+            )
             stack.callback(history.close)
-        while loop.run(history, caught):
-            pass
+        loop.run(history, caught)
     if number := _agreed_signal(caught):
-        message = f"Saved the {stage.name} at step {loop.record.step}. Run again to resume."
+        message = f"Saved the {stage.name} at step {loop.loop_state.step}. Run again to resume."
         raise Interrupted(message, number)
-    classifier = Classifier(stage.recipe.network, loop.best, stage.class_names)
-    return Trained(classifier, loop.record, devices.to_host(loop.state.table))
+    classifier = Classifier(stage.spec.network, loop.best, stage.class_names)
+    return Trained(classifier, loop.loop_state, devices.to_host(loop.state.pseudo_label_probs))
 
 
-def label(
+def predict_probs(
     classifier: Classifier, images: np.ndarray, rows: np.ndarray, batch_size: int
 ) -> np.ndarray:
     """The class probabilities of `rows` of the `images`."""
     classifier = devices.replicate(classifier)
     batches = np.resize(rows, (math.ceil(len(rows) / batch_size), batch_size))
     results = [
-        np.array(label_step(classifier, pixels)) for pixels, _ in inputs.streamed(images, batches)
+        np.array(label_step(classifier, pixels))
+        for pixels, _ in input_pipeline.streamed(images, batches)
     ]
     return np.concatenate(results)[: len(rows)]
 
@@ -82,36 +85,30 @@ def label(
 class _Loop:
     def __init__(self, stage: Stage, checkpoints: Checkpoints) -> None:
         self._stage, self._checkpoints = stage, checkpoints
-        self._clock = time.monotonic() - stage.seconds_spent
+        self._clock = time.monotonic() - stage.setup_seconds
         self._pending: collections.deque[dict[str, jax.Array]] = collections.deque()
         init_key, key = jax.random.split(jax.random.key(stage.seed))
-        state = init_state(stage.recipe, init_key, stage.table, stage.start)
-        self.best, self.record = state.averaged_variables(), Record()
+        state = init_state(stage.spec, init_key, stage.pseudo_label_probs, stage.start)
+        self.best, self.loop_state = state.ema_variables(), LoopState()
         if checkpoints.latest_step() is not None:
-            arrays, record = checkpoints.restore(self._arrays(state))
-            state = TrainState(**arrays["state"])
-            self.best, self.record = arrays["best"], Record(**record)
-            log.info("Resuming the %s at step %d.", stage.name, self.record.step)
+            arrays, loop_state = checkpoints.restore(self._arrays(state))
+            state = TrainState._make(map(arrays["state"].get, STORED_FIELDS))
+            self.best, self.loop_state = arrays["best"], LoopState(**loop_state)
+            log.info("Resuming the %s at step %d.", stage.name, self.loop_state.step)
         self.state, self._key, self._labels = devices.replicate((state, key, stage.labels))
 
-    def run(self, history: HistoryLog | None, caught: list[int]) -> bool:
-        """Trains to the end, or until a signal is `caught`, and then saves.
-
-        Returns whether it has only paused, because the stage's length has changed.
-        """
-        stage, done, num_steps = self._stage, self.record.step, self._stage.num_steps
-        train_step, length = (
-            compile_train_step(stage.recipe),
-            devices.replicate(np.int32(num_steps)),
-        )
+    def run(self, history: HistoryLog | None, caught: list[int]) -> None:
+        """Trains to the end, or until a signal is `caught`, and then saves."""
+        stage, done, num_steps = self._stage, self.loop_state.step, self._stage.num_steps
+        train_step, length = compile_train_step(stage.spec), devices.replicate(np.int32(num_steps))
         batches = stage.batches(range(done, num_steps))
         with progress.bar(stage.name, num_steps, done, hidden=not hosts.is_leader()) as bar:
             for step, (images, rows) in enumerate(batches, done + 1):
-                self.state, figures = train_step(
+                self.state, metrics = train_step(
                     self.state, self._key, images, self._labels, rows, length
                 )
-                self._pending.append(figures)
-                self._collect(leave=STEPS_AHEAD)
+                self._pending.append(metrics)
+                self._collect(keep_pending=PREFETCH_STEPS)
                 bar.update()
                 ends_epoch = step % stage.steps_per_epoch == 0 or step == num_steps
                 if ends_epoch:
@@ -125,83 +122,79 @@ class _Loop:
                 if step == num_steps or (may_stop and _agreed_signal(caught)):
                     self._save()
                     break
-                if stage.course and step == num_steps // 2 and self._changes_course(stage.course):
-                    return True
                 if polls and self._checkpoints.is_due(step):
                     self._save()
-        return False
-
-    def _changes_course(self, course: Course) -> bool:
-        self._collect()
-        self._tick()
-        num_steps = course.steps(self.record.step, self.record.seconds)
-        if num_steps == self._stage.num_steps:
-            return False
-        self._save()
-        self._checkpoints.wait()  # No step before this one may be taken again under the new length.
-        course.keep(num_steps)
-        self._stage = self._stage._replace(num_steps=num_steps, course=None)
-        return True
 
     def _arrays(self, state: TrainState) -> dict[str, Any]:
-        parts = {name: part for name, part in state._asdict().items() if part is not None}
-        return {"state": parts, "best": self.best}
+        named = zip(STORED_FIELDS, state, strict=True)
+        return {
+            "state": {name: part for name, part in named if part is not None},
+            "best": self.best,
+        }
 
-    def _collect(self, leave: int = 0) -> None:
-        """Reads the figures of all steps but the last `leave`."""
-        record = self.record
-        while len(self._pending) > leave:
-            figures = jax.device_get(self._pending.popleft())
-            record.step += 1
-            self._check_finite("loss", figures["loss"])
-            for name, value in figures.items():
-                record.sums[name] = record.sums.get(name, 0.0) + float(value)
+    def _collect(self, keep_pending: int = 0) -> None:
+        """Reads the metrics of all steps but the last `keep_pending`."""
+        loop_state = self.loop_state
+        while len(self._pending) > keep_pending:
+            metrics = jax.device_get(self._pending.popleft())
+            loop_state.step += 1
+            self._check_finite("loss", metrics["loss"])
+            for name, value in metrics.items():
+                loop_state.sums[name] = loop_state.sums.get(name, 0.0) + float(value)
 
     def _check_finite(self, what: str, values: Any) -> None:
         if all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(values)):
             return
-        saved = self._checkpoints.latest_step()
+        saved, step = self._checkpoints.latest_step(), self.loop_state.step
         kept = "No checkpoint was due yet" if saved is None else f"That of step {saved} is kept"
         raise UserError(
-            f"The {self._stage.name}'s {what} turned NaN or infinite at step {self.record.step}, "
-            f"so no checkpoint is written. {kept}. Try a lower learning rate in a new --workdir."
+            f"The {self._stage.name}'s {what} turned NaN or infinite at step {step}, so no "
+            f"checkpoint is written. {kept}. Try a lower learning rate in a new --workdir."
         )
 
     def _tick(self) -> None:
         last, self._clock = self._clock, time.monotonic()
-        self.record.seconds += self._clock - last
+        self.loop_state.seconds += self._clock - last
 
     def _end_epoch(self) -> Epoch:
         self._collect()
-        stage, record = self._stage, self.record
-        length = record.step - len(record.history) * stage.steps_per_epoch  # The last may be short.
+        stage, loop_state = self._stage, self.loop_state
+        length = (
+            loop_state.step - len(loop_state.history) * stage.steps_per_epoch
+        )  # The last may be short.
         epoch: Epoch = {
             "stage": stage.name,
-            "epoch": len(record.history) + 1,
-            "step": record.step,
-            **{name: total / length for name, total in record.sums.items()},
+            "epoch": len(loop_state.history) + 1,
+            "step": loop_state.step,
+            **{name: total / length for name, total in loop_state.sums.items()},
         }
-        if epoch["epoch"] % stage.validate_every == 0 or record.step == stage.num_steps:
-            self._judge(epoch)
+        if epoch["epoch"] % stage.validate_every == 0 or loop_state.step == stage.num_steps:
+            self._validate(epoch)
         self._tick()
-        epoch["seconds"] = record.seconds
-        record.history.append(epoch)
-        record.sums = {}
+        epoch["seconds"] = loop_state.seconds
+        loop_state.history.append(epoch)
+        loop_state.sums = {}
         return epoch
 
-    def _judge(self, epoch: Epoch) -> None:
-        """Adds the validation figures to `epoch`, and keeps its network if it is the best."""
-        stage, history = self._stage, self.record.history
-        candidates = self.state.candidates()
-        figures = [stage.validate(stage.judged(one), stage.validation) for one in candidates]
-        winner = max(range(len(figures)), key=lambda number: _score(figures[number]))
-        epoch |= figures[winner] | ({"slow_average_won": float(winner)} if figures[1:] else {})
+    def _validate(self, epoch: Epoch) -> None:
+        """Adds the validation metrics to `epoch`, and keeps its network if it is the best."""
+        stage, history = self._stage, self.loop_state.history
+        ema_candidates = self.state.ema_candidates()
+        metrics = [
+            stage.validate(stage.classifier(candidate), stage.validation)
+            for candidate in ema_candidates
+        ]
+        winner = max(range(len(metrics)), key=lambda number: _score(metrics[number]))
+        epoch |= metrics[winner] | ({"slow_average_won": float(winner)} if metrics[1:] else {})
         # An undefended network has no robustness to choose by, so its last epoch is kept.
         score = _score(epoch, stage.later_margin)
-        if all(score >= _score(rival) for rival in history if "val_cw" in rival):
-            self.best, self.record.best_epoch = devices.to_host(candidates[winner]), epoch["epoch"]
-        elif not collapse_warnings(history):
-            for warning in collapse_warnings([*history, epoch]):
+        if all(score >= _score(earlier) for earlier in history if "val_cw" in earlier):
+            self.best, self.loop_state.best_epoch = (
+                devices.to_host(ema_candidates[winner]),
+                epoch["epoch"],
+            )
+        elif not overfitting_warnings(history):
+            for warning in overfitting_warnings([*history, epoch]):
                 log.warning("%s", warning)
 
     def _save(self) -> None:
@@ -209,9 +202,9 @@ class _Loop:
         self._tick()
         state = devices.to_host(self.state)
         self._check_finite("state", state)
-        record = dataclasses.asdict(self.record)
-        self._checkpoints.save(self.record.step, self._arrays(state), record)
-        self._checkpoints.took(time.monotonic() - self._clock)
+        loop_state = dataclasses.asdict(self.loop_state)
+        self._checkpoints.save(self.loop_state.step, self._arrays(state), loop_state)
+        self._checkpoints.set_interval(time.monotonic() - self._clock)
 
 
 def _score(epoch: Epoch, bonus: float = 0.0) -> tuple[float, float]:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import psutil
 
 from wscat_jax.models.classifier import AnyNetwork
-from wscat_jax.training.state import Recipe
+from wscat_jax.training.state import StepSpec
 from wscat_jax.utils.errors import UserError, gibibytes
 
 COPIES_OF_WEIGHTS = 4  # Themselves, their gradient, their momentum and their average.
@@ -16,9 +16,9 @@ COPIES_OF_WEIGHTS = 4  # Themselves, their gradient, their momentum and their av
 
 def compiled_bytes(compiled: Any) -> int:
     """The compiler's figure for what one device holds while it runs the program."""
-    held = compiled.memory_analysis()
-    results = held.output_size_in_bytes - held.alias_size_in_bytes
-    return held.argument_size_in_bytes + held.temp_size_in_bytes + results
+    analysis = compiled.memory_analysis()
+    results = analysis.output_size_in_bytes - analysis.alias_size_in_bytes
+    return analysis.argument_size_in_bytes + analysis.temp_size_in_bytes + results
 
 
 def device_bytes() -> int:
@@ -27,17 +27,17 @@ def device_bytes() -> int:
     return limit or psutil.virtual_memory().total // jax.local_device_count()
 
 
-def check_shapes(recipe: Recipe, image_shape: tuple[int, ...], batch_size: int) -> None:
+def check_shapes(spec: StepSpec, image_shape: tuple[int, ...], batch_size: int) -> None:
     """Refuses at once what is not worth compiling: the weights and one pass alone are too big."""
-    weights, outputs = sizes(recipe.network, image_shape)
-    one_pass = recipe.dtype.itemsize * outputs * (batch_size // jax.device_count())
-    check(4 * COPIES_OF_WEIGHTS * weights + one_pass, recipe, image_shape, batch_size)
+    weights, outputs = sizes(spec.network, image_shape)
+    one_pass = spec.dtype.itemsize * outputs * (batch_size // jax.device_count())
+    check(4 * COPIES_OF_WEIGHTS * weights + one_pass, spec, image_shape, batch_size)
 
 
-def check(needed: int, recipe: Recipe, image_shape: tuple[int, ...], batch_size: int) -> None:
+def check(needed: int, spec: StepSpec, image_shape: tuple[int, ...], batch_size: int) -> None:
     if needed > (limit := device_bytes()):
         raise UserError(
-            f"A step of {recipe.network.architecture} on {batch_size} images of {image_shape[0]} x "
+            f"A step of {spec.network.architecture} on {batch_size} images of {image_shape[0]} x "
             f"{image_shape[1]} needs at least {gibibytes(needed)} of memory, but a device has "
             f"{gibibytes(limit)}. Lower train.batch_size or data.image_size, or choose a smaller "
             "model."

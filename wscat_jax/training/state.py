@@ -17,12 +17,12 @@ from wscat_jax.models.classifier import AnyNetwork, init_variables
 from wscat_jax.models.network import Variables
 from wscat_jax.settings import LossSettings, StepSettings
 from wscat_jax.training import devices
-from wscat_jax.training.optimizers import OPTIMIZERS
+from wscat_jax.training.optimizers import make_optimizer
 
 
 @dataclasses.dataclass(frozen=True)
-class Recipe:
-    """Equal recipes share one compiled step."""
+class StepSpec:
+    """All that is fixed in a compiled step. Equal specs share one."""
 
     network: AnyNetwork
     method: methods.Method
@@ -40,44 +40,52 @@ class Recipe:
 
     def optimizer(self, num_steps: ArrayLike) -> optax.GradientTransformation:
         learning_rate = self.schedule(num_steps).learning_rate
-        return OPTIMIZERS[self.step.optimizer](learning_rate, self.step.weight_decay)
+        name, weight_decay = self.step.optimizer, self.step.weight_decay
+        return make_optimizer(name, learning_rate, weight_decay, self.network.num_classes)
 
 
 class TrainState(NamedTuple):
     step: Array
     params: methods.Params
     opt_state: optax.OptState
-    average: Any  # Of the network's parameters.
+    ema_params: Any  # The moving average of the network's parameters.
     batch_stats: Any
-    table: Any = None  # [N, K]: pseudo-labels as probabilities, if they are soft or may change.
-    slow_average: Any = None
+    pseudo_label_probs: Any = None  # [N, K], if the pseudo-labels are soft or may change.
+    slow_ema_params: Any = None
 
-    def averaged_variables(self) -> Variables:
-        return self.candidates()[0]
+    def ema_variables(self) -> Variables:
+        return self.ema_candidates()[0]
 
-    def candidates(self) -> list[Variables]:
+    def ema_candidates(self) -> list[Variables]:
         """The averaged networks that validation chooses between."""
-        averages = (one for one in (self.average, self.slow_average) if one is not None)
-        return [{"params": one, "batch_stats": self.batch_stats} for one in averages]
+        averages = (
+            candidate
+            for candidate in (self.ema_params, self.slow_ema_params)
+            if candidate is not None
+        )
+        return [{"params": candidate, "batch_stats": self.batch_stats} for candidate in averages]
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def first_state(recipe: Recipe, key: Array, variables: Variables) -> TrainState:
+def first_state(spec: StepSpec, key: Array, variables: Variables) -> TrainState:
     """The state before the first step, around a network's first `variables`."""
     params = {"model": variables["params"]}
-    if recipe.method.init_heads:
-        images = jax.ShapeDtypeStruct((1, *recipe.network.image_shape), jnp.float32)
-        _, features = jax.eval_shape(recipe.network.apply, variables, images)
-        params["heads"] = recipe.method.init_heads(key, features.shape[-1])
-    opt_state = recipe.optimizer(num_steps=1).init(params)  # It is the same for any length.
+    if spec.method.init_heads:
+        images = jax.ShapeDtypeStruct((1, *spec.network.image_shape), jnp.float32)
+        _, features = jax.eval_shape(spec.network.apply, variables, images)
+        params["heads"] = spec.method.init_heads(key, features.shape[-1])
+    opt_state = spec.optimizer(num_steps=1).init(params)  # It is the same for any length.
     state = TrainState(jnp.int32(0), params, opt_state, params["model"], variables["batch_stats"])
-    return state._replace(slow_average=state.average) if recipe.step.slow_average else state
+    return state._replace(slow_ema_params=state.ema_params) if spec.step.slow_average else state
 
 
 def init_state(
-    recipe: Recipe, key: Array, table: np.ndarray | None = None, start: Variables | None = None
+    spec: StepSpec,
+    key: Array,
+    pseudo_label_probs: np.ndarray | None = None,
+    start: Variables | None = None,
 ) -> TrainState:
     """The state before the first step, on the host. Without a `start`, the weights are random."""
     model_key, heads_key = jax.random.split(key)
-    state = first_state(recipe, heads_key, start or init_variables(recipe.network, model_key))
-    return devices.to_host(state._replace(table=table))
+    state = first_state(spec, heads_key, start or init_variables(spec.network, model_key))
+    return devices.to_host(state._replace(pseudo_label_probs=pseudo_label_probs))

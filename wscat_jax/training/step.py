@@ -15,7 +15,7 @@ from wscat_jax.methods import schedules
 from wscat_jax.models.classifier import AnyNetwork, Classifier, probabilities
 from wscat_jax.settings import StepSettings
 from wscat_jax.training.devices import AXIS
-from wscat_jax.training.state import Recipe, TrainState
+from wscat_jax.training.state import StepSpec, TrainState
 from wscat_jax.utils.pixels import to_float
 
 STATISTICS_DECAY = 0.99
@@ -41,19 +41,19 @@ def forward_pass(
 
 
 def make_context(
-    recipe: Recipe, state: TrainState, batch: methods.Batch, num_steps: ArrayLike
+    spec: StepSpec, state: TrainState, batch: methods.Batch, num_steps: ArrayLike
 ) -> methods.Context:
     # One device has nothing to exchange, and collectives would only hinder fusion.
     axis_name = AXIS if lax.axis_size(AXIS) > 1 else None
-    network = recipe.network.clone(dtype=recipe.dtype, axis_name=axis_name)
+    network = spec.network.clone(dtype=spec.dtype, axis_name=axis_name)
     # All passes of a step drop the same units, so that the attack climbs the loss that is trained.
     key = jax.random.fold_in(batch.keys[0], 2**31)
     forward = functools.partial(forward_pass, network, state.batch_stats, key)
-    return methods.Context(forward, state.average, state.step / num_steps, axis_name)
+    return methods.Context(forward, state.ema_params, state.step / num_steps, axis_name)
 
 
 def train_step(
-    recipe: Recipe,
+    spec: StepSpec,
     state: TrainState,
     key: Array,
     images: Any,
@@ -62,24 +62,26 @@ def train_step(
     num_steps: Array,
 ) -> tuple[TrainState, dict[str, Array]]:
     """One of a run's `num_steps` steps, on this device's `rows` of the uint8 training `images`."""
-    pixels = images if recipe.streams else images[rows]
-    batch = make_batch(recipe.step, state, key, pixels, labels[rows], rows)
-    context = make_context(recipe, state, batch, num_steps)
+    pixels = images if spec.streams else images[rows]
+    batch = make_batch(spec.step, state, key, pixels, labels[rows], rows)
+    context = make_context(spec, state, batch, num_steps)
 
     def loss_fn(params: methods.Params) -> tuple[Array, methods.Outcome]:
-        if not recipe.loss.weight_perturbation:  # A small move would be lost in rounded weights.
-            params = params | {"model": recipe.network.cast(params["model"], recipe.dtype)}
-        outcome = recipe.method.loss(recipe.loss, context, params, batch)
+        if not spec.loss.weight_perturbation:  # A small move would be lost in rounded weights.
+            params = params | {"model": spec.network.cast(params["model"], spec.dtype)}
+        outcome = spec.method.loss(spec.loss, context, params, batch)
         return outcome.loss, outcome
 
     grads, outcome = jax.grad(loss_fn, has_aux=True)(state.params)
     grads, metrics = lax.pmean((grads, {"loss": outcome.loss, **outcome.metrics}), AXIS)
-    state = _advance(recipe, state, grads, outcome.passes, num_steps)
-    if state.table is not None and recipe.step.relabel_rate:
-        logits = context.forward(state.average, to_float(pixels), state.batch_stats).logits
+    state = _apply_updates(spec, state, grads, outcome.passes, num_steps)
+    if state.pseudo_label_probs is not None and spec.step.relabel_rate:
+        logits = context.forward(state.ema_params, to_float(pixels), state.batch_stats).logits
         unlabeled = labels[rows] < 0
-        table, metrics["relabeled"] = relabel(recipe.step, state.table, rows, unlabeled, logits)
-        state = state._replace(table=table)
+        pseudo_label_probs, metrics["relabeled"] = relabel(
+            spec.step, state.pseudo_label_probs, rows, unlabeled, logits
+        )
+        state = state._replace(pseudo_label_probs=pseudo_label_probs)
     return state, metrics
 
 
@@ -87,16 +89,18 @@ def make_batch(
     settings: StepSettings, state: TrainState, key: Array, pixels: Array, labels: Array, rows: Array
 ) -> methods.Batch:
     """Augments the `pixels`, and looks up pseudo-labels for the `rows` that have no label."""
-    # A key for each place in the global batch, so that the device count changes nothing.
-    places = lax.axis_index(AXIS) * len(rows) + jnp.arange(len(rows))
+    # A key for each position in the global batch, so that the device count changes nothing.
+    positions = lax.axis_index(AXIS) * len(rows) + jnp.arange(len(rows))
     step_key = jax.random.fold_in(key, state.step)
-    keys = jax.vmap(lambda place: jax.random.split(jax.random.fold_in(step_key, place)))(places)
+    keys = jax.vmap(lambda position: jax.random.split(jax.random.fold_in(step_key, position)))(
+        positions
+    )
     images = jax.vmap(functools.partial(_augment, settings))(keys[:, 0], pixels)
     batch = methods.Batch(images, labels, keys[:, 1])
-    if state.table is None:
+    if state.pseudo_label_probs is None:
         return batch
-    known = jax.nn.one_hot(labels, state.table.shape[-1])
-    targets = jnp.where(labels[:, None] < 0, state.table[rows], known)
+    known = jax.nn.one_hot(labels, state.pseudo_label_probs.shape[-1])
+    targets = jnp.where(labels[:, None] < 0, state.pseudo_label_probs[rows], known)
     soft_labels = targets if settings.soft_labels else None
     return batch._replace(labels=targets.argmax(axis=-1), soft_labels=soft_labels)
 
@@ -105,56 +109,66 @@ def _augment(settings: StepSettings, key: Array, pixels: Array) -> Array:
     padding, flip = settings.crop_padding, settings.flip
     image = to_float(augment.crop_and_flip(key, pixels, padding=padding, flip=flip))
     if settings.zoom:
-        image = augment.zoom(jax.random.fold_in(key, 2), image, most=settings.zoom)
+        image = augment.zoom(jax.random.fold_in(key, 2), image, max_change=settings.zoom)
     if settings.jitter:
-        image = augment.jitter(jax.random.fold_in(key, 3), image, most=settings.jitter)
+        image = augment.jitter(jax.random.fold_in(key, 3), image, max_change=settings.jitter)
     return image
 
 
-def _advance(
-    recipe: Recipe,
+def _apply_updates(
+    spec: StepSpec,
     state: TrainState,
     grads: methods.Params,
     passes: tuple[methods.Pass, ...],
     num_steps: Array,
 ) -> TrainState:
-    updates, opt_state = recipe.optimizer(num_steps).update(grads, state.opt_state, state.params)
+    updates, opt_state = spec.optimizer(num_steps).update(grads, state.opt_state, state.params)
     params = optax.apply_updates(state.params, updates)
-    average_share = 1 - recipe.schedule(num_steps).average_decay(state.step)
-    average = optax.incremental_update(params["model"], state.average, average_share)
+    ema_step_size = 1 - spec.schedule(num_steps).average_decay(state.step)
+    ema_params = optax.incremental_update(params["model"], state.ema_params, ema_step_size)
     decay = schedules.fit_decay(STATISTICS_DECAY, num_steps)
-    share = jnp.where(state.step == 0, 1, 1 - decay)
+    stats_step_size = jnp.where(state.step == 0, 1, 1 - decay)
     batch_stats = state.batch_stats
-    for one in passes:
-        batch_stats = optax.incremental_update(one.statistics, batch_stats, share)
-    slow = state.slow_average
-    if slow is not None:
-        slow_decay = schedules.growing_decay(recipe.step.slow_average, state.step)
-        slow = optax.incremental_update(params["model"], slow, 1 - slow_decay)
-    return TrainState(state.step + 1, params, opt_state, average, batch_stats, state.table, slow)
+    for forward in passes:
+        batch_stats = optax.incremental_update(forward.statistics, batch_stats, stats_step_size)
+    slow_ema_params = state.slow_ema_params
+    if slow_ema_params is not None:
+        slow_decay = schedules.growing_decay(spec.step.slow_average, state.step)
+        slow_ema_params = optax.incremental_update(params["model"], slow_ema_params, 1 - slow_decay)
+    return TrainState(
+        state.step + 1,
+        params,
+        opt_state,
+        ema_params,
+        batch_stats,
+        state.pseudo_label_probs,
+        slow_ema_params,
+    )
 
 
 def relabel(
-    settings: StepSettings, table: Array, rows: Array, unlabeled: Array, logits: Array
+    settings: StepSettings, pseudo_label_probs: Array, rows: Array, unlabeled: Array, logits: Array
 ) -> tuple[Array, Array]:
-    """Moves pseudo-labels towards confident predictions. Also returns the share of rows moved.
+    """Moves pseudo-labels towards confident predictions. Also returns the fraction of rows moved.
 
     The `logits` are of unaugmented images, so a row that was drawn twice gets one value.
     """
     rows, unlabeled, logits = lax.all_gather((rows, unlabeled, logits), AXIS, tiled=True)
-    guesses = jax.nn.softmax(logits)
-    moves = unlabeled & (guesses.max(axis=-1) >= settings.relabel_threshold)
-    moved = table[rows] + settings.relabel_rate * moves[:, None] * (guesses - table[rows])
-    return table.at[rows].set(moved), moves.mean()
+    predictions = jax.nn.softmax(logits)
+    moves = unlabeled & (predictions.max(axis=-1) >= settings.relabel_threshold)
+    moved = pseudo_label_probs[rows] + settings.relabel_rate * moves[:, None] * (
+        predictions - pseudo_label_probs[rows]
+    )
+    return pseudo_label_probs.at[rows].set(moved), moves.mean()
 
 
 @functools.lru_cache(maxsize=16)
-def compile_train_step(recipe: Recipe) -> Any:
+def compile_train_step(spec: StepSpec) -> Any:
     """`train_step` on all devices. It donates the state, and takes `shard`ed rows."""
     return jax.pmap(
-        functools.partial(train_step, recipe),
+        functools.partial(train_step, spec),
         AXIS,
-        in_axes=(None, None, 0 if recipe.streams else None, None, 0, None),
+        in_axes=(None, None, 0 if spec.streams else None, None, 0, None),
         out_axes=None,
         donate_argnums=0,
     )

@@ -6,7 +6,7 @@ import traceback
 import warnings
 from collections.abc import Collection, Sequence
 
-MOST_NAMED = 12
+MAX_NAMED = 12
 
 
 class UserError(ValueError):
@@ -43,14 +43,14 @@ def check_choice(what: str, name: str, choices: Collection[str]) -> None:
     if name not in choices:
         nearest = difflib.get_close_matches(name, list(choices), n=1)
         hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-        listed = f" Choose from: {', '.join(choices)}." if len(choices) <= 2 * MOST_NAMED else ""
+        listed = f" Choose from: {', '.join(choices)}." if len(choices) <= 2 * MAX_NAMED else ""
         raise UserError(f"Unknown {what} {name!r}.{hint}{listed}")
 
 
-def some_of(names: Sequence[str], separator: str = ", ") -> str:
+def list_some(names: Sequence[str], separator: str = ", ") -> str:
     """A list for a message, cut short if it is long."""
-    rest = len(names) - MOST_NAMED
-    return separator.join(names[:MOST_NAMED]) + (f" and {rest} more" if rest > 0 else "")
+    rest = len(names) - MAX_NAMED
+    return separator.join(names[:MAX_NAMED]) + (f" and {rest} more" if rest > 0 else "")
 
 
 def gibibytes(size: float) -> str:

@@ -15,10 +15,11 @@ from typing import IO, Any, cast
 import numpy as np
 import psutil
 
-from wscat_jax.utils import faults
+from wscat_jax.utils import io_errors
 from wscat_jax.utils.errors import UserError, gibibytes
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 1  # Of every stored file but config.json.
+WORKDIR_VERSION = 2  # Of config.json, which stands for the whole work directory.
 
 
 def user_path(text: str | os.PathLike[str]) -> Path:
@@ -50,10 +51,10 @@ def absolute(path: Path) -> Path:
     return path if in_bucket(path) else path.resolve()
 
 
-def look_again(folder: Path) -> None:
+def refresh_listing(folder: Path) -> None:
     """Makes NFS forget that files in `folder`, or the way to it, were missing when last sought."""
-    for step in () if in_bucket(folder) else reversed([folder, *folder.parents]):
-        with contextlib.suppress(OSError), os.scandir(step):  # Opening a folder revalidates it.
+    for ancestor in () if in_bucket(folder) else reversed([folder, *folder.parents]):
+        with contextlib.suppress(OSError), os.scandir(ancestor):  # Opening a folder revalidates it.
             pass
 
 
@@ -61,14 +62,20 @@ def find(folder: Path, name: str) -> list[Path]:
     """The files of that name in or below `folder`."""
     walk: Any = folder.walk() if in_bucket(folder) else os.walk(folder)  # type: ignore[attr-defined]
     top = os.fspath(folder).removeprefix("gs://")
-    places = (os.fspath(place).removeprefix("gs://") for place, _, names in walk if name in names)
-    return sorted(folder / Path(place).relative_to(top) / name for place in places)
+    folders = (
+        os.fspath(parent).removeprefix("gs://") for parent, _, names in walk if name in names
+    )
+    return sorted(folder / Path(parent).relative_to(top) / name for parent in folders)
 
 
 def is_workdir(folder: str | os.PathLike[str]) -> bool:
     """Whether a run lies there. A search for the user's images passes over it."""
-    config = Path(folder, "config.json")
-    return os.access(config, os.R_OK) and config.read_bytes().startswith(b'{\n  "format_version"')
+    try:
+        return {"format_version", "config"} <= set(
+            json.loads(Path(folder, "config.json").read_bytes())
+        )
+    except (OSError, ValueError, TypeError):
+        return False
 
 
 def check_target(path: Path, flag: str) -> None:
@@ -88,10 +95,10 @@ def check_version(version: Any, path: Path) -> None:
     """Refuses a file that this release cannot read."""
     if version is None:
         raise UserError(f"{path} has no format version, so wscat-jax did not write it.")
-    if int(version) > FORMAT_VERSION:
+    if int(version) > WORKDIR_VERSION:
         raise UserError(
             f"{path} has format version {version}, and this release reads up to "
-            f"{FORMAT_VERSION}. Upgrade wscat-jax."
+            f"{WORKDIR_VERSION}. Upgrade wscat-jax."
         )
 
 
@@ -105,7 +112,7 @@ def _replacing(path: Path) -> Iterator[IO[bytes]]:
         return
     partial = path.with_name(f".{path.name}.partial")
     try:
-        with faults.writing(path.parent):
+        with io_errors.writing(path.parent):
             with partial.open("wb") as file:
                 yield file
                 file.flush()
@@ -139,7 +146,7 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    with faults.reading(path, "a JSON object"):
+    with io_errors.reading(path, "a JSON object"):
         content = dict(json.loads(path.read_bytes()))
     check_version(content.get("format_version"), path)
     return content
@@ -163,7 +170,7 @@ def update_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
 @contextlib.contextmanager
 def _opened_npz(path: Path) -> Iterator[np.lib.npyio.NpzFile]:
     with (
-        faults.reading(path, "an .npz file"),
+        io_errors.reading(path, "an .npz file"),
         path.open("rb") as file,
         np.lib.npyio.NpzFile(file) as archive,
     ):
@@ -197,5 +204,5 @@ def fingerprint(arrays: Iterable[Any]) -> str:
     digest = hashlib.sha256()
     for array in arrays:
         digest.update(str(np.shape(array)).encode())
-        digest.update(np.ascontiguousarray(array).data)
+        digest.update(np.ascontiguousarray(array).view(np.uint8).data)
     return digest.hexdigest()[:16]

@@ -63,14 +63,14 @@ def is_leader() -> bool:
 
 def gather(numbers: Sequence[float]) -> np.ndarray:
     """[hosts, len(numbers)]: every host's numbers, the leader's first. It waits for them all."""
-    own = np.array(numbers, np.float64)
+    local = np.array(numbers, np.float64)
     if jax.process_count() == 1:
-        return own[None]
+        return local[None]
     # As bytes, because JAX would round float64.
-    return np.array(multihost_utils.process_allgather(own.view(np.uint8))).view(np.float64)
+    return np.array(multihost_utils.process_allgather(local.view(np.uint8))).view(np.float64)
 
 
-def own_part(rows: np.ndarray) -> np.ndarray:
+def local_part(rows: np.ndarray) -> np.ndarray:
     return np.array_split(rows, jax.process_count())[jax.process_index()]
 
 
@@ -82,9 +82,9 @@ def exchange(part: np.ndarray | None) -> list[np.ndarray]:
     if part is not None:
         np.save(packed, part)
     sizes = gather([packed.tell()]).ravel().astype(int)
-    own = np.frombuffer(packed.getvalue().ljust(max(sizes), b"\0"), np.uint8)
-    every = np.asarray(multihost_utils.process_allgather(own))
-    return [np.load(io.BytesIO(content.tobytes())) for content in every[sizes > 0]]
+    local = np.frombuffer(packed.getvalue().ljust(max(sizes), b"\0"), np.uint8)
+    gathered = np.asarray(multihost_utils.process_allgather(local))
+    return [np.load(io.BytesIO(content.tobytes())) for content in gathered[sizes > 0]]
 
 
 @contextlib.contextmanager

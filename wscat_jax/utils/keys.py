@@ -10,20 +10,36 @@ import numpy as np
 
 from wscat_jax.utils.errors import UserError, check_choice
 
-OWN_SECTION = "method_settings"  # Holds the keys that a user's method declares.
+METHOD_SECTION = "method_settings"  # Holds the keys that a user's method declares.
 
 
 def number(text: str) -> float:
     """A decimal, or a fraction such as 8/255."""
-    above, slash, below = text.partition("/")
+    numerator, slash, denominator = text.partition("/")
     try:
-        return float(above) / float(below if slash else 1)
+        return float(numerator) / float(denominator if slash else 1)
     except ArithmeticError as error:
         raise ValueError(text) from error
 
 
 def number_list(text: str) -> tuple[float, ...]:
     return tuple(map(number, text.strip("()[]").replace(",", " ").split()))
+
+
+def format_epsilon(epsilon: float) -> str:
+    """As the field writes it: 8/255, unless it is a short decimal such as 0.2."""
+    levels = round(255 * epsilon, 2)
+    is_fraction = len(repr(epsilon)) > 10 and math.isclose(levels, 255 * epsilon, rel_tol=1e-7)
+    return f"{levels:g}/255" if is_fraction else f"{epsilon:.8g}"
+
+
+def format_value(name: str, value: Any) -> str:
+    """The value of the config key `name`, for people to read."""
+    return format_epsilon(value) if name == "epsilon" else str(value)
+
+
+def split_names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
 
 
 def boolean(text: str) -> bool:
@@ -49,7 +65,7 @@ class Key:
     """One config key. Its type is that of its default, and its bounds hold for each number in it.
 
     Attributes:
-        automatic: it may be left open, to be chosen from the data.
+        automatic: it may be None, and is then chosen from the data.
         free: it may change within a run, since it does not shape the training.
     """
 
@@ -87,7 +103,7 @@ class Key:
             rules[f"at most {at_most}"] = lambda x: x <= at_most
         return {} if self.kind in (str, bool) else rules
 
-    def plain(self, value: Any) -> Any:
+    def convert(self, value: Any) -> Any:
         """`value` in the key's own type, which JSON can hold."""
         if not isinstance(value, _ACCEPTED.get(self.kind, self.kind)):
             raise UserError(f"{self.name} is {value!r}, but must be of type {self.kind.__name__}.")
@@ -97,7 +113,7 @@ class Key:
         try:
             return PARSERS[self.kind](text)
         except ValueError:
-            return self.plain(text)  # It names the type that was wanted.
+            return self.convert(text)  # It names the type that was wanted.
 
     def check(self, value: Any) -> None:
         if self.choices:
@@ -133,14 +149,14 @@ def setting(
     outside the bounds or the `choices` is refused before training starts.
     """
     bounds = {"at_least": at_least, "above": above, "below": below, "at_most": at_most}
-    return key(OWN_SECTION, default, help, choices=tuple(choices), **bounds)
+    return key(METHOD_SECTION, default, help, choices=tuple(choices), **bounds)
 
 
-def declared(holder: type) -> dict[str, Key]:
-    """The keys of the dataclass `holder`, by name. A field with a bare default is a `setting`."""
+def declared(settings_class: type) -> dict[str, Key]:
+    """The keys of a dataclass, by name. A field with a bare default is a `setting`."""
     keys = []
-    for field in dataclasses.fields(holder):
-        bare = Key(OWN_SECTION, field.default, "", at_least=None)
+    for field in dataclasses.fields(settings_class):
+        bare = Key(METHOD_SECTION, field.default, "", at_least=None)
         key = field.metadata.get("key", bare)
         is_float = field.type in (float, "float") and key.kind is int  # As in `weight: float = 6`.
         default = float(key.default) if is_float else key.default
@@ -148,6 +164,8 @@ def declared(holder: type) -> dict[str, Key]:
     return {key.name: key for key in keys if key.default is not None}
 
 
-def build(holder: type, values: Mapping[str, Any]) -> Any:
-    """A `holder` of its own keys among `values`."""
-    return holder(**{key.field: values[name] for name, key in declared(holder).items()})
+def build(settings_class: type, values: Mapping[str, Any]) -> Any:
+    """A `settings_class` of its own keys among `values`."""
+    return settings_class(
+        **{key.field: values[name] for name, key in declared(settings_class).items()}
+    )

@@ -11,14 +11,14 @@ from wscat_jax.utils.errors import UserError, warn
 
 Pixels = TypeVar("Pixels", Array, np.ndarray)
 
-MOST_OVERSHOOT = 0.5  # Beyond [0, 1]. Noise that was not clipped stays within it.
+MAX_OVERSHOOT = 0.5  # Beyond [0, 1]. Noise that was not clipped stays within it.
 
 
 def to_float(images: Pixels) -> Pixels:
     return images.astype(np.float32) / 255
 
 
-def for_model(images: Any, channels: int, size: tuple[int, ...]) -> Any:
+def check_input(images: Any, channels: int, size: tuple[int, ...]) -> Any:
     """What a user hands to a classifier of so many `channels` and, if known, of that `size`."""
     images = images if hasattr(images, "dtype") else np.asarray(images)
     if images.ndim != 4 or images.shape[-1] not in (1, channels):
@@ -33,10 +33,10 @@ def for_model(images: Any, channels: int, size: tuple[int, ...]) -> Any:
     if not jnp.issubdtype(images.dtype, jnp.floating):
         raise UserError(f"Images must be floats in [0, 1] or uint8, not {images.dtype}.")
     if not isinstance(images, jax.core.Tracer) and images.size:
-        least, most = float(np.min(np.asarray(images))), float(np.max(np.asarray(images)))
-        if least < -MOST_OVERSHOOT or most > 1 + MOST_OVERSHOOT:
+        darkest, brightest = float(np.min(np.asarray(images))), float(np.max(np.asarray(images)))
+        if darkest < -MAX_OVERSHOOT or brightest > 1 + MAX_OVERSHOOT:
             warn(
-                f"The model takes images in [0, 1], but these span [{least:g}, {most:g}]. Divide "
-                "0..255 pixels by 255, and leave the normalisation to the model."
+                f"The model takes images in [0, 1], but these span [{darkest:g}, {brightest:g}]. "
+                "Divide 0..255 pixels by 255, and leave the normalisation to the model."
             )
     return images

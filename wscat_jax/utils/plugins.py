@@ -11,12 +11,14 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 from wscat_jax.utils.errors import UserError
 
-_NOT_THE_USERS = (*sysconfig.get_paths().values(), str(Path(__file__).parents[1]), "<")
+_LIBRARY_PATHS = (*sysconfig.get_paths().values(), str(Path(__file__).parents[1]), "<")
+_trusted: ContextVar[Mapping[str, Any]] = ContextVar("trusted")  # An object, or None to import it.
 
 
 def is_plugin(name: object) -> bool:
@@ -33,48 +35,63 @@ def name_of(function: Any) -> str:
     return f"{module}:{named.__qualname__}"
 
 
-class Plugins:
-    """The code that the caller has named, or has handed over as `objects`."""
+@contextlib.contextmanager
+def scope() -> Iterator[None]:
+    """Spans one call by a user, at whose start and end no plugin is trusted."""
+    token = _trusted.set({})
+    try:
+        yield
+    finally:
+        _trusted.reset(token)
 
-    def __init__(self, names: Iterable[Any] = (), objects: Mapping[str, Any] | None = None) -> None:
-        self._objects = dict(objects or {})
-        self.names = frozenset(filter(is_plugin, [*names, *self._objects]))
 
-    def require(self, wanted: Mapping[str, str]) -> None:
-        """Refuses the plugins among the values of `wanted`, by config key, that were not named."""
-        missing: dict[str, str] = {}
-        for key, name in wanted.items():
-            if is_plugin(name) and name not in (*self.names, *missing.values()):
-                missing[key] = name
-        if missing:
-            flags = " ".join(shlex.quote(f"--config.{key}={name}") for key, name in missing.items())
-            arguments = " and ".join(
-                f"model={name!r}" if key == "model" else f"settings={{{key!r}: {name!r}}}"
-                for key, name in missing.items()
-            )
-            raise UserError(
-                "This run needs code from outside wscat-jax, and opening a run imports none by "
-                f"itself. If you trust that code, add {flags} or, in Python, {arguments}."
-            )
+def trust(names: Iterable[Any] = (), objects: Mapping[str, Any] | None = None) -> None:
+    """Allows the code that the user has named, or has handed over as `objects`, in this `scope`."""
+    _trusted.set({**dict.fromkeys(filter(is_plugin, names)), **_trusted.get({}), **(objects or {})})
 
-    def find(self, key: str, name: str) -> Any:
-        """What `name`, the value of the config key `key`, stands for."""
-        self.require({key: name})
-        if name not in self._objects:
-            advice = "Write package.module:name, with the module installed or on Python's path."
-            with explained(f"Cannot import the {key} {name}", advice):
-                self._objects[name] = pkgutil.resolve_name(name)
-        return self._objects[name]
+
+def is_untrusted(name: str) -> bool:
+    return is_plugin(name) and name not in _trusted.get({})
+
+
+def require(wanted: Mapping[str, str]) -> None:
+    """Refuses the untrusted plugins among the values of `wanted`, which goes by config key."""
+    missing: dict[str, str] = {}
+    for key, name in wanted.items():
+        if is_untrusted(name) and name not in missing.values():
+            missing[key] = name
+    if missing:
+        flags = " ".join(shlex.quote(f"--config.{key}={name}") for key, name in missing.items())
+        arguments = " and ".join(
+            f"model={name!r}" if key == "model" else f"settings={{{key!r}: {name!r}}}"
+            for key, name in missing.items()
+        )
+        raise UserError(
+            "This run needs code from outside wscat-jax, and opening a run imports none by itself. "
+            f"If you trust that code, add {flags} or, in Python, {arguments}."
+        )
+
+
+def load(key: str, name: str) -> Any:
+    """What `name`, the value of the config key `key`, stands for."""
+    require({key: name})
+    advice = "Write package.module:name, with the module installed or on Python's path."
+    with reported_as_user_error(f"Cannot import the {key} {name}", advice):
+        return _trusted.get()[name] or pkgutil.resolve_name(name)
 
 
 @contextlib.contextmanager
-def explained(what: str, advice: str) -> Iterator[None]:
+def reported_as_user_error(what: str, advice: str) -> Iterator[None]:
     """Turns any failure of a user's code into one line, with the place in that code."""
     try:
         yield
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
-        own = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
-        place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+        user_frames = [frame for frame in frames if not frame.filename.startswith(_LIBRARY_PATHS)]
+        location = (
+            f" ({Path(user_frames[-1].filename).name}, line {user_frames[-1].lineno})"
+            if user_frames
+            else ""
+        )
         cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-        raise UserError(f"{what}: {cause}{place}. {advice}") from error
+        raise UserError(f"{what}: {cause}{location}. {advice}") from error

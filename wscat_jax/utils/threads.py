@@ -9,23 +9,23 @@ Result = TypeVar("Result")
 Job = Callable[[threading.Event], Result]  # A long one should return early once the event is set.
 
 
-def run_all(jobs: Iterable[Job[Result]], at_once: int) -> list[Result]:
-    """The jobs' results in order. They are drawn on this thread, and never more than `at_once`."""
+def run_all(jobs: Iterable[Job[Result]], num_threads: int) -> list[Result]:
+    """The jobs' results in order. A job is drawn, on this thread, only once a thread is free."""
     stop, futures = threading.Event(), []
     running: set[Future[Result]] = set()
 
-    def wait_for_room(most: int) -> None:
-        while len(running) > most:
+    def wait_for_room(max_running: int) -> None:
+        while len(running) > max_running:
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 running.remove(future)
                 future.result()  # A failure ends the others at once.
 
-    with ThreadPoolExecutor(at_once) as pool:
+    with ThreadPoolExecutor(num_threads) as pool:
         try:
             for job in jobs:
                 futures.append(pool.submit(job, stop))
                 running.add(futures[-1])
-                wait_for_room(at_once - 1)
+                wait_for_room(num_threads - 1)
             wait_for_room(0)
         finally:
             stop.set()  # Leaving the pool waits for its threads.

@@ -1,0 +1,47 @@
+import numpy as np
+import pytest
+
+from tests.support import digits_arrays
+from wscat_jax.data import dataset, ordering
+from wscat_jax.data.prepared import prepare
+from wscat_jax.settings import DataSettings
+
+SORTED = np.arange(500) // 50
+NEARLY_SORTED = np.append(SORTED, [0, 1])
+
+
+def prepared(labels, **options):
+    images = np.tile(labels[:, None, None], (1, 8, 8))
+    arrays = digits_arrays() | {"x_test": images, "y_test": labels}
+    return prepare(DataSettings(), 1, dataset.from_arrays(arrays), **options)
+
+
+@pytest.mark.parametrize("labels", [SORTED, NEARLY_SORTED, np.tile(SORTED[::5], 5)])
+def test_the_first_images_are_a_fair_sample_whatever_the_files_order(labels):
+    data = prepared(labels)
+    assert len(set(data.test.labels[:60])) == 10
+    assert ordering.is_grouped(labels)
+    assert not ordering.is_grouped(data.test.labels)
+    np.testing.assert_array_equal(data.test.images[:, 0, 0, 0], data.test.labels)
+    np.testing.assert_array_equal(labels[data.test_rows], data.test.labels)
+    assert data.test_names(1) == [f"test image {data.test_rows[0]}"]
+
+
+def test_cifar_keeps_its_official_order(cifar_test):
+    np.testing.assert_array_equal(prepared(cifar_test[1]).test.labels, cifar_test[1])
+
+
+def test_runs_of_format_1_keep_their_order():
+    np.testing.assert_array_equal(prepared(NEARLY_SORTED, in_file_order=True).test_rows, range(502))
+    released = np.random.default_rng(0).permutation(500)
+    np.testing.assert_array_equal(prepared(SORTED, in_file_order=True).test_rows, released)
+    files = list(range(500))
+    np.random.default_rng(0).shuffle(files)
+    assert ordering.shuffled(500).tolist() == files
+
+
+@pytest.mark.parametrize(("most", "is_warned"), [(1, True), (16, True), (40, False)])
+def test_data_that_uses_little_of_the_range_is_warned_of(most, is_warned):
+    arrays = digits_arrays()
+    arrays["x_train"] = np.rint(arrays["x_train"] / 255 * most).astype(np.uint8)
+    assert bool(prepare(DataSettings(), 1, dataset.from_arrays(arrays)).range_warnings) == is_warned

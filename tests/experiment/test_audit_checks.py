@@ -1,0 +1,27 @@
+import dataclasses
+
+import numpy as np
+import pytest
+
+from wscat_jax.data.dataset import from_arrays
+from wscat_jax.data.prepared import prepare
+from wscat_jax.evaluation import audit_checks
+from wscat_jax.settings import DataSettings
+
+
+@pytest.mark.parametrize(
+    ("change", "advice"),
+    [
+        ({}, None),
+        ({"mean": (0.0,) * 3, "std": (1.0,) * 3}, "--config.data.std=0.2023,0.1994,0.201"),
+        ({"architecture": "wrn-10-1-silu"}, "with --config.model=wrn-10-1."),
+    ],
+)
+def test_a_wrong_guess_is_named_with_the_right_one(
+    change, advice, shared, reference_model, cifar_test
+):
+    answers = np.load(shared / "reference/autoattack.npz")["logits"].argmax(axis=-1)
+    data = prepare(DataSettings(), 1, from_arrays({"x_train": cifar_test[0], "y_train": answers}))
+    model = dataclasses.replace(reference_model, network=reference_model.network.clone(**change))
+    warnings = audit_checks.warnings(model, ("activation", "normalisation"), data)
+    assert [advice in warning for warning in warnings] == [True] * bool(advice)

@@ -1,0 +1,125 @@
+"""A user's own method, with settings of its own."""
+
+import csv
+import dataclasses
+import io
+import signal
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+
+from examples import mart
+from launch import main
+from tests.support import SETTINGS, LinearCase, epochs, read_settings, signal_at
+from wscat_jax import methods
+from wscat_jax.experiment.plan import Plan
+from wscat_jax.training.method_checks import CONTRACT
+from wscat_jax.utils.errors import Interrupted, UserError
+
+MART = "--config.method=examples.mart:mart"
+WEIGHT = "--config.method_settings.weight"
+
+
+def returning(make):
+    def loss(settings, context, params, batch):
+        return make(context.forward(params["model"], batch.images))
+
+    return methods.Method(loss)
+
+
+@dataclasses.dataclass
+class Unfrozen:
+    weight: float = 1.0
+
+
+bare_loss = returning(lambda one: one.logits.sum())
+unreduced = returning(lambda one: methods.Outcome(one.logits[:, 0], {}, (one,)))
+passless = returning(lambda one: methods.Outcome(one.logits.sum(), {}, ()))
+clashing = returning(lambda one: methods.Outcome(one.logits.sum(), {"epoch": 1.0}, (one,)))
+short = methods.Method(lambda params, batch: 0)
+hard = returning(lambda one: methods.Outcome(one.logits.sum(), {}, (one,)))._replace(
+    teacher="standard"
+)
+unfrozen = mart.mart._replace(settings=Unfrozen)
+untaught = mart.mart._replace(teacher="mean-teacher")
+
+
+def test_marts_loss_is_the_papers():
+    case = LinearCase()
+    settings = dataclasses.replace(SETTINGS, epsilon=0.0, own=mart.MartSettings())
+    context = methods.Context(case.forward, None, 0.5, None)
+    outcome = mart.loss(settings, context, {"model": case.weights}, case.batch)
+    shares = np.array(jax.nn.softmax(case.batch.images.reshape(6, 4) @ case.weights))
+    true = np.eye(3, dtype=bool)[case.batch.labels]
+    expected = -np.log(shares[true]) - np.log(1 - shares[~true].reshape(6, 2).max(axis=1))
+    assert outcome.loss == pytest.approx(expected.mean(), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    "given", [f"{MART} --config.train.soft_labels=true", "--config.train.weight_perturbation=0.01"]
+)
+def test_an_option_that_a_method_uses_is_accepted(given, tiny_flags, tmp_path, monkeypatch):
+    monkeypatch.setattr(Plan, "compile", mock.Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        main.run(["train", f"--workdir={tmp_path}", *tiny_flags, *given.split()])
+
+
+def test_it_trains_and_its_settings_are_set_stored_and_compared(unbroken, tiny_flags, tmp_path):
+    taught = [*tiny_flags, f"--config.data.pseudo_labels={unbroken}/pseudo_labels.npz", MART]
+    for name, weight, given in (("default", 5, []), ("half", 0.5, [f"{WEIGHT}=1/2"])):
+        main.run(["train", f"--workdir={tmp_path / name}", *taught, *given])
+        first, _, last = epochs(tmp_path / name)
+        assert last["loss"] == pytest.approx(last["ce"] + weight * last["kl"])
+        assert last["loss"] < first["loss"]
+    rows = csv.DictReader(io.StringIO(main.run(["tables", "--format=csv", str(tmp_path)])))
+    assert [row["Settings"] for row in rows] == [f"method_settings.weight={w}" for w in (5.0, 0.5)]
+    with pytest.raises(UserError, match=r"weight is 0\.5 there and 5\.0 here"):
+        main.run(["train", f"--workdir={tmp_path / 'half'}", *taught])
+    main.run(["evaluate", f"--workdir={tmp_path / 'half'}"])  # That needs no method.
+    assert read_settings(tmp_path / "half").method_settings == {"method_settings.weight": 0.5}
+
+
+def test_it_resumes_with_its_stored_settings(tiny_flags, tmp_path, monkeypatch, no_evaluation):
+    command = ["train", f"--workdir={tmp_path}"]
+    with monkeypatch.context() as patch, pytest.raises(Interrupted):
+        signal_at(patch, signal.SIGTERM, 3)
+        main.run([*command, *tiny_flags, MART, f"{WEIGHT}=0.5"])
+    with pytest.raises(UserError, match=f"add {MART} or"):
+        main.run(command)
+    main.run([*command, MART])
+    last = epochs(tmp_path)[-1]
+    assert last["loss"] == pytest.approx(last["ce"] + 0.5 * last["kl"])
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        (f"{MART} {WEIGHT}=-1", "weight is -1.0, but must be not negative"),
+        (f"{MART} {WEIGHT}=heavy", "must be of type float"),
+        (f"{MART} {WEIGHT}s=1", "Did you mean 'method_settings.weight'"),
+        (f"{WEIGHT}=1", "wscat has no settings of its own"),
+        ("--config.method=examples.mart:loss", "must be a wscat_jax.methods.Method"),
+        ("--config.method=examples.mart:smart", "has no attribute 'smart'"),
+        ("--config.method=nowhere:mart", "No module named 'nowhere'"),
+        (f"--config.method={__name__}:bare_loss", f"gave no Outcome. {CONTRACT}"),
+        (f"--config.method={__name__}:unreduced", "loss has shape (8,)"),
+        (f"--config.method={__name__}:passless", "at least one Pass"),
+        (f"--config.method={__name__}:clashing", "may not be called epoch"),
+        (f"--config.method={__name__}:short", f"4 were given. {CONTRACT}"),
+        (f"--config.method={__name__}:unfrozen", "@dataclass(frozen=True)"),
+        (f"{MART} --config.train.weight_perturbation=0.01", "ignores train.weight_perturbation"),
+        ("--config.method=standard --config.train.weight_perturbation=0.01", "standard ignores"),
+        (
+            f"--config.method={__name__}:hard --config.train.soft_labels=1",
+            "ignores train.soft_labels",
+        ),
+        (f"--config.method={__name__}:untaught", "Did you mean 'mean_teacher'"),
+    ],
+)
+def test_mistakes_get_one_line_before_any_work(given, message, tiny_flags, tmp_path, capsys):
+    assert main.main(["train", f"--workdir={tmp_path / 'run'}", *tiny_flags, *given.split()]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert not (tmp_path / "run").exists()

@@ -1,0 +1,79 @@
+"""What the release at commit e785177 stored. `../shared/README.md` describes its samples."""
+
+import csv
+import io
+import shutil
+import tarfile
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from launch import main
+from tests.support import epochs, read_results, read_settings
+from wscat_jax.data.prepared import prepare
+from wscat_jax.evaluation.evaluator import Evaluator
+from wscat_jax.experiment import legacy, reading
+from wscat_jax.experiment.workdir import Workdir
+from wscat_jax.utils import files
+from wscat_jax.utils.errors import UserError
+
+
+@pytest.fixture
+def samples(shared, tmp_path, monkeypatch):
+    with tarfile.open(shared / "released/e785177.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def pgd_column(*directories):
+    rows = csv.DictReader(io.StringIO(main.run(["tables", "--format=csv", *directories])))
+    return [(row["Runs"], float(row["PGD"])) for row in rows]
+
+
+def test_its_results_are_tabulated_and_a_copy_counts_once(samples):
+    shutil.copytree("finished", "copy")
+    other = round(read_results(samples / "finished/epsilon-0.1")["accuracy"]["pgd"], 2)
+    assert pgd_column("finished", "copy", "copy/epsilon-0.1") == [("1", 69.72), ("1", other)]
+    retrained = read_results(samples / "copy") | {"train_seconds": 1.0}
+    files.write_json(samples / "copy/results.json", retrained)
+    with pytest.raises(UserError, match="are of different models"):
+        pgd_column("copy/epsilon-0.1")
+
+
+def test_it_is_evaluated_from_its_cache_and_keeps_its_other_radius(samples, one_device, no_report):
+    before, other = read_results(samples / "finished"), pgd_column("finished/epsilon-0.1")
+    with mock.patch.object(Evaluator, "_run", None):
+        main.run(["evaluate", "--workdir=finished"])
+    after = read_results(samples / "finished")
+    assert set(after) >= set(before)
+    assert {key for key in before if after[key] != before[key]} == {"eval"}
+    assert pgd_column("finished/epsilon-0.1") == other
+
+
+@pytest.mark.usefixtures("one_device", "no_evaluation", "optimized")
+def test_its_stopped_run_resumes(samples):
+    keys = "data.path=photos model=photo-10-1 train.epochs=40 eval.attacks=pgd"
+    flags = [f"--config.{key}" for key in keys.split()]
+    main.run(["train", "--config=custom:pretrained", "--workdir=stopped", *flags])
+    assert epochs(samples / "stopped")[-1]["loss"] == pytest.approx(1.049, abs=0.05)
+
+
+def test_its_training_images_are_taken_from_its_data_while_that_is_unchanged(samples):
+    workdir = Workdir(samples / "finished")
+    data, seen = prepare(read_settings(workdir.root).data, 1), reading.read_seen_images(workdir)
+    assert not seen.warnings(data.test_hashes)
+    assert np.isin(data.seen_images.hashes, seen.hashes).all()
+    files.write_json(workdir.config, files.read_json(workdir.config) | {"data": "other images"})
+    assert "not all on record" in reading.read_seen_images(workdir).warnings(data.test_hashes)[0]
+
+
+@pytest.mark.parametrize(("model", "optimizer"), [("my:net", "muon_conv"), ("photo-10-1", "muon")])
+def test_a_users_network_keeps_the_muon_that_it_began_with(model, optimizer, samples):
+    stored = files.read_json(samples / "stopped/config.json")
+    stored["config"]["model"] = model
+    given = read_settings(samples / "stopped")
+    assert (
+        legacy.as_begun(given, legacy.upgrade_config(stored).settings).step.optimizer == optimizer
+    )

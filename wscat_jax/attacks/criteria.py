@@ -1,0 +1,23 @@
+"""When a model counts as right, and by how much."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+
+def logit_of(logits: Array, classes: Array) -> Array:
+    return jnp.sum(logits, axis=-1, where=jax.nn.one_hot(classes, logits.shape[-1], dtype=bool))
+
+
+def margin(logits: Array, labels: Array) -> Array:
+    """The largest wrong logit minus the true one: positive where the model errs."""
+    logits = logits.astype(jnp.float32)
+    is_true = jax.nn.one_hot(labels, logits.shape[-1], dtype=bool)
+    return jnp.max(jnp.where(is_true, -jnp.inf, logits), axis=-1) - logit_of(logits, labels)
+
+
+def is_correct(logits: Any, labels: Any) -> Any:
+    """Whether the label has the largest logit. NaN is never correct."""
+    return (logits.argmax(axis=-1) == labels) & (logits == logits).all(axis=-1)

@@ -1,0 +1,32 @@
+"""The one order of the test images. Any number of the first ones is a fair sample."""
+
+import numpy as np
+
+from wscat_jax.data.dataset import Dataset
+
+# The first test labels of CIFAR-10 and CIFAR-100. The field quotes figures on their first images.
+OFFICIAL_STARTS = ((3, 8, 8, 0, 6, 6, 1, 6, 3, 1), (49, 33, 72, 51, 71, 92, 15, 14, 23, 0))
+
+
+def shuffled(count: int) -> np.ndarray:
+    """The same for every run and seed, so that all are tested on the same images."""
+    return np.random.default_rng(0).permutation(count)
+
+
+def order(dataset: Dataset, *, in_file_order: bool) -> np.ndarray | None:
+    """The rows of the test images, or None where they stay as they are.
+
+    With `in_file_order`, only images that come strictly by class are shuffled.
+    """
+    labels = dataset.test.labels
+    if dataset.is_test_shuffled or tuple(labels[:10]) in OFFICIAL_STARTS:
+        return None
+    if in_file_order and np.count_nonzero(np.diff(labels)) >= len(np.unique(labels)):
+        return None
+    return shuffled(len(labels))
+
+
+def is_grouped(labels: np.ndarray) -> bool:
+    """Whether neighbours differ in class far more seldom than chance would have it."""
+    expected = (1 - np.sum((np.bincount(labels) / len(labels)) ** 2)) * (len(labels) - 1)
+    return bool(np.count_nonzero(np.diff(labels)) < expected - 5 * np.sqrt(len(labels) / 4))

@@ -1,0 +1,92 @@
+"""Saves per-image measurements as they are made, so that a stopped evaluation resumes."""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from wscat_jax.results import Identity
+from wscat_jax.utils import files, hosts, progress
+
+OnProgress = Callable[[float], object]  # It is told of work done, in images.
+Measure = Callable[[slice, OnProgress], np.ndarray]  # Gives one value for each of those images.
+
+
+class EvalCache:
+    """Named columns, each with a value for the first so many images.
+
+    With a `path`, they are kept there. What that file holds of another `identity` or `seed` is
+    dropped. Without an `identity`, the cache is a private one and shows no progress bars.
+    """
+
+    def __init__(
+        self, path: Path | None = None, identity: Identity | None = None, seed: int = 0
+    ) -> None:
+        self._path = path if hosts.is_leader() else None
+        self._is_quiet = not (identity and hosts.is_leader())
+        self._entries = header(identity, seed) if identity else {}
+        saved = files.read_arrays(path) if path and path.exists() else {}
+        if saved.get("seed") == seed and Identity.from_dict(_json(saved["identity"])) == identity:
+            self._entries = saved
+
+    def length(self, name: str) -> int:
+        """How many images the column holds so far."""
+        return len(self._entries.get(name, ()))
+
+    def column(self, name: str, size: int, chunk: int, measure: Measure) -> np.ndarray:
+        """The values of the first `size` images. Missing ones are measured, `chunk` at a time."""
+        with self.bar(name, [name], size) as on_progress:
+            return self.extend(name, size, chunk, measure, on_progress)
+
+    def extend(
+        self, name: str, size: int, chunk: int, measure: Measure, on_progress: OnProgress
+    ) -> np.ndarray:
+        """`column`, under a progress bar that the caller has opened.
+
+        Every host must call it. Each measures a chunk of its own, and all get the whole column.
+        """
+        while (start := self.length(name)) < size:
+            first = start + chunk * jax.process_index()
+            rows = slice(first, min(first + chunk, size))
+            parts = hosts.exchange(measure(rows, on_progress) if first < size else None)
+            self._save(name, np.concatenate([self._entries.get(name, parts[0][:0]), *parts]))
+            on_progress(0)
+        return self._entries.get(name, np.zeros(0, bool))[:size]
+
+    @contextlib.contextmanager
+    def bar(self, title: str, names: Sequence[str], size: int) -> Iterator[OnProgress]:
+        """One progress bar for filling the columns `names`. It is told of images not yet saved."""
+
+        def saved() -> int:
+            return sum(min(self.length(name), size) for name in names)
+
+        total = size * len(names)
+        with progress.bar(title, total, saved(), hidden=self._is_quiet, delay=1) as bar:
+            yield lambda images: bar.update(
+                max(saved(), min(bar.n + images * jax.process_count(), total)) - bar.n
+            )
+
+    def value(self, name: str, measure: Callable[[], Any]) -> Any:
+        """A value that JSON can hold. Its `name` must state all else that decides it."""
+        if name not in self._entries:
+            self._save(name, np.array(json.dumps(measure())))
+        return _json(self._entries[name])
+
+    def _save(self, name: str, value: np.ndarray) -> None:
+        self._entries[name] = value
+        if self._path:
+            files.write_arrays(self._path, self._entries)
+
+
+def header(identity: Identity, seed: int) -> dict[str, np.ndarray]:
+    """The entries that say what a cache file is for."""
+    return {"identity": np.array(json.dumps(dataclasses.asdict(identity))), "seed": np.array(seed)}
+
+
+def _json(entry: np.ndarray) -> Any:
+    return json.loads(entry.item())

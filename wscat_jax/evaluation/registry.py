@@ -1,0 +1,68 @@
+"""The attacks that an evaluation can name."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from jax import Array
+
+from wscat_jax import losses
+from wscat_jax.attacks import criteria, ensemble, gradient, search
+from wscat_jax.attacks.batching import Batcher
+from wscat_jax.attacks.search import Problem
+from wscat_jax.attacks.tracing import LogitsFn
+from wscat_jax.evaluation.cache import OnProgress
+
+
+class Attack(NamedTuple):
+    """An attack within the threat has a `run` or `members`. NRF, which is unbounded, has neither.
+
+    Attributes:
+        run: as `search.run`, it gives the attacked images and whether each is still correct.
+        members: the names of other attacks, each of which runs on the survivors of the last.
+        slow: whether `num_slow_images` limits it.
+    """
+
+    run: Callable[[Batcher, Problem, OnProgress], tuple[np.ndarray, np.ndarray]] | None = None
+    members: tuple[str, ...] = ()
+    slow: bool = False
+
+
+def from_function(attack: Callable[[LogitsFn, Problem], Array]) -> Attack:
+    """The attack of a pure function that maps a batch to its adversarial images."""
+
+    def run(batcher: Batcher, problem: Problem, _: OnProgress) -> tuple[np.ndarray, np.ndarray]:
+        points = batcher.map(attack, problem)
+        return points, ~batcher.map(search.is_adversarial, (problem, points))[0]
+
+    return Attack(run)
+
+
+def fgsm(logits_fn: LogitsFn, problem: Problem) -> Array:
+    objective = gradient.loss_objective(losses.cross_entropy, logits_fn, problem.labels)
+    images, threat = problem.images, problem.threat
+    return gradient.maximize(problem.keys(), objective, images, threat, threat.epsilon, 1, images)
+
+
+def pgd(logits_fn: LogitsFn, problem: Problem) -> Array:
+    objective = gradient.loss_objective(losses.cross_entropy, logits_fn, problem.labels)
+    return gradient.maximize(problem.keys(), objective, problem.images, problem.threat)
+
+
+def cw(logits_fn: LogitsFn, problem: Problem) -> Array:
+    objective = gradient.loss_objective(criteria.margin, logits_fn, problem.labels)
+    return gradient.maximize(problem.keys(), objective, problem.images, problem.threat)
+
+
+ATTACKS = {
+    "fgsm": from_function(fgsm),
+    "pgd": from_function(pgd),
+    "cw": from_function(cw),
+    **{
+        name: Attack(functools.partial(search.run, member), slow=True)
+        for name, member in ensemble.MEMBERS.items()
+    },
+    "autoattack": Attack(members=tuple(ensemble.MEMBERS), slow=True),
+    "nrf": Attack(slow=True),
+}

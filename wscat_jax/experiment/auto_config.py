@@ -1,0 +1,83 @@
+"""Chooses the automatic keys of a config, to suit the data's size and the kind of device."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from wscat_jax.data.prepared import Data
+from wscat_jax.models import Network
+from wscat_jax.presets import AUTO
+from wscat_jax.settings import ExperimentSettings
+from wscat_jax.training import memory
+from wscat_jax.utils.plugins import is_plugin
+
+SMALL_TEACHER = "wrn-16-4"
+PHOTO_SIDE = 48  # From here on, images get a network that shrinks them first.
+
+
+class Defaults(NamedTuple):
+    batch_size: int
+    images_seen: int  # By each stage, at the cost of 32×32 pixels.
+    max_epochs: int
+    test_sizes: tuple[int, int, int]  # For all attacks, for the slow ones, and for the report.
+    networks: tuple[str, str]  # For small images, and for photographs.
+
+
+# On a CPU a run ends within an hour, where one epoch does. A frozen teacher leaves it all to the
+# student. An accelerator sees the paper's five million images.
+CPU = Defaults(64, 60_000, 30, (1000, 64, 128), ("wrn-10-1", "photo-10-2"))
+CPU_STUDENT_ALONE = Defaults(64, 240_000, 150, (1000, 256, 128), ("wrn-10-1", "photo-16-2"))
+ACCELERATOR = Defaults(128, 5_000_000, 300, (0, 1000, 512), ("wrn-16-4", "photo-16-4"))
+ACCELERATOR_MANY_IMAGES = ACCELERATOR._replace(networks=("wrn-28-4", "photo-28-4"))
+
+
+def choose(settings: ExperimentSettings, data: Data) -> dict[str, Any]:
+    """A value for each key that may be automatic."""
+    height, width, _ = data.dataset.image_shape
+    size, devices, side = len(data.training_rows), jax.device_count(), min(height, width)
+    is_frozen = settings.teacher.method == "frozen"
+    defaults = _defaults(size, is_frozen)
+    model = settings.run.model or defaults.networks[side >= PHOTO_SIDE]
+    cost = max(height * width / (64 if _is_photo(model) else 32) ** 2, 0.25)
+    batch_size = max(
+        8, int(min(defaults.batch_size, size / 8, 4 * defaults.batch_size / cost)) // 8 * 8
+    )
+    epochs = int(np.clip(round(defaults.images_seen / cost / size), 1, defaults.max_epochs))
+    unlabeled_fraction = len(data.split.unlabeled) / (size - len(data.split.validation))
+    chosen = {
+        "model": model,
+        "data.crop_padding": side // (16 if settings.step.zoom else 8),
+        "teacher.epochs": epochs,
+        "train.epochs": epochs,
+        "train.batch_size": batch_size + -batch_size % devices,
+        # A teacher that trains needs labels in each batch. A student needs the true class shares.
+        "train.unlabeled_share": round(min(unlabeled_fraction, 0.95 if is_frozen else 0.75), 6),
+        "eval.num_images": defaults.test_sizes[0],
+        "eval.num_slow_images": defaults.test_sizes[1],
+        "eval.num_report_images": defaults.test_sizes[2],
+    }
+    if settings.teacher.model is AUTO:
+        chosen["teacher.model"] = "" if is_frozen else _teacher_model(model)
+    return chosen
+
+
+def _defaults(size: int, is_frozen: bool) -> Defaults:
+    if jax.default_backend() == "cpu":
+        return CPU_STUDENT_ALONE if is_frozen else CPU
+    return ACCELERATOR_MANY_IMAGES if size >= 20_000 else ACCELERATOR
+
+
+def _teacher_model(student: str) -> str:
+    """The student's network, unless that is one for small images and `SMALL_TEACHER` is smaller."""
+
+    def num_weights(name: str) -> int:
+        return memory.sizes(Network(name, 2, (0.0,) * 3, (1.0,) * 3), (32, 32, 3))[0]
+
+    if is_plugin(student) or _is_photo(student):
+        return student
+    return min(student, SMALL_TEACHER, key=num_weights)
+
+
+def _is_photo(model: str) -> bool:
+    return model.startswith("photo-")

@@ -1,0 +1,185 @@
+"""Turns what earlier releases stored into today's values. No other module knows of their formats.
+
+Two releases wrote format 1. The first stored no `outcomes.npz`, no fingerprint of the test images
+and no image shape. Neither stored the identity of a result, or the images that a model had seen.
+"""
+
+import dataclasses
+import json
+from typing import Any
+
+import jax
+import numpy as np
+
+from wscat_jax import config, presets
+from wscat_jax.attacks.criteria import is_correct
+from wscat_jax.attacks.threat import Threat
+from wscat_jax.data.hashes import SeenImages, image_ids
+from wscat_jax.data.prepared import Data
+from wscat_jax.evaluation import cache, scores
+from wscat_jax.experiment.workdir import StoredConfig, Workdir
+from wscat_jax.methods.registry import DEFINED_BY_TEACHER, METHODS
+from wscat_jax.models import Classifier, Network, model_file
+from wscat_jax.results import Identity, ImageSet, Results
+from wscat_jax.settings import ExperimentSettings
+from wscat_jax.training import history
+from wscat_jax.utils import files
+from wscat_jax.utils.errors import UserError
+from wscat_jax.utils.plugins import is_plugin
+
+# The keys that revision 2 of `presets.fast_at_full_size` changed.
+REVISED_KEYS = (
+    *("preset_revision", "train.attack_step_share", "train.epsilon_ramp", "train.robust_weight"),
+    *("train.soft_labels", "train.label_temperature", "train.slow_average", "train.later_margin"),
+)
+MIXED_MEAN = (
+    "The Mean under `accuracy` in results.json is of columns of unlike sizes, as the first release "
+    "took it. `evaluate` prints the Mean of one sample."
+)
+
+
+def upgrade_config(stored: dict[str, Any]) -> StoredConfig:
+    if stored.pop("format_version") == 1:
+        stored.setdefault("test_order", "file")
+        keys = stored["config"]
+        is_custom = is_plugin(keys["model"]) or is_plugin(keys["teacher"].get("model"))
+        if is_custom and keys["train"].get("optimizer") == "muon":  # Dense layers got Adam.
+            keys["train"]["optimizer"] = "muon_conv"
+    return StoredConfig(**stored)
+
+
+def as_begun(given: ExperimentSettings, stored: ExperimentSettings) -> ExperimentSettings:
+    """The `given` settings, less what their command has come to mean since the run began."""
+    values, kept = given.values(), []
+    if stored.run.preset_revision < given.run.preset_revision:
+        presets.fast_at_full_size(preset := config.defaults())
+        kept += [name for name in REVISED_KEYS if values[name] == config.flatten(preset)[name]]
+    if given.run.method in DEFINED_BY_TEACHER and not given.teacher.method:
+        kept.append("teacher.method")  # In the first release, a preset replaced even that teacher.
+    if (stored.step.optimizer, given.step.optimizer) == ("muon_conv", "muon"):
+        kept.append("train.optimizer")
+    return ExperimentSettings.of(values | {name: stored.values()[name] for name in kept})
+
+
+def with_image_shape(model: Classifier, stored: StoredConfig) -> Classifier:
+    shape = model.image_shape or stored.load_data().dataset.image_shape
+    return dataclasses.replace(model, image_shape=shape)
+
+
+def has_same_test(data: Data, workdir: Workdir) -> bool:
+    """For a run that has no fingerprint of its test images. Its cache has one."""
+    saved = files.read_arrays(workdir.evaluation) if workdir.evaluation.exists() else {}
+    return bool(saved.get("subject") == _subject(model_file.read(workdir.model), data))
+
+
+def upgrade_run_info(
+    info: dict[str, Any], workdir: Workdir, stored: StoredConfig
+) -> dict[str, Any]:
+    """Adds the fields that an old `training.json` or `results.json` lacks."""
+    if "uses_unlabeled" in info:
+        return info
+    settings, method = stored.settings, METHODS.get(stored.config["method"])
+    added: dict[str, Any] = {"method": settings.run.method, "dataset": settings.data.name}
+    added["model"] = info.get("model") or model_file.architecture(workdir.model)
+    if "num_labeled" not in info:
+        own = workdir.at(None).results
+        counts = files.read_json(own) if own.exists() else stored.load_data().counts
+        added |= {name: counts[name] for name in ("num_labeled", "num_unlabeled")}
+    if stored.weights:
+        return added | {"uses_unlabeled": False, "adversarial_training": None} | info
+    if method:
+        uses_unlabeled, adversarial = method.teacher or method.uses_unlabeled, method.adversarial
+    else:  # A user's method is not imported to ask it, so its traces answer.
+        epochs = history.read(workdir.history)
+        uses_unlabeled = workdir.pseudo_labels.exists() or "teacher_accuracy" in info
+        adversarial = not epochs or "val_cw" in epochs[-1]
+    return (
+        added | {"uses_unlabeled": bool(uses_unlabeled), "adversarial_training": adversarial} | info
+    )
+
+
+def upgrade_results(
+    results: dict[str, Any], workdir: Workdir, stored: StoredConfig
+) -> dict[str, Any]:
+    """The exact time that a model took to train stands in for its fingerprint."""
+    if "identity" in results:
+        return results
+    model = {"weights": stored.weights or repr(results["train_seconds"])}
+    own = files.read_json(path) if (path := workdir.at(None).results).exists() else {}
+    if "identity" in own and own["train_seconds"] == results["train_seconds"]:
+        model = own["identity"]["model"]
+    threat = dataclasses.asdict(Threat(results["epsilon"]))
+    results["identity"] = {"model": model, "images": stored.test, "threat": threat}
+    counts = results["num_images"]
+    if counts.get("mean", np.inf) < counts["natural"] and "same_images" not in results:
+        results["warnings"].append(MIXED_MEAN)
+    return upgrade_run_info(results, workdir, stored)
+
+
+def keep_mixed_mean(results: Results, workdir: Workdir, stored: StoredConfig) -> Results:
+    """A Mean of the first release stays on record for as long as its five parts are unchanged."""
+    if stored.test_order != "file" or not workdir.results.exists():
+        return results
+    old, new = files.read_json(workdir.results), results.to_dict()
+    parts = [(key, name) for key in ("accuracy", "num_images") for name in scores.MEAN_OF]
+    is_unchanged = all(old[key].get(name) == new[key].get(name) for key, name in parts)
+    if not is_unchanged or old["accuracy"].get("mean") == results.accuracy.get("mean"):
+        return results
+    kept = {key: new[key] | {"mean": old[key]["mean"]} for key in ("accuracy", "interval")}
+    return dataclasses.replace(results, **kept, warnings=[*results.warnings, MIXED_MEAN])
+
+
+def upgrade_cache(path: Any, model: Classifier, data: Data, identity: Identity, seed: int) -> None:
+    """Gives an old `evaluation.npz` its identity. A user's network may have been edited since."""
+    saved, network = files.read_arrays(path) if path.exists() else {}, model.network
+    if "identity" in saved or saved.get("subject") != _subject(model, data):
+        return
+    wanted = [identity.threat.epsilon, seed, network.architecture, network.mean, network.std]
+    if "conditions" in saved:
+        is_valid = saved["conditions"] == json.dumps(wanted)
+    else:
+        last = (
+            files.read_json(last_path)
+            if (last_path := path.parent / "results.json").exists()
+            else {}
+        )
+        is_valid = [last.get("epsilon"), last.get("seed")] == wanted[:2]
+    if is_valid and isinstance(network, Network):
+        files.write_arrays(path, saved | cache.header(identity, seed))
+
+
+def outcomes(
+    results: Results, workdir: Workdir, stored: StoredConfig
+) -> tuple[ImageSet, dict[str, np.ndarray]]:
+    """What `outcomes.npz` would hold, from the run's cache and its data."""
+    try:
+        data, saved = stored.load_data(), files.read_arrays(workdir.evaluation)
+        if not has_same_test(data, workdir):
+            raise UserError("Its test images have changed.")
+    except UserError as error:
+        raise UserError(
+            f"{workdir.root} has no outcomes.npz, which `evaluate` writes. {error}"
+        ) from error
+    images, labels = data.test.take(slice(results.num_images["natural"]))
+    natural = is_correct(saved["natural"][: len(labels)], labels)
+    saved |= {"natural": natural, "autoattack": saved.get("autoattack: square", natural)}
+    if size := results.num_images.get("nrf"):
+        saved["nrf"] = np.isinf(saved[f"nrf on {size}"]) & natural[:size]
+    columns = {name: saved[name][:n] for name, n in results.num_images.items() if name != "mean"}
+    return ImageSet(image_ids(images), labels, images.shape[1:]), columns
+
+
+def seen_images(workdir: Workdir, data: Data | None = None) -> SeenImages:
+    """Takes them from the data of the run and of its ancestors, as far as that is unchanged."""
+    try:
+        stored = upgrade_config(files.read_json(workdir.config))
+        data = data or stored.load_data()
+    except UserError:
+        return SeenImages(np.zeros(0, np.uint64), is_complete=False)
+    seen = data.seen_images._replace(is_complete=data.fingerprint == stored.data)
+    parent = stored.settings.run.start_from
+    return seen.union(seen_images(Workdir(files.run_path(parent)))) if parent else seen
+
+
+def _subject(model: Classifier, data: Data) -> str:
+    return files.fingerprint([*jax.tree.leaves(model), *data.test])

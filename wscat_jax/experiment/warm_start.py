@@ -1,0 +1,42 @@
+"""The finished run that `train.start_from` names, whose weights a new student starts from."""
+
+import jax
+import numpy as np
+
+from wscat_jax.data.prepared import Data
+from wscat_jax.experiment import reading
+from wscat_jax.experiment.workdir import Workdir
+from wscat_jax.models import Network, model_file
+from wscat_jax.models.classifier import AnyNetwork
+from wscat_jax.models.network import Variables
+from wscat_jax.utils.errors import UserError
+
+
+def initial_variables(parent: Workdir, network: AnyNetwork, data: Data) -> Variables:
+    """The parent's weights, fitted to the classes of `data`. A new class starts from zeros."""
+    reading.check_finished(parent)
+    if (name := model_file.architecture(parent.model)) != network.architecture:
+        raise UserError(
+            f"train.start_from is a run of {name}, but this is one of {network.architecture}. "
+            f"Give --config.model={name}."
+        )
+    model, shape = model_file.read(parent.model), data.dataset.image_shape
+    variables = jax.tree.map(np.array, model.variables)
+    if not isinstance(network, Network):
+        if (model.class_names, model.image_shape) != (data.class_names, shape):
+            raise UserError(
+                f"{parent.root} has other classes or another image shape. Only a built-in network "
+                "can start from such a run."
+            )
+        return variables
+    if len(model.network.mean) != shape[-1]:
+        raise UserError(
+            f"{parent.root} takes images of {len(model.network.mean)} channels, and these have "
+            f"{shape[-1]}. Leave out train.start_from."
+        )
+    old = model.class_names
+    columns = np.array([old.index(name) if name in old else -1 for name in data.class_names])
+    variables["params"]["fc"] = jax.tree.map(
+        lambda weights: np.where(columns >= 0, weights[..., columns], 0), variables["params"]["fc"]
+    )
+    return variables

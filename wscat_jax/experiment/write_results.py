@@ -1,0 +1,163 @@
+"""Evaluates a finished run, and writes its results, outcomes and report."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from wscat_jax.attacks.batching import Batcher
+from wscat_jax.attacks.threat import Threat
+from wscat_jax.data.dataset import UNLABELED, Examples
+from wscat_jax.evaluation import theory
+from wscat_jax.evaluation.cache import EvalCache
+from wscat_jax.evaluation.evaluate import evaluate
+from wscat_jax.evaluation.identity import identify
+from wscat_jax.experiment import legacy, reading
+from wscat_jax.experiment.setup import Run
+from wscat_jax.experiment.workdir import OTHER_EPSILON, Workdir
+from wscat_jax.methods import registry
+from wscat_jax.models import Classifier, model_file
+from wscat_jax.report import page, verdicts
+from wscat_jax.results import Identity, Results, Scores
+from wscat_jax.training import history
+from wscat_jax.utils import files, hosts
+from wscat_jax.utils.errors import UserError
+from wscat_jax.utils.pixels import to_float
+
+
+def evaluate_run(
+    run: Run, epsilon: float | None = None, adversarial_path: Path | None = None
+) -> Results:
+    """All hosts attack the stored model, at the run's own ε by default. The leader writes."""
+    workdir, data, seed = run.workdir.at(epsilon), run.data, run.settings.run.seed
+    own_epsilon, options = run.settings.loss.epsilon, dataclasses.asdict(run.settings.eval)
+    # All that is needed is read first, so that a damaged file is named before the attacks.
+    model, info = model_file.read(workdir.model), reading.read_run_info(workdir)
+    epochs, seen = history.read(workdir.history), reading.read_seen_images(workdir, data)
+    pseudo = files.read_arrays(workdir.pseudo_labels) if workdir.pseudo_labels.exists() else {}
+    threat = Threat(own_epsilon if epsilon is None else epsilon)
+    cache = (run.workdir if threat.epsilon == own_epsilon else workdir).evaluation
+    with hosts.together():
+        if hosts.is_leader():
+            workdir.results_dir.mkdir(exist_ok=True)
+            legacy.upgrade_cache(cache, model, data, _identity(run, model, threat), seed)
+
+    def write_partial(scores: Scores) -> None:
+        if hosts.is_leader():
+            content = {"seed": seed, "epsilon": threat.epsilon, **scores.to_dict()}
+            files.write_json(workdir.partial_results, content)
+
+    results = evaluate(
+        model,
+        *data.test,
+        epsilon=threat.epsilon,
+        seed=seed,
+        cache=cache,
+        keep_adversarial=bool(adversarial_path),
+        on_partial=write_partial,
+        **{name: value for name, value in options.items() if name != "theory"},
+    )
+    if not hosts.is_leader():
+        return results
+    warnings = [*seen.warnings(data.test_hashes), *data.range_warnings]
+    warnings += [*(_teacher_warnings(run) if pseudo else ()), *info.warnings, *results.warnings]
+    shown = results.report_images
+    assert shown
+    results = dataclasses.replace(
+        results,
+        run=dataclasses.replace(
+            info, eval=options, own_epsilon=None if epsilon is None else own_epsilon
+        ),
+        warnings=warnings,
+        theory=_theory(run, model, results, cache) if run.settings.eval.theory else None,
+        report_images=shown._replace(names=data.test_names(len(shown.labels))),
+    )
+    results = legacy.keep_mixed_mean(results, workdir, run.stored)
+    files.write_bytes(
+        workdir.report, page.render(results, epochs, pseudo.get("probabilities")).encode()
+    )
+    _write(results, workdir)
+    if epsilon is None:
+        _remove_outdated(workdir)
+    if adversarial_path:
+        _write_adversarial(results, run, adversarial_path)
+    return results
+
+
+def is_up_to_date(run: Run) -> bool:
+    """Whether the run's results are of its model and test images as they are now."""
+    if not (run.workdir.model.exists() and run.workdir.results.exists()):
+        return False
+    results, model = reading.read_results(run.workdir), model_file.read(run.workdir.model)
+    identity = _identity(run, model, Threat(run.settings.loss.epsilon))
+    return results.identity == identity and results.info.eval == dataclasses.asdict(
+        run.settings.eval
+    )
+
+
+def _identity(run: Run, model: Classifier, threat: Threat) -> Identity:
+    batcher = Batcher(model, run.data.dataset.image_shape, run.settings.eval.batch_size)
+    return identify(batcher, run.data.test, threat)
+
+
+def _write(results: Results, workdir: Workdir) -> None:
+    assert results.image_set
+    ids, labels, shape = results.image_set
+    outcomes = {reading.OUTCOME_PREFIX + name: column for name, column in results.outcomes.items()}
+    files.write_arrays(
+        workdir.outcomes, {"images": ids, "labels": labels, "image_shape": shape} | outcomes
+    )
+    files.write_json(workdir.results, results.to_dict() | {"verdict": verdicts.verdict(results)})
+    workdir.partial_results.unlink(missing_ok=True)
+
+
+def _remove_outdated(workdir: Workdir) -> None:
+    """Removes an earlier model's results at other radii. Their caches check themselves."""
+    for folder in workdir.root.glob(f"{OTHER_EPSILON}*"):
+        other = Workdir(workdir.root, folder)
+        try:
+            reading.read_results(other)
+        except UserError:
+            for path in (other.results, other.outcomes, other.report):
+                path.unlink(missing_ok=True)
+
+
+def _write_adversarial(results: Results, run: Run, path: Path) -> None:
+    size = results.num_images["natural"]
+    pixels, labels = run.data.test.take(slice(size))
+    arrays = {"clean": to_float(pixels), "labels": labels, "class_names": results.class_names}
+    arrays |= {"names": run.data.test_names(size), "rows": run.data.test_rows[:size]}
+    files.write_arrays(path, {**arrays, "epsilon": results.epsilon, **results.adversarial})
+
+
+def _theory(run: Run, model: Classifier, results: Results, cache: Path) -> dict[str, Any]:
+    data, loss, seed = run.data, run.settings.loss, results.seed
+    size = min(run.settings.eval.num_report_images, results.num_images["natural"])
+
+    def sample(*rows: np.ndarray) -> Examples:
+        shuffled = np.random.default_rng(seed).permutation(np.concatenate(rows))
+        return data.dataset.train.take(shuffled[:size])
+
+    def estimate() -> dict[str, Any]:
+        images, labels = sample(data.split.labeled, data.split.unlabeled)
+        return theory.estimate(
+            model,
+            labeled=sample(data.split.labeled),
+            train=Examples(images, np.full_like(labels, UNLABELED)),
+            test=data.test.take(slice(size)),
+            threat=results.identity.threat,
+            beta=loss.beta,
+            temperature=loss.temperature,
+            seed=seed,
+        )
+
+    name = f"theory on {size} at {[results.epsilon, loss.beta, loss.temperature]}"
+    return EvalCache(cache, results.identity, seed).value(name, estimate)
+
+
+def _teacher_warnings(run: Run) -> list[str]:
+    method, teacher = run.settings.run.method, run.settings.teacher.method
+    usual = registry.METHODS[method].teacher if method in registry.DEFINED_BY_TEACHER else teacher
+    warning = f"This is not the published {method}, whose teacher is {usual}: here it is {teacher}."
+    return [warning] if teacher not in ("", usual) else []

@@ -1,0 +1,208 @@
+"""The results of an evaluation, the identity of what they measure, and their form in JSON."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self, TypedDict
+
+import numpy as np
+
+from wscat_jax.attacks.threat import Threat
+
+OUTPUT_TOLERANCE = 1e-3  # Relative. Devices round otherwise, by far less than this.
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelFingerprint:
+    """A digest of a model's weights, and its outputs on fixed images.
+
+    The outputs change with the model's code, which the weights do not show.
+    """
+
+    weights: str
+    outputs: Sequence[Sequence[float]] = ()
+
+    def __eq__(self, other: Any) -> bool:
+        return self.weights == other.weights and all(
+            np.allclose(ours, theirs, rtol=0, atol=OUTPUT_TOLERANCE * np.abs(ours).max())
+            for ours, theirs in zip(self.outputs, other.outputs, strict=True)
+        )
+
+    def __hash__(self) -> int:
+        return hash(self.weights)
+
+
+@dataclasses.dataclass(frozen=True)
+class Identity:
+    """What a result is a result of. Caches, tables and comparisons go by this alone."""
+
+    model: ModelFingerprint
+    images: str | None  # A digest of the test images and their labels.
+    threat: Threat
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> Self:
+        threat = stored["threat"] | {"bounds": tuple(stored["threat"]["bounds"])}
+        return cls(ModelFingerprint(**stored["model"]), stored["images"], Threat(**threat))
+
+
+class Baseline(TypedDict):
+    """The accuracy of always answering the commonest class."""
+
+    label: str
+    accuracy: float
+
+
+class ConfidenceCurve(TypedDict):
+    """The percentage of the images that reach each confidence, and the accuracy on those."""
+
+    confidence: list[float]
+    kept: list[float]
+    accuracy: list[float]
+
+
+class EpsilonCurve(TypedDict):
+    num_images: int
+    epsilon: list[float]
+    pgd: list[float]
+
+
+class ImageSet(NamedTuple):
+    """Stands for the test images, so that two results can be compared without the data."""
+
+    ids: np.ndarray  # A uint64 for each image, from its pixels.
+    labels: np.ndarray
+    shape: tuple[int, ...]
+
+
+class ReportImages(NamedTuple):
+    """The first test images, as the report draws them. Each pair is (clean, under PGD)."""
+
+    names: Sequence[str]
+    labels: np.ndarray
+    images: Sequence[np.ndarray]  # In [0, 1].
+    logits: Sequence[np.ndarray]
+    features: Sequence[np.ndarray]  # Empty if the model offers none.
+    confusion: np.ndarray  # Counts [true class, prediction] over all the clean test images.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _JsonValue:
+    """Its fields are the keys of a JSON object. Optional ones are left out while they are None."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            field.name: getattr(self, field.name)
+            for field in dataclasses.fields(self)
+            if field.repr and not (field.default is None and getattr(self, field.name) is None)
+        }
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> Self:
+        names = [field.name for field in dataclasses.fields(cls) if field.name in stored]
+        return cls(**{name: stored[name] for name in names})
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RunInfo(_JsonValue):
+    """How a model was made. `docs/workdir.md` explains each field."""
+
+    method: str
+    model: str
+    dataset: str
+    num_labeled: int
+    num_unlabeled: int
+    uses_unlabeled: bool
+    adversarial_training: bool | None  # None for an audit, as is the time.
+    train_seconds: float | None
+    device: str
+    warnings: Sequence[str] = ()
+    epoch_seconds: float | None = None
+    best_epoch: int | None = None
+    teacher_accuracy: float | None = None
+    teacher_num_images: int | None = None
+    pseudo_label_accuracy: float | None = None
+    relabeled_accuracy: float | None = None
+    outside_data: str | None = None
+    started_from: str | None = None
+    reading: Sequence[str] | None = None
+    eval: Mapping[str, Any] | None = None
+    own_epsilon: float | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Scores(_JsonValue):
+    """Percentages and their 95% intervals, under "natural" and the name of each attack."""
+
+    accuracy: dict[str, float]
+    interval: dict[str, list[float]]
+    num_images: dict[str, int]
+
+    @property
+    def size(self) -> int:
+        """The number of images that all columns share."""
+        return min(self.num_images.values())
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Results(Scores):
+    """All that `evaluate` measures. `docs/library.md` explains each field."""
+
+    identity: Identity
+    seed: int
+    class_names: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+    per_class: dict[str, list[float | None]] | None = None
+    same_images: Scores | None = None
+    worst_case: Scores | None = None
+    autoattack_stages: dict[str, float] | None = None
+    nrf_distance: float | None = None
+    baseline: Baseline | None = None
+    by_confidence: ConfidenceCurve | None = None
+    epsilon_curve: EpsilonCurve | None = None
+    theory: Mapping[str, Any] | None = None
+    run: RunInfo | None = None
+    # Arrays, which stay out of the JSON.
+    outcomes: dict[str, np.ndarray] = dataclasses.field(default_factory=dict, repr=False)
+    adversarial: dict[str, np.ndarray] = dataclasses.field(default_factory=dict, repr=False)
+    image_set: ImageSet | None = dataclasses.field(default=None, repr=False)
+    report_images: ReportImages | None = dataclasses.field(default=None, repr=False)
+
+    @property
+    def epsilon(self) -> float:
+        return self.identity.threat.epsilon
+
+    @property
+    def info(self) -> RunInfo:
+        """`run`, for results that are known to be those of a run."""
+        assert self.run
+        return self.run
+
+    def samples(self) -> list[Scores]:
+        """The scores of each sample of images, the largest first. The last has every column."""
+        samples = []
+        for size in sorted(set(self.num_images.values()), reverse=True):
+            names = [name for name, count in self.num_images.items() if count == size]
+            samples.append(
+                Scores(
+                    accuracy={name: self.accuracy[name] for name in names},
+                    interval={name: self.interval[name] for name in names},
+                    num_images=dict.fromkeys(names, size),
+                )
+            )
+        return [*samples[:-1], self.same_images or samples[-1]]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The content of `results.json`."""
+        fields = super().to_dict()
+        run = fields.pop("run").to_dict() if self.run else {}
+        for name in {"identity", "same_images", "worst_case"} & set(fields):
+            fields[name] = dataclasses.asdict(fields[name])
+        return run | {"epsilon": self.epsilon} | fields
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> Self:
+        nested: dict[str, Any] = {"identity": Identity.from_dict(stored["identity"])}
+        nested["run"] = RunInfo.from_dict(stored) if "method" in stored else None
+        for name in {"same_images", "worst_case"} & set(stored):
+            nested[name] = Scores.from_dict(stored[name])
+        return super().from_dict({**stored, **nested})

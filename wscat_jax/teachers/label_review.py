@@ -1,0 +1,94 @@
+"""What a teacher tells the user: how good it is, what to label next, and what looks wrong."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from wscat_jax.data.dataset import UNLABELED
+from wscat_jax.report.text import as_csv
+from wscat_jax.report.verdicts import teacher_score
+from wscat_jax.teachers.pseudo_labels import LabeledPredictions, PseudoLabels
+
+MAX_TO_LABEL = 1000
+MIN_SKILL = 0.5  # Of the way from a random guess to no mistake. Below it, a teacher is weak.
+DOUBT_RATIO = 2  # A label looks wrong if the teacher finds another class so many times as likely.
+
+log = logging.getLogger(__name__)
+
+
+def score(pseudo: PseudoLabels, labels: np.ndarray) -> dict[str, Any]:
+    """The teacher's fields of the results. It warns of a weak teacher before the student trains.
+
+    `labels` are those that are not hidden.
+    """
+    fields: dict[str, Any] = {"outside_data": pseudo.outside_data} if pseudo.outside_data else {}
+    if not pseudo.check or not len(correct := pseudo.check.outcomes(labels)):
+        return fields
+    accuracy, chance = 100 * float(correct.mean()), 100 / pseudo.probabilities.shape[-1]
+    fields |= {"teacher_accuracy": accuracy, "teacher_num_images": len(correct)}
+    words = teacher_score(accuracy, len(correct))
+    if accuracy >= chance + MIN_SKILL * (100 - chance):
+        log.info("The teacher is %s.", words)
+        return fields
+    pretrained = (
+        "" if pseudo.outside_data else "for photographs, use --config=custom:pretrained; or "
+    )
+    warning = (
+        f"The teacher is weak: it is {words}, and a student seldom does better. To mend that, "
+        f"{pretrained}label more images."
+    )
+    log.warning("%s", warning)
+    return fields | {"warnings": [warning]}
+
+
+def least_certain(probabilities: np.ndarray) -> np.ndarray:
+    """Rows of `probabilities`, with the most useful to label first.
+
+    Those are the images whose two likeliest classes lie closest. The guessed classes take turns,
+    so that the first so many are not all of one confusion.
+    """
+    second, first = np.partition(probabilities, -2, axis=1)[:, -2:].T
+    order = np.argsort(first - second, kind="stable")
+    guesses, turns = probabilities.argmax(axis=1)[order], np.empty(len(order), int)
+    by_class = np.argsort(guesses, kind="stable")
+    turns[by_class] = np.arange(len(order)) - np.searchsorted(guesses[by_class], guesses[by_class])
+    return order[np.argsort(turns, kind="stable")][:MAX_TO_LABEL]
+
+
+def to_label(pseudo: PseudoLabels, classes: Sequence[str], files: Sequence[str]) -> str:
+    """CSV of the images to label next. Once it is filled in, it serves as `data.labels`."""
+    indices = least_certain(pseudo.probabilities)
+    return _table(
+        pseudo.rows[indices], [""] * len(indices), pseudo.probabilities[indices], classes, files
+    )
+
+
+def doubtful_labels(
+    check: LabeledPredictions, labels: np.ndarray, classes: Sequence[str], files: Sequence[str]
+) -> str:
+    """CSV of the labels that the teacher contradicts, with the least likely first."""
+    given, probabilities = labels[check.rows], check.probabilities
+    support = probabilities[np.arange(len(given)), given]
+    indices = np.flatnonzero(
+        (given != UNLABELED) & (probabilities.max(axis=1) > DOUBT_RATIO * support)
+    )
+    indices = indices[np.argsort(support[indices], kind="stable")]
+    names = [classes[label] for label in given[indices]]
+    return _table(check.rows[indices], names, probabilities[indices], classes, files)
+
+
+def _table(
+    rows: np.ndarray,
+    labels: Sequence[str],
+    probabilities: np.ndarray,
+    classes: Sequence[str],
+    files: Sequence[str],
+) -> str:
+    """Data that has no `files` goes by its row numbers."""
+    lines = [
+        (files[row] if files else str(row), label, classes[probs.argmax()], f"{probs.max():.4f}")
+        for row, label, probs in zip(rows, labels, probabilities, strict=True)
+    ]
+    return as_csv([("path" if files else "row", "label", "guess", "confidence"), *lines]) + "\n"

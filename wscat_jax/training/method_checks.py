@@ -1,0 +1,69 @@
+"""Refuses a method that breaks the interface, or that ignores an option, by tracing its loss."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from wscat_jax import methods
+from wscat_jax.models.classifier import init_variables
+from wscat_jax.training import step
+from wscat_jax.training.devices import AXIS
+from wscat_jax.training.history import BOOKKEEPING
+from wscat_jax.training.stage import Stage
+from wscat_jax.training.state import StepSpec, first_state
+from wscat_jax.utils.errors import UserError
+from wscat_jax.utils.plugins import reported_as_user_error
+
+CONTRACT = (
+    "loss(settings, context, params, batch) must return "
+    "methods.Outcome(scalar, {name: scalar}, (context.forward(...), ...))."
+)
+
+
+def check(stage: Stage, *, with_options: bool) -> None:
+    """An option is ignored if the loss is the same program without it."""
+    spec, replace = stage.spec, dataclasses.replace
+    with reported_as_user_error(f"The method {stage.method_name} cannot be used", CONTRACT):
+        program = _trace(stage, spec)
+    options = {
+        "weight_perturbation=0": replace(spec, loss=replace(spec.loss, weight_perturbation=0))
+    }
+    if spec.method.teacher:
+        options["soft_labels=false"] = replace(spec, step=replace(spec.step, soft_labels=False))
+    for flag, without in options.items():
+        if with_options and without != spec and _trace(stage, without) == program:
+            raise UserError(
+                f"The method {stage.method_name} ignores train.{flag.partition('=')[0]}. Give "
+                f"--config.train.{flag}, or choose a method that uses it."
+            )
+
+
+def _trace(stage: Stage, spec: StepSpec) -> str:
+    size = stage.sampler.batch_size // jax.device_count()
+    pixels = jax.ShapeDtypeStruct((size, *stage.images.shape[1:]), jnp.uint8)
+    soft_labels = jax.ShapeDtypeStruct((size, len(stage.class_names)), jnp.float32)
+    loss = functools.partial(_checked_loss, spec, stage.num_steps)
+    return str(jax.make_jaxpr(loss, axis_env=[(AXIS, jax.device_count())])(pixels, soft_labels))
+
+
+def _checked_loss(spec: StepSpec, num_steps: int, pixels: Array, soft_labels: Array) -> Array:
+    key, rows = jax.random.key(0), jnp.zeros(len(pixels), jnp.int32)
+    state = first_state(spec, key, init_variables(spec.network, key))
+    batch = step.make_batch(spec.step, state, key, pixels, rows, rows)
+    if spec.step.soft_labels and spec.method.teacher:
+        batch = batch._replace(soft_labels=soft_labels)
+    context = step.make_context(spec, state, batch, num_steps)
+    outcome = spec.method.loss(spec.loss, context, state.params, batch)
+    if not isinstance(outcome, methods.Outcome):
+        raise TypeError("its loss gave no Outcome")
+    for name, value in {**outcome.metrics, "loss": outcome.loss}.items():
+        if jnp.shape(value):
+            raise TypeError(f"its {name} has shape {jnp.shape(value)}")
+    if taken := sorted({"loss", *BOOKKEEPING} & set(outcome.metrics)):
+        raise TypeError(f"a metric may not be called {taken[0]}")
+    if not outcome.passes or not all(isinstance(item, methods.Pass) for item in outcome.passes):
+        raise TypeError("its passes are not a tuple of at least one Pass")
+    return outcome.loss
