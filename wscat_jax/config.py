@@ -57,9 +57,8 @@ class KeyHelp(NamedTuple):
 def defaults() -> ConfigDict:
     """Every key, at the paper's setting for CIFAR-10."""
     values = {name: key.default for name, key in KEYS.items()}
-    config = ConfigDict(
-        {**traverse_util.unflatten_dict(values, "."), keys.METHOD_SECTION: {}}
-    ).lock()
+    nested = traverse_util.unflatten_dict(values, ".")
+    config = ConfigDict({**nested, keys.METHOD_SECTION: {}}).lock()
     config[keys.METHOD_SECTION].unlock()  # Only the method knows its keys.
     return config
 

@@ -5,7 +5,7 @@ import pytest
 
 from wscat_jax.data.dataset import from_arrays
 from wscat_jax.data.prepared import prepare
-from wscat_jax.evaluation import audit_checks
+from wscat_jax.experiment import audit_checks
 from wscat_jax.settings import DataSettings
 
 

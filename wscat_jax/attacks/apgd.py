@@ -9,10 +9,8 @@ from jax import Array, lax
 
 from wscat_jax import losses
 from wscat_jax.attacks.criteria import is_correct, logit_of, margin
-from wscat_jax.attacks.search import UNTARGETED, Problem, Search, select
-from wscat_jax.attacks.tracing import (
-    LogitsFn,
-)
+from wscat_jax.attacks.search import UNTARGETED, Problem, Search, StepResult, select
+from wscat_jax.attacks.tracing import LogitsFn
 
 
 class State(NamedTuple):
@@ -75,9 +73,7 @@ def _init(problem: Problem) -> State:
     )
 
 
-def _step(
-    logits_fn: LogitsFn, problem: Problem, state: State, entry: Array
-) -> tuple[State, Array, Array]:
+def _step(logits_fn: LogitsFn, problem: Problem, state: State, entry: Array) -> StepResult:
     def objective(points: Array) -> tuple[Array, tuple[Array, Array]]:
         logits = logits_fn(points).astype(jnp.float32)
         loss = jnp.where(

@@ -11,10 +11,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from wscat_jax.attacks.tracing import (
-    LogitsFn,
-    as_pytree,
-)
+from wscat_jax.attacks.tracing import LogitsFn, as_pytree
 from wscat_jax.utils import threads
 
 MIN_BATCH_SIZE = 8
@@ -44,9 +41,7 @@ class Batcher:
         self, logits_fn: LogitsFn, image_shape: tuple[int, ...], batch_size: int | None = None
     ) -> None:
         devices = jax.local_devices()
-        per_device = (
-            -(-batch_size // len(devices)) if batch_size else _default_per_device(image_shape)
-        )
+        per_device = -(-batch_size // len(devices)) if batch_size else _default_size(image_shape)
         smallest = np.clip(MIN_BATCH_PIXELS // (image_shape[0] * image_shape[1]), 2, MIN_BATCH_SIZE)
         smaller = [part for part in (per_device // 4, per_device // 16) if part >= smallest]
         self.sizes = [len(devices) * part for part in (per_device, *smaller)]
@@ -146,7 +141,7 @@ def take(rows: Any, which: np.ndarray) -> Any:
     return jax.tree.map(lambda array: array[which], rows)
 
 
-def _default_per_device(image_shape: tuple[int, ...]) -> int:
+def _default_size(image_shape: tuple[int, ...]) -> int:
     """Images per device: few enough for a CPU's caches, or enough to fill an accelerator."""
     pixels = 2**14 if jax.default_backend() == "cpu" else 2**18
     return int(np.clip(pixels // (image_shape[0] * image_shape[1]), MIN_BATCH_SIZE, 256))

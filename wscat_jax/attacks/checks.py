@@ -15,11 +15,7 @@ from jax import Array
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from wscat_jax.attacks.threat import NORMS, ROUNDING, UNIT, Bounds, Scalar, Threat
-from wscat_jax.attacks.tracing import (
-    AnyArray,
-    LogitsFn,
-    is_traced,
-)
+from wscat_jax.attacks.tracing import AnyArray, LogitsFn, is_traced
 from wscat_jax.utils.errors import UserError, check_choice, warn
 
 Loss = Callable[[Array, Array], Array]  # From logits and labels to one value per image.

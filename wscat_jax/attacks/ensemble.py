@@ -12,12 +12,7 @@ from jax import Array
 from wscat_jax.attacks import apgd, checks, fab, search, squares
 from wscat_jax.attacks.batching import Batcher, take
 from wscat_jax.attacks.threat import UNIT, Bounds, Scalar, Threat
-from wscat_jax.attacks.tracing import (
-    AnyArray,
-    LogitsFn,
-    as_pytree,
-    is_traced,
-)
+from wscat_jax.attacks.tracing import AnyArray, LogitsFn, as_pytree, is_traced
 from wscat_jax.utils.errors import warn
 
 MEMBERS = {  # In the order in which they run.
@@ -157,9 +152,8 @@ def _attack_on_host(
 ) -> np.ndarray:
     result, rows = problem.images.copy(), np.arange(len(problem.labels))
     if len(rows):
-        _check_outputs(
-            batcher, problem, next((member.loss for member in searches[::-1] if member.loss), None)
-        )
+        last_loss = next((member.loss for member in searches[::-1] if member.loss), None)
+        _check_outputs(batcher, problem, last_loss)
     for member in searches:
         if len(rows):
             result[rows], robust = search.run(member, batcher, take(problem, rows))

@@ -6,11 +6,9 @@ import numpy as np
 from jax import Array, lax
 
 from wscat_jax.attacks.criteria import is_correct, logit_of, margin
-from wscat_jax.attacks.search import Problem, Search, select
+from wscat_jax.attacks.search import Problem, Search, StepResult, select
 from wscat_jax.attacks.threat import LINF, Scalar, sign
-from wscat_jax.attacks.tracing import (
-    LogitsFn,
-)
+from wscat_jax.attacks.tracing import LogitsFn
 
 MAX_BIAS = 0.1
 OVERSHOOT = 1.05
@@ -60,9 +58,7 @@ def _init(problem: Problem) -> Array:
     return problem.images
 
 
-def _step(
-    logits_fn: LogitsFn, problem: Problem, point: Array, index: Array
-) -> tuple[Array, Array, Array]:
+def _step(logits_fn: LogitsFn, problem: Problem, point: Array, index: Array) -> StepResult:
     def negative_gap(points: Array) -> tuple[Array, Array]:
         logits = logits_fn(points).astype(jnp.float32)
         gap = logit_of(logits, problem.labels) - logit_of(logits, problem.targets)
@@ -74,15 +70,13 @@ def _step(
     from_image = shortest_move(images, normal, gap + _total(normal * (point - images)), *bounds)
     near, far = (jnp.maximum(LINF.length(move), 1e-8) for move in (from_point, from_image))
     bias = jnp.minimum(near / (near + far), MAX_BIAS)
-    candidate = (1 - bias) * (point + OVERSHOOT * from_point) + bias * (
-        images + OVERSHOOT * from_image
-    )
-    candidate = jnp.clip(candidate, *bounds)
+    moved = (1 - bias) * (point + OVERSHOOT * from_point) + bias * (images + OVERSHOOT * from_image)
+    moved = jnp.clip(moved, *bounds)
 
-    wrong = ~is_correct(logits_fn(candidate), problem.labels)
-    close = jnp.ravel(LINF.length(candidate - images) <= problem.threat.epsilon)
+    wrong = ~is_correct(logits_fn(moved), problem.labels)
+    close = jnp.ravel(LINF.length(moved - images) <= problem.threat.epsilon)
     return (
-        select(wrong, images + STEP_BACK * (candidate - images), candidate),
-        candidate,
+        select(wrong, images + STEP_BACK * (moved - images), moved),
+        moved,
         wrong & close,
     )

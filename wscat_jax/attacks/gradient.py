@@ -14,13 +14,7 @@ from wscat_jax import losses
 from wscat_jax.attacks import checks
 from wscat_jax.attacks.criteria import margin
 from wscat_jax.attacks.threat import UNIT, Bounds, Scalar, Threat
-from wscat_jax.attacks.tracing import (
-    AnyArray,
-    LogitsFn,
-    attack_precision,
-    is_traced,
-    jit_once,
-)
+from wscat_jax.attacks.tracing import AnyArray, LogitsFn, attack_precision, is_traced, jit_once
 from wscat_jax.utils.errors import warn
 
 NUM_STEPS = 20

@@ -13,13 +13,13 @@ from wscat_jax.attacks.batching import Batcher, take
 from wscat_jax.attacks.checks import Loss
 from wscat_jax.attacks.criteria import is_correct
 from wscat_jax.attacks.threat import Threat
-from wscat_jax.attacks.tracing import (
-    LogitsFn,
-    attack_precision,
-    is_traced,
-)
+from wscat_jax.attacks.tracing import LogitsFn, attack_precision, is_traced
 
 UNTARGETED = -1
+
+StepResult = tuple[
+    Any, Array, Array
+]  # The next state, the points tried, and which are adversarial.
 
 
 class Problem(NamedTuple):
@@ -44,15 +44,14 @@ class Search(NamedTuple):
 
     Attributes:
         init: `problem -> state`.
-        step: `(logits_fn, problem, state, schedule[i]) -> (state, points, success)`, where
-            `success` says which of the `points` that it tried are adversarial.
+        step: `(logits_fn, problem, state, schedule[i]) -> StepResult`.
         schedule: one row for each step, such as its number and the size of its move.
         num_targets: how many wrong classes to aim at in turn, or 0 for one untargeted run.
         loss: stands in for the attack's loss when gradients are checked. Square has none.
     """
 
     init: Callable[[Problem], Any]
-    step: Callable[[LogitsFn, Problem, Any, Array], tuple[Any, Array, Array]]
+    step: Callable[[LogitsFn, Problem, Any, Array], StepResult]
     schedule: np.ndarray
     num_targets: int = 0
     loss: Loss | None = None
@@ -97,9 +96,8 @@ def is_adversarial(logits_fn: LogitsFn, batch: tuple[Problem, Array]) -> tuple[A
     problem, points = batch
     with jax.default_matmul_precision("float32"):
         logits = logits_fn(points).astype(jnp.float32)
-    return problem.threat.allows(points, problem.images) & ~is_correct(
-        logits, problem.labels
-    ), logits
+    is_allowed = problem.threat.allows(points, problem.images)
+    return is_allowed & ~is_correct(logits, problem.labels), logits
 
 
 def run(
@@ -122,11 +120,11 @@ def run(
     wrong, logits = batcher.map(is_adversarial, (problem, problem.images))
     result, robust = problem.images.copy(), ~wrong
     all_targets = _targets(search, logits, problem.labels)
-    images_per_step = len(robust) / max(1, len(all_targets) * len(search.schedule))
+    per_step = len(robust) / max(1, len(all_targets) * len(search.schedule))
     for targets in all_targets:
         targeted = problem._replace(targets=targets.astype(np.int32))
         rows, found = _run_once(
-            search, batcher, targeted, robust, lambda n: on_progress(n * images_per_step)
+            search, batcher, targeted, robust, lambda n: on_progress(n * per_step)
         )
         result[rows], robust[rows] = found, False
     return result, robust
@@ -137,9 +135,7 @@ def run_traced(search: Search, logits_fn: LogitsFn, problem: Problem) -> tuple[A
     wrong, logits = is_adversarial(logits_fn, (problem, problem.images))
     schedule = jnp.asarray(search.schedule)
 
-    def attack_target(
-        best: tuple[Array, Array], targets: Array
-    ) -> tuple[tuple[Array, Array], None]:
+    def attack(best: tuple[Array, Array], targets: Array) -> tuple[tuple[Array, Array], None]:
         (result, robust), targeted = best, problem._replace(targets=shard_like(wrong, targets))
         advance = functools.partial(step_fn(search.step), logits_fn, targeted)
         start = shard_like(wrong, init_fn(search.init)(logits_fn, targeted))
@@ -147,9 +143,7 @@ def run_traced(search: Search, logits_fn: LogitsFn, problem: Problem) -> tuple[A
         broken = robust & is_adversarial(logits_fn, (problem, end.adversarial))[0]
         return (select(broken, end.adversarial, result), robust & ~broken), None
 
-    best, _ = lax.scan(
-        attack_target, (problem.images, ~wrong), _targets(search, logits, problem.labels)
-    )
+    best, _ = lax.scan(attack, (problem.images, ~wrong), _targets(search, logits, problem.labels))
     return best
 
 

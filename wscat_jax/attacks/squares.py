@@ -8,10 +8,8 @@ import numpy as np
 from jax import Array
 
 from wscat_jax.attacks.criteria import is_correct, margin
-from wscat_jax.attacks.search import Problem, Search, select
-from wscat_jax.attacks.tracing import (
-    LogitsFn,
-)
+from wscat_jax.attacks.search import Problem, Search, StepResult, select
+from wscat_jax.attacks.tracing import LogitsFn
 
 FIRST_AREA = 0.8
 HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
@@ -40,9 +38,7 @@ def _init(problem: Problem) -> State:
     return State(point, jnp.full_like(problem.labels, -jnp.inf, jnp.float32))
 
 
-def _step(
-    logits_fn: LogitsFn, problem: Problem, state: State, index: Array
-) -> tuple[State, Array, Array]:
+def _step(logits_fn: LogitsFn, problem: Problem, state: State, index: Array) -> StepResult:
     height, width, channels = problem.images.shape[1:]
     side = jnp.where(index, square_side(index - 1, height, width), 0)  # Step 0 scores the start.
 
@@ -56,9 +52,8 @@ def _step(
         inside = covered(height, draws[0])[:, None, None] & covered(width, draws[1])[:, None]
         return jnp.where(inside, jnp.where(draws[2:] < 0.5, -2.0, 2.0), 0.0)
 
-    candidate = problem.project(
-        state.point + problem.threat.epsilon * jax.vmap(draw_square)(problem.keys())
-    )
+    squares = jax.vmap(draw_square)(problem.keys())
+    candidate = problem.project(state.point + problem.threat.epsilon * squares)
     logits = logits_fn(candidate)
     margins = margin(logits, problem.labels)
     better = margins > state.margin

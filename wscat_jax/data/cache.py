@@ -28,10 +28,8 @@ def arrays(
         fill: writes the arrays into the folder that it is given.
     """
     source_dir = files.cache_folder() / "images" / _digest([source])
-    entry, partial = (
-        source_dir / _digest([str(files.FORMAT_VERSION), *state]),
-        source_dir / "partial",
-    )
+    entry = source_dir / _digest([str(files.FORMAT_VERSION), *state])
+    partial = source_dir / "partial"
 
     def mapped() -> list[np.ndarray]:
         return [np.asarray(np.load(entry / f"{name}.npy", "r")) for name in names]

@@ -47,24 +47,20 @@ def load(name: str, side: int = 0, num_classes: int | None = None) -> Dataset:
         cache.decode(folder / "images.npy", _Encoded(rows, image_key), len(test), side)
 
     state = [str(split.num_bytes) for split in builder.info.splits.values()]
-    source, names = (
-        f"{builder.data_dir} of {num_classes} at {side}",
-        map("labels{}".format, range(4)),
-    )
+    source = f"{builder.data_dir} of {num_classes} at {side}"
+    names = map("labels{}".format, range(4))
     images, *labels = cache.arrays(source, state, ["images", *names], fill)
     is_shuffled = "id" not in builder.info.features and not builder.info.disable_shuffling
     return from_parts(images, labels, class_names)._replace(is_test_shuffled=is_shuffled)
 
 
-ExampleRef = tuple[
-    int, Callable[[int], Any], int
-]  # The label, its split's reader, and its place there.
+Example = tuple[int, Callable[[int], Any], int]  # Its label, its split's reader, and its index.
 
 
 class _Encoded(Sequence[image_io.Source]):
     """The rows' image files, read as they are asked for."""
 
-    def __init__(self, rows: list[ExampleRef], key: str) -> None:
+    def __init__(self, rows: list[Example], key: str) -> None:
         self._rows, self._key, self._lock = rows, key, threading.Lock()
 
     def __len__(self) -> int:
@@ -78,9 +74,7 @@ class _Encoded(Sequence[image_io.Source]):
             return io.BytesIO(read(index)[self._key])
 
 
-def _index(
-    builder: Any, spellings: list[str], label_key: str, num_classes: int
-) -> list[ExampleRef]:
+def _index(builder: Any, spellings: list[str], label_key: str, num_classes: int) -> list[Example]:
     """The rows of a split, if the data set has it. No image is decoded."""
     import tensorflow_datasets as tfds
 

@@ -58,6 +58,5 @@ def _in_8_bits(image: Image.Image, tiff_tags: dict) -> Image.Image:
         grey = 255 - grey
     if (transparent := image.info.get("transparency")) is None:
         return Image.fromarray(grey)
-    return Image.fromarray(
-        np.dstack([grey, np.where(values == transparent, 0, 255).astype(np.uint8)])
-    )
+    alpha = np.where(values == transparent, 0, 255).astype(np.uint8)
+    return Image.fromarray(np.dstack([grey, alpha]))

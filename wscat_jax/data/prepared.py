@@ -8,13 +8,7 @@ from typing import Any
 import numpy as np
 
 from wscat_jax.data import ordering, sources, splits
-from wscat_jax.data.dataset import (
-    Dataset,
-    Examples,
-    Originals,
-    channel_statistics,
-    widest_span,
-)
+from wscat_jax.data.dataset import Dataset, Examples, Originals, channel_statistics, widest_span
 from wscat_jax.data.hashes import SeenImages, short_hashes
 from wscat_jax.settings import DataSettings
 from wscat_jax.utils import files

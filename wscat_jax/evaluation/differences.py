@@ -80,10 +80,9 @@ def interval(first: np.ndarray, second: np.ndarray, *, paired: bool) -> tuple[fl
         if (runs := len(part)) > 1 and size > 1:
             # Few seeds say little of their own spread, so it takes Student's wider quantile.
             seed_term += stats.t.ppf(LEVEL, runs - 1) ** 2 * part.mean(axis=1).var(ddof=1) / runs
-            both = part - part.mean(axis=0) - part.mean(axis=1, keepdims=True) + part.mean()
-            image_variance -= np.sum(both**2) / (
-                (runs - 1) * (size - 1) * runs * size
-            )  # Counted twice.
+            interaction = part - part.mean(axis=0) - part.mean(axis=1, keepdims=True) + part.mean()
+            counted_twice = np.sum(interaction**2) / ((runs - 1) * (size - 1) * runs * size)
+            image_variance -= counted_twice
     # As if one more image had gone each way (Bonett and Price 2012): runs that agree on every
     # image of a sample need not agree on all.
     image_variance = max(image_variance, 0) + 2 / size**2

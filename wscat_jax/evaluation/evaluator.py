@@ -118,9 +118,8 @@ class Evaluator:
         survivors = alive[rows].copy()
         if scale * self.threat.epsilon and survivors.any():
             problem, weight = take(self.problem(rows, scale), survivors), 1 / survivors.mean()
-            survivors[alive[rows]] = self._run(member, problem, lambda n: on_progress(n * weight))[
-                1
-            ]
+            _, correct = self._run(member, problem, lambda n: on_progress(n * weight))
+            survivors[alive[rows]] = correct
         return survivors
 
     def _run(self, member: str, problem: search.Problem, on_progress: OnProgress) -> Any:

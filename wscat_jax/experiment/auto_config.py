@@ -40,9 +40,8 @@ def choose(settings: ExperimentSettings, data: Data) -> dict[str, Any]:
     defaults = _defaults(size, is_frozen)
     model = settings.run.model or defaults.networks[side >= PHOTO_SIDE]
     cost = max(height * width / (64 if _is_photo(model) else 32) ** 2, 0.25)
-    batch_size = max(
-        8, int(min(defaults.batch_size, size / 8, 4 * defaults.batch_size / cost)) // 8 * 8
-    )
+    largest_batch = min(defaults.batch_size, size / 8, 4 * defaults.batch_size / cost)
+    batch_size = max(8, int(largest_batch) // 8 * 8)
     epochs = int(np.clip(round(defaults.images_seen / cost / size), 1, defaults.max_epochs))
     unlabeled_fraction = len(data.split.unlabeled) / (size - len(data.split.validation))
     chosen = {

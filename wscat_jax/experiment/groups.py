@@ -56,10 +56,9 @@ def table_rows(runs: Sequence[StoredRun]) -> list[Group]:
         lambda run: repr(run.shared_keys),
         lambda run: (run.results.identity.threat, frozenset(run.results.num_images.items())),
     )
-    for signature in (lambda run: repr(run.keys), lambda run: run.results.identity.model):
-        rows = [
-            part for row in rows for part in (_split(row, signature) if _repeats(row) else [row])
-        ]
+    # A seed that occurs twice splits its row by the per-seed keys, and failing that by the model.
+    for key in (lambda run: repr(run.keys), lambda run: run.results.identity.model):
+        rows = [part for row in rows for part in (_split(row, key) if _repeats(row) else [row])]
     return [Group("", _common_keys(row), [run.results for run in row]) for row in rows]
 
 
@@ -73,9 +72,8 @@ def read_group(name: str, runs: Sequence[StoredRun]) -> Group:
     if _repeats(runs):
         raise UserError(f"{name} holds a seed twice, which would count as two runs. Keep one.")
     results = [reading.with_outcomes(run.results, run.workdir) for run in runs]
-    return Group(
-        name, _common_keys(runs), results, [history.read(run.workdir.history) for run in runs]
-    )
+    histories = [history.read(run.workdir.history) for run in runs]
+    return Group(name, _common_keys(runs), results, histories)
 
 
 def _read(workdir: Workdir, epsilon: float | None) -> StoredRun:
@@ -86,10 +84,8 @@ def _read(workdir: Workdir, epsilon: float | None) -> StoredRun:
         raise UserError(
             f"Run `wscat evaluate --workdir={workdir.root} --epsilon={epsilon!r}` first."
         )
-    values = stored.settings.values()
-    keys = {
-        name: values[name] for name in sorted(values) if shapes_training(name) and name != "seed"
-    }
+    values = sorted(stored.settings.values().items())
+    keys = {name: value for name, value in values if shapes_training(name) and name != "seed"}
     keys |= {"method": results.info.method, "model": results.info.model}
     return StoredRun(workdir, results, keys | {"data": stored.data, "weights": stored.weights})
 

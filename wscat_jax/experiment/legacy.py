@@ -6,6 +6,8 @@ and no image shape. Neither stored the identity of a result, or the images that 
 
 import dataclasses
 import json
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -27,6 +29,8 @@ from wscat_jax.utils import files
 from wscat_jax.utils.errors import UserError
 from wscat_jax.utils.plugins import is_plugin
 
+Json = dict[str, Any]
+
 # The keys that revision 2 of `presets.fast_at_full_size` changed.
 REVISED_KEYS = (
     *("preset_revision", "train.attack_step_share", "train.epsilon_ramp", "train.robust_weight"),
@@ -38,7 +42,7 @@ MIXED_MEAN = (
 )
 
 
-def upgrade_config(stored: dict[str, Any]) -> StoredConfig:
+def upgrade_config(stored: Json) -> StoredConfig:
     if stored.pop("format_version") == 1:
         stored.setdefault("test_order", "file")
         keys = stored["config"]
@@ -72,18 +76,15 @@ def has_same_test(data: Data, workdir: Workdir) -> bool:
     return bool(saved.get("subject") == _subject(model_file.read(workdir.model), data))
 
 
-def upgrade_run_info(
-    info: dict[str, Any], workdir: Workdir, stored: StoredConfig
-) -> dict[str, Any]:
+def upgrade_run_info(info: Json, workdir: Workdir, stored: StoredConfig) -> Json:
     """Adds the fields that an old `training.json` or `results.json` lacks."""
     if "uses_unlabeled" in info:
         return info
     settings, method = stored.settings, METHODS.get(stored.config["method"])
-    added: dict[str, Any] = {"method": settings.run.method, "dataset": settings.data.name}
+    added: Json = {"method": settings.run.method, "dataset": settings.data.name}
     added["model"] = info.get("model") or model_file.architecture(workdir.model)
     if "num_labeled" not in info:
-        own = workdir.at(None).results
-        counts = files.read_json(own) if own.exists() else stored.load_data().counts
+        counts = _read_if_there(workdir.at(None).results) or stored.load_data().counts
         added |= {name: counts[name] for name in ("num_labeled", "num_unlabeled")}
     if stored.weights:
         return added | {"uses_unlabeled": False, "adversarial_training": None} | info
@@ -93,19 +94,16 @@ def upgrade_run_info(
         epochs = history.read(workdir.history)
         uses_unlabeled = workdir.pseudo_labels.exists() or "teacher_accuracy" in info
         adversarial = not epochs or "val_cw" in epochs[-1]
-    return (
-        added | {"uses_unlabeled": bool(uses_unlabeled), "adversarial_training": adversarial} | info
-    )
+    added |= {"uses_unlabeled": bool(uses_unlabeled), "adversarial_training": adversarial}
+    return added | info
 
 
-def upgrade_results(
-    results: dict[str, Any], workdir: Workdir, stored: StoredConfig
-) -> dict[str, Any]:
+def upgrade_results(results: Json, workdir: Workdir, stored: StoredConfig) -> Json:
     """The exact time that a model took to train stands in for its fingerprint."""
     if "identity" in results:
         return results
     model = {"weights": stored.weights or repr(results["train_seconds"])}
-    own = files.read_json(path) if (path := workdir.at(None).results).exists() else {}
+    own = _read_if_there(workdir.at(None).results)
     if "identity" in own and own["train_seconds"] == results["train_seconds"]:
         model = own["identity"]["model"]
     threat = dataclasses.asdict(Threat(results["epsilon"]))
@@ -129,20 +127,19 @@ def keep_mixed_mean(results: Results, workdir: Workdir, stored: StoredConfig) ->
     return dataclasses.replace(results, **kept, warnings=[*results.warnings, MIXED_MEAN])
 
 
-def upgrade_cache(path: Any, model: Classifier, data: Data, identity: Identity, seed: int) -> None:
+def upgrade_cache(
+    path: Path, model: Classifier, data: Data, seed: int, identify: Callable[[], Identity]
+) -> None:
     """Gives an old `evaluation.npz` its identity. A user's network may have been edited since."""
     saved, network = files.read_arrays(path) if path.exists() else {}, model.network
     if "identity" in saved or saved.get("subject") != _subject(model, data):
         return
+    identity = identify()
     wanted = [identity.threat.epsilon, seed, network.architecture, network.mean, network.std]
     if "conditions" in saved:
         is_valid = saved["conditions"] == json.dumps(wanted)
     else:
-        last = (
-            files.read_json(last_path)
-            if (last_path := path.parent / "results.json").exists()
-            else {}
-        )
+        last = _read_if_there(path.parent / "results.json")
         is_valid = [last.get("epsilon"), last.get("seed")] == wanted[:2]
     if is_valid and isinstance(network, Network):
         files.write_arrays(path, saved | cache.header(identity, seed))
@@ -179,6 +176,10 @@ def seen_images(workdir: Workdir, data: Data | None = None) -> SeenImages:
     seen = data.seen_images._replace(is_complete=data.fingerprint == stored.data)
     parent = stored.settings.run.start_from
     return seen.union(seen_images(Workdir(files.run_path(parent)))) if parent else seen
+
+
+def _read_if_there(path: Path) -> Json:
+    return files.read_json(path) if path.exists() else {}
 
 
 def _subject(model: Classifier, data: Data) -> str:

@@ -75,10 +75,8 @@ class Plan:
         run, teacher, fields = self._run, self.teacher, dict(self._inherited)
         # A teacher that does not train goes first, and the student gets the time that is left.
         pseudo = teacher.pseudo_label() if teacher and not teacher.stage else None
-        *teacher_stage, sized = self._sized_stages(pseudo.seconds if pseudo else 0)
-        student = self.student._replace(
-            num_steps=sized.num_steps, setup_seconds=sized.setup_seconds
-        )
+        *teacher_stage, last = self._sized_stages(pseudo.seconds if pseudo else 0)
+        student = self.student._replace(num_steps=last.num_steps, setup_seconds=last.setup_seconds)
         if teacher:
             pseudo = pseudo or teacher.pseudo_label(*teacher_stage)
             fields |= self._save_and_score(pseudo)
@@ -87,9 +85,7 @@ class Plan:
         if pseudo and probs is not None and student.spec.step.relabel_rate:
             relabeled = pseudo._replace(probabilities=probs[pseudo.rows])
             fields["relabeled_accuracy"] = relabeled.accuracy(run.data.dataset.train.labels)
-        fields["warnings"] = fields.get("warnings", []) + history.overfitting_warnings(
-            state.history
-        )
+        warnings = [*fields.pop("warnings", ()), *history.overfitting_warnings(state.history)]
         epoch_seconds = np.diff([0, *(epoch["seconds"] for epoch in state.history)])
         return model, RunInfo(
             method=student.method_name,
@@ -101,6 +97,7 @@ class Plan:
             train_seconds=(pseudo.seconds if pseudo else 0) + state.seconds,
             epoch_seconds=float(np.median(epoch_seconds)),
             best_epoch=state.best_epoch,
+            warnings=warnings,
             **run.data.counts,
             **fields,
         )

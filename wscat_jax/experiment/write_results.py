@@ -41,7 +41,7 @@ def evaluate_run(
     with hosts.together():
         if hosts.is_leader():
             workdir.results_dir.mkdir(exist_ok=True)
-            legacy.upgrade_cache(cache, model, data, _identity(run, model, threat), seed)
+            legacy.upgrade_cache(cache, model, data, seed, lambda: _identity(run, model, threat))
 
     def write_partial(scores: Scores) -> None:
         if hosts.is_leader():
@@ -74,9 +74,8 @@ def evaluate_run(
         report_images=shown._replace(names=data.test_names(len(shown.labels))),
     )
     results = legacy.keep_mixed_mean(results, workdir, run.stored)
-    files.write_bytes(
-        workdir.report, page.render(results, epochs, pseudo.get("probabilities")).encode()
-    )
+    html = page.render(results, epochs, pseudo.get("probabilities"))
+    files.write_bytes(workdir.report, html.encode())
     _write(results, workdir)
     if epsilon is None:
         _remove_outdated(workdir)
@@ -105,9 +104,8 @@ def _write(results: Results, workdir: Workdir) -> None:
     assert results.image_set
     ids, labels, shape = results.image_set
     outcomes = {reading.OUTCOME_PREFIX + name: column for name, column in results.outcomes.items()}
-    files.write_arrays(
-        workdir.outcomes, {"images": ids, "labels": labels, "image_shape": shape} | outcomes
-    )
+    images = {"images": ids, "labels": labels, "image_shape": shape}
+    files.write_arrays(workdir.outcomes, images | outcomes)
     files.write_json(workdir.results, results.to_dict() | {"verdict": verdicts.verdict(results)})
     workdir.partial_results.unlink(missing_ok=True)
 
@@ -115,7 +113,7 @@ def _write(results: Results, workdir: Workdir) -> None:
 def _remove_outdated(workdir: Workdir) -> None:
     """Removes an earlier model's results at other radii. Their caches check themselves."""
     for folder in workdir.root.glob(f"{OTHER_EPSILON}*"):
-        other = Workdir(workdir.root, folder)
+        other = Workdir.of_results(folder)
         try:
             reading.read_results(other)
         except UserError:

@@ -13,10 +13,8 @@ from wscat_jax.methods.interface import Batch, Context, Outcome, Params, Setting
 def standard_loss(settings: Settings, context: Context, params: Params, batch: Batch) -> Outcome:
     clean = context.forward(params["model"], batch.images)
     targets = batch.labels if batch.soft_labels is None else batch.soft_labels
-    per_image = losses.cross_entropy(
-        clean.logits, targets, label_smoothing=settings.label_smoothing
-    )
-    ce = _masked_mean(per_image, batch.labels >= 0, context.axis_name)
+    values = losses.cross_entropy(clean.logits, targets, label_smoothing=settings.label_smoothing)
+    ce = _masked_mean(values, batch.labels >= 0, context.axis_name)
     return Outcome(ce, {"ce": ce}, (clean,))
 
 
@@ -45,10 +43,10 @@ def fixmatch_loss(settings: Settings, context: Context, params: Params, batch: B
     probs = jax.nn.softmax(context.forward(weights, batch.images, statistics).logits)
     confident = (probs.max(axis=-1) >= settings.threshold).astype(jnp.float32)
     targets = jnp.where(unlabeled, probs.argmax(axis=-1), batch.labels)
-    per_image = losses.cross_entropy(trained.logits, targets)
+    values = losses.cross_entropy(trained.logits, targets)
     metrics = {
-        "ce": _masked_mean(per_image, ~unlabeled, context.axis_name),
-        "consistency": _masked_mean(confident * per_image, unlabeled, context.axis_name),
+        "ce": _masked_mean(values, ~unlabeled, context.axis_name),
+        "consistency": _masked_mean(confident * values, unlabeled, context.axis_name),
         "confident": _masked_mean(confident, unlabeled, context.axis_name),
     }
     return Outcome(metrics["ce"] + metrics["consistency"], metrics, (trained,))

@@ -80,13 +80,13 @@ def robust_loss(
     """CE + λ·R, at the images that maximise R. With no `positives`, R is TRADES' KL alone."""
     regularize = functools.partial(_regularize, settings, context, batch, positives)
     natural = standard_loss(settings, context, params, batch)
-    frozen_params, clean = lax.stop_gradient((params, natural.passes[0]))
+    fixed, clean = lax.stop_gradient((params, natural.passes[0]))
     adversarial = attack(
         settings,
         context,
         params,
         batch,
-        lambda attacked: regularize(frozen_params, clean, attacked).loss,
+        lambda attacked: regularize(fixed, clean, attacked).loss,
         clean,
     )
 
@@ -102,9 +102,7 @@ def robust_loss(
     def loss_at(params: Params) -> Outcome:
         return total_loss(params, standard_loss(settings, context, params, batch))
 
-    grads = jax.grad(lambda model: loss_at({**frozen_params, "model": model}).loss)(
-        frozen_params["model"]
-    )
+    grads = jax.grad(lambda model: loss_at({**fixed, "model": model}).loss)(fixed["model"])
     strength = schedules.linear_ramp(context.progress, settings.epsilon_ramp)
     size = strength * settings.weight_perturbation
     return loss_at({**params, "model": _perturb(params["model"], grads, size, context.axis_name)})
@@ -133,13 +131,11 @@ def _regularize(
     )
     contrast = CONTRASTS[settings.contrast]
     options: dict[str, Any] = {"temperature": settings.temperature, "axis_name": context.axis_name}
-    regularizer = losses.wscat_regularizer(
+    total = losses.wscat_regularizer(
         clean.logits, attacked.logits, *views, beta=settings.beta, contrast=contrast, **options
     )
     # The two parts are only logged. The compiler computes them once for both uses.
-    return Outcome(
-        regularizer.mean(), {"kl": kl, "con": contrast(*views, **options).mean()}, (attacked,)
-    )
+    return Outcome(total.mean(), {"kl": kl, "con": contrast(*views, **options).mean()}, (attacked,))
 
 
 def _perturb(weights: Any, grads: Any, size: Scalar, axis_name: str | None) -> Any:

@@ -23,9 +23,7 @@ DEEPMIND_NORMALISATION: dict[int, Normalisation] = {  # By the number of classes
     10: ((0.4914, 0.4822, 0.4465), (0.2471, 0.2435, 0.2616)),
     100: ((0.5071, 0.4865, 0.4409), (0.2673, 0.2564, 0.2762)),
 }
-PREFERRED_KEY = (
-    "model_state_dict"  # Of several in one file. WSCAT's authors keep their average there.
-)
+PREFERRED_KEY = "model_state_dict"  # Of several in a file. WSCAT's authors keep their EMA there.
 
 
 class NamingScheme(NamedTuple):
@@ -190,7 +188,7 @@ def _find_network(content: Mapping[str, Any], notes: list[str]) -> tuple[Tensors
         )
     (((*parent, signature_key), scheme),) = found
     # A tensor beside the network's dictionary may well be its normalisation.
-    is_used = {path: list(path[:-1]) == parent or _normalisation_role(path[-1]) for path in tensors}
+    is_used = {path: list(path[:-1]) == parent or _statistic(path[-1]) for path in tensors}
     if others := list(dict.fromkeys(path[0] for path in tensors if not is_used[path])):
         notes.append(f"The weights in {'/'.join(parent)} are used, and not {list_some(others)}.")
     weights: Tensors = {}
@@ -210,21 +208,20 @@ def _tensors(content: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[Any, np
         for key, value in content.items():
             yield from _tensors(value, (*path, str(key)))
     elif (array := tensor_files.as_array(content)) is not None:
-        is_counter = (
-            array.size == 1 and array.dtype.kind != "f" and not _normalisation_role(path[-1])
-        )
+        is_counter = array.size == 1 and array.dtype.kind != "f" and not _statistic(path[-1])
         if not (is_counter or path[-1].endswith("num_batches_tracked")):
             yield path, array
 
 
-def _normalisation_role(name: str) -> str | None:
+def _statistic(name: str) -> str | None:
+    """Whether the tensor `name` is a normalisation's "mean" or "std"."""
     return {"mean": "mean", "mu": "mean", "std": "std", "sigma": "std"}.get(name.split(".")[-1])
 
 
 def _take_normalisation(weights: Tensors) -> Normalisation | None:
     """Removes a pair of buffers such as `mu` and `sigma`. Any other is left, to be refused."""
     means, stds = (
-        [name for name in weights if _normalisation_role(name) == role] for role in ("mean", "std")
+        [name for name in weights if _statistic(name) == role] for role in ("mean", "std")
     )
     stem = weights.get("conv1.weight")
     if not (len(means) == len(stds) == 1 and stem is not None and stem.ndim == 4):

@@ -25,9 +25,12 @@ def _quality(results: Results, baseline: Baseline) -> str:
         # AutoAttack's column is the worst case already.
         names = {"autoattack"} & set(results.accuracy) or set(results.accuracy) - {"natural", "nrf"}
         attacks = "the worst case of " * (len(names) > 1) + join_names([*titles(names).values()])
+        natural, robust = (f"{worst.accuracy[name]:.1f}%" for name in ("natural", "robust"))
         if worst.size < size:
-            text += f". Of the first {worst.size}, it is right on {worst.accuracy['natural']:.1f}%"
-        text += f", and on {worst.accuracy['robust']:.1f}% of {worst.size} under {attacks}"
+            text += f". Of the first {worst.size}, it is right on {natural}, and on {robust}"
+        else:
+            text += f", and on {robust} of {size}"
+        text += f" under {attacks}"
     text += f'. Always answering "{baseline["label"]}" gets {baseline["accuracy"]:.1f}%. '
     if results.interval["natural"][0] <= baseline["accuracy"]:
         return text + "The model is not clearly better than that, so do not use it."

@@ -18,21 +18,17 @@ def frozen(inputs: TeacherInputs) -> PreparedTeacher:
     name = inputs.settings.model or DEFAULT_ENCODER
     network = encoder.load(name)
     rows = np.union1d(inputs.rows, np.flatnonzero(inputs.known_labels >= 0))
+    labels = inputs.known_labels[rows]
 
     def pseudo_label() -> PseudoLabels:
         start = time.monotonic()
         encoded = features.encode(network, inputs.originals, rows)
-        result = probe.fit_predict(
-            encoded, inputs.known_labels[rows], inputs.num_classes, inputs.seed
-        )
+        result = probe.fit_predict(encoded, labels, inputs.num_classes, inputs.seed)
         held_out = rows[result.held_out]
-        check = LabeledPredictions(
-            held_out, result.held_out_probabilities, np.ones(len(held_out), bool)
-        )
+        unseen = np.ones(len(held_out), bool)
+        check = LabeledPredictions(held_out, result.held_out_probabilities, unseen)
         probabilities = result.probabilities[np.searchsorted(rows, inputs.rows)]
         return PseudoLabels(inputs.rows, probabilities, time.monotonic() - start, check, name)
 
-    num_labels = len(rows) - len(inputs.rows)
-    return PreparedTeacher(
-        f"{name}, frozen, on {num_labels} labels. It brings outside data", pseudo_label
-    )
+    description = f"{name}, frozen, on {np.sum(labels >= 0)} labels. It brings outside data"
+    return PreparedTeacher(description, pseudo_label)

@@ -29,9 +29,7 @@ class PreparedTeacher(NamedTuple):
 
     description: str
     pseudo_label: Callable[..., PseudoLabels]
-    stage: Stage | None = (
-        None  # If it trains. `pseudo_label` takes it, perhaps with another length.
-    )
+    stage: Stage | None = None  # If it trains. `pseudo_label` then takes it, at its final length.
 
 
 # A teacher is called before the work directory is locked. It may refuse, and must write nothing.

@@ -32,12 +32,10 @@ def score(pseudo: PseudoLabels, labels: np.ndarray) -> dict[str, Any]:
     if accuracy >= chance + MIN_SKILL * (100 - chance):
         log.info("The teacher is %s.", words)
         return fields
-    pretrained = (
-        "" if pseudo.outside_data else "for photographs, use --config=custom:pretrained; or "
-    )
+    hint = "" if pseudo.outside_data else "for photographs, use --config=custom:pretrained; or "
     warning = (
         f"The teacher is weak: it is {words}, and a student seldom does better. To mend that, "
-        f"{pretrained}label more images."
+        f"{hint}label more images."
     )
     log.warning("%s", warning)
     return fields | {"warnings": [warning]}
@@ -59,9 +57,9 @@ def least_certain(probabilities: np.ndarray) -> np.ndarray:
 
 def to_label(pseudo: PseudoLabels, classes: Sequence[str], files: Sequence[str]) -> str:
     """CSV of the images to label next. Once it is filled in, it serves as `data.labels`."""
-    indices = least_certain(pseudo.probabilities)
+    chosen = least_certain(pseudo.probabilities)
     return _table(
-        pseudo.rows[indices], [""] * len(indices), pseudo.probabilities[indices], classes, files
+        pseudo.rows[chosen], [""] * len(chosen), pseudo.probabilities[chosen], classes, files
     )
 
 
@@ -71,12 +69,12 @@ def doubtful_labels(
     """CSV of the labels that the teacher contradicts, with the least likely first."""
     given, probabilities = labels[check.rows], check.probabilities
     support = probabilities[np.arange(len(given)), given]
-    indices = np.flatnonzero(
+    chosen = np.flatnonzero(
         (given != UNLABELED) & (probabilities.max(axis=1) > DOUBT_RATIO * support)
     )
-    indices = indices[np.argsort(support[indices], kind="stable")]
-    names = [classes[label] for label in given[indices]]
-    return _table(check.rows[indices], names, probabilities[indices], classes, files)
+    chosen = chosen[np.argsort(support[chosen], kind="stable")]
+    names = [classes[label] for label in given[chosen]]
+    return _table(check.rows[chosen], names, probabilities[chosen], classes, files)
 
 
 def _table(

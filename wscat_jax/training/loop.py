@@ -159,9 +159,8 @@ class _Loop:
     def _end_epoch(self) -> Epoch:
         self._collect()
         stage, loop_state = self._stage, self.loop_state
-        length = (
-            loop_state.step - len(loop_state.history) * stage.steps_per_epoch
-        )  # The last may be short.
+        # The last epoch may be short.
+        length = loop_state.step - len(loop_state.history) * stage.steps_per_epoch
         epoch: Epoch = {
             "stage": stage.name,
             "epoch": len(loop_state.history) + 1,

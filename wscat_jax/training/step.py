@@ -78,10 +78,9 @@ def train_step(
     if state.pseudo_label_probs is not None and spec.step.relabel_rate:
         logits = context.forward(state.ema_params, to_float(pixels), state.batch_stats).logits
         unlabeled = labels[rows] < 0
-        pseudo_label_probs, metrics["relabeled"] = relabel(
-            spec.step, state.pseudo_label_probs, rows, unlabeled, logits
-        )
-        state = state._replace(pseudo_label_probs=pseudo_label_probs)
+        probs = state.pseudo_label_probs
+        probs, metrics["relabeled"] = relabel(spec.step, probs, rows, unlabeled, logits)
+        state = state._replace(pseudo_label_probs=probs)
     return state, metrics
 
 
@@ -92,9 +91,7 @@ def make_batch(
     # A key for each position in the global batch, so that the device count changes nothing.
     positions = lax.axis_index(AXIS) * len(rows) + jnp.arange(len(rows))
     step_key = jax.random.fold_in(key, state.step)
-    keys = jax.vmap(lambda position: jax.random.split(jax.random.fold_in(step_key, position)))(
-        positions
-    )
+    keys = jax.vmap(lambda i: jax.random.split(jax.random.fold_in(step_key, i)))(positions)
     images = jax.vmap(functools.partial(_augment, settings))(keys[:, 0], pixels)
     batch = methods.Batch(images, labels, keys[:, 1])
     if state.pseudo_label_probs is None:
@@ -131,23 +128,16 @@ def _apply_updates(
     batch_stats = state.batch_stats
     for forward in passes:
         batch_stats = optax.incremental_update(forward.statistics, batch_stats, stats_step_size)
-    slow_ema_params = state.slow_ema_params
-    if slow_ema_params is not None:
+    slow_ema = state.slow_ema_params
+    if slow_ema is not None:
         slow_decay = schedules.growing_decay(spec.step.slow_average, state.step)
-        slow_ema_params = optax.incremental_update(params["model"], slow_ema_params, 1 - slow_decay)
-    return TrainState(
-        state.step + 1,
-        params,
-        opt_state,
-        ema_params,
-        batch_stats,
-        state.pseudo_label_probs,
-        slow_ema_params,
-    )
+        slow_ema = optax.incremental_update(params["model"], slow_ema, 1 - slow_decay)
+    probs = state.pseudo_label_probs
+    return TrainState(state.step + 1, params, opt_state, ema_params, batch_stats, probs, slow_ema)
 
 
 def relabel(
-    settings: StepSettings, pseudo_label_probs: Array, rows: Array, unlabeled: Array, logits: Array
+    settings: StepSettings, probs: Array, rows: Array, unlabeled: Array, logits: Array
 ) -> tuple[Array, Array]:
     """Moves pseudo-labels towards confident predictions. Also returns the fraction of rows moved.
 
@@ -156,10 +146,8 @@ def relabel(
     rows, unlabeled, logits = lax.all_gather((rows, unlabeled, logits), AXIS, tiled=True)
     predictions = jax.nn.softmax(logits)
     moves = unlabeled & (predictions.max(axis=-1) >= settings.relabel_threshold)
-    moved = pseudo_label_probs[rows] + settings.relabel_rate * moves[:, None] * (
-        predictions - pseudo_label_probs[rows]
-    )
-    return pseudo_label_probs.at[rows].set(moved), moves.mean()
+    moved = probs[rows] + settings.relabel_rate * moves[:, None] * (predictions - probs[rows])
+    return probs.at[rows].set(moved), moves.mean()
 
 
 @functools.lru_cache(maxsize=16)

@@ -71,9 +71,8 @@ def find(folder: Path, name: str) -> list[Path]:
 def is_workdir(folder: str | os.PathLike[str]) -> bool:
     """Whether a run lies there. A search for the user's images passes over it."""
     try:
-        return {"format_version", "config"} <= set(
-            json.loads(Path(folder, "config.json").read_bytes())
-        )
+        stored = json.loads(Path(folder, "config.json").read_bytes())
+        return {"format_version", "config"} <= set(stored)
     except (OSError, ValueError, TypeError):
         return False
 
