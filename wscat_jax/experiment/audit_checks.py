@@ -39,10 +39,8 @@ def warnings(model: Classifier, guessed: Collection[str], data: Data) -> list[st
         batcher = Batcher(variant, pixels.shape[1:])
         for mean, std in dict.fromkeys(normalisations):
             # The images are moved, since other constants in the network would be compiled anew.
-            images = ((to_float(pixels) - mean) / std * network.std + network.mean).astype(
-                np.float32
-            )
-            logits, _ = batcher.map(Classifier.logits_and_features, images)
+            images = (to_float(pixels) - mean) / std * network.std + network.mean
+            logits, _ = batcher.map(Classifier.logits_and_features, images.astype(np.float32))
             correct[architecture, mean, std] = logits.argmax(axis=-1) == labels
     best = max(correct, key=lambda variant: correct[variant].sum())
     as_read, better = correct[name, *current], correct[best]

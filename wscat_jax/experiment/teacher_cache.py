@@ -48,10 +48,8 @@ def find_labels(
     """The pseudo-labels of one of the `peers` that had the same data and the same teacher."""
     wanted = _teacher_keys(settings)
     for peer in map(Workdir, peers):
-        if (
-            peer.pseudo_labels.exists()
-            and (stored := reading.read_config(peer)).data == fingerprint
-        ):
+        stored = reading.read_config(peer) if peer.pseudo_labels.exists() else None
+        if stored and stored.data == fingerprint:
             is_usable = not plugins.is_untrusted(stored.settings.run.method)
             if is_usable and not differences(_teacher_keys(stored.settings), wanted):
                 return peer.pseudo_labels

@@ -90,9 +90,8 @@ def is_up_to_date(run: Run) -> bool:
         return False
     results, model = reading.read_results(run.workdir), model_file.read(run.workdir.model)
     identity = _identity(run, model, Threat(run.settings.loss.epsilon))
-    return results.identity == identity and results.info.eval == dataclasses.asdict(
-        run.settings.eval
-    )
+    options = dataclasses.asdict(run.settings.eval)
+    return (results.identity, results.info.eval) == (identity, options)
 
 
 def _identity(run: Run, model: Classifier, threat: Threat) -> Identity:

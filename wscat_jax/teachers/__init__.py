@@ -8,7 +8,7 @@ from wscat_jax.teachers.frozen import frozen
 from wscat_jax.teachers.interface import PreparedTeacher, Teacher, TeacherInputs
 from wscat_jax.teachers.trained import trained
 
-__all__ = ["TEACHERS", "Lesson", "Task", "Teacher", "from_file"]
+__all__ = ["TEACHERS", "PreparedTeacher", "Teacher", "TeacherInputs", "from_file"]
 
 TEACHERS: dict[str, Teacher] = {
     "standard": functools.partial(trained, "standard"),

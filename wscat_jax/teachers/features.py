@@ -36,9 +36,8 @@ def encode(encoder: Encoder, originals: Originals, rows: np.ndarray) -> np.ndarr
             keys = list(map(hashes.digest, images))
             marks = ",".join("?" * len(keys))
             known = dict(cache.execute(f"SELECT * FROM features WHERE image IN ({marks})", keys))
-            if new := {
-                key: image for key, image in zip(keys, images, strict=True) if key not in known
-            }:
+            new = {key: image for key, image in zip(keys, images, strict=True) if key not in known}
+            if new:
                 encoded = batcher.map(_of_pixels, _pixels(list(new.values())))
                 fresh = dict(zip(new, map(np.ndarray.tobytes, encoded), strict=True))
                 with cache:

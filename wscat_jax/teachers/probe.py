@@ -54,9 +54,8 @@ def _fit(inputs: np.ndarray, labels: np.ndarray, num_classes: int) -> np.ndarray
         errors = np.exp(log_probs)
         errors[indices] -= 1
         grad = L2_PENALTY * weights + inputs.T @ (sample_weights[:, None] * errors)
-        return L2_PENALTY * flat @ flat / 2 - sample_weights @ log_probs[indices].astype(
-            float
-        ), grad.ravel()
+        cross_entropy = -sample_weights @ log_probs[indices].astype(float)
+        return cross_entropy + L2_PENALTY * flat @ flat / 2, grad.ravel()
 
     start, options = np.zeros(shape).ravel(), {"maxiter": 200}
     best = optimize.minimize(cost, start, jac=True, method="L-BFGS-B", options=options)

@@ -39,9 +39,8 @@ class PseudoLabels(NamedTuple):
         """The probabilities, as if the teacher's logits had been divided by `temperature`."""
         if temperature == 1:
             return self.probabilities
-        powers = (self.probabilities / self.probabilities.max(axis=-1)[:, None]) ** (
-            1 / temperature
-        )
+        relative = self.probabilities / self.probabilities.max(axis=-1, keepdims=True)
+        powers = relative ** (1 / temperature)
         return powers / powers.sum(axis=-1, keepdims=True)
 
     def accuracy(self, hidden: np.ndarray) -> float | None:

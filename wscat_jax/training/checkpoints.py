@@ -49,9 +49,8 @@ class Checkpoints:
         )
         with io_errors.writing(self._directory):
             if not files.in_bucket(self._directory):  # Orbax does not fail cleanly half-way.
-                io_errors.check_room(
-                    self._directory, sum(x.nbytes for x in jax.tree.leaves(arrays))
-                )
+                size = sum(array.nbytes for array in jax.tree.leaves(arrays))
+                io_errors.check_room(self._directory, size)
             self._manager.save(step, args=items, force=True)
 
     def latest_step(self) -> int | None:

@@ -188,10 +188,8 @@ class _Loop:
         # An undefended network has no robustness to choose by, so its last epoch is kept.
         score = _score(epoch, stage.later_margin)
         if all(score >= _score(earlier) for earlier in history if "val_cw" in earlier):
-            self.best, self.loop_state.best_epoch = (
-                devices.to_host(ema_candidates[winner]),
-                epoch["epoch"],
-            )
+            self.best = devices.to_host(ema_candidates[winner])
+            self.loop_state.best_epoch = epoch["epoch"]
         elif not overfitting_warnings(history):
             for warning in overfitting_warnings([*history, epoch]):
                 log.warning("%s", warning)

@@ -58,12 +58,8 @@ class TrainState(NamedTuple):
 
     def ema_candidates(self) -> list[Variables]:
         """The averaged networks that validation chooses between."""
-        averages = (
-            candidate
-            for candidate in (self.ema_params, self.slow_ema_params)
-            if candidate is not None
-        )
-        return [{"params": candidate, "batch_stats": self.batch_stats} for candidate in averages]
+        averages = (ema for ema in (self.ema_params, self.slow_ema_params) if ema is not None)
+        return [{"params": ema, "batch_stats": self.batch_stats} for ema in averages]
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -37,11 +37,8 @@ def join(coordinator: str | None, num_processes: int | None, process_id: int | N
 def slurm_gpus(variables: Mapping[str, str]) -> list[int] | None:
     """This task's GPUs, as equal shares of those that it sees. JAX would give every task one."""
     visible = variables.get("CUDA_VISIBLE_DEVICES")
-    if (
-        not visible
-        or "SLURM_STEP_NUM_NODES" not in variables
-        or "JAX_LOCAL_DEVICE_IDS" in variables
-    ):
+    is_slurm = "SLURM_STEP_NUM_NODES" in variables
+    if not (visible and is_slurm) or "JAX_LOCAL_DEVICE_IDS" in variables:
         return None
     gpus = list(range(len(visible.split(","))))
     if len(gpus) < int(variables.get("SLURM_GPUS_ON_NODE", 0)) or len(gpus) == 1:

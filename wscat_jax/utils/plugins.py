@@ -88,10 +88,8 @@ def reported_as_user_error(what: str, advice: str) -> Iterator[None]:
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
         user_frames = [frame for frame in frames if not frame.filename.startswith(_LIBRARY_PATHS)]
-        location = (
-            f" ({Path(user_frames[-1].filename).name}, line {user_frames[-1].lineno})"
-            if user_frames
-            else ""
-        )
+        location = ""
+        if user_frames:
+            location = f" ({Path(user_frames[-1].filename).name}, line {user_frames[-1].lineno})"
         cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
         raise UserError(f"{what}: {cause}{location}. {advice}") from error
