@@ -4,13 +4,11 @@ import dataclasses
 import functools
 import json
 import os
-import re
 import zlib
 from pathlib import Path
 
 import jax
 import numpy as np
-from flax.traverse_util import flatten_dict
 from jax.tree_util import Partial
 from PIL import Image
 from safetensors.numpy import load_file, save_file
@@ -21,8 +19,10 @@ from wscat_jax.data import sources
 from wscat_jax.experiment import reading
 from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.methods.robust import init_heads
+from wscat_jax.models import state_dict
 from wscat_jax.models.architectures import MODELS
-from wscat_jax.models.dinov2 import Dinov2
+from wscat_jax.models.classifier import shapes_of
+from wscat_jax.models.vit import Vit, VitConfig
 from wscat_jax.results import Identity, ModelFingerprint, Results, RunInfo, Scores
 from wscat_jax.training import history
 from wscat_jax.training.input_pipeline import Sampler
@@ -96,19 +96,19 @@ def write_folders(root, counts, low=0, high=256):
     return root
 
 
-def write_encoder(folder, **options):
-    """A tiny DINOv2 with random weights, in the files and layouts of a real one."""
+def write_encoder(folder, prefix="", **options):
+    """A tiny DINOv2 or ViT with random weights, in the files and layouts of a real one."""
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 56}
-    network, tensors = Dinov2(**sizes, **options), {}
-    shapes = jax.eval_shape(network.init, jax.random.key(0), np.zeros((1, 56, 56, 3)))
-    for seed, (path, wanted) in enumerate(flatten_dict(shapes["params"], sep=".").items()):
-        value = normal(seed, *wanted.shape)
-        if path.endswith("kernel"):
-            value = np.moveaxis(value, (-1, -2), (0, 1)) / np.float32(value[..., 0].size ** 0.5)
-        tensors[re.sub("(kernel|scale)$", "weight", path)] = np.ascontiguousarray(value)
+    config = VitConfig(**sizes | {"intermediate_size": 32} | options)
+    shapes = shapes_of(Vit("", 0, (0,) * 3, (1,) * 3, config))
+    variables = jax.tree.map(lambda leaf: np.zeros(leaf.shape), shapes)
+    tensors = {}
+    for seed, (name, zeros) in enumerate(state_dict.to_state_dict(variables).items()):
+        fan_in = zeros[0].size if name.endswith("weight") else 1
+        tensors[prefix + name] = normal(seed, *zeros.shape) / np.float32(fan_in**0.5)
     folder.mkdir(exist_ok=True)
     save_file(tensors, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps({"model_type": "dinov2", **sizes, **options}))
+    (folder / "config.json").write_text(json.dumps(dataclasses.asdict(config)))
     return folder
 
 

@@ -54,7 +54,7 @@ def fit(
     config.choose(keys, preset)
     config.update(keys, {**(settings or {}), "data.path": str(Workdir(root).data)})
     if model is not None:
-        if keys.model is not presets.AUTO:
+        if (settings or {}).get("model") is not None:
             raise UserError("The model is given twice: as `model`, and in `settings`. Keep one.")
         config.update(keys, {"model": plugins.name_of(model) if callable(model) else model})
     objects = {keys.model: model} if callable(model) else {}

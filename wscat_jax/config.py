@@ -14,6 +14,7 @@ from wscat_jax.attacks import checks
 from wscat_jax.evaluation import evaluate
 from wscat_jax.evaluation.registry import ATTACKS
 from wscat_jax.methods import METHODS, registry
+from wscat_jax.models import hub
 from wscat_jax.models.architectures import find_trunk
 from wscat_jax.settings import KEYS, PRECISIONS, ExperimentSettings, shapes_training
 from wscat_jax.teachers import TEACHERS
@@ -65,7 +66,7 @@ def defaults() -> ConfigDict:
 
 def choose(config: ConfigDict, choices: str, **own: presets.Preset) -> ConfigDict:
     """Applies what follows the colon in --config: a method or presets, separated by commas."""
-    shared = (presets.supervised, presets.fast, presets.pretrained)
+    shared = (presets.supervised, presets.fast, presets.pretrained, presets.finetune)
     known = {preset.__name__: preset for preset in shared} | own
     teacher = config.teacher.method
     for choice in keys.split_names(choices):
@@ -132,7 +133,8 @@ def check(config: ConfigDict) -> None:
         elif name == "teacher.model" and values["teacher.method"] == "frozen":
             continue  # It names an encoder, which that teacher looks for.
         elif name in ("model", "teacher.model"):
-            find_trunk(value)
+            if not hub.is_pretrained(value):
+                find_trunk(value)
         elif name == "eval.attacks":
             attack_names(config)
         elif name in _REGISTRIES:

@@ -5,12 +5,14 @@ from collections.abc import Callable
 from ml_collections import ConfigDict
 
 from wscat_jax.settings import KEYS
+from wscat_jax.teachers.frozen import DEFAULT_ENCODER
 
 Preset = Callable[[ConfigDict], None]
 
 AUTO = None  # The value of a key that is to be chosen from the data and the device.
 TAILORED = tuple(name for name, key in KEYS.items() if key.automatic)  # These may be AUTO.
-SIZES = tuple(name for name in TAILORED if name != "teacher.model")
+_OPT_IN = ("teacher.model", "data.image_size", "num_blocks")  # Only some presets leave these open.
+SIZES = tuple(name for name in TAILORED if name not in _OPT_IN)
 
 
 def supervised(config: ConfigDict) -> None:
@@ -94,6 +96,21 @@ def pretrained(config: ConfigDict) -> None:
     config.train.epsilon_ramp = 0.3
     config.train.pseudo_validation = 0.07
     config.train.validate_every = 5
+
+
+def finetune(config: ConfigDict) -> None:
+    """For photographs: `pretrained`, with a pretrained ViT as the student too."""
+    pretrained(config)
+    config.model = DEFAULT_ENCODER
+    config.num_blocks = config.data.image_size = AUTO
+    config.train.optimizer = "adamw"
+    config.train.learning_rate = config.teacher.learning_rate = 2e-4
+    config.train.weight_decay = 0.05
+    config.train.feature_distillation = 1.0
+    config.train.attack_steps = 1
+    config.train.attack_step_share = 1.25
+    config.eval.attacks = "pgd,cw,autoattack"
+    config.eval.theory = False
 
 
 def own_data(config: ConfigDict) -> None:

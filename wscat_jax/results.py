@@ -118,8 +118,12 @@ class RunInfo(_JsonValue):
     warnings: Sequence[str] = ()
     epoch_seconds: float | None = None
     best_epoch: int | None = None
+    validation_accuracy: float | None = None
+    validation_num_images: int | None = None
     teacher_accuracy: float | None = None
     teacher_num_images: int | None = None
+    teacher_test_accuracy: float | None = None
+    teacher_test_num_images: int | None = None
     pseudo_label_accuracy: float | None = None
     relabeled_accuracy: float | None = None
     outside_data: str | None = None

@@ -23,9 +23,13 @@ class RunSettings:
         "",
         "wrn-28-10",
         "The student's network: wrn-, dmwrn-, patch2- or photo-DEPTH-WIDTH, up to 400 deep and 128 "
-        "wide, or resnet-18, -34, -50 or -152, or your package.module:factory. The ending -silu "
-        "replaces ReLU with SiLU.",
+        "wide, or resnet-18, -34, -50 or -152, where the ending -silu replaces ReLU with SiLU. Or "
+        "a pretrained DINOv2 or ViT, by its Hugging Face name or folder. Or your "
+        "package.module:factory.",
         automatic=True,
+    )
+    num_blocks: int = key(
+        "", 0, "Number of a pretrained student's first blocks to keep. 0 keeps all.", automatic=True
     )
     seed: int = key("", 1, "Random seed of the split, weights, batches and attacks.", below=2**32)
     start_from: str = key(
@@ -54,7 +58,9 @@ class DataSettings:
     labels: str = key(
         "data", "", "A CSV file of labels, with the columns path and label.", free=True
     )
-    image_size: int = key("data", 0, "Side that images are resized to. 0 chooses it from the data.")
+    image_size: int = key(
+        "data", 0, "Side that images are resized to. 0 chooses it from the data.", automatic=True
+    )
     num_labeled: int = key(
         "data", 0, "Labels to keep, equally many per class, validation included. 0 keeps all."
     )
@@ -82,7 +88,7 @@ class TeacherSettings:
         "teacher",
         "",
         "The teacher's network, which is the student's by default. The frozen teacher takes a "
-        "DINOv2 by its Hugging Face name or folder, and facebook/dinov2-small by default.",
+        "pretrained DINOv2 or ViT, which is facebook/dinov2-small by default.",
         automatic=True,
     )
     epochs: int = key(
@@ -125,7 +131,7 @@ class StepSettings:
     precision: str = key(
         "",
         "auto",
-        "Type of the convolutions in training. auto is bfloat16, or float32 on a CPU.",
+        "Type of the layers' products in training. auto is bfloat16, or float32 on a CPU.",
         choices=PRECISIONS,
     )
     crop_padding: int = key(
@@ -140,7 +146,7 @@ class StepSettings:
         "train",
         "sgd",
         "Optimiser of both stages. muon_conv applies Muon to convolutions only.",
-        choices=("sgd", "muon", "muon_conv"),
+        choices=("sgd", "adamw", "muon", "muon_conv"),
     )
     learning_rate: float = key("train", 0.1, "Peak learning rate. Muon wants about 0.008.", above=0)
     weight_decay: float = key(
@@ -156,6 +162,9 @@ class StepSettings:
     )
     soft_labels: bool = key(
         "train", False, "Whether to train on the teacher's probabilities, not its likeliest class."
+    )
+    feature_distillation: float = key(
+        "train", 0.0, "Weight of a cosine loss that draws the features to the frozen teacher's."
     )
     relabel_rate: float = key(
         "train", 0.0, "How far a pseudo-label moves to the student's prediction per use.", at_most=1

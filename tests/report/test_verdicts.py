@@ -5,6 +5,8 @@ from wscat_jax.experiment import reading
 from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.report import summary, verdicts
 
+TEACHER_ON_TEST = {"teacher_test_accuracy": 75, "teacher_test_num_images": 512}
+
 
 def verdict(natural=70, pgd=45, **info):
     results = make_results(
@@ -31,6 +33,10 @@ def verdict(natural=70, pgd=45, **info):
         ({"teacher_accuracy": 90}, "falls short of its teacher"),
         ({"teacher_accuracy": 75}, "use custom:pretrained"),
         ({"teacher_accuracy": 75, "outside_data": "x"}, "Next, label the first images"),
+        ({"teacher_accuracy": 90, **TEACHER_ON_TEST}, "is right on 75.0% of 512 test"),
+        ({"validation_accuracy": 85, "validation_num_images": 400}, "test images differ"),
+        ({"validation_accuracy": 85, "validation_num_images": 20}, "the limit is unclear"),
+        ({"validation_accuracy": 77, "validation_num_images": 2000}, "the limit is unclear"),
     ],
 )
 def test_the_verdict_follows_the_figures(case, words):

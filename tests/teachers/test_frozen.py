@@ -11,7 +11,7 @@ from launch import main
 from tests.support import epochs, write_encoder, write_folders
 from wscat_jax.data import folders, image_io, sources
 from wscat_jax.data.dataset import from_arrays
-from wscat_jax.models import encoder
+from wscat_jax.models import pretrained
 from wscat_jax.report import summary
 from wscat_jax.results import RunInfo
 from wscat_jax.teachers import features
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.xdist_group("frozen")
 @pytest.fixture
 def model(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    return encoder.load(str(write_encoder(tmp_path / "encoder")))
+    return pretrained.load(str(write_encoder(tmp_path / "encoder")))
 
 
 @pytest.fixture
@@ -32,9 +32,9 @@ def encoded(monkeypatch):
     """The number of images in each call of the encoder."""
     counts = []
 
-    def pixels(images, pixels=features._pixels):
+    def pixels(images, side, pixels=features._pixels):
         counts.append(len(images))
-        return pixels(images)
+        return pixels(images, side)
 
     monkeypatch.setattr(features, "_pixels", pixels)
     return counts
@@ -101,7 +101,7 @@ def test_the_practitioners_loop(encoded, tmp_path, monkeypatch, caplog):
     with pytest.raises(ValueError, match=f"data differs.* add --config.train.start_from={first}"):
         main.run([*command, f"--workdir={first}"])
     main.run([*command, f"--workdir={second}", f"--config.train.start_from={first}"])
-    assert encoded == [80]
+    assert encoded == [80, 8]
     assert wscat_jax.load(second).class_names == ("dark", "dim", "light")
     old, new = wscat_jax.load(first).variables["params"], stages[1].start["params"]
     np.testing.assert_array_equal(new["conv1"]["kernel"], old["conv1"]["kernel"])

@@ -83,6 +83,12 @@ class Data:
         source = "training" if len(self.split.test) else "test"
         return [f"{source} image {row}" for row in self.test_rows[:count]]
 
+    def test_originals(self, count: int) -> Originals:
+        """The first test images, as they were before they were resized."""
+        if (originals := self.dataset.originals) is None:
+            return self.test.images[:count]
+        return [originals[index] for index in self._test_indices[:count]]  # type: ignore[return-value]
+
     @property
     def _test_indices(self) -> np.ndarray:
         """Each test image's index among the data set's training images, then its test images."""

@@ -1,7 +1,7 @@
 """The non-robust-feature attack (Kim, Lee and Ro 2021), as the WSCAT release ran it.
 
 It is not bounded by ε, and it couples the images of a batch. The model must be a pytree with the
-methods `feature_map` and `head`, as a `Classifier` of a built-in network is.
+methods `feature_map` and `head`, as a `Classifier` of a ResNet is.
 """
 
 import logging
@@ -37,7 +37,7 @@ def applies(evaluator: Evaluator) -> bool:
     try:
         jax.eval_shape(lambda model, x: model.feature_map(x), evaluator.batcher.model, images)
     except AttributeError:
-        log.info("NRF is left out: it needs the feature map that only built-in networks offer.")
+        log.info("NRF is left out: it needs the feature map that only the ResNets offer.")
         return False
     return True
 

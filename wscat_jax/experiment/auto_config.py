@@ -1,14 +1,15 @@
 """Chooses the automatic keys of a config, to suit the data's size and the kind of device."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from wscat_jax.data.prepared import Data
-from wscat_jax.models import Network
+from wscat_jax.models import Network, hub, pretrained
 from wscat_jax.presets import AUTO
-from wscat_jax.settings import ExperimentSettings
+from wscat_jax.settings import ExperimentSettings, RunSettings
 from wscat_jax.training import memory
 from wscat_jax.utils.plugins import is_plugin
 
@@ -30,16 +31,42 @@ CPU = Defaults(64, 60_000, 30, (1000, 64, 128), ("wrn-10-1", "photo-10-2"))
 CPU_STUDENT_ALONE = Defaults(64, 240_000, 150, (1000, 256, 128), ("wrn-10-1", "photo-16-2"))
 ACCELERATOR = Defaults(128, 5_000_000, 300, (0, 1000, 512), ("wrn-16-4", "photo-16-4"))
 ACCELERATOR_MANY_IMAGES = ACCELERATOR._replace(networks=("wrn-28-4", "photo-28-4"))
+# For a pretrained student. On a CPU, the figures are for one that costs `CPU_VIT_COST`.
+CPU_FINETUNING = Defaults(32, 45_000, 40, (512, 20, 64), ("", ""))
+ACCELERATOR_FINETUNING = Defaults(128, 1_500_000, 40, (0, 1000, 512), ("", ""))
+
+CPU_PATCHES, CPU_BLOCKS = 5, 8  # A side's patches and the blocks of a pretrained student on a CPU.
+CPU_VIT_COST = CPU_PATCHES**2 * CPU_BLOCKS * 384**2  # That of DINOv2-small, so reduced.
+ACCELERATOR_SIDE = 224
+
+
+def with_model_sizes(
+    settings: ExperimentSettings, stored: ExperimentSettings | None
+) -> ExperimentSettings:
+    """Chooses the keys that follow from a pretrained student, before the images are read."""
+    values, chosen = settings.values(), {"data.image_size": 0, "num_blocks": 0}
+    if stored:
+        chosen = {name: stored.values()[name] for name in chosen}
+    elif hub.is_pretrained(settings.run.model):
+        config = pretrained.read_network(settings.run.model).config
+        num_patches = ACCELERATOR_SIDE // config.patch_size
+        if jax.default_backend() == "cpu":
+            num_patches = min(CPU_PATCHES, num_patches)
+            chosen["num_blocks"] = min(CPU_BLOCKS, config.num_hidden_layers)
+        chosen["data.image_size"] = num_patches * config.patch_size
+    return ExperimentSettings.of(values | {k: v for k, v in chosen.items() if values[k] is AUTO})
 
 
 def choose(settings: ExperimentSettings, data: Data) -> dict[str, Any]:
-    """A value for each key that may be automatic."""
+    """A value for each other key that may be automatic."""
     height, width, _ = data.dataset.image_shape
     size, devices, side = len(data.training_rows), jax.device_count(), min(height, width)
     is_frozen = settings.teacher.method == "frozen"
     defaults = _defaults(size, is_frozen)
     model = settings.run.model or defaults.networks[side >= PHOTO_SIDE]
     cost = max(height * width / (64 if _is_photo(model) else 32) ** 2, 0.25)
+    if hub.is_pretrained(model):
+        defaults, cost = _finetuning_defaults(settings.run, height * width)
     largest_batch = min(defaults.batch_size, size / 8, 4 * defaults.batch_size / cost)
     batch_size = max(8, int(largest_batch) // 8 * 8)
     epochs = int(np.clip(round(defaults.images_seen / cost / size), 1, defaults.max_epochs))
@@ -67,13 +94,24 @@ def _defaults(size: int, is_frozen: bool) -> Defaults:
     return ACCELERATOR_MANY_IMAGES if size >= 20_000 else ACCELERATOR
 
 
+def _finetuning_defaults(settings: RunSettings, num_pixels: int) -> tuple[Defaults, float]:
+    """A larger model is evaluated on fewer images on a CPU, so that it takes no longer."""
+    config = pretrained.read_network(settings.model).config
+    num_blocks = settings.num_blocks or config.num_hidden_layers
+    cost = num_pixels / config.patch_size**2 * num_blocks * config.hidden_size**2 / CPU_VIT_COST
+    if jax.default_backend() != "cpu":
+        return ACCELERATOR_FINETUNING, 1.0
+    every, slow, report = (math.ceil(size / max(cost, 1)) for size in CPU_FINETUNING.test_sizes)
+    return CPU_FINETUNING._replace(test_sizes=(every, slow, report)), max(cost, 0.25)
+
+
 def _teacher_model(student: str) -> str:
     """The student's network, unless that is one for small images and `SMALL_TEACHER` is smaller."""
 
     def num_weights(name: str) -> int:
         return memory.sizes(Network(name, 2, (0.0,) * 3, (1.0,) * 3), (32, 32, 3))[0]
 
-    if is_plugin(student) or _is_photo(student):
+    if is_plugin(student) or hub.is_pretrained(student) or _is_photo(student):
         return student
     return min(student, SMALL_TEACHER, key=num_weights)
 

@@ -14,15 +14,18 @@ from wscat_jax.experiment import reading, teacher_cache, time_budget, warm_start
 from wscat_jax.experiment.setup import Run
 from wscat_jax.experiment.stages import make_stage, stage_seed, with_pseudo_labels
 from wscat_jax.experiment.workdir import Workdir
-from wscat_jax.models import Classifier
+from wscat_jax.models import Classifier, hub, pretrained
 from wscat_jax.results import RunInfo
-from wscat_jax.teachers import label_review
+from wscat_jax.teachers import features, label_review
+from wscat_jax.teachers.frozen import encoder_name
 from wscat_jax.teachers.pseudo_labels import PseudoLabels
 from wscat_jax.training import devices, history, loop
 from wscat_jax.training.profiling import StepTiming, profile_step
 from wscat_jax.training.stage import Stage
 from wscat_jax.utils import files, hosts, keys
 from wscat_jax.utils.errors import UserError, check_choice
+
+MAX_TEACHER_TEST_IMAGES = 512
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +45,14 @@ class Plan:
         if path := run.settings.run.start_from:
             self._start_from(Workdir(files.run_path(path)))
         self.teacher = self._prepare_teacher(peers)
+        self._encoder = self._prepare_distillation()
+        names = [self.teacher.model if self.teacher else "", run.settings.run.model]
+        names += [self._encoder.network.architecture] if self._encoder else []
+        self._pretrained = list(filter(hub.is_pretrained, names))
+
+    def revisions(self) -> dict[str, str]:
+        """The commit of each pretrained model that came from the hub."""
+        return {name: commit for name in self._pretrained if (commit := hub.revision(name))}
 
     def announce(self) -> None:
         spec, data, parent = self.student.spec, self._run.data, self._inherited.get("started_from")
@@ -75,8 +86,11 @@ class Plan:
         run, teacher, fields = self._run, self.teacher, dict(self._inherited)
         # A teacher that does not train goes first, and the student gets the time that is left.
         pseudo = teacher.pseudo_label() if teacher and not teacher.stage else None
-        *teacher_stage, last = self._sized_stages(pseudo.seconds if pseudo else 0)
-        student = self.student._replace(num_steps=last.num_steps, setup_seconds=last.setup_seconds)
+        encoding_seconds = self._encode()
+        seconds_spent = encoding_seconds + (pseudo.seconds if pseudo else 0)
+        *teacher_stage, last = self._sized_stages(seconds_spent)
+        setup_seconds = last.setup_seconds + encoding_seconds
+        student = self.student._replace(num_steps=last.num_steps, setup_seconds=setup_seconds)
         if teacher:
             pseudo = pseudo or teacher.pseudo_label(*teacher_stage)
             fields |= self._save_and_score(pseudo)
@@ -87,6 +101,7 @@ class Plan:
             fields["relabeled_accuracy"] = relabeled.accuracy(run.data.dataset.train.labels)
         warnings = [*fields.pop("warnings", ()), *history.overfitting_warnings(state.history)]
         epoch_seconds = np.diff([0, *(epoch["seconds"] for epoch in state.history)])
+        sources = [fields.pop("outside_data", ""), pseudo.outside_data if pseudo else ""]
         return model, RunInfo(
             method=student.method_name,
             model=model.network.architecture,
@@ -97,6 +112,9 @@ class Plan:
             train_seconds=(pseudo.seconds if pseudo else 0) + state.seconds,
             epoch_seconds=float(np.median(epoch_seconds)),
             best_epoch=state.best_epoch,
+            validation_accuracy=state.history[state.best_epoch - 1]["val_natural"],
+            validation_num_images=len(student.validation.labels),
+            outside_data=_join_sources([*sources, *self._pretrained]),
             warnings=warnings,
             **run.data.counts,
             **fields,
@@ -124,6 +142,8 @@ class Plan:
             originals=data.originals,
             known_labels=data.known_labels,
             rows=data.split.unlabeled,
+            test_images=data.test.images[:MAX_TEACHER_TEST_IMAGES],
+            test_originals=data.test_originals(MAX_TEACHER_TEST_IMAGES),
             num_classes=len(data.class_names),
             seed=stage_seed(settings.run.seed, "teacher"),
             settings=settings.teacher,
@@ -139,6 +159,22 @@ class Plan:
             return teachers.from_file(shared, inputs)
         check_choice("teacher", name := settings.teacher.method or usual, teachers.TEACHERS)
         return teachers.TEACHERS[name](inputs)
+
+    def _prepare_distillation(self) -> pretrained.Encoder | None:
+        if not self.student.spec.step.feature_distillation:
+            return None
+        encoder = pretrained.load(encoder_name(self._run.settings.teacher))
+        shape = len(self.student.labels), encoder.network.config.hidden_size
+        self.student = self.student._replace(teacher_features=np.zeros(shape, np.float16))
+        return encoder
+
+    def _encode(self) -> float:
+        """Fills in the features to distil, which a frozen teacher has cached. Returns its time."""
+        start, data, targets = time.monotonic(), self._run.data, self.student.teacher_features
+        if self._encoder and targets is not None:
+            rows = data.training_rows
+            targets[rows] = features.encode(self._encoder, data.originals, rows)
+        return time.monotonic() - start
 
     def _sized_stages(self, seconds_spent: float) -> list[Stage]:
         if not self._minutes:
@@ -165,3 +201,9 @@ class Plan:
         if (accuracy := pseudo.accuracy(data.dataset.train.labels)) is not None:
             log.info("The pseudo-labels are %.1f%% correct.", accuracy)
         return fields | {"pseudo_label_accuracy": accuracy}
+
+
+def _join_sources(sources: Sequence[str | None]) -> str | None:
+    """Each pretrained model once. A source may itself be such a list."""
+    names = (name for source in sources if source for name in source.split(" and "))
+    return " and ".join(dict.fromkeys(names)) or None

@@ -8,7 +8,7 @@ from wscat_jax.data.hashes import SeenImages
 from wscat_jax.data.prepared import Data
 from wscat_jax.experiment import legacy
 from wscat_jax.experiment.workdir import StoredConfig, Workdir
-from wscat_jax.models import Classifier, model_file
+from wscat_jax.models import Classifier, hub, model_file
 from wscat_jax.results import ImageSet, Results, RunInfo
 from wscat_jax.utils import files, plugins
 from wscat_jax.utils.errors import UserError
@@ -38,7 +38,7 @@ def read_model(workdir: Workdir, model: Any = None) -> Classifier:
     check_finished(workdir)
     name, root = model_file.architecture(workdir.model), workdir.root
     given = plugins.name_of(model) if callable(model) else model or name
-    if given != name and not (plugins.is_plugin(name) and plugins.is_plugin(given)):
+    if hub.absolute(given) != name and not (plugins.is_plugin(name) and plugins.is_plugin(given)):
         raise UserError(f"The model of {root} is {name}, not {given}.")
     if model and plugins.is_plugin(name):
         if given != name:  # It may have moved, from a notebook to a module, say.

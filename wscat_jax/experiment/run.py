@@ -36,6 +36,7 @@ def train(
         if plan:  # A step that proves too large is refused before the directory is registered.
             plan.announce()
             plan.compile()
+            run.stored = run.stored._replace(revisions={**plan.revisions(), **run.stored.revisions})
         run.register()
         if dataset and hosts.is_leader():
             files.update_arrays(run.workdir.data, to_arrays(dataset))

@@ -14,7 +14,7 @@ from wscat_jax.data.hashes import SeenImages
 from wscat_jax.data.prepared import prepare
 from wscat_jax.experiment import auto_config, legacy, reading
 from wscat_jax.experiment.workdir import StoredConfig, Workdir
-from wscat_jax.models import Classifier, model_file
+from wscat_jax.models import Classifier, hub, model_file
 from wscat_jax.results import RunInfo
 from wscat_jax.settings import ExperimentSettings, differences, shapes_training
 from wscat_jax.utils import files, hosts, plugins
@@ -44,6 +44,7 @@ class Run:
         plugins.require({key: settings.values()[key] for key in needed})
         before = reading.read_config(workdir) if workdir.config.exists() else None
         settings = legacy.as_begun(settings, before.settings) if before else settings
+        settings = auto_config.with_model_sizes(settings, before and before.settings)
         order = before.test_order if before else "shuffled"
         self.data = data = prepare(
             settings.data,
@@ -56,11 +57,18 @@ class Run:
         values = {name: chosen[name] if v is None else v for name, v in settings.values().items()}
         for name in PATH_KEYS:  # So that they hold from any folder.
             values[name] = values[name] and str(files.absolute(files.run_path(values[name])))
+        for name in ("model", "teacher.model"):
+            if not before or values[name] != chosen[name]:  # A run keeps the name that it has.
+                values[name] = hub.absolute(values[name])
         self.settings = ExperimentSettings.of(values)
         # A run keeps its first evaluation keys. Others hold for one command only.
         kept = self.settings._replace(eval=before.settings.eval) if before else self.settings
         self.stored = StoredConfig(
-            config.as_stored(kept), data.fingerprint, data.test_fingerprint, order
+            config=config.as_stored(kept),
+            data=data.fingerprint,
+            test=data.test_fingerprint,
+            test_order=order,
+            revisions=before.revisions if before else {},
         )
 
     @classmethod

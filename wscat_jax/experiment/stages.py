@@ -10,17 +10,21 @@ import numpy as np
 from wscat_jax.attacks.threat import Threat
 from wscat_jax.data import splits
 from wscat_jax.data.dataset import Examples
+from wscat_jax.data.prepared import Data
 from wscat_jax.evaluation.evaluator import validate
 from wscat_jax.experiment.setup import Run
 from wscat_jax.methods import registry
-from wscat_jax.models.classifier import build_network
-from wscat_jax.settings import ExperimentSettings
+from wscat_jax.models import hub, pretrained
+from wscat_jax.models.classifier import AnyNetwork, build_network
+from wscat_jax.models.network import Variables
+from wscat_jax.settings import ExperimentSettings, RunSettings
 from wscat_jax.teachers.pseudo_labels import PseudoLabels
 from wscat_jax.training import method_checks
 from wscat_jax.training.input_pipeline import Sampler
 from wscat_jax.training.stage import Stage
 from wscat_jax.training.state import StepSpec
 from wscat_jax.utils import files, keys
+from wscat_jax.utils.errors import UserError
 from wscat_jax.utils.plugins import is_plugin
 
 
@@ -31,10 +35,9 @@ def make_stage(name: str, settings: ExperimentSettings, run: Run) -> Stage:
     own = keys.build(method.settings, settings.method_settings) if method.settings else None
     steps_per_epoch = math.ceil(len(data.training_rows) / loop.batch_size)
     budgeted = files.read_json(workdir.steps)["steps"] if workdir.steps.exists() else {}
+    network, start = _network(settings.run, data)
     spec = StepSpec(
-        network=build_network(
-            settings.run.model, len(data.class_names), data.normalisation, images.shape[1:]
-        ),
+        network=network,
         method=method,
         loss=dataclasses.replace(settings.loss, own=own),
         step=settings.step,
@@ -69,11 +72,22 @@ def make_stage(name: str, settings: ExperimentSettings, run: Run) -> Stage:
         validate_every=loop.validate_every,
         later_margin=loop.later_margin,
         paths=workdir.stage_paths(name),
+        start=start,
     )
     stage.check()
     if is_plugin(stage.method_name) or settings.loss.weight_perturbation:
         method_checks.check(stage, with_options=not workdir.config.exists())  # A run may resume.
     return stage
+
+
+def _network(settings: RunSettings, data: Data) -> tuple[AnyNetwork, Variables | None]:
+    """The network and, if it is pretrained, its first variables."""
+    name, num_classes, shape = settings.model, len(data.class_names), data.dataset.image_shape
+    if hub.is_pretrained(name):
+        return pretrained.for_finetuning(name, num_classes, shape, settings.num_blocks)
+    if settings.num_blocks:
+        raise UserError(f"num_blocks is for a pretrained model, and {name} is none. Leave it out.")
+    return build_network(name, num_classes, data.normalisation, shape), None
 
 
 def stage_seed(seed: int, name: str) -> int:

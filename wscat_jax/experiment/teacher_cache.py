@@ -18,18 +18,19 @@ def as_teacher(settings: ExperimentSettings, method: str) -> ExperimentSettings:
     Keys that only a student reads go back to their defaults, so that no teacher depends on them.
     """
     teacher, loss, replace = settings.teacher, settings.loss, dataclasses.replace
+    run, model = settings.run, teacher.model or settings.run.model
+    num_blocks = run.num_blocks if model == run.model and method != "frozen" else 0
     student_only = [
         "slow_average",
         "label_temperature",
         "soft_labels",
+        "feature_distillation",
         "relabel_rate",
         "relabel_threshold",
     ]
     unused = {name: getattr(StepSettings, name) for name in student_only}
     return settings._replace(
-        run=replace(
-            settings.run, method=method, model=teacher.model or settings.run.model, start_from=""
-        ),
+        run=replace(run, method=method, model=model, num_blocks=num_blocks, start_from=""),
         teacher=replace(teacher, method=method),
         loop=replace(settings.loop, epochs=teacher.epochs, later_margin=0.0, pseudo_validation=0.0),
         step=replace(settings.step, learning_rate=teacher.learning_rate, **unused),

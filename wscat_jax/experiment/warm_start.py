@@ -6,9 +6,11 @@ import numpy as np
 from wscat_jax.data.prepared import Data
 from wscat_jax.experiment import reading
 from wscat_jax.experiment.workdir import Workdir
-from wscat_jax.models import Network, model_file
+from wscat_jax.models import model_file, pretrained
 from wscat_jax.models.classifier import AnyNetwork
+from wscat_jax.models.custom_model import CustomNetwork
 from wscat_jax.models.network import Variables
+from wscat_jax.models.vit import Vit
 from wscat_jax.utils.errors import UserError
 
 
@@ -22,14 +24,18 @@ def initial_variables(parent: Workdir, network: AnyNetwork, data: Data) -> Varia
         )
     model, shape = model_file.read(parent.model), data.dataset.image_shape
     variables = jax.tree.map(np.array, model.variables)
-    if not isinstance(network, Network):
+    if isinstance(network, CustomNetwork):
         if (model.class_names, model.image_shape) != (data.class_names, shape):
             raise UserError(
-                f"{parent.root} has other classes or another image shape. Only a built-in network "
-                "can start from such a run."
+                f"{parent.root} has other classes or another image shape. A network of your own "
+                "cannot start from such a run."
             )
         return variables
-    if len(model.network.mean) != shape[-1]:
+    if isinstance(network, Vit) and isinstance(model.network, Vit):
+        if (count := model.network.config.num_hidden_layers) < network.config.num_hidden_layers:
+            raise UserError(f"{parent.root} has fewer blocks. Give --config.num_blocks={count}.")
+        variables = pretrained.fitted_to(network, variables)
+    elif len(model.network.mean) != shape[-1]:
         raise UserError(
             f"{parent.root} takes images of {len(model.network.mean)} channels, and these have "
             f"{shape[-1]}. Leave out train.start_from."

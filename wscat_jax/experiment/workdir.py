@@ -25,6 +25,7 @@ class StoredConfig(NamedTuple):
     test: str | None = None  # A fingerprint of the test images.
     test_order: str = "shuffled"  # Or "file".
     weights: str | None = None  # A fingerprint of the weights, if the run is an audit.
+    revisions: Mapping[str, str] = {}  # The commit of each model that came from the hub.
 
     @property
     def settings(self) -> ExperimentSettings:

@@ -1,6 +1,7 @@
 """Evaluates a finished run, and writes its results, outcomes and report."""
 
 import dataclasses
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +14,27 @@ from wscat_jax.evaluation import theory
 from wscat_jax.evaluation.cache import EvalCache
 from wscat_jax.evaluation.evaluate import evaluate
 from wscat_jax.evaluation.identity import identify
+from wscat_jax.evaluation.scores import percent
 from wscat_jax.experiment import legacy, reading
 from wscat_jax.experiment.setup import Run
 from wscat_jax.experiment.workdir import OTHER_EPSILON, Workdir
 from wscat_jax.methods import registry
 from wscat_jax.models import Classifier, model_file
 from wscat_jax.report import page, verdicts
-from wscat_jax.results import Identity, Results, Scores
+from wscat_jax.results import Identity, Results, RunInfo, Scores
+from wscat_jax.teachers import pseudo_labels
 from wscat_jax.training import history
 from wscat_jax.utils import files, hosts
 from wscat_jax.utils.errors import UserError
 from wscat_jax.utils.pixels import to_float
+
+MORE_IMAGES = (
+    "Not every attack ran on all {} test images. For narrower intervals, run `wscat evaluate "
+    "--workdir={}` with a larger --config.eval.num_images or --config.eval.num_slow_images. It "
+    "goes on from the images that are done."
+)
+
+log = logging.getLogger(__name__)
 
 
 def evaluate_run(
@@ -62,6 +73,9 @@ def evaluate_run(
         return results
     warnings = [*seen.warnings(data.test_hashes), *data.range_warnings]
     warnings += [*(_teacher_warnings(run) if pseudo else ()), *info.warnings, *results.warnings]
+    if predictions := pseudo_labels.test_predictions(pseudo):
+        correct = predictions.outcomes(data.test_hashes[:, 0], data.test.labels)
+        info = _with_teacher_score(info, correct)
     shown = results.report_images
     assert shown
     results = dataclasses.replace(
@@ -77,6 +91,8 @@ def evaluate_run(
     html = page.render(results, epochs, pseudo.get("probabilities"))
     files.write_bytes(workdir.report, html.encode())
     _write(results, workdir)
+    if min(results.num_images.values()) < len(data.test.labels):
+        log.info("%s", MORE_IMAGES.format(len(data.test.labels), workdir.root))
     if epsilon is None:
         _remove_outdated(workdir)
     if adversarial_path:
@@ -151,6 +167,11 @@ def _theory(run: Run, model: Classifier, results: Results, cache: Path) -> dict[
 
     name = f"theory on {size} at {[results.epsilon, loss.beta, loss.temperature]}"
     return EvalCache(cache, results.identity, seed).value(name, estimate)
+
+
+def _with_teacher_score(info: RunInfo, correct: np.ndarray) -> RunInfo:
+    accuracy, count = (percent(correct), len(correct)) if len(correct) else (None, None)
+    return dataclasses.replace(info, teacher_test_accuracy=accuracy, teacher_test_num_images=count)
 
 
 def _teacher_warnings(run: Run) -> list[str]:

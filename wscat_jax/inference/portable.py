@@ -12,11 +12,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import jaxpr_as_fun
 
-from wscat_jax.models import Classifier, Network
+from wscat_jax.models import Classifier
+from wscat_jax.models.custom_model import CustomNetwork
 
 
 def portable(classifier: Classifier) -> Callable[[Array], Array]:
-    if isinstance(classifier.network, Network):
+    if not isinstance(classifier.network, CustomNetwork):
         stock = dataclasses.replace(classifier, network=classifier.network.clone(portable=True))
         return lambda images: stock(images)
     # The converter swaps Flax's functions for its own, which take fewer arguments, and gives the

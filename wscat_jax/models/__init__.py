@@ -1,4 +1,4 @@
-"""WideResNets and ResNets, users' own networks, and the files that hold their weights."""
+"""ResNets, pretrained ViTs, users' own networks, and the files that hold their weights."""
 
 from wscat_jax.models.classifier import Classifier
 from wscat_jax.models.network import Network

@@ -94,6 +94,12 @@ FAMILIES: dict[str, Callable[..., Array]] = {  # Named FAMILY-DEPTH-WIDTH.
 }
 
 
+def is_built_in(name: str) -> bool:
+    """Whether the name has the form of a built-in network's, whatever its sizes."""
+    shape = name.removesuffix(SILU)
+    return shape in MODELS or bool(re.fullmatch(rf"({'|'.join(FAMILIES)})-\d+-\d+", shape))
+
+
 def find_trunk(name: str) -> Trunk:
     """The architecture called `name`: a key of `MODELS`, or one of `FAMILIES`."""
     shape = name.removesuffix(SILU)
@@ -111,7 +117,8 @@ def find_trunk(name: str) -> Trunk:
     raise UserError(
         f"Unknown model {name!r}. Choose {', '.join(MODELS)}, or wrn-DEPTH-WIDTH with a depth of "
         "10, 16, 22, 28 and so on, such as wrn-28-10. In place of wrn you may write dmwrn, patch2 "
-        f"or photo, and any name may end in {SILU}."
+        f"or photo, and any name may end in {SILU}. A pretrained model goes by its folder, or "
+        "by its name on the Hugging Face hub, such as facebook/dinov2-small."
     )
 
 

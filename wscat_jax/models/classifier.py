@@ -1,4 +1,4 @@
-"""A classifier is a network with its weights. The network is built in, or a user's own."""
+"""A classifier is a network with its weights. The network is built in, pretrained or a user's."""
 
 import functools
 from collections.abc import Sequence
@@ -14,10 +14,11 @@ from jax.typing import ArrayLike
 from wscat_jax.models import custom_model
 from wscat_jax.models.custom_model import CustomNetwork
 from wscat_jax.models.network import Network, Variables
+from wscat_jax.models.vit import Vit
 from wscat_jax.utils import plugins
 from wscat_jax.utils.pixels import check_input, to_float
 
-AnyNetwork = Network | CustomNetwork
+AnyNetwork = Network | Vit | CustomNetwork
 
 
 @struct.dataclass(eq=False)  # Hashed by identity, so that `jax.jit(classifier)` works.
@@ -46,7 +47,7 @@ class Classifier:
         return self._apply("__call__", images)
 
     def feature_map(self, images: ArrayLike) -> Array:
-        """The last feature map, before its activation. Only built-in networks offer it."""
+        """The last feature map, before its activation. Only the ResNets offer it."""
         return self._apply("feature_map", images)
 
     def head(self, feature_map: Array) -> tuple[Array, Array]:

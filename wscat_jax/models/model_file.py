@@ -1,8 +1,9 @@
 """`model.safetensors`: a classifier's weights, and all else that is needed to use them.
 
-A built-in network is stored as a PyTorch state dict. A user's own keeps Flax's paths and layouts.
+A ResNet or a ViT is stored as a PyTorch state dict. A user's network keeps Flax's layouts.
 """
 
+import dataclasses
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,9 +15,10 @@ import safetensors.numpy
 from flax import traverse_util
 
 from wscat_jax.models import state_dict, tensor_files
-from wscat_jax.models.classifier import Classifier, build_network, shapes_of
+from wscat_jax.models.classifier import AnyNetwork, Classifier, build_network, shapes_of
 from wscat_jax.models.custom_model import CustomNetwork
-from wscat_jax.models.network import Network, Variables
+from wscat_jax.models.network import Variables
+from wscat_jax.models.vit import Vit, VitConfig
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import UserError
 
@@ -24,7 +26,7 @@ from wscat_jax.utils.errors import UserError
 def metadata(classifier: Classifier, *, normalises: bool = False) -> dict[str, str]:
     """`normalises` is whether the file's own graph applies `mean` and `std`."""
     network = classifier.network
-    return {
+    fields = {
         "format_version": str(files.FORMAT_VERSION),
         "architecture": network.architecture,
         "mean": json.dumps(network.mean),
@@ -34,12 +36,14 @@ def metadata(classifier: Classifier, *, normalises: bool = False) -> dict[str, s
         "normalization": "in_graph" if normalises else "by_caller",
         "preprocessing": _preprocessing(classifier, normalises),
     }
+    if isinstance(network, Vit):
+        fields["config"] = json.dumps(dataclasses.asdict(network.config))
+    return fields
 
 
 def _preprocessing(classifier: Classifier, normalises: bool) -> str:
     """All that `predict` does to a file, for one who has only this metadata."""
-    channels = len(classifier.network.mean)
-    height, width = classifier.image_shape[:2] or ("H", "W")
+    height, width, channels = classifier.image_shape or ("H", "W", len(classifier.network.mean))
     steps = [
         "Turn the image upright by its EXIF orientation, and scale 16-bit values to 8 bits",
         *(["Put it on white if it has transparency"] if channels % 2 else []),
@@ -56,11 +60,11 @@ def _preprocessing(classifier: Classifier, normalises: bool) -> str:
 
 
 def to_bytes(classifier: Classifier) -> bytes:
-    if isinstance(classifier.network, Network):
-        weights = state_dict.to_state_dict(classifier.variables)
-    else:
+    if isinstance(classifier.network, CustomNetwork):
         flat = traverse_util.flatten_dict(classifier.variables, sep="/")
         weights = {path: np.array(value, np.float32, order="C") for path, value in flat.items()}
+    else:
+        weights = state_dict.to_state_dict(classifier.variables)
     return safetensors.numpy.save(weights, metadata(classifier))
 
 
@@ -82,10 +86,15 @@ def read(path: Path) -> Classifier:
     weights, stored = tensor_files.read(path), _read_metadata(path)
     keys = ("mean", "std", "class_names", "image_shape")
     mean, std, names, shape = (tuple(json.loads(stored[key])) for key in keys)
-    network = build_network(stored["architecture"], len(names), (mean, std), shape)
-    if isinstance(network, Network):
-        return Classifier(network, state_dict.from_state_dict(network, weights), names, shape)
-    return Classifier(network, _custom_variables(network, weights, path), names, shape)
+    name = stored["architecture"]
+    network: AnyNetwork
+    if "config" in stored:
+        network = Vit(name, len(names), mean, std, VitConfig(**json.loads(stored["config"])))
+    else:
+        network = build_network(name, len(names), (mean, std), shape)
+    if isinstance(network, CustomNetwork):
+        return Classifier(network, _custom_variables(network, weights, path), names, shape)
+    return Classifier(network, state_dict.from_state_dict(network, weights), names, shape)
 
 
 def _custom_variables(network: CustomNetwork, weights: Mapping[str, Any], path: Path) -> Variables:

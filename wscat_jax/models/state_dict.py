@@ -1,4 +1,4 @@
-"""The weights of the built-in networks, under PyTorch's names and in its layouts."""
+"""The weights of the ResNets and ViTs, under PyTorch's names and in its layouts."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,17 +9,17 @@ from flax import traverse_util
 
 from wscat_jax.models.classifier import shapes_of
 from wscat_jax.models.network import Network, Variables
+from wscat_jax.models.vit import Vit
 from wscat_jax.utils.errors import UserError, list_some
 
 _TORCH_NAMES = {
     "kernel": "weight",
     "scale": "weight",
-    "bias": "bias",
     "mean": "running_mean",
     "var": "running_var",
 }
 # By rank, the Flax axis that each PyTorch axis holds: HWIO becomes OIHW, [in, out] is transposed.
-_TORCH_AXES = {1: (0,), 2: (1, 0), 4: (3, 2, 0, 1)}
+_TORCH_AXES = {1: (0,), 2: (1, 0), 3: (0, 1, 2), 4: (3, 2, 0, 1)}
 
 
 def to_state_dict(variables: Variables) -> dict[str, np.ndarray]:
@@ -29,10 +29,13 @@ def to_state_dict(variables: Variables) -> dict[str, np.ndarray]:
     }
 
 
-def from_state_dict(network: Network, weights: Mapping[str, Any]) -> Variables:
+def names(network: Network | Vit) -> list[str]:
+    return list(map(_torch_name, traverse_util.flatten_dict(shapes_of(network))))
+
+
+def from_state_dict(network: Network | Vit, weights: Mapping[str, Any]) -> Variables:
     """Every tensor must have its place in the network, and every place its tensor."""
-    template = shapes_of(network)
-    needed = list(map(_torch_name, traverse_util.flatten_dict(template)))
+    template, needed = shapes_of(network), names(network)
     if missing := [name for name in needed if name not in weights]:
         raise UserError(
             f"The weights lack {list_some(list(map(repr, missing)))}, which a "
@@ -67,5 +70,5 @@ def check_values(weights: Mapping[str, np.ndarray]) -> None:
 
 
 def _torch_name(path: tuple[str, ...]) -> str:
-    _, layer, leaf = path
-    return f"{layer}.{_TORCH_NAMES[leaf]}"
+    _, *layer, leaf = path
+    return ".".join([*layer, _TORCH_NAMES.get(leaf, leaf)])

@@ -20,7 +20,7 @@ def provenance(run: RunInfo) -> list[str]:
     """What the model has learnt from besides the run's own images, or how it was read."""
     own_epsilon = None if run.own_epsilon is None else format_epsilon(run.own_epsilon)
     notes = {
-        "Outside data was used, through the pretrained teacher {}.": run.outside_data,
+        "Outside data was used, through the pretrained model {}.": run.outside_data,
         "It started from the weights of {}.": run.started_from,
         "The run's own epsilon is {}.": own_epsilon,
     }

@@ -1,16 +1,20 @@
 """A result in plain words: how good the model is, what limits it, and what to try next."""
 
+import math
+
 from wscat_jax.report.text import join_names, titles
 from wscat_jax.results import Baseline, Results, RunInfo
 
 GOOD_ENOUGH = 90  # Percent. From here on, the mistakes on clean images are not the main limit.
+MIN_SHIFT = 10  # Points. Choosing the best epoch, on pseudo-labels too, may explain a smaller gap.
 
 
 def verdict(results: Results) -> list[str]:
     """Short paragraphs. Only a model that was trained here gets advice."""
     paragraphs = [_quality(results, results.baseline)] if results.baseline else []
     if results.run and results.run.train_seconds is not None:
-        paragraphs.append(_advice(results.accuracy["natural"], results.run))
+        natural, run = results.accuracy["natural"], results.run
+        paragraphs.append(_shift(results, run) or _advice(natural, run))
     return paragraphs
 
 
@@ -41,6 +45,32 @@ def _quality(results: Results, baseline: Baseline) -> str:
     return text + "The model is clearly better than that, even under attack."
 
 
+def _shift(results: Results, run: RunInfo) -> str:
+    """Says so if validation promised more than the test images give, by more than chance."""
+    validation, count = run.validation_accuracy, run.validation_num_images
+    natural, (_, upper_end) = results.accuracy["natural"], results.interval["natural"]
+    if validation is None or not count:
+        return ""
+    noise = 100 / math.sqrt(count)  # Two standard errors of the validation accuracy, at most.
+    if validation - natural < max(MIN_SHIFT, math.hypot(noise, upper_end - natural)):
+        return ""
+    teacher = f" Its teacher is {_teacher(run)[1]}." if run.teacher_test_accuracy else ""
+    return (
+        f"The test images differ from the training images: the model is right on {validation:.1f}% "
+        f"of {count} validation images, and on only {natural:.1f}% of the test images.{teacher} "
+        "Next, add images that were taken as the test images were. Unlabelled ones help too."
+    )
+
+
+def _teacher(run: RunInfo) -> tuple[float | None, str]:
+    """The teacher's accuracy, as a number and in words. That on the test images is preferred."""
+    if (accuracy := run.teacher_test_accuracy) is not None:
+        return accuracy, f"right on {accuracy:.1f}% of {run.teacher_test_num_images} test images"
+    if (accuracy := run.teacher_accuracy) is not None:
+        return accuracy, teacher_score(accuracy, run.teacher_num_images)
+    return None, ""
+
+
 def _advice(natural: float, run: RunInfo) -> str:
     longer = "train for more epochs, from this run's weights (train.start_from)"
     if not run.adversarial_training:
@@ -54,10 +84,10 @@ def _advice(natural: float, run: RunInfo) -> str:
         more = "use the unlabelled ones, with wscat" if run.num_unlabeled else "add unlabelled ones"
         limit = f"It is limited to what {run.num_labeled} labelled images can teach."
         return f"{limit} Next, {more}, or {longer}."
-    if run.teacher_accuracy is None:
+    teacher_accuracy, score = _teacher(run)
+    if teacher_accuracy is None:
         return f"No teacher's accuracy is known, so the limit is unclear. Next, {longer}."
-    score = teacher_score(run.teacher_accuracy, run.teacher_num_images)
-    if 100 - run.teacher_accuracy < run.teacher_accuracy - natural:
+    if 100 - teacher_accuracy < teacher_accuracy - natural:
         return (
             f"It falls short of its teacher, which is {score}. Robustness costs accuracy, the more "
             f"so on few images. Next, add unlabelled images, {longer}, or lower epsilon."

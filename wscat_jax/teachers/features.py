@@ -11,7 +11,7 @@ from jax import Array
 from wscat_jax.attacks.batching import Batcher
 from wscat_jax.data import hashes, image_io
 from wscat_jax.data.dataset import Originals
-from wscat_jax.models.encoder import Encoder
+from wscat_jax.models.pretrained import Encoder
 from wscat_jax.utils import files, hosts, io_errors, progress
 from wscat_jax.utils.pixels import to_float
 
@@ -26,9 +26,10 @@ def encode(encoder: Encoder, originals: Originals, rows: np.ndarray) -> np.ndarr
     The cache goes by an image's content, so a file that moves to a class's folder is still known.
     """
     per_device = BATCH_PER_DEVICE.get(jax.default_backend(), 64)
-    batcher = Batcher(encoder, (SIDE, SIDE, 3), per_device * jax.local_device_count())
+    side = SIDE - SIDE % encoder.network.config.patch_size
+    batcher = Batcher(encoder, (side, side, 3), per_device * jax.local_device_count())
     local_rows = hosts.local_part(rows)
-    features = np.empty((len(local_rows), encoder.network.hidden_size), np.float16)
+    features = np.empty((len(local_rows), encoder.network.config.hidden_size), np.float16)
     bar = progress.bar("encoding", len(local_rows), hidden=not hosts.is_leader(), delay=2)
     with _cache(encoder) as cache, bar:
         for start in range(0, len(local_rows), CHUNK_SIZE):
@@ -38,7 +39,7 @@ def encode(encoder: Encoder, originals: Originals, rows: np.ndarray) -> np.ndarr
             known = dict(cache.execute(f"SELECT * FROM features WHERE image IN ({marks})", keys))
             new = {key: image for key, image in zip(keys, images, strict=True) if key not in known}
             if new:
-                encoded = batcher.map(_of_pixels, _pixels(list(new.values())))
+                encoded = batcher.map(_of_pixels, _pixels(list(new.values()), side))
                 fresh = dict(zip(new, map(np.ndarray.tobytes, encoded), strict=True))
                 with cache:
                     cache.executemany("INSERT OR IGNORE INTO features VALUES (?, ?)", fresh.items())
@@ -53,11 +54,11 @@ def _of_pixels(encoder: Encoder, pixels: Array) -> Array:
     return encoder(to_float(pixels)).astype(np.float16)
 
 
-def _pixels(images: list) -> np.ndarray:
+def _pixels(images: list, side: int) -> np.ndarray:
     """Files or arrays, as RGB squares. Nothing is cut off."""
     if isinstance(images[0], str):
-        return np.stack(list(image_io.decode(images, (SIDE, SIDE, 3))))
-    pixels = np.empty((len(images), SIDE, SIDE, 3), np.uint8)
+        return np.stack(list(image_io.decode(images, (side, side, 3))))
+    pixels = np.empty((len(images), side, side, 3), np.uint8)
     channels = 3 if images[0].shape[-1] >= 3 else 1
     image_io.resize_into(pixels, (image[..., :channels] for image in images))
     return pixels
@@ -66,7 +67,8 @@ def _pixels(images: list) -> np.ndarray:
 @contextlib.contextmanager
 def _cache(encoder: Encoder) -> Iterator[sqlite3.Connection]:
     """One database for each encoder and host, since a shared disk may not lock it."""
-    stamp = files.fingerprint([repr(encoder.network).encode(), *jax.tree.leaves(encoder)])
+    description = repr((encoder.network.config, encoder.network.mean, encoder.network.std))
+    stamp = files.fingerprint([description.encode(), *jax.tree.leaves(encoder)])
     folder = files.cache_folder() / "features"
     path = folder / f"{files.FORMAT_VERSION}-{stamp}-{SIDE}-{jax.process_index()}.sqlite"
     try:

@@ -18,6 +18,8 @@ class TeacherInputs(NamedTuple):
     originals: Originals  # The same images, as they were before they were shrunk.
     known_labels: np.ndarray  # Those labels, and the validation images' too.
     rows: np.ndarray  # The images to label.
+    test_images: np.ndarray  # The first ones, to score the teacher on. They choose nothing.
+    test_originals: Originals
     num_classes: int
     seed: int
     settings: TeacherSettings
@@ -30,6 +32,7 @@ class PreparedTeacher(NamedTuple):
     description: str
     pseudo_label: Callable[..., PseudoLabels]
     stage: Stage | None = None  # If it trains. `pseudo_label` then takes it, at its final length.
+    model: str = ""  # The name of its network.
 
 
 # A teacher is called before the work directory is locked. It may refuse, and must write nothing.

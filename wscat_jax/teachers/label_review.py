@@ -23,11 +23,10 @@ def score(pseudo: PseudoLabels, labels: np.ndarray) -> dict[str, Any]:
 
     `labels` are those that are not hidden.
     """
-    fields: dict[str, Any] = {"outside_data": pseudo.outside_data} if pseudo.outside_data else {}
     if not pseudo.check or not len(correct := pseudo.check.outcomes(labels)):
-        return fields
+        return {}
     accuracy, chance = 100 * float(correct.mean()), 100 / pseudo.probabilities.shape[-1]
-    fields |= {"teacher_accuracy": accuracy, "teacher_num_images": len(correct)}
+    fields: dict[str, Any] = {"teacher_accuracy": accuracy, "teacher_num_images": len(correct)}
     words = teacher_score(accuracy, len(correct))
     if accuracy >= chance + MIN_SKILL * (100 - chance):
         log.info("The teacher is %s.", words)

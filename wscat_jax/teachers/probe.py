@@ -1,5 +1,6 @@
 """Labels images from their features, by logistic regression. Its cost is linear in the images."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ class ProbeResult(NamedTuple):
     probabilities: np.ndarray  # [N, K], from every label.
     held_out: np.ndarray  # The labelled rows that cross-validation could leave out.
     held_out_probabilities: np.ndarray  # Each from a model that did not see its label.
+    predict: Callable[[np.ndarray], np.ndarray]  # The probabilities for other images' features.
 
 
 def fit_predict(
@@ -35,11 +37,13 @@ def fit_predict(
     held = folds >= 0
     scale = _calibration(logits[held], targets[held])
     weights = scale * _fit(inputs, targets, num_classes)
-    parts = np.array_split(features, 1 + len(features) // CHUNK_SIZE)
-    probabilities = np.concatenate(
-        [special.softmax(normalised(x) @ weights, axis=1) for x in parts]
-    )
-    return ProbeResult(probabilities, known[held], special.softmax(scale * logits[held], axis=1))
+
+    def predict(rows: np.ndarray) -> np.ndarray:
+        parts = np.array_split(rows, 1 + len(rows) // CHUNK_SIZE)
+        return np.concatenate([special.softmax(normalised(x) @ weights, axis=1) for x in parts])
+
+    held_out_probabilities = special.softmax(scale * logits[held], axis=1)
+    return ProbeResult(predict(features), known[held], held_out_probabilities, predict)
 
 
 def _fit(inputs: np.ndarray, labels: np.ndarray, num_classes: int) -> np.ndarray:

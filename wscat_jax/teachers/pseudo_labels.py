@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,12 +24,25 @@ class LabeledPredictions(NamedTuple):
         return (self.probabilities.argmax(axis=-1) == labels[self.rows])[counted]
 
 
+class HeldOutPredictions(NamedTuple):
+    """The teacher's classes for the first test images, whose labels it is never given."""
+
+    hashes: np.ndarray  # Of their pixels, since a run that takes the file may test on others.
+    classes: np.ndarray
+
+    def outcomes(self, hashes: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """Whether it is right, for each of those images that it has a prediction for."""
+        _, ours, theirs = np.intersect1d(self.hashes, hashes, return_indices=True)
+        return self.classes[ours] == labels[theirs]
+
+
 class PseudoLabels(NamedTuple):
     rows: np.ndarray  # Row numbers of the training images.
     probabilities: np.ndarray  # float32 [len(rows), K]
     seconds: float  # The teacher's time.
     check: LabeledPredictions | None = None
     outside_data: str = ""  # The pretrained model that they came from, if any.
+    test: HeldOutPredictions | None = None
 
     @property
     def labels(self) -> np.ndarray:
@@ -51,8 +64,9 @@ class PseudoLabels(NamedTuple):
 
     def save(self, path: Path) -> None:
         arrays = {**self._asdict(), "labels": self.labels}
-        if check := arrays.pop("check"):
-            arrays |= {f"check_{name}": array for name, array in check._asdict().items()}
+        for prefix in ("check", "test"):
+            if part := arrays.pop(prefix):
+                arrays |= {f"{prefix}_{name}": array for name, array in part._asdict().items()}
         files.write_arrays(path, arrays)
 
 
@@ -79,12 +93,20 @@ def read(path: Path, unlabeled: np.ndarray, num_images: int, num_classes: int) -
         )
     if not np.allclose(chosen.sum(axis=1), 1, atol=0.01) or chosen.min(initial=0) < 0:
         raise UserError(f"`probabilities` in {path} must be rows that sum to 1, not logits.")
-    stored = [arrays.get(f"check_{name}") for name in LabeledPredictions._fields]
-    check = None if stored[0] is None or stored[0].max(initial=0) >= num_images else stored
+    check = _read_part(LabeledPredictions, "check", arrays)
+    if check and check.rows.max(initial=0) >= num_images:
+        check = None
     seconds, outside_data = float(arrays.get("seconds", 0)), str(arrays.get("outside_data", ""))
-    return PseudoLabels(
-        unlabeled, chosen, seconds, LabeledPredictions._make(check) if check else None, outside_data
-    )
+    return PseudoLabels(unlabeled, chosen, seconds, check, outside_data, test_predictions(arrays))
+
+
+def test_predictions(arrays: dict[str, np.ndarray]) -> HeldOutPredictions | None:
+    return _read_part(HeldOutPredictions, "test", arrays)
+
+
+def _read_part(kind: Any, prefix: str, arrays: dict[str, np.ndarray]) -> Any:
+    names = [f"{prefix}_{name}" for name in kind._fields]
+    return kind._make(map(arrays.get, names)) if names[0] in arrays else None
 
 
 def _probabilities(arrays: dict[str, np.ndarray], path: Path, num_classes: int) -> np.ndarray:

@@ -19,14 +19,14 @@ from wscat_jax.training import devices, input_pipeline
 from wscat_jax.training.checkpoints import Checkpoints
 from wscat_jax.training.history import Epoch, HistoryLog, overfitting_warnings
 from wscat_jax.training.stage import Stage
-from wscat_jax.training.state import TrainState, init_state
+from wscat_jax.training.state import TrainState
 from wscat_jax.training.step import compile_train_step, label_step
 from wscat_jax.utils import hosts, progress
 from wscat_jax.utils.errors import Interrupted, UserError
 
 PREFETCH_STEPS = 4  # How far the host runs ahead of the devices, which therefore never wait for it.
 STEPS_PER_POLL = 32  # How often, within an epoch, the hosts agree on whether to save or to stop.
-# The fields of `TrainState`, as a checkpoint names them.
+# The fields of `TrainState` that change, as a checkpoint names them.
 STORED_FIELDS = ("step", "params", "opt_state", "average", "batch_stats", "table", "slow_average")
 
 log = logging.getLogger(__name__)
@@ -88,11 +88,11 @@ class _Loop:
         self._clock = time.monotonic() - stage.setup_seconds
         self._pending: collections.deque[dict[str, jax.Array]] = collections.deque()
         init_key, key = jax.random.split(jax.random.key(stage.seed))
-        state = init_state(stage.spec, init_key, stage.pseudo_label_probs, stage.start)
+        state = stage.init_state(init_key)
         self.best, self.loop_state = state.ema_variables(), LoopState()
         if checkpoints.latest_step() is not None:
             arrays, loop_state = checkpoints.restore(self._arrays(state))
-            state = TrainState._make(map(arrays["state"].get, STORED_FIELDS))
+            state = TrainState._make([*map(arrays["state"].get, STORED_FIELDS), state[-1]])
             self.best, self.loop_state = arrays["best"], LoopState(**loop_state)
             log.info("Resuming the %s at step %d.", stage.name, self.loop_state.step)
         self.state, self._key, self._labels = devices.replicate((state, key, stage.labels))
@@ -126,7 +126,7 @@ class _Loop:
                     self._save()
 
     def _arrays(self, state: TrainState) -> dict[str, Any]:
-        named = zip(STORED_FIELDS, state, strict=True)
+        named = zip(STORED_FIELDS, state[:-1], strict=True)
         return {
             "state": {name: part for name, part in named if part is not None},
             "best": self.best,

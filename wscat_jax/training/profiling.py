@@ -10,7 +10,7 @@ import numpy as np
 from wscat_jax.data.dataset import Examples
 from wscat_jax.training import devices, memory
 from wscat_jax.training.stage import Stage
-from wscat_jax.training.state import TrainState, init_state
+from wscat_jax.training.state import TrainState
 from wscat_jax.training.step import compile_train_step
 from wscat_jax.utils import hosts
 
@@ -30,7 +30,7 @@ def profile_step(stage: Stage, seconds: float) -> StepTiming:
     It then times steps for about so many `seconds`, unless that is 0.
     """
     key = jax.random.key(0)
-    state = init_state(stage.spec, key, stage.pseudo_label_probs)
+    state = stage.init_state(key)
     length = np.int32(stage.num_steps)
     state, key, labels, length = devices.replicate((state, key, stage.labels, length))
     step, ((images, rows),) = compile_train_step(stage.spec), stage.batches([0])

@@ -12,7 +12,7 @@ from wscat_jax.models import Classifier
 from wscat_jax.models.network import Variables
 from wscat_jax.training import input_pipeline, memory
 from wscat_jax.training.input_pipeline import Sampler
-from wscat_jax.training.state import StepSpec
+from wscat_jax.training.state import StepSpec, TrainState, init_state
 from wscat_jax.utils.errors import UserError
 
 
@@ -42,6 +42,7 @@ class Stage(NamedTuple):
     paths: StagePaths
     pseudo_label_probs: np.ndarray | None = None  # The first value of that field of the state.
     start: Variables | None = None  # The network's first variables, if they are not random.
+    teacher_features: np.ndarray | None = None
     setup_seconds: float = 0.0  # Spent on compiling and timing it. They count as training time.
 
     def describe(self) -> str:
@@ -50,6 +51,10 @@ class Stage(NamedTuple):
             f"{self.sampler.num_labeled} labelled and {self.sampler.num_unlabeled} unlabelled "
             "images"
         )
+
+    def init_state(self, key: jax.Array) -> TrainState:
+        probs, features = self.pseudo_label_probs, self.teacher_features
+        return init_state(self.spec, key, probs, self.start, features)
 
     def classifier(self, variables: Variables) -> Classifier:
         """The model to validate. Validation only chooses, so it keeps training's precision."""

@@ -15,9 +15,10 @@ from wscat_jax import methods
 from wscat_jax.methods.schedules import Schedule
 from wscat_jax.models.classifier import AnyNetwork, init_variables
 from wscat_jax.models.network import Variables
+from wscat_jax.models.vit import Vit
 from wscat_jax.settings import LossSettings, StepSettings
 from wscat_jax.training import devices
-from wscat_jax.training.optimizers import make_optimizer
+from wscat_jax.training.optimizers import layerwise_rates, make_optimizer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +42,10 @@ class StepSpec:
     def optimizer(self, num_steps: ArrayLike) -> optax.GradientTransformation:
         learning_rate = self.schedule(num_steps).learning_rate
         name, weight_decay = self.step.optimizer, self.step.weight_decay
-        return make_optimizer(name, learning_rate, weight_decay, self.network.num_classes)
+        optimizer = make_optimizer(name, learning_rate, weight_decay, self.network.num_classes)
+        if isinstance(self.network, Vit):
+            return optax.chain(optimizer, layerwise_rates(self.network))
+        return optimizer
 
 
 class TrainState(NamedTuple):
@@ -52,6 +56,7 @@ class TrainState(NamedTuple):
     batch_stats: Any
     pseudo_label_probs: Any = None  # [N, K], if the pseudo-labels are soft or may change.
     slow_ema_params: Any = None
+    teacher_features: Any = None  # [N, D], for feature distillation. They never change.
 
     def ema_variables(self) -> Variables:
         return self.ema_candidates()[0]
@@ -63,16 +68,21 @@ class TrainState(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def first_state(spec: StepSpec, key: Array, variables: Variables) -> TrainState:
+def first_state(
+    spec: StepSpec, key: Array, variables: Variables, teacher_features: Array | None = None
+) -> TrainState:
     """The state before the first step, around a network's first `variables`."""
+    images = jax.ShapeDtypeStruct((1, *spec.network.image_shape), jnp.float32)
+    _, features = jax.eval_shape(spec.network.apply, variables, images)
     params = {"model": variables["params"]}
     if spec.method.init_heads:
-        images = jax.ShapeDtypeStruct((1, *spec.network.image_shape), jnp.float32)
-        _, features = jax.eval_shape(spec.network.apply, variables, images)
         params["heads"] = spec.method.init_heads(key, features.shape[-1])
+    if teacher_features is not None:
+        params["distillation_head"] = jnp.eye(features.shape[-1], teacher_features.shape[-1])
     opt_state = spec.optimizer(num_steps=1).init(params)  # It is the same for any length.
     state = TrainState(jnp.int32(0), params, opt_state, params["model"], variables["batch_stats"])
-    return state._replace(slow_ema_params=state.ema_params) if spec.step.slow_average else state
+    slow_ema_params = state.ema_params if spec.step.slow_average else None
+    return state._replace(slow_ema_params=slow_ema_params, teacher_features=teacher_features)
 
 
 def init_state(
@@ -80,8 +90,10 @@ def init_state(
     key: Array,
     pseudo_label_probs: np.ndarray | None = None,
     start: Variables | None = None,
+    teacher_features: np.ndarray | None = None,
 ) -> TrainState:
     """The state before the first step, on the host. Without a `start`, the weights are random."""
     model_key, heads_key = jax.random.split(key)
-    state = first_state(spec, heads_key, start or init_variables(spec.network, model_key))
+    variables = start or init_variables(spec.network, model_key)
+    state = first_state(spec, heads_key, variables, teacher_features)
     return devices.to_host(state._replace(pseudo_label_probs=pseudo_label_probs))

@@ -70,6 +70,9 @@ def train_step(
         if not spec.loss.weight_perturbation:  # A small move would be lost in rounded weights.
             params = params | {"model": spec.network.cast(params["model"], spec.dtype)}
         outcome = spec.method.loss(spec.loss, context, params, batch)
+        if state.teacher_features is not None:
+            targets, weight = state.teacher_features[rows], spec.step.feature_distillation
+            outcome = _with_distillation(outcome, params["distillation_head"], targets, weight)
         return outcome.loss, outcome
 
     grads, outcome = jax.grad(loss_fn, has_aux=True)(state.params)
@@ -112,6 +115,16 @@ def _augment(settings: StepSettings, key: Array, pixels: Array) -> Array:
     return image
 
 
+def _with_distillation(
+    outcome: methods.Outcome, head: Array, targets: Array, weight: float
+) -> methods.Outcome:
+    """Adds the cosine distance from the features of every pass to the teacher's `targets`."""
+    features = jnp.stack([forward.features for forward in outcome.passes]) @ head
+    distance = optax.losses.cosine_distance(features, targets.astype(jnp.float32), epsilon=1e-10)
+    metrics = outcome.metrics | {"distillation": distance.mean()}
+    return outcome._replace(loss=outcome.loss + weight * distance.mean(), metrics=metrics)
+
+
 def _apply_updates(
     spec: StepSpec,
     state: TrainState,
@@ -132,8 +145,14 @@ def _apply_updates(
     if slow_ema is not None:
         slow_decay = schedules.growing_decay(spec.step.slow_average, state.step)
         slow_ema = optax.incremental_update(params["model"], slow_ema, 1 - slow_decay)
-    probs = state.pseudo_label_probs
-    return TrainState(state.step + 1, params, opt_state, ema_params, batch_stats, probs, slow_ema)
+    return state._replace(
+        step=state.step + 1,
+        params=params,
+        opt_state=opt_state,
+        ema_params=ema_params,
+        batch_stats=batch_stats,
+        slow_ema_params=slow_ema,
+    )
 
 
 def relabel(

@@ -1,0 +1,121 @@
+import shutil
+import signal
+
+import jax
+import numpy as np
+import pytest
+
+import wscat_jax
+from launch import flags, main
+from tests.support import (
+    assert_onnx_matches,
+    assert_same_run,
+    epochs,
+    read_results,
+    read_settings,
+    signal_at,
+    write_encoder,
+    write_folders,
+)
+from wscat_jax import config, models
+from wscat_jax.experiment import auto_config
+from wscat_jax.inference import export
+from wscat_jax.models import hub, pretrained
+from wscat_jax.teachers import features
+from wscat_jax.training import loop, optimizers
+from wscat_jax.utils import files
+from wscat_jax.utils.errors import Interrupted
+
+pytestmark = pytest.mark.xdist_group("finetune")
+
+KEYS = (
+    "data.path=images model=vit teacher.model=vit data.image_size=16 train.epochs=4 "
+    "train.learning_rate=0.003 eval.attacks=pgd,nrf eval.num_report_images=8 eval.num_images=6"
+)
+COMMAND = ["train", "--config=custom:finetune", *(f"--config.{key}" for key in KEYS.split())]
+
+
+@pytest.fixture
+def root(once, monkeypatch):
+    """The current folder. It holds grey images, a tiny ViT, and a run that names both."""
+
+    def fill(root):
+        for name, pixels in (("light", {"low": 130}), ("dark", {"high": 120})):
+            counts = {f"train/{name}": 10, f"unlabeled/{name}": 22, f"test/{name}": 4}
+            write_folders(root / "images", counts, **pixels)
+        write_encoder(root / "vit", "vit.", model_type="vit", patch_size=8, num_hidden_layers=2)
+        monkeypatch.chdir(root)
+        main.run([*COMMAND, "--workdir=run"])
+
+    monkeypatch.setattr(features, "SIDE", 16)
+    monkeypatch.chdir(root := once("finetune", fill))
+    return root
+
+
+def test_it_learns_and_says_what_it_learnt_from(root):
+    results, history = read_results(root / "run"), epochs(root / "run")
+    assert results["accuracy"]["natural"] == 100
+    assert results["outside_data"] == results["model"] == str(root / "vit")
+    assert (results["teacher_test_accuracy"], results["teacher_test_num_images"]) == (100, 8)
+    assert history[-1]["distillation"] < history[0]["distillation"]
+
+
+def test_it_resumes_exactly(root, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(Interrupted):
+        signal_at(patch, signal.SIGTERM, 11)
+        main.run([*COMMAND, f"--workdir={tmp_path}"])
+    main.run([*COMMAND, f"--workdir={tmp_path}"])
+    assert_same_run(tmp_path, root / "run")
+
+
+def test_the_finished_model_needs_no_pretrained_files(root, tmp_path, monkeypatch):
+    monkeypatch.setattr(hub, "folder", None)
+    run = shutil.copytree(root / "run", tmp_path / "run")
+    table = main.run(["predict", f"--workdir={run}", "images/test/dark"])
+    assert [line.split(",")[1] for line in table.splitlines()[1:]] == ["dark"] * 4
+    model, images = wscat_jax.load(run), np.random.default_rng(0).random((2, 16, 16, 1), "f")
+    export.export(model, "safetensors", tmp_path / "model.safetensors")
+    exported = models.load_wide_resnet(tmp_path / "model.safetensors")
+    np.testing.assert_array_equal(jax.jit(exported)(images), jax.jit(model)(images))
+    assert_onnx_matches(export.to_onnx(model), model)
+
+
+def test_a_run_goes_on_with_more_patches_from_any_folder(root, tmp_path, monkeypatch):
+    class Started(Exception):
+        pass
+
+    def stop(stage):
+        raise Started(stage.start["params"])
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(loop, "train", stop)
+    monkeypatch.setattr(hub, "revision", lambda name: "abc123")
+    changes = [f"--config.train.start_from={root / 'run'}", "--config.data.image_size=24"]
+    with pytest.raises(Started) as started:
+        main.run(["train", *changes, "--workdir=more"])
+    old, (new,) = wscat_jax.load(root / "run").variables["params"], started.value.args
+    assert new["embeddings.position_embeddings"].shape == (1, 1 + 3 * 3, 16)
+    np.testing.assert_array_equal(new["fc"]["kernel"], old["fc"]["kernel"])
+    name, stored = str(root / "vit"), files.read_json(tmp_path / "more/config.json")
+    assert read_settings(tmp_path / "more").teacher.model == name
+    assert stored["revisions"] == {name: "abc123"}
+
+
+@pytest.mark.parametrize(("backend", "expected"), [("cpu", (70, 8)), ("gpu", (224, 0))])
+def test_the_student_is_small_on_a_cpu(backend, expected, tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text('{"model_type": "dinov2"}')
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    keys = config.update(flags.load_config("custom:finetune"), {"model": str(tmp_path)})
+    chosen = auto_config.with_model_sizes(config.freeze(keys), None)
+    assert (chosen.data.image_size, chosen.run.num_blocks) == expected
+
+
+def test_the_learning_rate_falls_towards_the_first_block(tmp_path):
+    name = str(write_encoder(tmp_path, num_hidden_layers=2))
+    network, variables = pretrained.for_finetuning(name, 2, (56, 56, 3), 0)
+    ones = jax.tree.map(lambda _: 1.0, {"model": variables["params"], "heads": {"clean": 0}})
+    rates, _ = optimizers.layerwise_rates(network).update(ones, ())
+    layers = "fc", "layernorm", "encoder.layer.1.norm1", "encoder.layer.0.norm1"
+    assert [rates["model"][layer]["bias"] for layer in layers] == [10, 1, 1, 0.9]
+    assert rates["model"]["embeddings.cls_token"] == pytest.approx(0.81)
+    assert rates["heads"]["clean"] == 10

@@ -1,0 +1,142 @@
+import json
+import socket
+import subprocess
+import sys
+
+import huggingface_hub
+import jax
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from tests.conftest import HUB_CACHE
+from tests.support import ROOT, write_encoder
+from wscat_jax.models import hub, pretrained, vit
+from wscat_jax.utils.errors import UserError
+
+IMAGES = np.random.default_rng(0).random((2, 112, 112, 3), np.float32)
+
+
+@pytest.mark.parametrize("side", [224, 112])
+def test_the_small_model_gives_the_features_of_transformers(side, shared):
+    name = "facebook/dinov2-small"
+    weights = huggingface_hub.try_to_load_from_cache(name, "model.safetensors", HUB_CACHE)
+    if not isinstance(weights, str):
+        pytest.skip(f"needs its weights, which tests do not download: hf download {name}")
+    model = pretrained.load(weights.removesuffix("model.safetensors"))
+    reference = np.load(shared / "reference/dinov2-small.npz")
+    features = jax.jit(pretrained.Encoder.__call__)(
+        model, reference[f"images_{side}"] / np.float32(255)
+    )
+    np.testing.assert_allclose(features, reference[f"features_{side}"], atol=1e-3, rtol=0)
+
+
+def test_the_bicubic_filter_is_pytorchs():
+    np.testing.assert_allclose(vit.bicubic(5, 5), np.eye(5), atol=1e-7)
+    # Halfway between two pixels, the coefficient -0.75 gives the taps -3, 19, 19 and -3 in 32.
+    np.testing.assert_allclose(32 * vit.bicubic(3, 6)[1], [0, -3, 19, 19, -3, 0], atol=1e-5)
+    np.testing.assert_allclose(32 * vit.bicubic(3, 6)[0], [16, 19, -3, 0, 0, 0], atol=1e-5)
+
+
+def test_the_giant_models_gated_layers_load(tmp_path):
+    model = pretrained.load(str(write_encoder(tmp_path, use_swiglu_ffn=True)))
+    assert model.variables["params"]["encoder.layer.0.mlp.weights_in"]["kernel"].shape == (16, 96)
+    features = jax.jit(model)(np.random.default_rng(0).random((2, 56, 112, 3), np.float32))
+    assert features.shape == (2, 16)
+    assert np.abs(features[0] - features[1]).max() > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "swin"}, "it is a swin"),
+        ({"hidden_act": "relu"}, "its activation is relu"),
+        ({"num_hidden_layers": 2}, "lack 'encoder.layer.1"),
+        ({"mlp_ratio": 2}, "fc1.* has shape"),
+        (None, "model.safetensors"),
+    ],
+)
+def test_a_folder_of_another_model_is_refused(change, message, tmp_path):
+    description = write_encoder(tmp_path) / "config.json"
+    description.write_text(json.dumps(json.loads(description.read_text()) | (change or {})))
+    if not change:
+        (tmp_path / "model.safetensors").unlink()
+    with pytest.raises(UserError, match=f"Cannot use .*{message}"):
+        pretrained.load(str(tmp_path))
+
+
+def test_with_no_network_and_no_weights_it_says_how_to_get_them(tmp_path):
+    script = "from wscat_jax.models import pretrained; pretrained.load('facebook/dinov2-small')"
+    with socket.socket() as deaf:  # It is bound and does not listen, so it refuses connections.
+        deaf.bind(("127.0.0.1", 0))
+        endpoint = f"http://127.0.0.1:{deaf.getsockname()[1]}"
+        env = {"HF_ENDPOINT": endpoint, "HF_HOME": str(tmp_path), "JAX_PLATFORMS": "cpu"}
+        command = [sys.executable, "-c", script]
+        done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
+    assert "run `hf download facebook/dinov2-small" in done.stderr.splitlines()[-1]
+
+
+def test_a_download_that_breaks_off_gives_one_line(monkeypatch):
+    def break_off(*args, **options):
+        raise type("RemoteProtocolError", (Exception,), {})("peer closed connection")
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", break_off)
+    with pytest.raises(UserError, match=r"cannot be downloaded \(RemoteProtocolError\)"):
+        pretrained.load("someone/model")
+
+
+def test_the_revision_is_that_of_the_cached_files(tmp_path, monkeypatch):
+    cached = tmp_path / "models--someone--model"
+    for name, text in (("refs/main", "abc123"), ("snapshots/abc123/config.json", "{}")):
+        (cached / name).parent.mkdir(parents=True)
+        (cached / name).write_text(text)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    assert (hub.revision("someone/model"), hub.revision(str(tmp_path))) == ("abc123", None)
+
+
+def features_of(folder, images):
+    return jax.jit(pretrained.Encoder.__call__)(pretrained.load(str(folder)), images)
+
+
+@pytest.mark.parametrize("model_type", ["dinov2", "vit"])
+def test_a_saved_head_and_its_prefix_change_nothing(model_type, tmp_path):
+    bare = write_encoder(tmp_path / "bare", model_type=model_type)
+    headed = write_encoder(tmp_path / "headed", f"{model_type}.", model_type=model_type)
+    tensors = load_file(headed / hub.WEIGHTS) | {"classifier.weight": np.ones((3, 16), np.float32)}
+    save_file(tensors, headed / hub.WEIGHTS)
+    np.testing.assert_array_equal(features_of(headed, IMAGES), features_of(bare, IMAGES))
+
+
+def test_the_models_own_normalisation_is_used(tmp_path):
+    plain, own = (write_encoder(tmp_path / name) for name in ("plain", "own"))
+    (plain / hub.PREPROCESSOR).write_text('{"do_normalize": false}')
+    (own / hub.PREPROCESSOR).write_text('{"image_mean": [0.1, 0.2, 0.3], "image_std": 0.25}')
+    expected = features_of(plain, (IMAGES - np.float32([0.1, 0.2, 0.3])) / 0.25)
+    np.testing.assert_allclose(features_of(own, IMAGES), expected, atol=1e-4)
+
+
+def test_weights_with_nan_are_refused(tmp_path):
+    tensors = load_file(write_encoder(tmp_path) / hub.WEIGHTS)
+    tensors["layernorm.bias"][3] = np.nan
+    save_file(tensors, tmp_path / hub.WEIGHTS)
+    with pytest.raises(UserError, match=r"NaN or infinite values, in layernorm\.bias"):
+        pretrained.load(str(tmp_path))
+
+
+def test_a_student_starts_as_the_encoder_at_its_own_size(tmp_path):
+    name = str(write_encoder(tmp_path, num_hidden_layers=2))
+    network, variables = pretrained.for_finetuning(name, 3, IMAGES.shape[1:], 0)
+    logits, features = jax.jit(network.apply)(variables, IMAGES)
+    np.testing.assert_allclose(features, features_of(tmp_path, IMAGES), atol=1e-4)
+    assert logits.tolist() == [[0, 0, 0]] * 2
+    _, shortened = pretrained.for_finetuning(name, 3, IMAGES.shape[1:], 1)
+    assert not any("layer.1" in layer for layer in shortened["params"])
+
+
+@pytest.mark.parametrize(
+    ("shape", "num_blocks", "message"),
+    [((64, 64, 3), 0, "image_size=280"), ((56, 56, 4), 0, "4 channels"), ((56, 56, 3), 2, "has 1")],
+)
+def test_a_student_that_cannot_be_made_is_refused(shape, num_blocks, message, tmp_path):
+    with pytest.raises(UserError, match=message):
+        pretrained.for_finetuning(str(write_encoder(tmp_path)), 2, shape, num_blocks)

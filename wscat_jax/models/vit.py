@@ -1,0 +1,192 @@
+"""The vision transformer (Dosovitskiy et al. 2021), in its plain form and as DINOv2 has it.
+
+Its layers are named as in the weights that Hugging Face's `transformers` saves.
+"""
+
+import dataclasses
+import math
+import re
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+
+POSITION_EMBEDDINGS = "embeddings.position_embeddings"
+CUBIC = -0.75  # PyTorch's bicubic coefficient. That of `jax.image.resize` is -0.5.
+
+
+@dataclasses.dataclass(frozen=True)
+class VitConfig:
+    """The keys of a model's `config.json`. The defaults are those of `transformers`' DINOv2."""
+
+    model_type: str = "dinov2"
+    hidden_size: int = 768
+    num_hidden_layers: int = 12
+    num_attention_heads: int = 12
+    intermediate_size: int = 3072  # Only the plain ViT reads this.
+    mlp_ratio: float = 4  # Only DINOv2 reads this.
+    use_swiglu_ffn: bool = False
+    qkv_bias: bool = True
+    layer_norm_eps: float = 1e-6
+    patch_size: int = 14
+    image_size: int = 224  # What the stored position embeddings are for.
+
+
+class _BlockNames(NamedTuple):
+    attention_norm: str
+    mlp_norm: str
+    mlp_in: str
+    mlp_out: str
+
+
+BLOCK_NAMES = {
+    "dinov2": _BlockNames("norm1", "norm2", "mlp.fc1", "mlp.fc2"),
+    "vit": _BlockNames("layernorm_before", "layernorm_after", "intermediate.dense", "output.dense"),
+}
+
+
+class Vit(nn.Module):
+    """Maps images in [0, 1] to `(logits, features)`. The features are the normalised class token.
+
+    The other attributes are those of `Network`. Its `architecture` is the pretrained model's name
+    or folder, and its `dtype` is that of the matrix products.
+    """
+
+    architecture: str
+    num_classes: int
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    config: VitConfig
+    dtype: DTypeLike = jnp.float32
+    axis_name: str | None = None
+    portable: bool = False
+
+    @property
+    def image_shape(self) -> tuple[int, ...]:
+        """A shape to initialise with. The weights are the same for any."""
+        return self.config.image_size, self.config.image_size, len(self.mean)
+
+    @nn.compact
+    def __call__(self, images: Array, train: bool = False) -> tuple[Array, Array]:
+        x = self._embed((images - jnp.array(self.mean)) / jnp.array(self.std))
+        for index in range(self.config.num_hidden_layers):
+            x = self._block(f"encoder.layer.{index}", x, index + 1 == self.config.num_hidden_layers)
+        features = self._norm("layernorm", x[:, 0])
+        if not self.num_classes:
+            return features[:, :0], features
+        head = nn.Dense(self.num_classes, precision=lax.Precision.HIGHEST, name="fc")
+        return head(features), features
+
+    @nn.nowrap
+    def cast(self, params: Any, dtype: DTypeLike) -> Any:
+        """Casts the blocks' kernels ahead of time, to save doing so in every pass."""
+        blocks = {name: layer for name, layer in params.items() if name.startswith("encoder.")}
+        return params | jax.tree.map(lambda p: p.astype(dtype) if p.ndim == 2 else p, blocks)
+
+    @nn.nowrap
+    def blocks_above(self, layer: str) -> int:
+        """How many blocks lie between the layer of that name and the head."""
+        if block := re.match(r"encoder\.layer\.(\d+)\.", layer):
+            return self.config.num_hidden_layers - 1 - int(block[1])
+        return self.config.num_hidden_layers if layer.startswith("embeddings.") else 0
+
+    def _embed(self, images: Array) -> Array:
+        patch, width = self.config.patch_size, self.config.hidden_size
+        rows, columns = images.shape[1] // patch, images.shape[2] // patch
+        patches = images.reshape(-1, rows, patch, columns, patch * images.shape[-1]).swapaxes(2, 3)
+        patches = patches.reshape(-1, rows * columns, patch, patch, images.shape[-1])
+        project = _PatchProjection(width, self.dtype, name="embeddings.patch_embeddings.projection")
+        zeros, stored = nn.initializers.zeros, (self.config.image_size // patch) ** 2
+        cls_token = self.param("embeddings.cls_token", zeros, (1, 1, width))
+        positions = self.param(POSITION_EMBEDDINGS, zeros, (1, 1 + stored, width))
+        tokens = project(patches).astype(jnp.float32)
+        cls_token = jnp.broadcast_to(cls_token, (tokens.shape[0], 1, width))
+        return jnp.concatenate([cls_token, tokens], axis=1) + resized(positions, rows, columns)
+
+    def _block(self, name: str, x: Array, is_last: bool) -> Array:
+        names = BLOCK_NAMES[self.config.model_type]
+        tokens = self._norm(f"{name}.{names.attention_norm}", x)
+        if is_last:
+            x = x[:, :1]  # Only the class token is read after this.
+        attended = self._attend(f"{name}.attention", tokens[:, : x.shape[1]], tokens)
+        x += self._scale(f"{name}.layer_scale1", attended)
+        mixed = self._mlp(name, self._norm(f"{name}.{names.mlp_norm}", x))
+        return x + self._scale(f"{name}.layer_scale2", mixed)
+
+    def _attend(self, name: str, queries: Array, tokens: Array) -> Array:
+        width, num_heads = self.config.hidden_size, self.config.num_attention_heads
+
+        def heads(role: str, x: Array) -> Array:
+            x = self._dense(f"{name}.attention.{role}", x, width, self.config.qkv_bias)
+            return x.reshape(-1, x.shape[1], num_heads, width // num_heads).swapaxes(1, 2)
+
+        scores = heads("query", queries) @ heads("key", tokens).swapaxes(2, 3)
+        weights = jax.nn.softmax(scores.astype(jnp.float32) / math.sqrt(width // num_heads))
+        attended = (weights.astype(self.dtype) @ heads("value", tokens)).swapaxes(1, 2)
+        return self._dense(f"{name}.output.dense", attended.reshape(queries.shape), width)
+
+    def _mlp(self, name: str, x: Array) -> Array:
+        config, names = self.config, BLOCK_NAMES[self.config.model_type]
+        is_plain = config.model_type == "vit"
+        width = config.intermediate_size if is_plain else int(config.hidden_size * config.mlp_ratio)
+        if not config.use_swiglu_ffn:
+            x = self._dense(f"{name}.{names.mlp_in}", x, width).astype(jnp.float32)
+            x = x * (1 + lax.erf(x / math.sqrt(2))) / 2  # GELU.
+            return self._dense(f"{name}.{names.mlp_out}", x, config.hidden_size)
+        width = 8 * math.ceil(int(width * 2 / 3) / 8)
+        gate, x = jnp.split(self._dense(f"{name}.mlp.weights_in", x, 2 * width), 2, axis=-1)
+        return self._dense(f"{name}.mlp.weights_out", nn.silu(gate) * x, config.hidden_size)
+
+    def _dense(self, name: str, x: Array, width: int, use_bias: bool = True) -> Array:
+        """Of tokens [B, T, D], as one matrix product."""
+        layer = nn.Dense(width, use_bias, dtype=self.dtype, name=name)
+        return layer(x.reshape(-1, x.shape[-1])).reshape(-1, x.shape[1], width)
+
+    def _norm(self, name: str, x: Array) -> Array:
+        return nn.LayerNorm(self.config.layer_norm_eps, use_fast_variance=False, name=name)(x)
+
+    def _scale(self, name: str, x: Array) -> Array:
+        if self.config.model_type == "vit":
+            return x
+        return x * self.param(f"{name}.lambda1", nn.initializers.ones, x.shape[-1:])
+
+
+class _PatchProjection(nn.Module):
+    """The convolution that embeds patches [B, T, P, P, C], as the matrix product that it is."""
+
+    width: int
+    dtype: DTypeLike
+
+    @nn.compact
+    def __call__(self, patches: Array) -> Array:
+        kernel = self.param("kernel", nn.initializers.zeros, (*patches.shape[2:], self.width))
+        matrix = kernel.reshape(-1, self.width).astype(self.dtype)
+        tokens = patches.reshape(-1, len(matrix)).astype(self.dtype) @ matrix
+        bias = self.param("bias", nn.initializers.zeros, (self.width,))
+        return tokens.reshape(-1, patches.shape[1], self.width) + bias
+
+
+def resized(position_embeddings: ArrayLike, rows: int, columns: int) -> Array:
+    """The embeddings [1, 1 + side², D] of a square of patches, for another number of patches."""
+    embeddings = jnp.asarray(position_embeddings)
+    side, width = math.isqrt(embeddings.shape[1] - 1), embeddings.shape[2]
+    if rows == columns == side:
+        return embeddings
+    matrices, grid = (bicubic(rows, side), bicubic(columns, side)), embeddings[0, 1:]
+    grid = grid.reshape(side, side, width)
+    grid = jnp.einsum("ri,cj,ijd->rcd", *matrices, grid, precision=lax.Precision.HIGHEST)
+    return jnp.concatenate([embeddings[:, :1], grid.reshape(1, -1, width)], axis=1)
+
+
+def bicubic(new: int, old: int) -> np.ndarray:
+    """The matrix [new, old] that resizes one axis as PyTorch does, without antialiasing."""
+    centres = (np.arange(new) + 0.5) * old / new - 0.5
+    taps = np.floor(centres)[:, None] + np.arange(-1, 3)
+    d = np.abs(taps - centres[:, None])
+    near, far = ((CUBIC + 2) * d - (CUBIC + 3)) * d**2 + 1, CUBIC * (d - 1) * (d - 2) ** 2
+    sources = np.eye(old)[taps.clip(0, old - 1).astype(int)]
+    return np.einsum("nt,nto->no", np.where(d <= 1, near, far), sources).astype(np.float32)
