@@ -126,6 +126,7 @@ class RunInfo(_JsonValue):
     teacher_test_num_images: int | None = None
     pseudo_label_accuracy: float | None = None
     relabeled_accuracy: float | None = None
+    label_sources: Mapping[str, int] | None = None
     outside_data: str | None = None
     started_from: str | None = None
     reading: Sequence[str] | None = None

@@ -55,8 +55,12 @@ class DataSettings:
         "data", "custom", "Data set if there is no path: digits, imagenet32, or a name in TFDS."
     )
     path: str = key("data", "", "A folder of images, or an .npz file.", free=True)
-    labels: str = key(
-        "data", "", "A CSV file of labels, with the columns path and label.", free=True
+    labels: str = key("data", "", "A CSV file that gives labels to the image files.", free=True)
+    path_column: str = key(
+        "data", "", "The column of data.labels that names the images, if unclear.", free=True
+    )
+    label_column: str = key(
+        "data", "", "The column of data.labels that holds the labels, if unclear.", free=True
     )
     image_size: int = key(
         "data", 0, "Side that images are resized to. 0 chooses it from the data.", automatic=True

@@ -56,6 +56,16 @@ def test_a_class_name_that_is_not_utf8_becomes_text(root):
     assert folders.load(root).class_names[0] == r"caf\xe9"
 
 
+def test_a_folder_invents_no_class(root, caplog):
+    write_folders(root, {"train/None": 2, "train/c\u200bat": 1, "train/dgo": 1})
+    dataset = folders.load(root)
+    assert dataset.class_names == ("cat", "dgo", "dog")
+    assert np.bincount(dataset.train.labels + 1).tolist() == [8, 11, 1, 10]
+    assert "folders called 'None' are taken as unlabelled" in caplog.text
+    assert "'dgo' has only 1 of the labels, and 'dog' has 14" in caplog.text
+    assert "None" in prepare(DataSettings(path=str(root)), 1, verbatim=True).class_names
+
+
 def test_what_is_skipped_is_named(root, caplog):
     (root / "train/cat/photo.heic").write_text("")
     write_folders(root, {"testing/cat": 1})
@@ -179,7 +189,7 @@ def test_a_bad_link_is_named(link, target, message, root):
 def test_a_run_inside_the_data_is_no_part_of_it(place, root, caplog):
     before = folders.load(root)
     (root / place / "checkpoints").mkdir(parents=True)
-    files.write_json(root / place / "config.json", {})
+    files.write_json(root / place / "config.json", {"config": {}})
     if "runs" in place:
         (root / place).with_name("sweep.csv").touch()
     assert_trees_equal(folders.load(root), before)

@@ -6,11 +6,10 @@ import re
 from xml.etree import ElementTree
 
 import numpy as np
+import pytest
 from PIL import Image
 
-from tests.support import (
-    read_results,
-)
+from tests.support import read_results
 from wscat_jax.experiment import reading
 from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.report import plots
@@ -46,6 +45,12 @@ def test_class_names_stay_text_on_the_page(unbroken):
     assert "\x07" not in page
     for chart in re.findall(r"svg\+xml;base64,([^\"]*)", page):
         assert ElementTree.fromstring(base64.b64decode(chart)).tag.endswith("svg")
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_chinese_class_name_is_drawn_as_text_without_a_warning():
+    chart = base64.b64decode(plots.confusion(np.eye(2, dtype=int), ["帽子", "鞋"]).split(",")[1])
+    assert ">帽子<" in chart.decode()
 
 
 def test_only_losses_are_plotted_as_losses():

@@ -94,6 +94,7 @@ def test_the_practitioners_loop(encoded, tmp_path, monkeypatch, caplog):
     ]
     assert [row["guess"] for row in asked] == [row["path"].split("/")[1] for row in asked]
     assert len(asked) == 60
+    assert (first / "outliers.csv").read_text("utf-8-sig").startswith("path,label,guess")
 
     table = tmp_path / "labels.csv"
     table.write_text("path,label\n" + "".join(f"{row['path']},dim\n" for row in asked[:2]))
@@ -102,6 +103,8 @@ def test_the_practitioners_loop(encoded, tmp_path, monkeypatch, caplog):
         main.run([*command, f"--workdir={first}"])
     main.run([*command, f"--workdir={second}", f"--config.train.start_from={first}"])
     assert encoded == [80, 8]
+    sources = files.read_json(second / "training.json")["label_sources"]
+    assert sources == {"class folders": 28, str(table): 2}
     assert wscat_jax.load(second).class_names == ("dark", "dim", "light")
     old, new = wscat_jax.load(first).variables["params"], stages[1].start["params"]
     np.testing.assert_array_equal(new["conv1"]["kernel"], old["conv1"]["kernel"])

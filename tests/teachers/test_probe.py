@@ -3,7 +3,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from wscat_jax.teachers import probe
+from wscat_jax.teachers import outliers, probe
 
 
 def clusters(size, num_classes, per_class, noise):
@@ -30,6 +30,25 @@ def test_cross_validation_of_random_labels_is_a_guess():
     answers = probe.fit_predict(features, labels, 4, seed=0)
     assert np.mean(answers.probabilities.argmax(axis=1)[:40] == labels[:40]) > 0.8
     assert np.mean(answers.held_out_probabilities.argmax(axis=1) == labels[:40]) < 0.45
+
+
+def test_copies_of_an_image_do_not_vouch_for_each_other():
+    features, _, labels = clusters(40, 4, 10, noise=100)
+    answers = probe.fit_predict(np.tile(features, (3, 1)), np.tile(labels, 3), 4, seed=0)
+    assert np.mean(answers.held_out_probabilities.argmax(axis=1) == np.tile(labels, 3)) < 0.45
+
+
+def test_many_labels_take_fewer_folds():
+    folds = [probe._folds(np.arange(n) % 100, np.arange(n), 0).max() + 1 for n in (1000, 3000)]
+    assert folds == [10, 3]
+
+
+def test_images_of_no_class_are_found_and_few_others():
+    features, truth, labels = clusters(2000, 10, 20, noise=0.5)
+    labels[truth == 9] = -1
+    found = outliers.find(features - np.float16(50), labels, 9)
+    assert np.sum(truth[found] == 9) > 190
+    assert np.sum(truth[found] != 9) < 40
 
 
 @pytest.mark.parametrize("many", [1, 30])

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from wscat_jax.data.label_record import EMPTY, LabelRecord
 from wscat_jax.utils.errors import UserError, list_some
 
 UNLABELED = -1
@@ -33,6 +34,12 @@ class Dataset(NamedTuple):
     file_names: Sequence[str] = ()  # Below the data's folder: of the training, then the test rows.
     originals: Originals | None = None  # The same rows, as files or before they were resized.
     is_test_shuffled: bool = False  # Whether the test images came in a random order.
+    label_record: LabelRecord = EMPTY  # For image files: every label, and where it came from.
+
+    @property
+    def files(self) -> dict[str, Any]:
+        """The image files, by their names."""
+        return dict(zip(self.file_names, self.originals, strict=True)) if self.file_names else {}  # type: ignore[arg-type]
 
     @property
     def image_shape(self) -> tuple[int, ...]:

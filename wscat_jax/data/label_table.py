@@ -1,109 +1,92 @@
-"""The table of `data.labels`: a path and a label in each row, as a spreadsheet saves it."""
+"""The labels that the table of `data.labels` gives to image files."""
 
-import csv
-import io
+import functools
+import logging
 import re
-import unicodedata
-from collections.abc import Iterator, Mapping
-from pathlib import Path, PurePosixPath
+from collections.abc import Collection
+from pathlib import Path
 from typing import NamedTuple
 
+from wscat_jax.data import class_names, table_rows
+from wscat_jax.data.image_index import ImageIndex
+from wscat_jax.data.label_record import HEADER
+from wscat_jax.data.table_columns import Columns
 from wscat_jax.utils.errors import UserError, list_some
 
-COLUMNS = ("path", "label")
-PLACEHOLDERS = ("n/a", "#n/a", "na", "nan", "null")  # What programs write for a missing value.
+MARKS = re.compile(r'[-–—_."〃]+')  # In a cell, a dash or a ditto mark is no class.
+
+log = logging.getLogger(__name__)
 
 
-class LabelRow(NamedTuple):
-    number: int  # As a spreadsheet counts.
-    path: str
-    label: str  # It is empty for an unlabelled image.
+class TableLabel(NamedTuple):
+    label: str  # It is empty for an image that the row leaves unlabelled.
+    table: Path
+    row: int
+    is_final: bool  # Whether the table is a run's own list, which has the last word on a label.
 
 
-def read(table: Path, root: Path, images: Mapping[str, str]) -> dict[str, LabelRow]:
-    """The row of each image that has one. All mistakes are named at once.
+class TableReader:
+    """Reads tables for the images below `root`, which go by their paths there.
 
-    Args:
-        table: a CSV file.
-        root: the data's folder.
-        images: each image's path below `root`, and the class that its folder gives it, or "".
+    `classes` are those of the folders and of earlier runs. With `verbatim`, any text is a class.
     """
-    found: dict[str, LabelRow] = {}
-    problems, folders = [], {root.name, root.resolve().name}
-    spellings = {_canonical(label): label for label in images.values()}
-    accepted = set(images.values()) | {""}
-    for row in _rows(table):
-        where, image = f"row {row.number}", _find(row.path, images, folders)
-        if image is None:
-            problems.append(f"{where} names {row.path!r}, which is no image below {root}")
-            continue
-        first = found.get(image, LabelRow(0, image, ""))
-        if row.label and first.label not in ("", row.label):
-            problems.append(
-                f"{where} labels {image} {row.label!r}, but row {first.number} {first.label!r}"
+
+    def __init__(
+        self, root: Path, names: Collection[str], classes: Collection[str], verbatim: bool = False
+    ) -> None:
+        self._root, self._index = root, ImageIndex(names, root)
+        self._classes, self._verbatim = set(classes), verbatim
+        self._spellings = {class_names.canonical(name): name for name in sorted(classes)}
+
+    def read(self, table: Path, folder: str, columns: Columns) -> dict[str, TableLabel]:
+        """The label of each image that has a row. All mistakes are named at once.
+
+        The table's paths are first sought in the `folder`.
+        """
+        find = functools.cache(functools.partial(self._index.find, folder=folder))
+        header, rows = table_rows.read(table, find, columns, self._classes)
+        texts = self._classes | {text for row in rows for text in row.labels}
+        found: dict[str, TableLabel] = {}
+        problems, doubtful = [], []
+        for row in rows:
+            where, images = f"row {row.number}", find(row.path)
+            if len(images) != 1:
+                kind = f"either of {' and '.join(images[:2])}" if images else "no image"
+                problems.append(f"{where} names {row.path!r}, which is {kind} below {self._root}")
+                continue
+            label = self._single_label(row.labels, texts)
+            if any(row.labels) and not label:
+                doubtful.append(f"{' and '.join(map(repr, row.labels))} in {where}")
+            new = TableLabel(label, table, row.number, tuple(header) == HEADER)
+            first = found.get(images[0], new)
+            found[images[0]] = first if first.label else new
+            if label and first.label not in ("", label):
+                problems.append(
+                    f"{where} labels {images[0]} {label!r}, but row {first.row} {first.label!r}"
+                )
+            elif label and (other := self._usual_spelling(label)) != label:
+                problems.append(f"{where} spells the class {other!r} as {label!r}")
+        if problems:
+            raise UserError(f"In {table}, {list_some(problems, '; ')}.")
+        if doubtful:
+            log.warning(
+                "In %s, these are no single label, so they label nothing: %s. If one is a class, "
+                "give it another name.",
+                table,
+                list_some(doubtful),
             )
-        elif row.label and images[image] not in ("", row.label):
-            problems.append(
-                f"{where} labels {image} {row.label!r}, but its folder {images[image]!r}"
-            )
-        elif row.label not in accepted:
-            if row.label.lower() in PLACEHOLDERS:
-                problems.append(f"{where} has the label {row.label!r}: for none, leave it empty")
-            elif (other := spellings.setdefault(_canonical(row.label), row.label)) != row.label:
-                problems.append(f"{where} spells the class {other!r} as {row.label!r}")
-        found[image] = first if first.label else row
-    if problems:
-        raise UserError(f"In {table}, {list_some(problems, '; ')}.")
-    return found
+        return found
 
+    def _single_label(self, labels: list[str], texts: Collection[str]) -> str:
+        if self._verbatim:
+            return "".join(labels)
+        cleaned = map(class_names.clean, labels)
+        choices = {choice for text in cleaned for choice in class_names.choices(text, texts)}
+        label = choices.pop() if len(choices) == 1 else ""
+        is_mark = MARKS.fullmatch(label) and label not in self._classes
+        return "" if is_mark or class_names.is_no_label(label) else label
 
-def _rows(table: Path) -> Iterator[LabelRow]:
-    """Those below the header, which may itself stand below a title."""
-    try:
-        text = table.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise UserError(f"{table} is not UTF-8 text. Save it as CSV UTF-8.") from error
-    separator, number, header = _separator(text, table), 0, None
-    records = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
-    try:
-        for number, record in enumerate(records, 1):
-            cells = list(map(_cell, record))
-            if set(COLUMNS) <= set(names := [cell.lower() for cell in cells]):
-                header = names
-                if any(header.count(name) > 1 for name in COLUMNS):
-                    raise csv.Error("it has a column twice")
-            elif header and any(cells):
-                if any(cells[len(header) :]):
-                    raise csv.Error(f"row {number} has more cells than the header")
-                named = dict(zip(header, cells, strict=False))
-                yield LabelRow(number, named.get("path", ""), named.get("label", ""))
-    except csv.Error as error:
-        raise UserError(f"Cannot read {table} beyond row {number}: {error}.") from error
-
-
-def _separator(text: str, table: Path) -> str:
-    for line in io.StringIO(text):
-        for separator in ",;\t|":
-            if set(COLUMNS) <= {
-                cell.strip().strip('"').strip().lower() for cell in line.split(separator)
-            }:
-                return separator
-    raise UserError(f"{table} needs a header row that has the columns path and label.")
-
-
-def _cell(text: str) -> str:
-    """Without spaces around it, or the apostrophe that keeps it from running as a formula."""
-    return unicodedata.normalize("NFC", re.sub(r"^'(?=[=+\-@])", "", text.strip()))
-
-
-def _find(path: str, images: Mapping[str, str], folders: set[str]) -> str | None:
-    """A path may also begin with the way to the data's folder, as those of `predict` do."""
-    parts = PurePosixPath(path.replace("\\", "/")).parts
-    starts = [0, *(n for n, part in enumerate(parts, 1) if part in folders)]
-    return next(filter(images.__contains__, [path, *("/".join(parts[n:]) for n in starts)]), None)
-
-
-def _canonical(label: str) -> str:
-    """Equal for labels that probably mean one class, such as Hat and hat, or 1 and 1.0."""
-    plain = " ".join(unicodedata.normalize("NFKC", label).casefold().rstrip(".\0").split())
-    return re.sub(r"^(\d+)[.,]0+$", r"\1", plain)
+    def _usual_spelling(self, label: str) -> str:
+        if label in self._classes:
+            return label
+        return self._spellings.setdefault(class_names.canonical(label), label)

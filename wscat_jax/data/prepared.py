@@ -7,9 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from wscat_jax.data import ordering, sources, splits
+from wscat_jax.data import label_record, ordering, sources, splits
 from wscat_jax.data.dataset import Dataset, Examples, Originals, channel_statistics, widest_span
-from wscat_jax.data.hashes import SeenImages, short_hashes
+from wscat_jax.data.hashes import SeenImages, first_copies, short_hashes
+from wscat_jax.data.label_record import EMPTY, LabelRecord
+from wscat_jax.data.labeling import LabelOptions
+from wscat_jax.data.table_columns import Columns
 from wscat_jax.settings import DataSettings
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import UserError, list_some
@@ -24,6 +27,7 @@ class Data:
     mean: tuple[float, ...] = ()  # As the config gives them. See `normalisation`.
     std: tuple[float, ...] = ()
     test_order: np.ndarray | None = None  # Reorders the data set's own test images.
+    first_copy: np.ndarray | None = None  # Is equal for the copies of one training image.
 
     @property
     def class_names(self) -> tuple[str, ...]:
@@ -36,9 +40,15 @@ class Data:
         return {"num_labeled": num_labeled, "num_unlabeled": len(self.split.unlabeled)}
 
     @functools.cached_property
+    def label_sources(self) -> dict[str, int]:
+        """How many labels came from the class folders, and how many from each table."""
+        return label_record.count_sources(self.dataset.label_record)
+
+    @functools.cached_property
     def training_rows(self) -> np.ndarray:
         """The rows that training may look at."""
-        return np.setdiff1d(np.arange(len(self.dataset.train.labels)), self.split.test)
+        split = self.split
+        return np.sort(np.concatenate([split.labeled, split.validation, split.unlabeled]))
 
     @functools.cached_property
     def visible(self) -> Examples:
@@ -140,14 +150,20 @@ class Data:
         counts = np.bincount(self.dataset.train.labels[split.labeled], minlength=len(names))
         classes = [f"{name} ({count})" for name, count in zip(names, counts, strict=True)]
         held_out = " held out of the labelled images"
-        return (
-            f"Classes: {len(classes)}, with their training labels: {list_some(classes)}\n"
-            f"Images: {height} x {width}, channels {channels}, mean {mean}, std {std}\n"
+        sources = [f"{n} from {source}" for source, n in self.label_sources.items()]
+        total = sum(self.label_sources.values())
+        copies = len(self.dataset.train.labels) - sum(map(len, split))
+        lines = [
+            f"Classes: {len(classes)}, with their training labels: {list_some(classes)}",
+            f"Labels: {total}, of which {list_some(sources)}" if sources else "",
+            f"Images: {height} x {width}, channels {channels}, mean {mean}, std {std}",
             f"Split: {len(split.labeled)} labelled and {len(split.unlabeled)} unlabelled for "
             f"training, {len(split.validation)}{'' if self.dataset.num_validation else held_out} "
             f"for validation, {len(self.test.labels)}{held_out if len(split.test) else ''} for "
-            "testing"
-        )
+            "testing",
+            f"Left out: {copies} copies of images that are held out" if copies else "",
+        ]
+        return "\n".join(filter(None, lines))
 
 
 def prepare(
@@ -157,14 +173,18 @@ def prepare(
     *,
     shape: tuple[int, ...] = (),
     in_file_order: bool = False,
+    inherited: LabelRecord = EMPTY,
+    verbatim: bool = False,
 ) -> Data:
     """Reads the data set that `settings` name, unless one is given, and splits it.
 
     Image files are decoded to a finished model's `shape`. For `in_file_order`, see `ordering`.
+    For `inherited` and `verbatim`, see `LabelOptions`.
     """
     if dataset is None:
-        side = settings.image_size
-        dataset = sources.load(settings.name, settings.path, side, settings.labels, shape)
+        columns = Columns(settings.path_column, settings.label_column)
+        side, options = settings.image_size, LabelOptions(columns, inherited, verbatim)
+        dataset = sources.load(settings.name, settings.path, side, settings.labels, shape, options)
     elif settings.labels:
         raise UserError("data.labels names image files, so it cannot be used with arrays.")
     else:
@@ -175,11 +195,14 @@ def prepare(
             f"The images have {channels} channels, but data.mean has {len(mean)} values and "
             f"data.std {len(std)}. Leave both empty to take them from the data."
         )
+    first_copy = None if verbatim else first_copies(dataset.train.images)
     split = splits.split(
         dataset,
         num_labeled=settings.num_labeled,
         validation_share=settings.validation_share,
         test_share=settings.test_share,
         seed=seed,
+        first_copy=first_copy,
     )
-    return Data(dataset, split, mean, std, ordering.order(dataset, in_file_order=in_file_order))
+    test_order = ordering.order(dataset, in_file_order=in_file_order)
+    return Data(dataset, split, mean, std, test_order, first_copy)

@@ -8,12 +8,18 @@ import numpy as np
 
 from wscat_jax.data import catalog, folders, image_io
 from wscat_jax.data.dataset import Dataset, Examples, check_image_size, from_arrays
+from wscat_jax.data.labeling import LabelOptions
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import UserError
 
 
 def load(
-    name: str, path: str, side: int = 0, labels: str = "", shape: tuple[int, ...] = ()
+    name: str,
+    path: str,
+    side: int = 0,
+    labels: str = "",
+    shape: tuple[int, ...] = (),
+    options: LabelOptions | None = None,
 ) -> Dataset:
     """The data at `path` or, if that is empty, the data set called `name`.
 
@@ -30,7 +36,7 @@ def load(
         if not location.exists():
             raise UserError(f"data.path is {location}, which does not exist.")
         if location.is_dir():
-            return folders.load(location, side, table, shape)
+            return folders.load(location, side, table, shape, options)
     if table:
         raise UserError("data.labels names image files, so data.path must be their folder.")
     if path:

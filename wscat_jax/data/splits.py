@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 class Split(NamedTuple):
-    """Disjoint row numbers that together cover the training images."""
+    """Disjoint row numbers of the training images. Only copies of held-out images are in none."""
 
     labeled: np.ndarray
     validation: np.ndarray
@@ -29,9 +29,18 @@ class Split(NamedTuple):
 
 
 def split(
-    dataset: Dataset, *, num_labeled: int, validation_share: float, test_share: float, seed: int
+    dataset: Dataset,
+    *,
+    num_labeled: int,
+    validation_share: float,
+    test_share: float,
+    seed: int,
+    first_copy: np.ndarray | None = None,
 ) -> Split:
-    """Keeps `num_labeled` labels, equally many per class, or all of them if that is 0."""
+    """Keeps `num_labeled` labels, equally many per class, or all of them if that is 0.
+
+    `first_copy` is equal for copies of one image. No copy of a held-out image is trained on.
+    """
     num_classes, all_rows = len(dataset.class_names), np.arange(len(dataset.train.labels))
     if num_labeled % num_classes:
         raise UserError(
@@ -39,16 +48,24 @@ def split(
             f"Give a multiple of {num_classes}, or 0 to keep every label."
         )
 
+    image = all_rows if first_copy is None else first_copy
+
     def shuffled_classes(rows: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
+        """Each image once, so that a class which keeps a row keeps an image."""
         labels = dataset.train.labels[rows]
-        return [rng.permutation(rows[labels == label]) for label in range(num_classes)]
+        classes = (rows[labels == label] for label in range(num_classes))
+        distinct = (part[np.unique(image[part], return_index=True)[1]] for part in classes)
+        return [rng.permutation(np.sort(part)) for part in distinct]
+
+    def without(rows: np.ndarray, held_out: np.ndarray) -> np.ndarray:
+        return rows[~np.isin(image[rows], image[held_out])]
 
     available, validation = np.split(all_rows, [len(all_rows) - dataset.num_validation])
-    test = all_rows[:0]
+    available, test = without(available, validation), all_rows[:0]
     if not len(dataset.test.labels):
         rng = np.random.default_rng(0)  # Runs of every seed are tested on the same images.
         test = rng.permutation(_hold_out("test", shuffled_classes(available, rng), test_share))
-        available = np.setdiff1d(available, test)
+        available = without(available, test)
     classes = shuffled_classes(available, np.random.default_rng(seed))
     by_class = [rows[: num_labeled // num_classes or None] for rows in classes]
     known = np.concatenate(by_class)
@@ -56,13 +73,20 @@ def split(
         log.warning("Only %d of the %d labels of data.num_labeled exist.", len(known), num_labeled)
     if not len(validation):
         validation = _hold_out("validation", by_class, validation_share)
-    return Split(np.setdiff1d(known, validation), validation, np.setdiff1d(available, known), test)
+    available = without(available, validation)
+    is_labeled = np.isin(available, known) if num_labeled else dataset.train.labels[available] >= 0
+    return Split(available[is_labeled], validation, available[~is_labeled], test)
 
 
-def without_fraction(rows: np.ndarray, fraction: float, seed: int) -> np.ndarray:
-    """`rows` in their order, less a random fraction of them to validate on."""
+def without_fraction(
+    rows: np.ndarray, fraction: float, seed: int, first_copy: np.ndarray | None
+) -> np.ndarray:
+    """`rows` in their order, less a random fraction to validate on. Images with copies all stay."""
     count = min(int(fraction * len(rows)), MAX_HELD_OUT["validation"])
-    return np.delete(rows, np.random.default_rng(seed).permutation(len(rows))[:count])
+    order = np.random.default_rng(seed).permutation(len(rows))
+    if first_copy is not None:
+        order = order[np.bincount(first_copy)[first_copy[rows[order]]] == 1]
+    return np.delete(rows, order[:count])
 
 
 def _hold_out(purpose: str, classes: list[np.ndarray], fraction: float) -> np.ndarray:

@@ -1,11 +1,13 @@
 """Turns what earlier releases stored into today's values. No other module knows of their formats.
 
 Two releases wrote format 1. The first stored no `outcomes.npz`, no fingerprint of the test images
-and no image shape. Neither stored the identity of a result, or the images that a model had seen.
+and no image shape. Neither stored the identity of a result, the images that a model had seen, or
+its labels. Both took any text for a class, and could split the copies of an image.
 """
 
 import dataclasses
 import json
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,7 +18,9 @@ import numpy as np
 from wscat_jax import config, presets
 from wscat_jax.attacks.criteria import is_correct
 from wscat_jax.attacks.threat import Threat
+from wscat_jax.data import label_record
 from wscat_jax.data.hashes import SeenImages, image_ids
+from wscat_jax.data.label_record import LabelRecord
 from wscat_jax.data.prepared import Data
 from wscat_jax.evaluation import cache, scores
 from wscat_jax.experiment.workdir import StoredConfig, Workdir
@@ -41,10 +45,13 @@ MIXED_MEAN = (
     "took it. `evaluate` prints the Mean of one sample."
 )
 
+log = logging.getLogger(__name__)
+
 
 def upgrade_config(stored: Json) -> StoredConfig:
     if stored.pop("format_version") == 1:
         stored.setdefault("test_order", "file")
+        stored["verbatim"] = True
         keys = stored["config"]
         is_custom = is_plugin(keys["model"]) or is_plugin(keys["teacher"].get("model"))
         if is_custom and keys["train"].get("optimizer") == "muon":  # Dense layers got Adam.
@@ -176,6 +183,18 @@ def seen_images(workdir: Workdir, data: Data | None = None) -> SeenImages:
     seen = data.seen_images._replace(is_complete=data.fingerprint == stored.data)
     parent = stored.settings.run.start_from
     return seen.union(seen_images(Workdir(files.run_path(parent)))) if parent else seen
+
+
+def labels(stored: StoredConfig) -> LabelRecord:
+    """Takes them from the run's data. Those of class folders alone need no record."""
+    if not stored.settings.data.labels:
+        return {}
+    try:
+        dataset = stored._replace(verbatim=False).load_data().dataset
+    except UserError as error:
+        log.warning("The labels in the earlier run's table are left out. %s", error)
+        return {}
+    return label_record.with_digests(dataset.label_record, dataset.files)
 
 
 def _read_if_there(path: Path) -> Json:

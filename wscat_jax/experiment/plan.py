@@ -114,6 +114,7 @@ class Plan:
             best_epoch=state.best_epoch,
             validation_accuracy=state.history[state.best_epoch - 1]["val_natural"],
             validation_num_images=len(student.validation.labels),
+            label_sources=run.data.label_sources or None,
             outside_data=_join_sources([*sources, *self._pretrained]),
             warnings=warnings,
             **run.data.counts,
@@ -194,10 +195,14 @@ class Plan:
         if pseudo.check:
             doubtful = label_review.doubtful_labels(pseudo.check, data.known_labels, *names)
             tables[workdir.doubtful_labels] = doubtful
+        if pseudo.outliers is not None:
+            tables[workdir.outliers] = label_review.outliers(pseudo, *names)
         for path, table in tables.items():
             if hosts.is_leader() and not path.exists():  # Spreadsheets know UTF-8 by its BOM.
                 files.write_bytes(path, table.encode("utf-8-sig"))
         fields = label_review.score(pseudo, data.known_labels)
+        if warnings := label_review.outlier_warnings(pseudo):
+            fields["warnings"] = [*fields.get("warnings", ()), *warnings]
         if (accuracy := pseudo.accuracy(data.dataset.train.labels)) is not None:
             log.info("The pseudo-labels are %.1f%% correct.", accuracy)
         return fields | {"pseudo_label_accuracy": accuracy}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from wscat_jax.data.dataset import Dataset, to_arrays
-from wscat_jax.experiment import audit, write_results
+from wscat_jax.experiment import audit, labels, write_results
 from wscat_jax.experiment.plan import Plan
 from wscat_jax.experiment.setup import Run
 from wscat_jax.models import state_dict
@@ -40,6 +40,8 @@ def train(
         run.register()
         if dataset and hosts.is_leader():
             files.update_arrays(run.workdir.data, to_arrays(dataset))
+        if plan and hosts.is_leader():
+            labels.write(run.workdir, run.data.dataset)
         if plan:
             run.save_model(*plan.train(), plan.seen_images)
         return write_results.evaluate_run(run)

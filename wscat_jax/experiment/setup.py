@@ -12,7 +12,7 @@ from wscat_jax import config
 from wscat_jax.data.dataset import Dataset
 from wscat_jax.data.hashes import SeenImages
 from wscat_jax.data.prepared import prepare
-from wscat_jax.experiment import auto_config, legacy, reading
+from wscat_jax.experiment import auto_config, labels, legacy, reading
 from wscat_jax.experiment.workdir import StoredConfig, Workdir
 from wscat_jax.models import Classifier, hub, model_file
 from wscat_jax.results import RunInfo
@@ -45,13 +45,15 @@ class Run:
         before = reading.read_config(workdir) if workdir.config.exists() else None
         settings = legacy.as_begun(settings, before.settings) if before else settings
         settings = auto_config.with_model_sizes(settings, before and before.settings)
-        order = before.test_order if before else "shuffled"
+        order, verbatim = (before.test_order, before.verbatim) if before else ("shuffled", False)
         self.data = data = prepare(
             settings.data,
             settings.run.seed,
             dataset,
             shape=image_shape,
             in_file_order=order == "file",
+            inherited=labels.inherited(workdir, settings.run.start_from),
+            verbatim=verbatim,
         )
         chosen = before.settings.values() if before else auto_config.choose(settings, data)
         values = {name: chosen[name] if v is None else v for name, v in settings.values().items()}
@@ -68,6 +70,7 @@ class Run:
             data=data.fingerprint,
             test=data.test_fingerprint,
             test_order=order,
+            verbatim=verbatim,
             revisions=before.revisions if before else {},
         )
 

@@ -46,7 +46,7 @@ def make_stage(name: str, settings: ExperimentSettings, run: Run) -> Stage:
     held_out = loop.pseudo_validation if method.teacher else 0
     sampler = Sampler(
         data.split.labeled,
-        splits.without_fraction(data.split.unlabeled, held_out, seed),
+        splits.without_fraction(data.split.unlabeled, held_out, seed, data.first_copy),
         batch_size=loop.batch_size,
         unlabeled_fraction=loop.unlabeled_share if method.teacher or method.uses_unlabeled else 0,
         seed=seed,

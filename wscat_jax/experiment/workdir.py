@@ -25,6 +25,7 @@ class StoredConfig(NamedTuple):
     test: str | None = None  # A fingerprint of the test images.
     test_order: str = "shuffled"  # Or "file".
     weights: str | None = None  # A fingerprint of the weights, if the run is an audit.
+    verbatim: bool = False  # Whether any text is a class, and copies of an image count apart.
     revisions: Mapping[str, str] = {}  # The commit of each model that came from the hub.
 
     @property
@@ -32,8 +33,10 @@ class StoredConfig(NamedTuple):
         return config.freeze(config.from_stored(self.config))
 
     def load_data(self) -> Data:
-        settings = self.settings
-        return prepare(settings.data, settings.run.seed, in_file_order=self.test_order == "file")
+        settings, in_file_order = self.settings, self.test_order == "file"
+        return prepare(
+            settings.data, settings.run.seed, in_file_order=in_file_order, verbatim=self.verbatim
+        )
 
 
 class Workdir:
@@ -47,6 +50,9 @@ class Workdir:
         self.history = root / "metrics.jsonl"
         self.tensorboard = root / "tensorboard"
         self.pseudo_labels = root / "pseudo_labels.npz"
+        self.label_record = root / "label_record.json"
+        self.all_labels = root / "all_labels.csv"
+        self.outliers = root / "outliers.csv"
         self.to_label = root / "to_label.csv"
         self.doubtful_labels = root / "doubtful_labels.csv"
         self.steps = root / "steps.json"

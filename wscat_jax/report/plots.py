@@ -2,6 +2,7 @@
 
 import base64
 import io
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -171,7 +172,9 @@ def _name_classes(axes: Any, names: Sequence[str]) -> None:
 
 def as_url(figure: Figure) -> str:
     buffer = io.BytesIO()
-    figure.savefig(buffer, format="svg", metadata={"Date": None})
+    with warnings.catch_warnings():  # Matplotlib only measures the text, and the browser draws it.
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        figure.savefig(buffer, format="svg", metadata={"Date": None})
     return _encode("svg+xml", buffer)
 
 

@@ -44,7 +44,9 @@ def paragraphs(texts: Iterable[str]) -> list[str]:
 
 def as_csv(rows: Iterable[Sequence[str]]) -> str:
     """A leading apostrophe keeps a spreadsheet from running a name as a formula."""
-    text, formula = io.StringIO(), r"^(?![+\-]\d+(\.\d+)?(e-?\d+)?$)(?=[=+\-@\t\r])"
-    safe = ([re.sub(formula, "'", cell) for cell in row] for row in rows)
-    csv.writer(text, lineterminator="\n").writerows(safe)
-    return text.getvalue().rstrip()
+    formula, lines = r"^(?![+\-]\d+(\.\d+)?(e-?\d+)?$)(?=[=+\-@\t\r])", []
+    for row in rows:
+        line = io.StringIO()  # The writer quotes only the line breaks that it would write itself.
+        csv.writer(line, lineterminator="\r\n").writerow(re.sub(formula, "'", cell) for cell in row)
+        lines.append(line.getvalue().removesuffix("\r\n"))
+    return "\n".join(lines)

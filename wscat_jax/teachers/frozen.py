@@ -7,7 +7,7 @@ import numpy as np
 from wscat_jax.data.hashes import short_hashes
 from wscat_jax.models import pretrained
 from wscat_jax.settings import TeacherSettings
-from wscat_jax.teachers import features
+from wscat_jax.teachers import features, outliers
 from wscat_jax.teachers.interface import PreparedTeacher, TeacherInputs
 from wscat_jax.teachers.pseudo_labels import HeldOutPredictions, LabeledPredictions, PseudoLabels
 
@@ -38,7 +38,9 @@ def frozen(inputs: TeacherInputs) -> PreparedTeacher:
         test_rows = np.arange(len(inputs.test_images))
         of_test = result.predict(features.encode(encoder, inputs.test_originals, test_rows))
         test = HeldOutPredictions(short_hashes(inputs.test_images), of_test.argmax(axis=-1))
-        return PseudoLabels(inputs.rows, probabilities, time.monotonic() - start, check, name, test)
+        unfamiliar = rows[outliers.find(encoded, labels, inputs.num_classes)]
+        seconds = time.monotonic() - start
+        return PseudoLabels(inputs.rows, probabilities, seconds, check, name, test, unfamiliar)
 
     description = f"{name}, frozen, on {np.sum(labels >= 0)} labels. It brings outside data"
     return PreparedTeacher(description, pseudo_label, model=name)

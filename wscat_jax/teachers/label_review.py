@@ -14,6 +14,7 @@ from wscat_jax.teachers.pseudo_labels import LabeledPredictions, PseudoLabels
 MAX_TO_LABEL = 1000
 MIN_SKILL = 0.5  # Of the way from a random guess to no mistake. Below it, a teacher is weak.
 DOUBT_RATIO = 2  # A label looks wrong if the teacher finds another class so many times as likely.
+MAX_OUTLIER_FRACTION = 0.05
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +61,26 @@ def to_label(pseudo: PseudoLabels, classes: Sequence[str], files: Sequence[str])
     return _table(
         pseudo.rows[chosen], [""] * len(chosen), pseudo.probabilities[chosen], classes, files
     )
+
+
+def outliers(pseudo: PseudoLabels, classes: Sequence[str], files: Sequence[str]) -> str:
+    """CSV of the unlabelled images that resemble no class, with the least alike first."""
+    assert pseudo.outliers is not None
+    probabilities = pseudo.probabilities[np.searchsorted(pseudo.rows, pseudo.outliers)]
+    return _table(pseudo.outliers, [""] * len(probabilities), probabilities, classes, files)
+
+
+def outlier_warnings(pseudo: PseudoLabels) -> list[str]:
+    """Some images of the known classes are always unusual, so a few are no cause for a warning."""
+    if pseudo.outliers is None or not (count := len(pseudo.outliers)):
+        return []
+    message = (
+        f"{count} of the {len(pseudo.rows)} unlabelled images resemble no class, and get "
+        "pseudo-labels all the same. Look through outliers.csv, and remove or label them."
+    )
+    are_many = count > MAX_OUTLIER_FRACTION * len(pseudo.rows)
+    log.log(logging.WARNING if are_many else logging.INFO, "%s", message)
+    return [message] if are_many else []
 
 
 def doubtful_labels(

@@ -6,8 +6,11 @@ from typing import NamedTuple
 import numpy as np
 from scipy import optimize, special
 
+from wscat_jax.data.hashes import first_copies
+
 L2_PENALTY = 0.1  # On half the squared weights, beside the summed cross-entropy.
-NUM_FOLDS = 10
+MIN_FOLDS, MAX_FOLDS = 3, 10
+MAX_FOLD_LABELS = 10_000  # Summed over the folds. Many labels miss a larger fold less.
 CHUNK_SIZE = 4096
 
 
@@ -30,7 +33,8 @@ def fit_predict(
 
     known = np.flatnonzero(labels >= 0)
     inputs, targets = normalised(features[known]), labels[known]
-    folds, logits = _folds(targets, seed), np.zeros((len(known), num_classes), np.float32)
+    folds = _folds(targets, first_copies(inputs), seed)
+    logits = np.zeros((len(known), num_classes), np.float32)
     for fold in np.unique(folds[folds >= 0]):
         out = folds == fold
         logits[out] = inputs[out] @ _fit(inputs[~out], targets[~out], num_classes)
@@ -66,14 +70,18 @@ def _fit(inputs: np.ndarray, labels: np.ndarray, num_classes: int) -> np.ndarray
     return best.x.reshape(shape).astype(np.float32)
 
 
-def _folds(labels: np.ndarray, seed: int) -> np.ndarray:
-    """Deals each class out over the folds. A class's only label is in none, and gets -1."""
-    shuffled = np.random.default_rng(seed).permutation(len(labels))
+def _folds(labels: np.ndarray, first_copy: np.ndarray, seed: int) -> np.ndarray:
+    """Deals each class out over the folds. A class's only image is in none, and gets -1.
+
+    The copies of an image share its fold.
+    """
+    shuffled = np.random.default_rng(seed).permutation(np.unique(first_copy))
     rows = shuffled[np.argsort(labels[shuffled], kind="stable")]
-    rows = rows[np.bincount(labels)[labels[rows]] > 1]
+    rows = rows[np.bincount(labels[rows])[labels[rows]] > 1]
+    num_folds = np.clip(MAX_FOLD_LABELS // len(labels), MIN_FOLDS, MAX_FOLDS)
     folds = np.full(len(labels), -1)
-    folds[rows] = np.arange(len(rows)) % NUM_FOLDS
-    return folds
+    folds[rows] = np.arange(len(rows)) % num_folds
+    return folds[first_copy]
 
 
 def _calibration(logits: np.ndarray, labels: np.ndarray) -> float:

@@ -43,6 +43,7 @@ class PseudoLabels(NamedTuple):
     check: LabeledPredictions | None = None
     outside_data: str = ""  # The pretrained model that they came from, if any.
     test: HeldOutPredictions | None = None
+    outliers: np.ndarray | None = None  # The rows that resemble no class, the least alike first.
 
     @property
     def labels(self) -> np.ndarray:
@@ -67,7 +68,7 @@ class PseudoLabels(NamedTuple):
         for prefix in ("check", "test"):
             if part := arrays.pop(prefix):
                 arrays |= {f"{prefix}_{name}": array for name, array in part._asdict().items()}
-        files.write_arrays(path, arrays)
+        files.write_arrays(path, {name: v for name, v in arrays.items() if v is not None})
 
 
 def read(path: Path, unlabeled: np.ndarray, num_images: int, num_classes: int) -> PseudoLabels:
@@ -97,7 +98,10 @@ def read(path: Path, unlabeled: np.ndarray, num_images: int, num_classes: int) -
     if check and check.rows.max(initial=0) >= num_images:
         check = None
     seconds, outside_data = float(arrays.get("seconds", 0)), str(arrays.get("outside_data", ""))
-    return PseudoLabels(unlabeled, chosen, seconds, check, outside_data, test_predictions(arrays))
+    test, outliers = test_predictions(arrays), arrays.get("outliers")
+    if outliers is not None:
+        outliers = outliers[np.isin(outliers, unlabeled)]
+    return PseudoLabels(unlabeled, chosen, seconds, check, outside_data, test, outliers)
 
 
 def test_predictions(arrays: dict[str, np.ndarray]) -> HeldOutPredictions | None:

@@ -21,6 +21,7 @@ REMEDIES = {  # For the files of a work directory.
     "pseudo_labels.npz": "Delete it, and `train` labels again from the teacher's checkpoint.",
     "model.safetensors": "Delete it, and `train` makes it again from the last checkpoint.",
     "training.json": "Delete model.safetensors, and `train` makes both from the last checkpoint.",
+    "label_record.json": "Delete it, and give all_labels.csv as --config.data.labels.",
     "seen_images.npz": "Delete it. The training images are then taken from the data.",
     "evaluation.npz": _EVALUATE_AGAIN,
     "outcomes.npz": _EVALUATE_AGAIN,
