@@ -28,12 +28,15 @@ from wscat_jax.report import page
 
 SHARED = ROOT.parent / "shared"
 HUB_CACHE = huggingface_hub.constants.HF_HUB_CACHE
+LONG_RUNS = {"folder_run", "own_run", "finetuned"}
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """One worker makes the run on folders and takes its tests, so that the other need not wait."""
+    """A test that takes a long run is slow. One worker makes the run on folders, and its tests."""
     for item in items:
+        if LONG_RUNS & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
         if "folder_run" in item.fixturenames and not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group("onnx"))
 

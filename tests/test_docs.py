@@ -4,6 +4,7 @@ import sys
 from unittest import mock
 
 import jax
+import pytest
 
 import wscat_jax
 from tests.support import ROOT, linear_problem, truly_robust
@@ -35,6 +36,7 @@ def test_links_lead_somewhere():
             assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
 
 
+@pytest.mark.slow
 def test_the_nnx_examples_train_a_robust_model_and_attack_it(example, monkeypatch, one_device):
     for folder in example("attack_your_model.py", "nnx_training.py"):
         monkeypatch.syspath_prepend(folder)
@@ -43,6 +45,7 @@ def test_the_nnx_examples_train_a_robust_model_and_attack_it(example, monkeypatc
         assert names["natural"] > names["robust"] > 0.5
 
 
+@pytest.mark.slow
 def test_the_librarys_snippets_run(monkeypatch, one_device):
     linear, images, labels = linear_problem()
 

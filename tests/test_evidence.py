@@ -15,6 +15,7 @@ from tests.support import ROOT, digits_arrays, read_results
 NETWORK = "tests.networks:plain"
 
 
+@pytest.mark.slow
 def test_the_gpu_evidence_runs_in_pieces_and_repeats_nothing(tmp_path):
     np.savez(tmp_path / "data.npz", **digits_arrays(channels=3))
     run = tmp_path / "runs/cifar10_fast"
@@ -63,6 +64,7 @@ def test_the_gpu_evidence_runs_in_pieces_and_repeats_nothing(tmp_path):
     assert read_results(again / "cifar10_fast") == figures
 
 
+@pytest.mark.slow
 def test_a_benchmark_fails_at_once_if_its_worker_dies_or_is_too_slow(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     from worker import Worker

@@ -4,6 +4,8 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
+
 from tests.support import ROOT
 
 FROM_THE_WHEEL = """
@@ -17,6 +19,7 @@ print(*flags.PACKAGED, len(sources.load(name, "").test.labels))
 """
 
 
+@pytest.mark.slow
 def test_the_wheel_is_one_whole_package_that_finds_its_configs_and_data(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(

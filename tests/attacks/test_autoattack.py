@@ -95,6 +95,7 @@ def test_the_judge_rejects_points_outside_the_box_or_the_pixel_range():
     ],
 )
 @pytest.mark.usefixtures("optimized")
+@pytest.mark.slow
 def test_as_strong_as_the_reference(attack, name, size, shared, reference_model, cifar_test):
     """On few images, to be quick. `benchmarks/attack_strength.py` takes all 256, and Square."""
     images, labels = (array[:size] for array in cifar_test)

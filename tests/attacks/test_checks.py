@@ -135,6 +135,7 @@ def test_pgd_reaches_a_target(target):
 
 
 @pytest.mark.parametrize("name", ["fgsm", "pgd", "autoattack"])
+@pytest.mark.slow
 def test_attacks_work_in_shard_map_and_on_explicitly_sharded_arrays(name):
     mesh, split = jax.make_mesh((4,), ("batch",)), PartitionSpec("batch")
     arrays = jax.device_put((IMAGES, LABELS), NamedSharding(mesh, split))

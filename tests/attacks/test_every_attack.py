@@ -80,6 +80,7 @@ def test_bad_input_is_named(name):
 
 
 @every_attack
+@pytest.mark.slow
 def test_attacks_work_under_jit_and_pmap(name):
     model, images, labels = linear_problem(num_classes=2)
     robust = truly_robust(model, images, labels, EPSILON)

@@ -31,6 +31,7 @@ def outcomes(evaluator):
     return {"natural": evaluator.natural} | {name: evaluator.robust(name) for name in names}
 
 
+@pytest.mark.slow
 def test_every_image_counts_once_whatever_the_batch_size_and_the_devices(request):
     other = outcomes(evaluator(batch_size=101))
     request.getfixturevalue("one_device")

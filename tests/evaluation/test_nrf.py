@@ -1,11 +1,13 @@
 import jax
 import numpy as np
+import pytest
 
 import wscat_jax
 from tests.support import digits_arrays
 from wscat_jax.evaluation import nrf
 
 
+@pytest.mark.slow
 def test_nrf_finds_misclassified_images_from_pixels_at_zero_and_one(unbroken):
     classifier = wscat_jax.load(unbroken)
     images = digits_arrays()["x_test"][:6] / np.float32(255)

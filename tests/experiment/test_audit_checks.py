@@ -17,6 +17,7 @@ from wscat_jax.settings import DataSettings
         ({"architecture": "wrn-10-1-silu"}, "with --config.model=wrn-10-1."),
     ],
 )
+@pytest.mark.slow
 def test_a_wrong_guess_is_named_with_the_right_one(
     change, advice, shared, reference_model, cifar_test
 ):

@@ -66,6 +66,7 @@ def test_an_option_that_a_method_uses_is_accepted(given, tiny_flags, tmp_path, m
         main.run(["train", f"--workdir={tmp_path}", *tiny_flags, *given.split()])
 
 
+@pytest.mark.slow
 def test_it_trains_and_its_settings_are_set_stored_and_compared(unbroken, tiny_flags, tmp_path):
     taught = [*tiny_flags, f"--config.data.pseudo_labels={unbroken}/pseudo_labels.npz", MART]
     for name, weight, given in (("default", 5, []), ("half", 0.5, [f"{WEIGHT}=1/2"])):
@@ -81,6 +82,7 @@ def test_it_trains_and_its_settings_are_set_stored_and_compared(unbroken, tiny_f
     assert read_settings(tmp_path / "half").method_settings == {"method_settings.weight": 0.5}
 
 
+@pytest.mark.slow
 def test_it_resumes_with_its_stored_settings(tiny_flags, tmp_path, monkeypatch, no_evaluation):
     command = ["train", f"--workdir={tmp_path}"]
     with monkeypatch.context() as patch, pytest.raises(Interrupted):

@@ -89,6 +89,7 @@ def test_it_predicts_and_exports(own_run, tmp_path):
     assert_onnx_matches(out, model)
 
 
+@pytest.mark.slow
 def test_fit_takes_a_factory_with_no_batch_norm(unbroken, tmp_path, monkeypatch, caplog):
     settings = read_settings(unbroken).values() | {
         "model": None,

@@ -36,7 +36,7 @@ COMMAND = ["train", "--config=custom:finetune", *(f"--config.{key}" for key in K
 
 
 @pytest.fixture
-def root(once, monkeypatch):
+def finetuned(once, monkeypatch):
     """The current folder. It holds grey images, a tiny ViT, and a run that names both."""
 
     def fill(root):
@@ -52,25 +52,25 @@ def root(once, monkeypatch):
     return root
 
 
-def test_it_learns_and_says_what_it_learnt_from(root):
-    results, history = read_results(root / "run"), epochs(root / "run")
+def test_it_learns_and_says_what_it_learnt_from(finetuned):
+    results, history = read_results(finetuned / "run"), epochs(finetuned / "run")
     assert results["accuracy"]["natural"] == 100
-    assert results["outside_data"] == results["model"] == str(root / "vit")
+    assert results["outside_data"] == results["model"] == str(finetuned / "vit")
     assert (results["teacher_test_accuracy"], results["teacher_test_num_images"]) == (100, 8)
     assert history[-1]["distillation"] < history[0]["distillation"]
 
 
-def test_it_resumes_exactly(root, tmp_path, monkeypatch):
+def test_it_resumes_exactly(finetuned, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(Interrupted):
         signal_at(patch, signal.SIGTERM, 11)
         main.run([*COMMAND, f"--workdir={tmp_path}"])
     main.run([*COMMAND, f"--workdir={tmp_path}"])
-    assert_same_run(tmp_path, root / "run")
+    assert_same_run(tmp_path, finetuned / "run")
 
 
-def test_the_finished_model_needs_no_pretrained_files(root, tmp_path, monkeypatch):
+def test_the_finished_model_needs_no_pretrained_files(finetuned, tmp_path, monkeypatch):
     monkeypatch.setattr(hub, "folder", None)
-    run = shutil.copytree(root / "run", tmp_path / "run")
+    run = shutil.copytree(finetuned / "run", tmp_path / "run")
     table = main.run(["predict", f"--workdir={run}", "images/test/dark"])
     assert [line.split(",")[1] for line in table.splitlines()[1:]] == ["dark"] * 4
     model, images = wscat_jax.load(run), np.random.default_rng(0).random((2, 16, 16, 1), "f")
@@ -80,7 +80,7 @@ def test_the_finished_model_needs_no_pretrained_files(root, tmp_path, monkeypatc
     assert_onnx_matches(export.to_onnx(model), model)
 
 
-def test_a_run_goes_on_with_more_patches_from_any_folder(root, tmp_path, monkeypatch):
+def test_a_run_goes_on_with_more_patches_from_any_folder(finetuned, tmp_path, monkeypatch):
     class Started(Exception):
         pass
 
@@ -90,13 +90,13 @@ def test_a_run_goes_on_with_more_patches_from_any_folder(root, tmp_path, monkeyp
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(loop, "train", stop)
     monkeypatch.setattr(hub, "revision", lambda name: "abc123")
-    changes = [f"--config.train.start_from={root / 'run'}", "--config.data.image_size=24"]
+    changes = [f"--config.train.start_from={finetuned / 'run'}", "--config.data.image_size=24"]
     with pytest.raises(Started) as started:
         main.run(["train", *changes, "--workdir=more"])
-    old, (new,) = wscat_jax.load(root / "run").variables["params"], started.value.args
+    old, (new,) = wscat_jax.load(finetuned / "run").variables["params"], started.value.args
     assert new["embeddings.position_embeddings"].shape == (1, 1 + 3 * 3, 16)
     np.testing.assert_array_equal(new["fc"]["kernel"], old["fc"]["kernel"])
-    name, stored = str(root / "vit"), files.read_json(tmp_path / "more/config.json")
+    name, stored = str(finetuned / "vit"), files.read_json(tmp_path / "more/config.json")
     assert read_settings(tmp_path / "more").teacher.model == name
     assert stored["revisions"] == {name: "abc123"}
 

@@ -25,6 +25,7 @@ def test_evaluating_again_gives_the_same_figures_and_leaves_the_model(finished, 
     assert_same_run(finished, unbroken)
 
 
+@pytest.mark.slow
 def test_the_full_evaluation(finished, one_device, tmp_path):
     flags = ["--config.eval.attacks=fgsm,pgd,cw,autoattack,nrf", "--config.eval.num_slow_images=6"]
     saving = f"--save-adversarial={tmp_path / 'images.npz'}"

@@ -15,6 +15,7 @@ def test_the_devices_always_divide_the_batch(most, batch, count):
     assert cores.count(most, batch) == count
 
 
+@pytest.mark.slow
 def test_the_cpu_is_split_once_and_not_against_the_users_word():
     script = (
         "from launch.cores import *; split(2, 8); n = jax.device_count(); split(4, 8); print(n)"

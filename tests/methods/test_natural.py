@@ -16,7 +16,7 @@ def test_the_mean_teachers_loss():
 
 
 def test_fixmatch_trains_distorted_images_on_confident_guesses(monkeypatch):
-    monkeypatch.setattr(randaugment, "distort", lambda key, image: 1 - image)
+    monkeypatch.setattr(randaugment, "strong_augment", lambda key, image: 1 - image)
     case = LinearCase(labels=(2, 0, -1, -1, -1, -1))
     flat = case.batch.images.reshape(6, 4)
     guesses = jax.nn.softmax(flat[2:] @ case.weights)

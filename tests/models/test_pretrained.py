@@ -18,6 +18,7 @@ IMAGES = np.random.default_rng(0).random((2, 112, 112, 3), np.float32)
 
 
 @pytest.mark.parametrize("side", [224, 112])
+@pytest.mark.slow
 def test_the_small_model_gives_the_features_of_transformers(side, shared):
     name = "facebook/dinov2-small"
     weights = huggingface_hub.try_to_load_from_cache(name, "model.safetensors", HUB_CACHE)
@@ -65,6 +66,7 @@ def test_a_folder_of_another_model_is_refused(change, message, tmp_path):
         pretrained.load(str(tmp_path))
 
 
+@pytest.mark.slow
 def test_with_no_network_and_no_weights_it_says_how_to_get_them(tmp_path):
     script = "from wscat_jax.models import pretrained; pretrained.load('facebook/dinov2-small')"
     with socket.socket() as deaf:  # It is bound and does not listen, so it refuses connections.

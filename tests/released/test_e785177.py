@@ -53,6 +53,7 @@ def test_it_is_evaluated_from_its_cache_and_keeps_its_other_radius(samples, one_
 
 
 @pytest.mark.usefixtures("one_device", "no_evaluation", "optimized")
+@pytest.mark.slow
 def test_its_stopped_run_resumes(samples):
     keys = "data.path=photos model=photo-10-1 train.epochs=40 eval.attacks=pgd"
     flags = [f"--config.{key}" for key in keys.split()]

@@ -60,10 +60,12 @@ def assert_resumes(workdir, unbroken, rtol):
     np.testing.assert_allclose(ours, theirs, rtol=rtol)
 
 
+@pytest.mark.slow
 def test_a_finished_run_opens_and_evaluates_to_its_figures(released, one_device):
     assert_opens(released / "finished")
 
 
+@pytest.mark.slow
 def test_a_stopped_run_resumes_to_the_figures_of_the_unbroken_one(released):
     assert_resumes(released / "stopped", released / "unbroken", rtol=1e-3)
     assert_figures(released / "stopped", read_results(released / "unbroken"), most_images=1)
@@ -76,6 +78,7 @@ def example_runs(shared, tmp_path):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_the_released_example_opens_and_evaluates_to_its_figures(
     example_runs, one_device, optimized
 ):
@@ -86,6 +89,7 @@ def test_the_released_example_opens_and_evaluates_to_its_figures(
     assert f"{results['same_images']['accuracy']['mean']:.2f}" in printed
 
 
+@pytest.mark.slow
 def test_the_released_example_resumes(example_runs, one_device, no_evaluation, optimized):
     assert_resumes(example_runs / "stopped", example_runs / "finished", rtol=2e-2)
     _, test, *_ = sources.load("digits", "")
@@ -144,6 +148,7 @@ def test_a_run_of_the_released_fast_preset_resumes_with_its_command(tmp_path):
             spec("--config.train.robust_weight=6")
 
 
+@pytest.mark.slow
 def test_a_released_run_is_compared_with_a_new_one_and_stays_as_it_is(
     released, tmp_path, one_device
 ):

@@ -68,6 +68,7 @@ def test_files_and_arrays_reach_the_encoder_before_they_are_shrunk(model, tmp_pa
 
 
 @pytest.mark.usefixtures("model", "no_evaluation")
+@pytest.mark.slow
 def test_the_practitioners_loop(encoded, tmp_path, monkeypatch, caplog):
     root, first, second = tmp_path / "images", tmp_path / "first", tmp_path / "second"
     write_folders(root, {"train/light": 10, "unlabeled/light": 30, "test/light": 4}, low=130)

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.usefixtures("no_evaluation")
 @pytest.mark.parametrize(
     ("method", "parts"), [("rst", {"ce", "kl"}), ("wscat_std", {"ce", "kl", "con"})]
 )
+@pytest.mark.slow
 def test_a_standard_teacher_teaches(method, parts, tiny_flags, tmp_path, caplog):
     main.run(["train", f"--workdir={tmp_path}", *tiny_flags, f"--config.method={method}"])
     assert re.search("Teacher: standard .* 32 labelled and 0 unlabelled", caplog.text)

@@ -45,6 +45,7 @@ def start(tmp_path):
 
 
 @pytest.mark.usefixtures("no_evaluation")
+@pytest.mark.slow
 def test_two_hosts_match_one_and_survive_the_death_of_one(start, tiny_flags, tmp_path, monkeypatch):
     workdir = tmp_path / "run"
     command = ["train", f"--workdir={workdir}", *tiny_flags]

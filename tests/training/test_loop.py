@@ -93,6 +93,7 @@ def test_the_best_network_stays_the_best_across_a_resume(
     assert_trees_equal(wscat_jax.load(tmp_path).variables, validated[best].variables)
 
 
+@pytest.mark.slow
 def test_killed_while_saving_in_both_stages_it_ends_as_the_unbroken_run(
     unbroken, tiny_flags, tmp_path
 ):
@@ -118,6 +119,7 @@ def test_signals_save_first_in_the_middle_of_an_epoch(unbroken, tiny_flags, tmp_
     assert_same_run(tmp_path, unbroken)
 
 
+@pytest.mark.slow
 def test_saved_on_four_devices_it_continues_on_one(tiny_flags, tmp_path, monkeypatch):
     command = ["train", f"--workdir={tmp_path}", *tiny_flags, "--config.method=mean_teacher"]
     signal_at(monkeypatch, signal.SIGTERM, 12)

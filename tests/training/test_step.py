@@ -82,6 +82,7 @@ def test_the_weight_average_moves_towards_the_new_weights(method, number, decay)
 
 
 @pytest.mark.parametrize("architecture", ["resnet-18", "resnet-50"])
+@pytest.mark.slow
 def test_a_resnet_trains_every_weight(architecture, monkeypatch):
     # Both kinds of block, with and without a shortcut's convolution. `test_sizes` has the depths.
     monkeypatch.setitem(
