@@ -2,7 +2,8 @@
 
     wscat train --config=custom:pretrained --config.data.path=my_images --workdir=run
 
-`:pretrained` is for photographs. Without it, no outside data is used.
+`:pretrained` is for photographs, and has a pretrained teacher. `:finetune` has a pretrained student
+too. Without either, no outside data is used.
 The classes, the normalisation, the network and the schedule are chosen from the data.
 """
 
