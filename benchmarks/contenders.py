@@ -14,7 +14,9 @@ from wscat_jax.launch import cores
 
 from wscat_jax import methods
 from wscat_jax.attacks import threat
-from wscat_jax.models import Classifier, Network
+from wscat_jax.experiment import auto_config
+from wscat_jax.models import Classifier, Network, hub, pretrained
+from wscat_jax.models.classifier import AnyNetwork
 from wscat_jax.models.torch_import import CIFAR10
 from wscat_jax.settings import StepSettings
 from wscat_jax.training.devices import AXIS, to_host
@@ -38,27 +40,36 @@ class Start(NamedTuple):
     noise: np.ndarray
 
 
+def _model(name: str, rng: np.random.Generator) -> tuple[AnyNetwork, Any, StepSettings]:
+    """A pretrained one has the size and the optimiser of `custom:finetune`, and a random head."""
+    if not hub.is_pretrained(name):
+        return Network(name, 10, *CIFAR10), None, StepSettings()
+    side, num_blocks = auto_config.finetuning_size(name)
+    network, variables = pretrained.for_finetuning(name, 10, (side, side, 3), num_blocks)
+    head = variables["params"]["fc"]
+    head["kernel"] = rng.normal(0, 0.02, head["kernel"].shape).astype(np.float32)
+    return network, variables, StepSettings(optimizer="adamw", learning_rate=2e-4)
+
+
 class Ours:
     """The step that training runs, augmentation included, on one accelerator or the whole CPU."""
 
     def __init__(self, model: str, batch_size: int, attack_steps: int, seed: int) -> None:
         self.device = jax.devices()[0]
         used = jax.devices() if self.device.platform == "cpu" else [self.device]
-        self.spec = StepSpec(
-            Network(model, 10, *CIFAR10),
-            methods.METHODS["wscat"],
-            methods.Settings(attack_steps=attack_steps),
-            StepSettings(),
-        )
         rng, key = np.random.default_rng(seed), jax.random.key(seed)
-        self.shape = (batch_size, *(64 if model.startswith("photo-") else 32,) * 2, 3)
+        network, variables, settings = _model(model, rng)
+        loss = methods.Settings(attack_steps=attack_steps)
+        self.spec = StepSpec(network, methods.METHODS["wscat"], loss, settings)
+        side = network.image_shape[0] if variables else 64 if model.startswith("photo-") else 32
+        self.shape = (batch_size, side, side, 3)
         images = rng.integers(0, 256, self.shape, np.uint8)
         placed = NamedSharding(Mesh(used, (AXIS,)), PartitionSpec())
         labels = rng.integers(0, 10, batch_size, np.int32)
         self.inputs = jax.device_put((key, FlatImages.of(images), labels), placed)
         self.num_steps = jax.device_put(np.int32(PAPER_STEPS), placed)
         self.rows = np.arange(batch_size, dtype=np.int32).reshape(len(used), -1)
-        self.state = jax.device_put(init_state(self.spec, key), placed)
+        self.state = jax.device_put(init_state(self.spec, key, start=variables), placed)
         self.compiled = compile_train_step(self.spec)
 
     def start(self) -> Start:
@@ -80,39 +91,44 @@ class Ours:
         return (self.device.memory_stats() or {}).get("peak_bytes_in_use")
 
     def flops(self) -> float:
-        """Of the convolutions: 6 passes for the two losses, and 2 for each step of the attack."""
-        classifier = Classifier(
-            self.spec.network.clone(portable=True), self.state.ema_variables(), ()
-        )
+        """Of the products: 6 passes for the two losses, and 2 for each step of the attack."""
+        network = self.spec.network.clone(portable=True)
+        classifier = Classifier(network, self.state.ema_variables(), ())
         forward = jax.make_jaxpr(lambda x: classifier(x))(jnp.zeros(self.shape))
-        products = sum(
-            math.prod(eqn.outvars[0].aval.shape) * math.prod(eqn.invars[1].aval.shape[:3])
-            for eqn in forward.eqns
-            if eqn.primitive.name == "conv_general_dilated"
-        )
+        products = sum(math.prod(e.outvars[0].aval.shape) * _depth(e) for e in forward.eqns)
         return 2 * products * (6 + 2 * self.spec.loss.attack_steps)
 
     def matrix_peak(self) -> float:
-        """The best FLOP/s of a large matrix product, in the precision of our convolutions."""
+        """The best FLOP/s of a large matrix product, in the precision of our step."""
         side = 2048 if self.device.platform == "cpu" else 8192
         matrix = jax.random.normal(jax.random.key(0), (side, side), self.spec.dtype)
         seconds = []
         for _ in range(12):
             begun = time.perf_counter()
-            jnp.matmul(matrix, matrix).block_until_ready()
+            jnp.matmul(matrix, matrix, preferred_element_type=jnp.float32).block_until_ready()
             seconds.append(time.perf_counter() - begun)
         return 2 * side**3 / min(seconds)
+
+
+def _depth(equation: Any) -> int:
+    """How many products each output of a convolution or a matrix product sums. Others have none."""
+    if equation.primitive.name == "conv_general_dilated":
+        return math.prod(equation.invars[1].aval.shape[:3])
+    if equation.primitive.name == "dot_general":
+        (axes, _), _ = equation.params["dimension_numbers"]
+        return math.prod(equation.invars[0].aval.shape[axis] for axis in axes)
+    return 0
 
 
 class Peer:
     """The PyTorch step. It is handed its batch already augmented and on the device."""
 
-    def __init__(self, start: Start, device: str, tuned: bool) -> None:
+    def __init__(self, start: Start, device: str, kind: str) -> None:
         import torch
         from torch_step import Step
 
         self.torch, self.device = torch, device
-        step = Step(start.classifier, start.heads, start.settings, device, tuned)
+        step = Step(start.classifier, start.heads, start.settings, device, kind)
         labels = torch.tensor(start.labels, device=device).long()
         self.step = functools.partial(
             step, step.place(start.images), labels, step.place(start.noise)

@@ -9,10 +9,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch_model import WideResNet
+from torch_vit import VisionTransformer
 
 from wscat_jax.methods import Settings
 from wscat_jax.methods.robust import HEAD_WIDTH
 from wscat_jax.models import Classifier
+from wscat_jax.models.vit import Vit
+from wscat_jax.training.optimizers import MAX_GRAD_NORM
+
+Model = WideResNet | VisionTransformer
 
 
 def regularizer(
@@ -32,21 +37,25 @@ def regularizer(
 class Step:
     """As ours, it shares one clean pass and takes no weight gradient in the attack.
 
-    It is eager float32 at PyTorch's defaults or, `tuned`, bfloat16, channels-last and compiled.
+    The `kind` is "eager", for float32 at PyTorch's defaults, or "autocast", for bfloat16 with
+    channels-last and a fused optimiser, or "compiled", which adds `torch.compile` to that.
     """
 
     def __init__(
-        self, classifier: Classifier, heads: Any, settings: Settings, device: str, tuned: bool
+        self, classifier: Classifier, heads: Any, settings: Settings, device: str, kind: str
     ) -> None:
+        tuned, self.is_vit = kind != "eager", isinstance(classifier.network, Vit)
         self.settings, self.device, self.tuned = settings, device, tuned
         self.layout = torch.channels_last if tuned else torch.contiguous_format
-        self.model = WideResNet(classifier).to(device, memory_format=self.layout)
+        model = (VisionTransformer if self.is_vit else WideResNet)(classifier)
+        self.model = model.to(device, memory_format=self.layout)
         self.heads = {name: _linear(**head).to(device) for name, head in heads.items()}
         self.weights = list(self.model.parameters())
         self.average = [weight.detach().clone() for weight in self.weights]
         trained = self.weights + [p for head in self.heads.values() for p in head.parameters()]
-        options = {"momentum": 0.9, "nesterov": True, "weight_decay": 5e-4, "fused": tuned or None}
-        self.optimizer = torch.optim.SGD(trained, lr=0.004, **options)
+        sgd = functools.partial(torch.optim.SGD, lr=0.004, momentum=0.9, nesterov=True)
+        optimizer = functools.partial(torch.optim.AdamW, lr=1e-5) if self.is_vit else sgd
+        self.optimizer = optimizer(trained, weight_decay=5e-4, fused=tuned or None)
 
         # The attack's network shares the weights, and keeps no running statistics.
         twin = copy.deepcopy(self.model).requires_grad_(False)
@@ -54,7 +63,7 @@ class Step:
             own.data = shared.data
         torch.func.replace_all_batch_norm_modules_(twin)
         torch.backends.cudnn.benchmark = tuned
-        build = torch.compile if tuned else lambda function: function
+        build = torch.compile if kind == "compiled" else lambda function: function
         self.forward = build(functools.partial(self._forward, self.model))
         self.attacked = build(functools.partial(self._attacked, self.model))
         self.probed = build(functools.partial(self._attacked, twin))
@@ -79,18 +88,20 @@ class Step:
         loss = ce + settings.robust_weight * (kl + settings.beta * con)
         self.optimizer.zero_grad()
         loss.backward()
+        if self.is_vit:
+            nn.utils.clip_grad_norm_(self.optimizer.param_groups[0]["params"], MAX_GRAD_NORM)
         self.optimizer.step()
         with torch.no_grad():
             torch._foreach_lerp_(self.average, self.weights, 0.005)
         return {"loss": loss.detach(), "ce": ce.detach(), "kl": kl.detach(), "con": con.detach()}
 
-    def _forward(self, model: WideResNet, images: Tensor) -> tuple[Tensor, Tensor]:
+    def _forward(self, model: Model, images: Tensor) -> tuple[Tensor, Tensor]:
         with torch.autocast(self.device, torch.bfloat16, enabled=self.tuned):
             features = model.features(images)
         return model.fc(features.float()), features.float()
 
     def _attacked(
-        self, model: WideResNet, logits: Tensor, z: Tensor, points: Tensor
+        self, model: Model, logits: Tensor, z: Tensor, points: Tensor
     ) -> tuple[Tensor, Tensor]:
         adv_logits, features = self._forward(model, points)
         return regularizer(self.settings, logits, z, adv_logits, self.heads["adv"](features))

@@ -1,9 +1,9 @@
 """Our training step beside the same algorithm in PyTorch, on one GPU or on the CPU.
 
-The peers are eager float32 at PyTorch's defaults and, on a GPU, bfloat16 with channels-last and
-`torch.compile`. All start from the same weights, batch and noise, and should give the same losses.
-They are then timed in turns, so that a busy machine slows all alike. On the CPU each has every
-core, ours as one device for each. The last line is JSON.
+The peers are eager float32 at PyTorch's defaults, bfloat16 under autocast where the device has it,
+and that with `torch.compile`. All start from the same weights, batch and noise, and should give the
+same losses. They are then timed in turns, so that a busy machine slows all alike. On the CPU each
+has every core, ours as one device for each. The last line is JSON.
 """
 
 import argparse
@@ -20,18 +20,21 @@ import contenders
 from tabulate import tabulate
 from worker import Worker
 
+from wscat_jax.models import hub
+from wscat_jax.models.cpu_matmul import has_bfloat16
+
 MAX_ROUNDS = 9
 HEADERS = ("", "ms per step", "peak GiB", "compile s", "share of matrix peak")
 
 
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", help="by default wrn-28-10, or wrn-10-1 on the CPU")
+    parser.add_argument("--model", help="a WideResNet or a pretrained ViT; on the CPU, wrn-10-1")
     parser.add_argument("--batch-size", type=int, default=128)
     parser.add_argument("--attack-steps", type=int, default=10)
     parser.add_argument("--seconds", type=float, default=60, help="for the timing")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--compiled", action=argparse.BooleanOptionalAction, help="the second peer")
+    parser.add_argument("--compiled", action=argparse.BooleanOptionalAction, help="the last peer")
     parser.add_argument("--patience", type=float, default=130, help="seconds for torch.compile")
     return parser.parse_args()
 
@@ -59,23 +62,25 @@ def measure(args: argparse.Namespace, stack: contextlib.ExitStack) -> dict[str, 
     start = ours.run(contenders.call, "start")
     workers, first = {"wscat_jax": ours}, {"wscat_jax": ours.run(contenders.run, 1)}
 
-    peers = ["eager", "compiled"][: 1 + (not on_cpu if args.compiled is None else args.compiled)]
+    peers = ["eager"] + ["autocast"] * (not on_cpu or has_bfloat16())
+    peers += ["compiled"] * (not on_cpu if args.compiled is None else args.compiled)
     if platform not in ("cpu", "gpu") or not importlib.util.find_spec("torch"):
         print("The peers are left out: they need PyTorch, and a CPU or a GPU.")
         peers = []
     agreement = {}
     for name in peers:
-        peer, tuned = process(), name == "compiled"
-        peer.run(contenders.create, contenders.Peer, start, "cpu" if on_cpu else "cuda", tuned)
+        peer, compiles = process(), name == "compiled"
+        peer.run(contenders.create, contenders.Peer, start, "cpu" if on_cpu else "cuda", name)
         try:
-            first[name] = peer.run(contenders.run, 1, timeout=args.patience if tuned else None)
+            first[name] = peer.run(contenders.run, 1, timeout=args.patience if compiles else None)
         except Exception as error:  # It needs a compiler, Triton and --patience.
-            if not tuned:
+            if not compiles:
                 raise
             print(f"The compiled peer is left out: {error!r}")
             peer.close()
             continue
-        agreement[name] = agree(name, first[name][1], first["wscat_jax"][1], tuned or not on_cpu)
+        is_rough = name != "eager" or not on_cpu or hub.is_pretrained(model)  # In bfloat16.
+        agreement[name] = agree(name, first[name][1], first["wscat_jax"][1], is_rough)
         workers[name] = peer
 
     warm = {name: worker.run(contenders.run, 1)[0] for name, worker in workers.items()}

@@ -135,7 +135,8 @@ class StepSettings:
     precision: str = key(
         "",
         "auto",
-        "Type of the layers' products in training. auto is bfloat16, or float32 on a CPU.",
+        "Type of the layers' products in training and in the frozen teacher. auto is bfloat16 on "
+        "an accelerator, and for a ViT on a CPU that has instructions for it. Else it is float32.",
         choices=PRECISIONS,
     )
     crop_padding: int = key(

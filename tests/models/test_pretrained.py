@@ -5,6 +5,7 @@ import sys
 
 import huggingface_hub
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -37,6 +38,27 @@ def test_the_bicubic_filter_is_pytorchs():
     # Halfway between two pixels, the coefficient -0.75 gives the taps -3, 19, 19 and -3 in 32.
     np.testing.assert_allclose(32 * vit.bicubic(3, 6)[1], [0, -3, 19, 19, -3, 0], atol=1e-5)
     np.testing.assert_allclose(32 * vit.bicubic(3, 6)[0], [16, 19, -3, 0, 0, 0], atol=1e-5)
+
+
+def test_a_plain_vit_gives_the_features_of_transformers(tmp_path):
+    """The values are those of its `ViTModel`, in version 5.27.1, on the same files."""
+    folder = write_encoder(tmp_path, model_type="vit", num_hidden_layers=2)
+    expected = [[-1.42174, 0.76667, -2.9304, -0.41295], [-1.63988, 0.70213, -1.99069, -0.22751]]
+    features = jax.jit(pretrained.Encoder.__call__)(pretrained.load(str(folder)), IMAGES)
+    np.testing.assert_allclose(features[:, :4], expected, atol=1e-4)
+
+
+def test_bfloat16_changes_the_features_and_their_gradients_only_by_rounding(tmp_path):
+    def total(model, images):
+        return jnp.sum(jnp.sin(model(images)))
+
+    def measure(dtype):
+        model = pretrained.load(str(write_encoder(tmp_path)), dtype)
+        outputs = jax.jit(jax.value_and_grad(total, (0, 1)))(model, IMAGES)
+        return np.concatenate([np.float32(leaf).ravel() for leaf in jax.tree.leaves(outputs)])
+
+    exact, rough = measure("float32"), measure("bfloat16")
+    assert 0 < np.linalg.norm(rough - exact) < 0.05 * np.linalg.norm(exact)
 
 
 def test_the_giant_models_gated_layers_load(tmp_path):

@@ -48,13 +48,18 @@ def with_model_sizes(
     if stored:
         chosen = {name: stored.values()[name] for name in chosen}
     elif hub.is_pretrained(settings.run.model):
-        config = pretrained.read_network(settings.run.model).config
-        num_patches = ACCELERATOR_SIDE // config.patch_size
-        if jax.default_backend() == "cpu":
-            num_patches = min(CPU_PATCHES, num_patches)
-            chosen["num_blocks"] = min(CPU_BLOCKS, config.num_hidden_layers)
-        chosen["data.image_size"] = num_patches * config.patch_size
+        chosen["data.image_size"], chosen["num_blocks"] = finetuning_size(settings.run.model)
     return ExperimentSettings.of(values | {k: v for k, v in chosen.items() if values[k] is AUTO})
+
+
+def finetuning_size(model: str) -> tuple[int, int]:
+    """The side of the images, and the number of blocks or 0 for all, that suit this device."""
+    config = pretrained.read_network(model).config
+    num_patches, num_blocks = ACCELERATOR_SIDE // config.patch_size, 0
+    if jax.default_backend() == "cpu":
+        num_patches = min(CPU_PATCHES, num_patches)
+        num_blocks = min(CPU_BLOCKS, config.num_hidden_layers)
+    return num_patches * config.patch_size, num_blocks
 
 
 def choose(settings: ExperimentSettings, data: Data) -> dict[str, Any]:

@@ -41,6 +41,7 @@ class Plan:
         self._minutes = 0 if run.workdir.steps.exists() else run.settings.run.minutes
         self._timed: list[tuple[Stage, StepTiming]] = []
         self._inherited: dict[str, Any] = {}  # Fields of the results.
+        self._encoder_dtype = devices.compute_dtype(run.settings.step.precision, is_vit=True)
         self.student = make_stage("student", run.settings, run)
         if path := run.settings.run.start_from:
             self._start_from(Workdir(files.run_path(path)))
@@ -151,6 +152,7 @@ class Plan:
             stage=lambda method: make_stage(
                 "teacher", teacher_cache.as_teacher(settings, method), run
             ),
+            encoder_dtype=self._encoder_dtype,
         )
         if run.workdir.pseudo_labels.exists():
             return teachers.from_file(run.workdir.pseudo_labels, inputs)
@@ -164,7 +166,7 @@ class Plan:
     def _prepare_distillation(self) -> pretrained.Encoder | None:
         if not self.student.spec.step.feature_distillation:
             return None
-        encoder = pretrained.load(encoder_name(self._run.settings.teacher))
+        encoder = pretrained.load(encoder_name(self._run.settings.teacher), self._encoder_dtype)
         shape = len(self.student.labels), encoder.network.config.hidden_size
         self.student = self.student._replace(teacher_features=np.zeros(shape, np.float16))
         return encoder

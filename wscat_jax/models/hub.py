@@ -1,5 +1,6 @@
 """Finds the files of a pretrained model, in a local folder or on the Hugging Face hub."""
 
+import functools
 from pathlib import Path
 
 from wscat_jax.models.architectures import is_built_in
@@ -25,8 +26,11 @@ def absolute(name: str) -> str:
 
 def folder(name: str) -> Path:
     """The folder `name`, or else that of the hub's model, which is downloaded once."""
-    if files.user_path(name).is_dir():
-        return files.user_path(name)
+    return files.user_path(name) if files.user_path(name).is_dir() else _download(name)
+
+
+@functools.cache
+def _download(name: str) -> Path:
     import huggingface_hub  # Slow to import, and only pretrained models need it.
 
     wanted = [CONFIG, WEIGHTS, PREPROCESSOR]

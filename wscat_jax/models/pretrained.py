@@ -10,6 +10,7 @@ import numpy as np
 import safetensors.flax
 from flax import struct
 from jax import Array
+from jax.typing import DTypeLike
 
 from wscat_jax.models import hub, state_dict, vit
 from wscat_jax.models.classifier import shapes_of
@@ -50,15 +51,16 @@ def read_network(name: str) -> Vit:
         return Vit(name, 0, *_normalisation(folder, model_type), config)
 
 
-def load(name: str) -> Encoder:
-    """All of the model, but for any head that was saved with it."""
-    network = read_network(name)
+def load(name: str, dtype: DTypeLike = np.float32) -> Encoder:
+    """All of the model, but for any head that was saved with it. Its products take `dtype`."""
+    network = read_network(name).clone(dtype=dtype)
     prefix, path = f"{network.config.model_type}.", hub.folder(name) / hub.WEIGHTS
     with _refusing(name):
         stored = safetensors.flax.load_file(path)
         weights = {key.removeprefix(prefix): np.asarray(value) for key, value in stored.items()}
         used = {key: weights[key] for key in state_dict.names(network) if key in weights}
-        return Encoder(network, state_dict.from_state_dict(network, used))
+        params = state_dict.from_state_dict(network, used)["params"]
+        return Encoder(network, {"params": network.cast(params, dtype)})
 
 
 def for_finetuning(

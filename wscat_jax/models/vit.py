@@ -15,6 +15,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from wscat_jax.models import cpu_matmul
+
 POSITION_EMBEDDINGS = "embeddings.position_embeddings"
 CUBIC = -0.75  # PyTorch's bicubic coefficient. That of `jax.image.resize` is -0.5.
 
@@ -126,7 +128,8 @@ class Vit(nn.Module):
 
         scores = heads("query", queries) @ heads("key", tokens).swapaxes(2, 3)
         weights = jax.nn.softmax(scores.astype(jnp.float32) / math.sqrt(width // num_heads))
-        attended = (weights.astype(self.dtype) @ heads("value", tokens)).swapaxes(1, 2)
+        values = heads("value", tokens)
+        attended = (weights.astype(values.dtype) @ values).swapaxes(1, 2)
         return self._dense(f"{name}.output.dense", attended.reshape(queries.shape), width)
 
     def _mlp(self, name: str, x: Array) -> Array:
@@ -143,7 +146,7 @@ class Vit(nn.Module):
 
     def _dense(self, name: str, x: Array, width: int, use_bias: bool = True) -> Array:
         """Of tokens [B, T, D], as one matrix product."""
-        layer = nn.Dense(width, use_bias, dtype=self.dtype, name=name)
+        layer = _Dense(width, use_bias, self.dtype, name=name)
         return layer(x.reshape(-1, x.shape[-1])).reshape(-1, x.shape[1], width)
 
     def _norm(self, name: str, x: Array) -> Array:
@@ -155,6 +158,22 @@ class Vit(nn.Module):
         return x * self.param(f"{name}.lambda1", nn.initializers.ones, x.shape[-1:])
 
 
+class _Dense(nn.Module):
+    """`nn.Dense`, with the product of `_matmul`."""
+
+    width: int
+    use_bias: bool
+    dtype: DTypeLike
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        kernel = self.param("kernel", nn.initializers.lecun_normal(), (x.shape[-1], self.width))
+        x = _matmul(x, kernel, self.dtype)
+        if not self.use_bias:
+            return x
+        return x + self.param("bias", nn.initializers.zeros, (self.width,)).astype(x.dtype)
+
+
 class _PatchProjection(nn.Module):
     """The convolution that embeds patches [B, T, P, P, C], as the matrix product that it is."""
 
@@ -164,10 +183,16 @@ class _PatchProjection(nn.Module):
     @nn.compact
     def __call__(self, patches: Array) -> Array:
         kernel = self.param("kernel", nn.initializers.zeros, (*patches.shape[2:], self.width))
-        matrix = kernel.reshape(-1, self.width).astype(self.dtype)
-        tokens = patches.reshape(-1, len(matrix)).astype(self.dtype) @ matrix
+        matrix = kernel.reshape(-1, self.width)
+        tokens = _matmul(patches.reshape(-1, len(matrix)), matrix, self.dtype)
         bias = self.param("bias", nn.initializers.zeros, (self.width,))
         return tokens.reshape(-1, patches.shape[1], self.width) + bias
+
+
+def _matmul(inputs: Array, kernel: Array, dtype: DTypeLike) -> Array:
+    if jnp.dtype(dtype) == jnp.bfloat16 and jax.default_backend() == "cpu":
+        return cpu_matmul.matmul(inputs, kernel.astype(dtype))
+    return inputs.astype(dtype) @ kernel.astype(dtype)
 
 
 def resized(position_embeddings: ArrayLike, rows: int, columns: int) -> Array:

@@ -23,7 +23,7 @@ def frozen(inputs: TeacherInputs) -> PreparedTeacher:
     from wscat_jax.teachers import probe  # Slow to import, and only this teacher needs it.
 
     name = inputs.settings.model or DEFAULT_ENCODER
-    encoder = pretrained.load(name)
+    encoder = pretrained.load(name, inputs.encoder_dtype)
     rows = np.union1d(inputs.rows, np.flatnonzero(inputs.known_labels >= 0))
     labels = inputs.known_labels[rows]
 

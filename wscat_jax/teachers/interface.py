@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from jax.typing import DTypeLike
 
 from wscat_jax.data.dataset import Examples, Originals
 from wscat_jax.settings import TeacherSettings
@@ -24,6 +25,7 @@ class TeacherInputs(NamedTuple):
     seed: int
     settings: TeacherSettings
     stage: Callable[[str], Stage]  # Sets up the training of the teacher's network by a method.
+    encoder_dtype: DTypeLike = np.float32  # Of a frozen encoder's products.
 
 
 class PreparedTeacher(NamedTuple):

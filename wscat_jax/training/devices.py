@@ -3,8 +3,11 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from wscat_jax.models import cpu_matmul
 
 AXIS = "batch"
 
@@ -28,5 +31,9 @@ def describe() -> str:
     return f"{jax.device_count()} x {jax.devices()[0].device_kind}"
 
 
-def automatic_precision() -> str:
-    return "float32" if jax.default_backend() == "cpu" else "bfloat16"
+def compute_dtype(precision: str, is_vit: bool) -> np.dtype:
+    """On a CPU only a ViT gains from bfloat16, since XLA has no such convolutions there."""
+    if precision != "auto":
+        return jnp.dtype(precision)
+    is_faster = jax.default_backend() != "cpu" or (is_vit and cpu_matmul.has_bfloat16())
+    return jnp.dtype(jnp.bfloat16 if is_faster else jnp.float32)

@@ -33,8 +33,7 @@ class StepSpec:
 
     @property
     def dtype(self) -> np.dtype:
-        asked = self.step.precision
-        return jnp.dtype(devices.automatic_precision() if asked == "auto" else asked)
+        return devices.compute_dtype(self.step.precision, isinstance(self.network, Vit))
 
     def schedule(self, num_steps: ArrayLike) -> Schedule:
         return self.method.schedule(self.step.learning_rate, num_steps)
