@@ -10,6 +10,7 @@ import numpy as np
 from wscat_jax import models
 from wscat_jax.data import sources
 from wscat_jax.data.dataset import Examples
+from wscat_jax.models import torch_import
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 EPSILON = 8 / 255
@@ -33,7 +34,9 @@ def load(args: argparse.Namespace) -> tuple[models.Classifier, Examples]:
         path = args.data or Path(scratch, "cifar10.npz")
         if not args.data:
             runpy.run_path(str(SHARED / "cifar10/unpack.py"))["main"](path)
-        return models.load_wide_resnet(args.weights), sources.from_npz(path).test
+        mean, std = torch_import.CIFAR10
+        classifier = models.load_wide_resnet(args.weights, mean=mean, std=std)
+        return classifier, sources.from_npz(path).test
 
 
 def correct(classifier: models.Classifier, images: np.ndarray, labels: np.ndarray) -> np.ndarray:

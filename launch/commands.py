@@ -12,18 +12,23 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from wscat_jax import config, presets
+from wscat_jax.attacks import checks
+from wscat_jax.attacks.threat import NORMS, Threat
 from wscat_jax.evaluation import differences
+from wscat_jax.evaluation.evaluate import attack_names
 from wscat_jax.experiment import groups, reading, run, sweeps
 from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.inference import export as exporting
 from wscat_jax.inference import predict as predicting
 from wscat_jax.models import Classifier
-from wscat_jax.report import comparison, summary
+from wscat_jax.models.external import Normalisation
+from wscat_jax.models.torch_import import CIFAR10
+from wscat_jax.report import comparison, radii, summary
 from wscat_jax.report import tables as tabulating
 from wscat_jax.results import Results
 from wscat_jax.settings import ExperimentSettings
 from wscat_jax.utils import files, hosts, plugins
-from wscat_jax.utils.errors import UserError
+from wscat_jax.utils.errors import BelowThreshold, UserError, check_choice
 
 from . import cores, flags
 
@@ -35,20 +40,32 @@ def train(args: Namespace) -> str:
 
 
 def evaluate(args: Namespace) -> str:
-    settings = _settings(args)
-    root, options = args.workdir, (args.epsilon, args.save_adversarial)
-    if target := args.save_adversarial:
-        inputs = args.checkpoint, settings.data.path, settings.teacher.pseudo_labels
-        if target.resolve() in (files.absolute(files.run_path(path)) for path in inputs if path):
-            raise UserError(f"{target} is an input. Give --save-adversarial another name.")
-        if root.exists() or target.parent != root:  # An audit has yet to make its folder.
-            _check_out(target, "--save-adversarial")
-    if args.checkpoint:
-        architecture = args.overrides.get("model")
-        results = run.evaluate_checkpoint(settings, root, args.checkpoint, architecture, *options)
+    settings, threats = _settings_and_threats(args)
+    root, options = args.workdir, (threats, args.save_adversarial)
+    _check_evaluation(args, settings, threats)
+    normalisation = _stated_normalisation(args, settings)
+    if args.model:
+        _trust([args.model])
+        done = run.evaluate_model(settings, root, args.model, normalisation, *options)
+    elif args.checkpoint:
+        weights = args.checkpoint, args.overrides.get("model"), normalisation
+        done = run.evaluate_checkpoint(settings, root, *weights, *options)
     else:
-        results = run.evaluate(settings, root, *options)
-    return _summary(results, Workdir(root).at(args.epsilon).results_dir)
+        done = run.evaluate(settings, root, *options)
+    parts = [_summary(results, workdir.results_dir) for workdir, results in done.results]
+    found = [results for _, results in done.results]
+    if len(found) > 1 and hosts.is_leader():
+        parts += [f"\n{radii.as_text(found, 'markdown')}\n\nThe curve is {done.workdir.curve_page}"]
+    for results in found if args.fail_under is not None else ():
+        assert results.worst_case
+        if (robust := results.worst_case.accuracy["robust"]) < args.fail_under:
+            raise BelowThreshold(
+                f"At epsilon {results.identity.threat.describe()}, {robust:.2f}% of "
+                f"{results.worst_case.size} images withstand the attacks, which is under "
+                f"{args.fail_under:g}%.",
+                "\n".join(parts),
+            )
+    return "\n".join(parts)
 
 
 def predict(args: Namespace) -> str:
@@ -98,6 +115,45 @@ def compare(args: Namespace) -> str:
     files.write_bytes(args.out, comparison.render(both, [found]).encode())
     log.info("The page is %s", args.out)
     return comparison.as_text(found, args.format)
+
+
+def _settings_and_threats(args: Namespace) -> tuple[ExperimentSettings, list[Threat]]:
+    """The threats are those that were asked for in place of the config's."""
+    workdir, overrides, given, norm = Workdir(args.workdir), args.overrides, args.epsilon, None
+    if workdir.config.exists():
+        own = reading.read_config(workdir).settings.loss.norm
+        if overrides.get("norm", own) != own:
+            check_choice("norm", norm := overrides.pop("norm"), NORMS)
+            given = given or [overrides.pop("epsilon", NORMS[norm].usual_epsilon)]
+    elif args.model:
+        args.config = args.config or "custom"
+        if given:
+            overrides.setdefault("epsilon", given[-1])
+    settings = _settings(args)
+    return settings, [Threat(epsilon, norm=norm or settings.loss.norm) for epsilon in given]
+
+
+def _check_evaluation(args: Namespace, settings: ExperimentSettings, threats: list[Threat]) -> None:
+    for threat in threats:
+        checks.check_epsilon(threat)
+    is_attacked = set(attack_names(settings.eval.attacks)) - {"nrf"}
+    if (len(threats) > 1 or args.fail_under is not None) and not is_attacked:
+        raise UserError("A curve and --fail-under need an attack. Name one in eval.attacks.")
+    if target := args.save_adversarial:
+        if len(threats) > 1:
+            raise UserError("--save-adversarial writes the images of one radius. Give only one.")
+        inputs = args.checkpoint, settings.data.path, settings.teacher.pseudo_labels
+        if target.resolve() in (files.absolute(files.run_path(path)) for path in inputs if path):
+            raise UserError(f"{target} is an input. Give --save-adversarial another name.")
+        if args.workdir.exists() or target.parent != args.workdir:  # An audit has yet to make it.
+            _check_out(target, "--save-adversarial")
+
+
+def _stated_normalisation(args: Namespace, settings: ExperimentSettings) -> Normalisation | None:
+    """A packaged config's normalisation is that of its own networks, and says nothing of others."""
+    given = settings.data.mean, settings.data.std
+    is_packaged = settings.data.name != "custom" and (args.model or given == CIFAR10)
+    return given if given[0] and ("data.mean" in args.overrides or not is_packaged) else None
 
 
 def _settings(args: Namespace) -> ExperimentSettings:

@@ -9,7 +9,6 @@ from typing import Any, NoReturn
 from ml_collections import ConfigDict
 
 from wscat_jax import config
-from wscat_jax.attacks import checks
 from wscat_jax.settings import KEYS
 from wscat_jax.utils import files, keys
 from wscat_jax.utils.errors import UserError, check_choice
@@ -95,11 +94,17 @@ def run_path(text: str) -> Path:
 
 
 def radius(text: str) -> float:
-    try:
-        checks.check_epsilon(epsilon := keys.number(text))
-    except UserError as error:
-        raise argparse.ArgumentTypeError(str(error).rstrip(".")) from error
-    return epsilon + 0.0  # Never -0.
+    return keys.number(text) + 0.0  # Never -0.
+
+
+def radii(text: str) -> list[float]:
+    return sorted(set(map(radius, text.split(","))))
+
+
+def percentage(text: str) -> float:
+    if not 0 <= (value := float(text.removesuffix("%"))) <= 100:
+        raise argparse.ArgumentTypeError(f"{text} is no percentage from 0 to 100")
+    return value
 
 
 def integers(text: str) -> list[int]:

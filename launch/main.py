@@ -23,7 +23,7 @@ from wscat_jax.experiment import sweeps
 from wscat_jax.inference import export
 from wscat_jax.report import tables
 from wscat_jax.utils import files, hosts, io_errors, plugins, progress
-from wscat_jax.utils.errors import Interrupted, PartlyDone, UserError
+from wscat_jax.utils.errors import BelowThreshold, Interrupted, PartlyDone, UserError
 
 from . import commands, flags
 
@@ -75,9 +75,27 @@ def parser() -> argparse.ArgumentParser:
         command.add_argument(
             "--seeds", type=flags.integers, default="1,2,3", help="seeds (default: 1,2,3)"
         )
-    evaluate.add_argument("--checkpoint", type=flags.path, help="somebody else's weights, to audit")
+    source = evaluate.add_mutually_exclusive_group()
+    source.add_argument(
+        "--model",
+        metavar="SOURCE",
+        help="a classifier to audit: a Hugging Face name or folder, or package.module:factory",
+    )
+    source.add_argument(
+        "--checkpoint", type=flags.path, help="the weights of a WideResNet or a ResNet, to audit"
+    )
     evaluate.add_argument(
-        "--epsilon", type=flags.radius, help="attack at this radius, and keep the run's own results"
+        "--epsilon",
+        type=flags.radii,
+        default=[],
+        metavar="E[,E...]",
+        help="attack at this radius, and keep the run's own results; several give a curve",
+    )
+    evaluate.add_argument(
+        "--fail-under",
+        type=flags.percentage,
+        metavar="PERCENT",
+        help="exit with status 1 if fewer images withstand all the attacks",
     )
     evaluate.add_argument(
         "--save-adversarial", type=flags.path, metavar="FILE.npz", help="write the attacked images"
@@ -154,6 +172,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # The reader, such as `head`, has had enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it again.
         return 128 + signal.SIGPIPE
+    except BelowThreshold as error:
+        log.error("%s", error)
+        return 1
     except (UserError, OSError) as error:
         log.error("Error: %s", error)
         return 2

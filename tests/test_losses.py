@@ -162,3 +162,8 @@ def test_arrays_on_a_meshs_explicit_axes_give_the_values_of_one_device(spec):
 def test_one_hot_labels_for_a_contrastive_loss_are_refused_with_the_fix():
     with pytest.raises(ValueError, match="argmax"):
         losses.supervised_contrastive(normal(0, 4, 3), normal(1, 4, 3), np.eye(4))
+
+
+def test_a_label_that_is_no_class_gives_nan_and_an_unlabelled_image_zero():
+    values = losses.cross_entropy(np.zeros((4, 10)), np.array([9, 10, -1, -2]))
+    np.testing.assert_allclose(values, [np.log(10), np.nan, 0, np.nan], rtol=1e-6)

@@ -11,6 +11,7 @@ from ml_collections import ConfigDict
 
 from wscat_jax import presets, settings
 from wscat_jax.attacks import checks
+from wscat_jax.attacks.threat import NORMS, Threat
 from wscat_jax.evaluation import evaluate
 from wscat_jax.evaluation.registry import ATTACKS
 from wscat_jax.methods import METHODS, registry
@@ -94,6 +95,9 @@ def update(config: ConfigDict, values: Mapping[str, Any]) -> ConfigDict:
     flat = traverse_util.flatten_dict(dict(values), sep=".")
     if config.method != flat.get("method") and flat.get("method") in registry.DEFINED_BY_TEACHER:
         flat = {"teacher.method": "", **flat}  # Its own, unless one is named along with it.
+    if flat.get("norm", config.norm) != config.norm:  # A radius means nothing in another norm.
+        check_choice("norm", flat["norm"], NORMS)
+        flat = {"epsilon": NORMS[flat["norm"]].usual_epsilon, **flat}
     for name, value in flat.items():
         section, _, field = name.partition(".")
         if section == keys.METHOD_SECTION and field.isidentifier():
@@ -140,7 +144,8 @@ def check(config: ConfigDict) -> None:
         elif name in _REGISTRIES:
             check_choice(name, value, _REGISTRIES[name])
         elif name == "epsilon":
-            checks.check_epsilon(value)  # It knows the usual mistake, of giving grey levels.
+            # It knows the usual mistake, of giving grey levels.
+            checks.check_epsilon(Threat(value, norm=values["norm"]))
         else:
             key.check(value)
 

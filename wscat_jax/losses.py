@@ -37,7 +37,8 @@ def cross_entropy(logits: Array, labels: Array, *, label_smoothing: float = 0.0)
 
     Args:
         logits: [B, K].
-        labels: integers [B], or probabilities [B, K].
+        labels: integers [B], or probabilities [B, K]. The label -1 marks an unlabelled image. It
+            stands for no class, and so gives 0 if s is 0. Any other that is no class gives NaN.
         label_smoothing: s.
 
     Returns:
@@ -46,7 +47,9 @@ def cross_entropy(logits: Array, labels: Array, *, label_smoothing: float = 0.0)
     chex.assert_rank(logits, 2)
     num_classes = logits.shape[-1]
     if jnp.ndim(labels) == 1:
-        labels = jax.nn.one_hot(labels, num_classes)
+        classes = jnp.asarray(labels, jnp.int32)
+        is_valid = (classes >= -1) & (classes < num_classes)
+        labels = jnp.where(is_valid[:, None], jax.nn.one_hot(labels, num_classes), jnp.nan)
     chex.assert_equal_shape([logits, labels])
     targets = (1 - label_smoothing) * _float32(labels) + label_smoothing / num_classes
     return -jnp.sum(targets * jax.nn.log_softmax(_float32(logits)), axis=-1)

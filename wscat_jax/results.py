@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Self, TypedDict
+from typing import Any, NamedTuple, NotRequired, Self, TypedDict
 
 import numpy as np
 
@@ -64,6 +64,7 @@ class EpsilonCurve(TypedDict):
     num_images: int
     epsilon: list[float]
     pgd: list[float]
+    interval: NotRequired[list[list[float]]]
 
 
 class ImageSet(NamedTuple):
@@ -72,6 +73,7 @@ class ImageSet(NamedTuple):
     ids: np.ndarray  # A uint64 for each image, from its pixels.
     labels: np.ndarray
     shape: tuple[int, ...]
+    originals: np.ndarray | None = None  # A uint64 for each one's file, or its pixels at full size.
 
 
 class ReportImages(NamedTuple):
@@ -83,6 +85,18 @@ class ReportImages(NamedTuple):
     logits: Sequence[np.ndarray]
     features: Sequence[np.ndarray]  # Empty if the model offers none.
     confusion: np.ndarray  # Counts [true class, prediction] over all the clean test images.
+    robust: np.ndarray  # [radii, images]: which survive PGD at each radius of the curve.
+
+
+class ModelProfile(NamedTuple):
+    """What a comparison shows of one model besides its accuracies."""
+
+    num_parameters: int
+    latency_ms: float  # For one image.
+    robust: np.ndarray  # As in `ReportImages`.
+    names: np.ndarray  # Of the first few of those images.
+    pixels: np.ndarray  # uint8 [2, images, H, W, C]: clean, and under PGD.
+    predictions: np.ndarray  # [2, images]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -171,6 +185,7 @@ class Results(Scores):
     adversarial: dict[str, np.ndarray] = dataclasses.field(default_factory=dict, repr=False)
     image_set: ImageSet | None = dataclasses.field(default=None, repr=False)
     report_images: ReportImages | None = dataclasses.field(default=None, repr=False)
+    profile: ModelProfile | None = dataclasses.field(default=None, repr=False)
 
     @property
     def epsilon(self) -> float:

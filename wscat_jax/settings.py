@@ -92,7 +92,8 @@ class TeacherSettings:
         "teacher",
         "",
         "The teacher's network, which is the student's by default. The frozen teacher takes a "
-        "pretrained DINOv2 or ViT, which is facebook/dinov2-small by default.",
+        "pretrained DINOv2 or ViT, which is facebook/dinov2-small by default. Or a trained "
+        "classifier, as evaluate --model takes it, which then labels the images itself.",
         automatic=True,
     )
     epochs: int = key(
@@ -183,7 +184,7 @@ class StepSettings:
 class LossSettings:
     """The numbers that a method's loss is given, named as in the config."""
 
-    epsilon: float = key("", 8 / 255, "L-infinity attack radius, for pixels in [0, 1].", at_most=1)
+    epsilon: float = key("", 8 / 255, "Radius of the attacks, for pixels in [0, 1].")
     label_smoothing: float = key("train", 0.1, "Label smoothing of the cross-entropy.", below=1)
     robust_weight: float = key("train", 5.0, "Lambda, the weight of the KL and contrastive terms.")
     beta: float = key("train", 0.05, "Weight of the contrastive term, relative to the KL term.")
@@ -213,6 +214,12 @@ class LossSettings:
         "teacher", 0.95, "Confidence from which FixMatch trains on its own prediction.", below=1
     )
     own: Any = None  # The settings that the method declares for itself, if it has any.
+    norm: str = key(
+        "",
+        "linf",
+        "Norm of the radius. Setting l2 also sets epsilon to 0.5, unless that is given too.",
+        choices=("linf", "l2"),
+    )
 
 
 @dataclasses.dataclass(frozen=True)

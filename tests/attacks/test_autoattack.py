@@ -22,7 +22,7 @@ KEY = jax.random.key(0)
 def test_the_schedules_are_the_standard_ones():
     assert np.flatnonzero(apgd.check_gaps(100)).tolist() == [22, 41, 57, 70, 80, 87, 93, 99]
     queries = [0, 10, 11, 51, 201, 501, 1001, 2001, 4001]
-    sides = [squares.square_side(query, 32, 32) for query in queries]
+    sides = [squares.sides(32, 32)[squares.num_halvings(query)] for query in queries]
     assert sides == [29, 29, 20, 14, 10, 7, 5, 4, 3]
 
 

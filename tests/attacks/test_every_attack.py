@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from jax.tree_util import Partial
 
 from tests.support import assert_in_box, linear_problem, truly_robust
@@ -162,3 +163,26 @@ def test_a_second_call_compiles_nothing_but_sees_new_weights(name, options, capl
     for model in models:  # A nested `jit` makes its weights part of the program.
         baked = attack(jax.jit(lambda x, model=model: model(x)))
         np.testing.assert_allclose(baked, jax.jit(attack)(model), atol=1e-6)
+
+
+@pytest.mark.parametrize("attack", [attacks.pgd, attacks.cw])
+@pytest.mark.parametrize("num_steps", [1, 7])
+def test_few_steps_still_reach_the_edge(attack, num_steps):
+    model, images, labels = linear_problem(num_classes=2)
+    points = attack(KEY, model, images, labels, epsilon=EPSILON, num_steps=num_steps)
+    expected = attacks.fgsm(KEY, model, images, labels, epsilon=EPSILON)
+    np.testing.assert_allclose(points, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["fgsm", "pgd", "cw"])
+def test_a_model_in_training_mode_is_named(name):
+    model, images, labels = linear_problem()
+    attack = functools.partial(ATTACKS[name], KEY, images=images, labels=labels, epsilon=EPSILON)
+    noise = np.random.default_rng(0).normal
+    with pytest.warns(UserWarning, match="model is random"):
+        attack(lambda x: model(x) + noise(size=4))
+    with pytest.warns(UserWarning, match="depend on the other images"):
+        attack(lambda x: model(x - x.mean(axis=0)))
+    norm = nnx.BatchNorm(1, rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match=r"model\.eval\(\)"):
+        attack(lambda x: model(norm(x)))

@@ -113,3 +113,15 @@ def test_the_regularizer_that_is_trained_on_is_the_librarys(contrast, monkeypatc
     library = losses.wscat_regularizer
     monkeypatch.setattr(losses, "wscat_regularizer", lambda *a, **k: library(*a, **k) + 1)
     assert case.outcome("wscat", contrast=contrast).loss == pytest.approx(plain.loss + 5)
+
+
+@pytest.mark.parametrize(("norm", "order"), [("linf", np.inf), ("l2", 2)])
+def test_pgd_at_trains_on_the_attacked_images_alone(norm, order):
+    case = LinearCase()
+    outcome = case.outcome("pgd_at", norm=norm, attack_steps=30, label_smoothing=0.0)
+    (attacked,) = outcome.passes
+    moves = attacked.features - case.batch.images.reshape(6, 4)
+    assert np.linalg.norm(moves, order, axis=1).max() == pytest.approx(0.05, rel=1e-4)
+    expected = losses.cross_entropy(attacked.logits, case.batch.labels).mean()
+    assert outcome.loss == pytest.approx(expected)
+    assert outcome.loss > case.outcome("standard", label_smoothing=0.0).loss + 0.01

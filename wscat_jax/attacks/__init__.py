@@ -1,8 +1,8 @@
-"""L∞ attacks on any classifier.
+"""L∞ and L2 attacks on any classifier.
 
 Images are floats [B, H, W, C] in [0, 1], or within other `bounds`. Labels are integers [B], and
 `logits_fn` maps images to logits [B, K]. Each attack takes a PRNG key first and returns adversarial
-images.
+images. Its `norm` is "linf" or "l2".
 
 Example:
     >>> import jax

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from wscat_jax.attacks.tracing import LogitsFn, as_pytree
+from wscat_jax.attacks.tracing import LogitsFn, as_pytree, callback_backend
 from wscat_jax.utils import threads
 
 MIN_BATCH_SIZE = 8
@@ -40,12 +40,19 @@ class Batcher:
     def __init__(
         self, logits_fn: LogitsFn, image_shape: tuple[int, ...], batch_size: int | None = None
     ) -> None:
-        devices = jax.local_devices()
-        per_device = -(-batch_size // len(devices)) if batch_size else _default_size(image_shape)
+        # A model that runs outside JAX spreads a batch over its own cores, and compiles nothing.
+        devices, backend = jax.local_devices(), jax.default_backend()
+        trial = jax.ShapeDtypeStruct((batch_size or MIN_BATCH_SIZE, *image_shape), np.float32)
+        if outside := callback_backend(logits_fn, trial):
+            devices = devices[:1]
+        default = _default_size(image_shape, outside or backend)
+        per_device = -(-batch_size // len(devices)) if batch_size else default
         smallest = np.clip(MIN_BATCH_PIXELS // (image_shape[0] * image_shape[1]), 2, MIN_BATCH_SIZE)
         smaller = [part for part in (per_device // 4, per_device // 16) if part >= smallest]
+        if outside:
+            smaller = [per_device >> shift for shift in range(1, per_device.bit_length())]
         self.sizes = [len(devices) * part for part in (per_device, *smaller)]
-        is_lone_cpu = jax.default_backend() == "cpu" and len(devices) == 1
+        is_lone_cpu = backend == "cpu" and len(devices) == 1 and not outside
         self.num_threads = min(os.cpu_count() or 1, MAX_THREADS) if is_lone_cpu else 1
         mesh = Mesh(devices, ("batch",))
         self._sharded = NamedSharding(mesh, PartitionSpec("batch"))
@@ -141,9 +148,9 @@ def take(rows: Any, which: np.ndarray) -> Any:
     return jax.tree.map(lambda array: array[which], rows)
 
 
-def _default_size(image_shape: tuple[int, ...]) -> int:
+def _default_size(image_shape: tuple[int, ...], backend: str) -> int:
     """Images per device: few enough for a CPU's caches, or enough to fill an accelerator."""
-    pixels = 2**14 if jax.default_backend() == "cpu" else 2**18
+    pixels = 2**14 if backend == "cpu" else 2**18
     return int(np.clip(pixels // (image_shape[0] * image_shape[1]), MIN_BATCH_SIZE, 256))
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
-from wscat_jax.attacks.threat import NORMS, ROUNDING, UNIT, Bounds, Scalar, Threat
+from wscat_jax.attacks.threat import NORMS, ROUNDING, Threat
 from wscat_jax.attacks.tracing import AnyArray, LogitsFn, is_traced
 from wscat_jax.utils.errors import UserError, check_choice, warn
 
@@ -25,8 +25,12 @@ SOFTMAX = (
     "would be overstated. Return the logits from before the softmax."
 )
 RANDOM = (
-    "The model is random: the same images gave other logits the second time. AutoAttack assumes a "
-    "fixed model, so its result would mislead. Is the model in inference mode?"
+    "The model is random: the same images gave other logits the second time. The attacks assume a "
+    "fixed model, so their result would mislead. Is the model in inference mode?"
+)
+CHANGES_STATE = (
+    "The model changes its own state when it is called, as batch norm and dropout do in training "
+    "mode. Call model.eval() before you attack it."
 )
 BATCH_DEPENDENT = (
     "An image's logits depend on the other images of its batch, or on its place there, so the "
@@ -34,19 +38,18 @@ BATCH_DEPENDENT = (
 )
 
 
-def check_epsilon(epsilon: Scalar, bounds: Bounds = UNIT) -> None:
-    span = bounds[1] - bounds[0]
-    for value in () if is_traced(epsilon) else np.ravel(epsilon):
-        if not 0 <= value <= span:
-            fix = f" For {value:g} grey levels, write {value:g}/255." if value > span == 1 else ""
-            raise UserError(
-                f"epsilon is {value:g}, but it must lie in [0, {span:g}], a pixel's range.{fix}"
-            )
+def check_epsilon(threat: Threat) -> None:
+    check_choice("norm", threat.norm, NORMS)
+    largest = threat.largest_epsilon
+    for value in () if is_traced(threat.epsilon) else np.ravel(threat.epsilon):
+        if not 0 <= value <= largest:
+            why = ", a pixel's range" if threat.norm == "linf" else ""
+            fix = f" For {value:g} grey levels, write {value:g}/255." * bool(value > largest == 1)
+            raise UserError(f"epsilon is {value:g}, but it must lie in [0, {largest:g}]{why}.{fix}")
 
 
 def check_threat(images: AnyArray, threat: Threat) -> None:
     """Refuses arrays that are no images, and images or an ε that do not fit the bounds."""
-    check_choice("norm", threat.norm, NORMS)
     bounds = threat.bounds
     if np.shape(bounds) != (2,) or not -np.inf < bounds[0] < bounds[1] < np.inf:
         raise UserError(f"bounds is {bounds}, but must be two finite numbers, the lower first.")
@@ -79,12 +82,17 @@ def check_threat(images: AnyArray, threat: Threat) -> None:
                 f"The images span only [{lowest:g}, {highest:g}] of [{low:g}, {high:g}], so "
                 "epsilon swamps them. Were they divided by 255 once too often?"
             )
-    check_epsilon(threat.epsilon, bounds)
+    check_epsilon(threat)
 
 
 def check_model(logits_fn: LogitsFn, images: Any, labels: AnyArray) -> int:
     """Refuses a model that gives no logits, and labels outside its classes, which it counts."""
-    traced, logits = jax.make_jaxpr(lambda x: logits_fn(x), return_shape=True)(images)
+    try:
+        traced, logits = jax.make_jaxpr(lambda x: logits_fn(x), return_shape=True)(images)
+    except Exception as error:
+        if type(error).__name__ == "TraceContextError":  # By name, so that Flax is not imported.
+            raise UserError(CHANGES_STATE) from error
+        raise
     size, shape = images.shape[0], list(getattr(logits, "shape", ()))
     if len(shape) != 2 or shape[0] != size or not jnp.issubdtype(logits.dtype, jnp.floating):
         raise UserError(
@@ -167,7 +175,11 @@ def randomness_warnings(logits_fn: LogitsFn, images: AnyArray) -> list[str]:
     if is_traced(images) or isinstance(logits_fn, jax.stages.Wrapped):
         return []
     first, second = (logits_fn(jnp.asarray(images[:2])) for _ in range(2))
-    return [] if is_traced(first) or _agree(first, second) else [RANDOM]
+    return [] if is_traced(first) else repeat_warnings(first, second)
+
+
+def repeat_warnings(logits: AnyArray, logits_again: AnyArray) -> list[str]:
+    return [] if _agree(logits, logits_again) else [RANDOM]
 
 
 def batch_warnings(logits_in_batch: AnyArray, logits_alone: AnyArray) -> list[str]:

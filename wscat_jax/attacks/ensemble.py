@@ -1,4 +1,4 @@
-"""AutoAttack (Croce and Hein 2020) and its four members, L∞, at the standard budgets."""
+"""AutoAttack (Croce and Hein 2020) and its four members, at the standard budgets."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -32,6 +32,7 @@ def autoattack(
     epsilon: Scalar,
     batch_size: int | None = None,
     bounds: Bounds = UNIT,
+    norm: str = "linf",
 ) -> Array:
     """APGD-CE, APGD-T, FAB-T and Square in turn, each on the images that are still correct.
 
@@ -44,16 +45,18 @@ def autoattack(
         logits_fn: maps a batch of images to logits, each image independently of the others.
         images: floats [N, H, W, C].
         labels: integers [N].
-        epsilon: the L∞ radius, on the scale of the images.
+        epsilon: the radius, on the scale of the images.
         batch_size: the most images in one batch. It affects only speed and memory.
         bounds: the lowest and the highest value of a pixel.
+        norm: the norm of the radius, "linf" or "l2".
 
     Returns:
         Adversarial images where one was found, and the clean images elsewhere, as float32.
         NumPy images give a NumPy result.
     """
     searches = list(MEMBERS.values())
-    return _attack(searches, key, logits_fn, images, labels, Threat(epsilon, bounds), batch_size)
+    threat = Threat(epsilon, bounds, norm)
+    return _attack(searches, key, logits_fn, images, labels, threat, batch_size)
 
 
 def apgd_ce(
@@ -66,10 +69,12 @@ def apgd_ce(
     num_steps: int = 100,
     batch_size: int | None = None,
     bounds: Bounds = UNIT,
+    norm: str = "linf",
 ) -> Array:
     """Auto-PGD on the cross-entropy. See `autoattack` for the arguments and the result."""
     searches = [apgd.search(num_steps)]
-    return _attack(searches, key, logits_fn, images, labels, Threat(epsilon, bounds), batch_size)
+    threat = Threat(epsilon, bounds, norm)
+    return _attack(searches, key, logits_fn, images, labels, threat, batch_size)
 
 
 def apgd_targeted(
@@ -83,11 +88,13 @@ def apgd_targeted(
     num_targets: int = 9,
     batch_size: int | None = None,
     bounds: Bounds = UNIT,
+    norm: str = "linf",
 ) -> Array:
     """Auto-PGD towards each of the likeliest wrong classes. See `autoattack`."""
     chex.assert_scalar_positive(num_targets)
     searches = [apgd.search(num_steps, num_targets)]
-    return _attack(searches, key, logits_fn, images, labels, Threat(epsilon, bounds), batch_size)
+    threat = Threat(epsilon, bounds, norm)
+    return _attack(searches, key, logits_fn, images, labels, threat, batch_size)
 
 
 def fab_targeted(
@@ -101,11 +108,13 @@ def fab_targeted(
     num_targets: int = 9,
     batch_size: int | None = None,
     bounds: Bounds = UNIT,
+    norm: str = "linf",
 ) -> Array:
     """FAB towards each of the likeliest wrong classes. See `autoattack`."""
     chex.assert_scalar_positive(num_targets)
     searches = [fab.search(num_steps, num_targets)]
-    return _attack(searches, key, logits_fn, images, labels, Threat(epsilon, bounds), batch_size)
+    threat = Threat(epsilon, bounds, norm)
+    return _attack(searches, key, logits_fn, images, labels, threat, batch_size)
 
 
 def square(
@@ -118,10 +127,12 @@ def square(
     num_queries: int = 5000,
     batch_size: int | None = None,
     bounds: Bounds = UNIT,
+    norm: str = "linf",
 ) -> Array:
     """Square, which takes no gradient of `logits_fn`. See `autoattack`."""
     searches = [squares.search(num_queries)]
-    return _attack(searches, key, logits_fn, images, labels, Threat(epsilon, bounds), batch_size)
+    threat = Threat(epsilon, bounds, norm)
+    return _attack(searches, key, logits_fn, images, labels, threat, batch_size)
 
 
 def _attack(

@@ -7,13 +7,14 @@ from jax import Array, lax
 
 from wscat_jax.attacks.criteria import is_correct, logit_of, margin
 from wscat_jax.attacks.search import Problem, Search, StepResult, select
-from wscat_jax.attacks.threat import LINF, Scalar, sign
+from wscat_jax.attacks.threat import LINF, UNIT, Bounds, Norm, sign
 from wscat_jax.attacks.tracing import LogitsFn
 
 MAX_BIAS = 0.1
 OVERSHOOT = 1.05
 STEP_BACK = 0.9
 NEWTON_STEPS = 10
+MAX_TIME = 1e30  # Infinity would give NaN at a pixel that does not move.
 
 
 def search(num_steps: int = 100, num_targets: int = 9) -> Search:
@@ -21,33 +22,33 @@ def search(num_steps: int = 100, num_targets: int = 9) -> Search:
 
 
 def shortest_move(
-    points: Array, normal: Array, change: Array, low: Scalar = 0.0, high: Scalar = 1.0
+    points: Array, normal: Array, change: Array, bounds: Bounds = UNIT, ball: Norm = LINF
 ) -> Array:
-    """The move d, shortest in L∞, with normal·d = change and points + d inside [low, high].
+    """The shortest move d with normal·d = change and points + d inside the `bounds`.
 
-    A move of length t gains at most Σ |normalᵢ| min(t, roomᵢ). That is concave and piecewise
+    Each pixel moves at its speed in the norm's steepest direction, until it meets a bound. After a
+    time t the move has gained Σ |normalᵢ| min(t·speedᵢ, roomᵢ). That is concave and piecewise
     linear in t, so Newton's method from 0 solves it in a few passes, with no sorting. Where the
-    box cannot give `change`, the move goes to its best corner.
+    bounds cannot give `change`, the move goes to their best corner.
 
     Args:
         points: [B, H, W, C].
         normal: [B, H, W, C].
         change: [B, 1, 1, 1].
-        low: the lowest value of a pixel.
-        high: the highest value of a pixel.
+        bounds: the lowest and the highest value of a pixel.
+        ball: the norm that measures the move.
     """
-    direction = sign(normal) * sign(change)
-    room = jnp.where(direction > 0, high - points, points - low)
-    weight = jnp.abs(normal)
+    direction = ball.steepest_ascent(normal) * sign(change)
+    room = jnp.where(direction > 0, bounds[1] - points, points - bounds[0])
+    weight, speed = jnp.abs(normal), jnp.abs(direction)
 
-    def refine(_: int, length: Array) -> Array:
-        missing = jnp.abs(change) - _total(weight * jnp.minimum(length, room))
-        derivative = _total(jnp.where(room > length, weight, 0))
-        longer = jnp.minimum(length + missing / derivative, high - low)
-        return jnp.where(derivative > 0, longer, length)
+    def refine(_: int, time: Array) -> Array:
+        missing = jnp.abs(change) - _total(weight * jnp.minimum(time * speed, room))
+        derivative = _total(jnp.where(room > time * speed, weight * speed, 0))
+        return jnp.where(derivative > 0, jnp.minimum(time + missing / derivative, MAX_TIME), time)
 
-    length = lax.fori_loop(0, NEWTON_STEPS, refine, jnp.zeros_like(change))
-    return direction * jnp.minimum(length, room)
+    time = lax.fori_loop(0, NEWTON_STEPS, refine, jnp.zeros_like(change))
+    return sign(direction) * jnp.minimum(time * speed, room)
 
 
 def _total(values: Array) -> Array:
@@ -64,17 +65,18 @@ def _step(logits_fn: LogitsFn, problem: Problem, point: Array, index: Array) -> 
         gap = logit_of(logits, problem.labels) - logit_of(logits, problem.targets)
         return -gap.sum(), gap[:, None, None, None]
 
-    images, bounds = problem.images, problem.threat.bounds
+    images, bounds, ball = problem.images, problem.threat.bounds, problem.threat.ball
     normal, gap = jax.grad(negative_gap, has_aux=True)(point)
-    from_point = shortest_move(point, normal, gap, *bounds)
-    from_image = shortest_move(images, normal, gap + _total(normal * (point - images)), *bounds)
-    near, far = (jnp.maximum(LINF.length(move), 1e-8) for move in (from_point, from_image))
+    from_point = shortest_move(point, normal, gap, bounds, ball)
+    gap_at_image = gap + _total(normal * (point - images))
+    from_image = shortest_move(images, normal, gap_at_image, bounds, ball)
+    near, far = (jnp.maximum(ball.length(move), 1e-8) for move in (from_point, from_image))
     bias = jnp.minimum(near / (near + far), MAX_BIAS)
     moved = (1 - bias) * (point + OVERSHOOT * from_point) + bias * (images + OVERSHOOT * from_image)
     moved = jnp.clip(moved, *bounds)
 
     wrong = ~is_correct(logits_fn(moved), problem.labels)
-    close = jnp.ravel(LINF.length(moved - images) <= problem.threat.epsilon)
+    close = jnp.ravel(ball.length(moved - images) <= problem.threat.epsilon)
     return (
         select(wrong, images + STEP_BACK * (moved - images), moved),
         moved,

@@ -18,7 +18,7 @@ from wscat_jax.attacks.tracing import AnyArray, LogitsFn, attack_precision, is_t
 from wscat_jax.utils.errors import warn
 
 NUM_STEPS = 20
-STEP_FRACTION = 1 / 8  # The default step size, as a fraction of ε.
+PATH_LENGTH = 2.5  # By default the steps add up to so many times ε, and so can cross the ball.
 
 
 def maximize_linf(
@@ -68,12 +68,14 @@ def fgsm(
     *,
     epsilon: Scalar,
     bounds: Bounds = UNIT,
+    norm: str = "linf",
 ) -> Array:
-    """One signed step of `epsilon` on the cross-entropy (Goodfellow et al. 2015).
+    """One step of `epsilon` on the cross-entropy (Goodfellow et al. 2015).
 
+    It follows the gradient's sign or, with `norm="l2"`, its direction.
     `key` is unused. It is taken so that all attacks are called alike.
     """
-    loss, threat = losses.cross_entropy, Threat(epsilon, bounds)
+    loss, threat = losses.cross_entropy, Threat(epsilon, bounds, norm)
     return _attack(loss, key, logits_fn, images, labels, threat, epsilon, 1, images, None)
 
 
@@ -89,18 +91,20 @@ def pgd(
     unroll: bool | None = None,
     bounds: Bounds = UNIT,
     target: int | AnyArray | None = None,
+    norm: str = "linf",
 ) -> Array:
-    """Ascent on the cross-entropy from a uniform start (Madry et al. 2018).
+    """Ascent on the cross-entropy from a random start (Madry et al. 2018).
 
     With a `target`, which is one class or one for each image, it descends that class's
-    cross-entropy instead, and `labels` are not read. `step_size` defaults to `epsilon` / 8, which
-    is 1/255 at ε = 8/255. The other arguments are those of `maximize_linf`.
+    cross-entropy instead, and `labels` are not read. `step_size` defaults to 2.5 `epsilon` /
+    `num_steps`, which is 1/255 for 20 steps at ε = 8/255. `norm` is "linf" or "l2". The other
+    arguments are those of `maximize_linf`.
     """
     loss: checks.Loss = losses.cross_entropy
     if target is not None:
         loss, labels = _likelihood, jnp.asarray(target)
         labels = labels if labels.ndim else jnp.full(len(images), labels)
-    threat = Threat(epsilon, bounds)
+    threat = Threat(epsilon, bounds, norm)
     return _attack(loss, key, logits_fn, images, labels, threat, step_size, num_steps, None, unroll)
 
 
@@ -115,9 +119,10 @@ def cw(
     num_steps: int = NUM_STEPS,
     unroll: bool | None = None,
     bounds: Bounds = UNIT,
+    norm: str = "linf",
 ) -> Array:
     """`pgd` on the margin of Carlini and Wagner (2017): largest wrong logit minus true logit."""
-    loss, threat = margin, Threat(epsilon, bounds)
+    loss, threat = margin, Threat(epsilon, bounds, norm)
     return _attack(loss, key, logits_fn, images, labels, threat, step_size, num_steps, None, unroll)
 
 
@@ -135,7 +140,7 @@ def maximize(
     given = lax.stop_gradient(jnp.asarray(images))
     clean = given.astype(jnp.promote_types(given.dtype, jnp.float32))  # Half loses small steps.
     threat = threat.widened_for(clean)
-    size = threat.epsilon * STEP_FRACTION if step_size is None else step_size
+    size = threat.epsilon * (PATH_LENGTH / max(num_steps, 1)) if step_size is None else step_size
 
     def in_input_dtype(points: Array) -> Array:
         """Rounds towards the clean images where the nearest value is outside the threat."""
@@ -192,10 +197,22 @@ def _attack(
     classes = jnp.asarray(labels)
     points = maximize(key, loss_objective(loss, logits_fn, classes), images, threat, *options)
     if len(points) and not is_traced(points):
-        measure = checks.logits_and_grad_norms(loss)
-        outputs = jit_once(lambda x: measure(logits_fn, (x, classes)), points)
-        checks.warn_of_outputs(outputs(jnp.asarray(images)), outputs(points))
+        _warn_of_model(loss, logits_fn, jnp.asarray(images), classes, points)
     return points
+
+
+def _warn_of_model(
+    loss: checks.Loss, logits_fn: LogitsFn, images: Array, labels: Array, points: Array
+) -> None:
+    """The model is traced twice, since a trace freezes its randomness."""
+    measure = checks.logits_and_grad_norms(loss)
+    outputs, again = (jit_once(lambda x: measure(logits_fn, (x, labels)), points) for _ in range(2))
+    clean = outputs(images)
+    checks.warn_of_outputs(clean, outputs(points))
+    if not is_traced(*clean):
+        of_copies, _ = outputs(jnp.broadcast_to(images[0], images.shape))
+        warn(*checks.repeat_warnings(clean[0], again(images)[0]))
+        warn(*checks.batch_warnings(clean[0][:1], of_copies))
 
 
 def _grad(objective: Callable[[Array], Array], points: Array) -> Array:

@@ -1,6 +1,7 @@
 """The threat model: the norm, the radius ε and the pixel bounds that limit an attacker."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,6 +9,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+
+from wscat_jax.utils.keys import format_epsilon
 
 Scalar = float | Array
 Bounds = tuple[float, float]  # The lowest and the highest value of a pixel.
@@ -24,12 +27,16 @@ class Norm(NamedTuple):
         project: `project(points, images, epsilon)` gives the nearest points within ε of the images.
         steepest_ascent: `steepest_ascent(grad)` gives the step of length 1 that gains most.
         sample: `sample(key, images)` draws perturbations of length at most 1.
+        largest_epsilon: the largest ε that is accepted, for pixels in [0, 1].
+        usual_epsilon: the radius at which the field attacks CIFAR-10.
     """
 
     length: Callable[[Array], Array]
     project: Callable[[Array, Array, Scalar], Array]
     steepest_ascent: Callable[[Array], Array]
     sample: Callable[[Array, Array], Array]
+    largest_epsilon: float
+    usual_epsilon: float
 
 
 def sign(grad: Array) -> Array:
@@ -37,22 +44,52 @@ def sign(grad: Array) -> Array:
     return (grad > 0).astype(grad.dtype) - (grad < 0).astype(grad.dtype)
 
 
-def uniform_noise(key: Array, images: Array) -> Array:
-    """Noise in [-1, 1]. With one key for each image, it does not depend on the image's batch."""
+def l2_length(vectors: Array) -> Array:
+    return jnp.sqrt(jnp.sum(vectors**2, axis=(1, 2, 3), keepdims=True))
+
+
+def _linf_length(vectors: Array) -> Array:
+    return jnp.abs(vectors).max(axis=(1, 2, 3), keepdims=True)
+
+
+def _l2_direction(grad: Array) -> Array:
+    """Of length 1, or 0. It is scaled first, since the square of a tiny gradient underflows."""
+    finite = jnp.nan_to_num(grad.astype(jnp.float32), posinf=0, neginf=0)
+    largest = _linf_length(finite)
+    scaled = finite / jnp.where(largest > 0, largest, 1)
+    return scaled / jnp.maximum(l2_length(scaled), 1)
+
+
+def _l2_project(points: Array, images: Array, epsilon: Scalar) -> Array:
+    length = l2_length(points - images)
+    return jnp.where(length > epsilon, images + (points - images) * (epsilon / length), points)
+
+
+def _noise(draw: Callable[..., Array], key: Array, images: Array) -> Array:
+    """With one key for each image, an image's noise does not depend on its batch."""
     if jax.random.key_data(key).ndim == 1:
-        return jax.random.uniform(key, images.shape, images.dtype, -1, 1)
+        return draw(key, images.shape, images.dtype)
     size = math.prod(images.shape[1:])
-    noise = jax.vmap(lambda key: jax.random.uniform(key, (size,), images.dtype, -1, 1))(key)
-    return noise.reshape(images.shape)
+    return jax.vmap(lambda key: draw(key, (size,), images.dtype))(key).reshape(images.shape)
 
 
 LINF = Norm(
-    length=lambda perturbations: jnp.abs(perturbations).max(axis=(1, 2, 3), keepdims=True),
+    length=_linf_length,
     project=lambda points, images, epsilon: jnp.clip(points, images - epsilon, images + epsilon),
     steepest_ascent=sign,
-    sample=uniform_noise,
+    sample=functools.partial(_noise, functools.partial(jax.random.uniform, minval=-1, maxval=1)),
+    largest_epsilon=1.0,
+    usual_epsilon=8 / 255,
 )
-NORMS = {"linf": LINF}
+L2 = Norm(
+    length=l2_length,
+    project=_l2_project,
+    steepest_ascent=_l2_direction,
+    sample=lambda key, images: _l2_direction(_noise(jax.random.normal, key, images)),
+    largest_epsilon=1e6,
+    usual_epsilon=0.5,
+)
+NORMS = {"linf": LINF, "l2": L2}
 
 
 @jax.tree_util.register_dataclass
@@ -67,6 +104,15 @@ class Threat:
     @property
     def ball(self) -> Norm:
         return NORMS[self.norm]
+
+    @property
+    def largest_epsilon(self) -> float:
+        return self.ball.largest_epsilon * (self.bounds[1] - self.bounds[0])
+
+    def describe(self) -> str:
+        """The radius as the field writes it. Without a norm, it is one in L∞."""
+        norm = "" if self.norm == "linf" else f" in {self.norm.upper()}"
+        return format_epsilon(self.epsilon) + norm
 
     def widened_for(self, images: Any) -> "Threat":
         """The threat with bounds that hold each image.

@@ -15,7 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
-from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun, jaxprs_in_params
 from jax.tree_util import Partial
 
 AnyArray = Array | np.ndarray
@@ -52,6 +52,23 @@ def as_pytree(logits_fn: LogitsFn, images: Any) -> LogitsFn:
     return Partial(
         functools.partial(_apply, traced.jaxpr, jax.tree.structure(0)), list(traced.consts)
     )
+
+
+def callback_backend(logits_fn: LogitsFn, images: Any) -> str | None:
+    """The kind of device that runs the model outside JAX, or None if JAX runs all of it."""
+
+    def has_callback(jaxpr: Jaxpr) -> bool:
+        return any(
+            eqn.primitive.name == "pure_callback"
+            or any(map(has_callback, jaxprs_in_params(eqn.params)))
+            for eqn in jaxpr.eqns
+        )
+
+    if hasattr(logits_fn, "callback_backend"):
+        return logits_fn.callback_backend
+    with jax.default_matmul_precision("float32"):
+        traced = jax.make_jaxpr(lambda images: logits_fn(images))(images)
+    return "cpu" if has_callback(traced.jaxpr) else None
 
 
 def jit_once(function: Callable[[Array], Any], example: Array) -> Callable[[Array], Any]:

@@ -56,8 +56,8 @@ def decode(
     side: int,
     shape: image_io.Shape = (),
 ) -> None:
-    """Writes the images as one `.npy` file. The last `num_test` have no say in their shape."""
-    shape = shape or image_io.choose_shape(sources[: len(sources) - num_test], side)
+    """Writes the images as one `.npy` file. The others decide the shape of the last `num_test`."""
+    shape = shape or image_io.choose_shape(sources[: len(sources) - num_test] or sources, side)
     check_image_size(shape)
     needed, free = len(sources) * math.prod(shape), shutil.disk_usage(path.parent).free
     if needed > free:

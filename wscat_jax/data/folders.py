@@ -31,12 +31,18 @@ def load(
     options: LabelOptions | None = None,
 ) -> Dataset:
     """Decodes the images, or maps those that were decoded before if no file has changed."""
-    listing, record = labeling.label_files(root, table, options or LabelOptions())
+    options = options or LabelOptions()
+    listing, record = labeling.label_files(root, table, options)
     parts = _sort_into_parts(listing, record)
-    names = sorted({image.label for image in parts["train"]})
-    if len(names) < 2:
+    if options.only_test:
+        parts = _only_test(parts, listing)
+    naming = ["train"] if options.needs_labels else PARTS
+    names = sorted({image.label for part in naming for image in parts[part]} - {""})
+    if options.needs_labels and len(names) < 2:
         need = "must give labels of" if table else "needs a folder for each of"
         raise UserError(f"{table or root / 'train'} {need} at least two classes.")
+    if not (parts["train"] or parts["test"]):
+        raise UserError(f"{root} has no labelled images to test on. Put them in test/CLASS/.")
     for part, images in parts.items():
         if unknown := sorted({image.label for image in images} - {*names, ""}):
             raise UserError(f"{root / part} has classes that train lacks: {list_some(unknown)}.")
@@ -49,7 +55,8 @@ def load(
             cache.decode(folder / "images.npy", paths, len(parts["test"]), side, shape)
 
         state = (_file_state(path, root) for path in paths)
-        return cache.arrays(f"{root.resolve()} at {shape or side}", state, ["images"], fill)[0]
+        source = f"{root.resolve()} at {shape or side}" + " to test" * options.only_test
+        return cache.arrays(source, state, ["images"], fill)[0]
 
     pixels = decoded(())
     if shape and pixels.shape[1:] != shape:
@@ -78,6 +85,13 @@ def _sort_into_parts(listing: Listing, record: LabelRecord) -> dict[str, list[_I
     if skipped:
         log.warning("Skipped, as held out but without a label: %s.", list_some(skipped))
     return parts
+
+
+def _only_test(parts: dict[str, list[_Image]], listing: Listing) -> dict[str, list[_Image]]:
+    """Without a test/ or a train/ to hold some out of, every labelled image is tested on."""
+    if not parts["test"] and any(image.part == "train" for image in listing.values()):
+        return parts | {"unlabeled": []}
+    return {part: [] for part in parts} | {"test": parts["test"] or parts["train"] + parts["val"]}
 
 
 def _file_state(path: str, root: Path) -> str:

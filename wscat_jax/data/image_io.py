@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import IO, NamedTuple, TypeVar
+from typing import IO, Any, NamedTuple, TypeVar
 
 import numpy as np
 from PIL import Image, UnidentifiedImageError
@@ -86,6 +86,19 @@ def try_decoding(sources: Sequence[Source], shape: Shape) -> Iterator[np.ndarray
 
 def decode(sources: Sequence[Source], shape: Shape) -> Iterator[np.ndarray]:
     return _raise_unreadable(try_decoding(sources, shape))
+
+
+def transform(
+    originals: Sequence[Any], channels: int, function: Callable[[np.ndarray], np.ndarray]
+) -> Iterator[np.ndarray]:
+    """`function` of each file or array, which it gets at full size as uint8 [H, W, channels]."""
+    if isinstance(originals[0], str):
+        results = _map_images(
+            "decoding", originals, lambda image: function(image_modes.to_array(image, channels))
+        )
+        return _raise_unreadable(results)
+    pictures = (Image.fromarray(x[..., 0] if x.shape[-1] == 1 else x) for x in originals)
+    return (function(image_modes.to_array(picture, channels)) for picture in pictures)
 
 
 def resize_into(pixels: np.ndarray, images: Iterable[np.ndarray]) -> None:

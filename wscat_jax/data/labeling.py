@@ -20,6 +20,8 @@ class LabelOptions(NamedTuple):
     columns: Columns = Columns()
     inherited: LabelRecord = EMPTY  # The labels of the run that this one starts from.
     verbatim: bool = False  # Whether any text is a class, and copies of an image count apart.
+    needs_labels: bool = True  # Whether train/ must have every class. Else a model knows them.
+    only_test: bool = False  # Whether the other images may be left unread.
 
 
 def label_files(
@@ -29,7 +31,7 @@ def label_files(
     if table or any(label.source != FOLDERS for label in options.inherited.values()):
         listing = layout.list_all(root, table.suffix if table else ".csv")
     else:
-        listing = layout.list_strictly(root)
+        listing = layout.list_strictly(root, needs_train=options.needs_labels)
     if not options.verbatim:
         listing = _with_clean_classes(listing)
     in_class = {name: image.folder_class for name, image in listing.items()}

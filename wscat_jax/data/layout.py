@@ -33,10 +33,10 @@ class ImageFile(NamedTuple):
 Listing = dict[str, ImageFile]  # By the path below the data's folder, as tables spell it.
 
 
-def list_strictly(root: Path) -> Listing:
+def list_strictly(root: Path, *, needs_train: bool = True) -> Listing:
     """For data with no table, whose folders must follow the layout."""
     found = []
-    for part, folder in _part_folders(root).items():
+    for part, folder in _part_folders(root, needs_train).items():
         if part == "unlabeled":
             found += [ImageFile(path, part) for path in image_io.find(folder)]
             continue
@@ -98,7 +98,8 @@ def without_misnamed_parts(
     return {name: image for name, image in listing.items() if tops[name] not in skipped}
 
 
-def _part_folders(root: Path) -> dict[str, Path]:
+def _part_folders(root: Path, needs_train: bool) -> dict[str, Path]:
+    """Where no train/ is needed, bare class folders are the test images, even one called train."""
     parts: dict[str, Path] = {}
     others = []
     for folder in filter(Path.is_dir, _children(root)):
@@ -106,7 +107,10 @@ def _part_folders(root: Path) -> dict[str, Path]:
             others.append(folder.name)
         elif parts.setdefault(part, folder) != folder:
             raise UserError(f"{root} has both {parts[part].name} and {folder.name}. Keep one.")
-    if "train" not in parts:
+    has_classes = any(child.is_dir() for folder in parts.values() for child in _children(folder))
+    if not (needs_train or has_classes or "unlabeled" in parts) and (others or not parts):
+        return {"test": root}
+    if needs_train and "train" not in parts:
         raise UserError(
             f"{root} has no folder called train. It must hold {LAYOUT}. Or give a table of labels "
             "with --config.data.labels."

@@ -2,13 +2,21 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from wscat_jax.data import label_record, ordering, sources, splits
-from wscat_jax.data.dataset import Dataset, Examples, Originals, channel_statistics, widest_span
+from wscat_jax.data.class_matching import match
+from wscat_jax.data.dataset import (
+    UNLABELED,
+    Dataset,
+    Examples,
+    Originals,
+    channel_statistics,
+    widest_span,
+)
 from wscat_jax.data.hashes import SeenImages, first_copies, short_hashes
 from wscat_jax.data.label_record import EMPTY, LabelRecord
 from wscat_jax.data.labeling import LabelOptions
@@ -28,6 +36,17 @@ class Data:
     std: tuple[float, ...] = ()
     test_order: np.ndarray | None = None  # Reorders the data set's own test images.
     first_copy: np.ndarray | None = None  # Is equal for the copies of one training image.
+    test_images: np.ndarray | None = None  # If a model has resized them in its own way.
+    class_matching: str = ""  # How the classes were matched to a model's, in words.
+
+    def with_classes(self, of_model: Sequence[str]) -> "Data":
+        """The same data, labelled by the logits of a model that has these classes."""
+        dataset = self.dataset
+        matching = match(of_model, self.class_names, is_sorted=bool(dataset.file_names))
+        logits = np.array([*matching.logits, UNLABELED], np.int32)
+        train, test = (part._replace(labels=logits[part.labels]) for part in dataset[:2])
+        dataset = dataset._replace(train=train, test=test, class_names=matching.names)
+        return dataclasses.replace(self, dataset=dataset, class_matching=matching.description)
 
     @property
     def class_names(self) -> tuple[str, ...]:
@@ -76,8 +95,12 @@ class Data:
     def test(self) -> Examples:
         """The test images, in an order that makes any number of the first ones a fair sample."""
         if len(self.split.test):
-            return self.dataset.train.take(self.split.test)
-        return self.dataset.test.take(slice(None) if self.test_order is None else self.test_order)
+            test = self.dataset.train.take(self.split.test)
+        else:
+            test = self.dataset.test.take(
+                slice(None) if self.test_order is None else self.test_order
+            )
+        return test if self.test_images is None else test._replace(images=self.test_images)
 
     @property
     def test_rows(self) -> np.ndarray:
@@ -96,7 +119,7 @@ class Data:
     def test_originals(self, count: int) -> Originals:
         """The first test images, as they were before they were resized."""
         if (originals := self.dataset.originals) is None:
-            return self.test.images[:count]
+            return dataclasses.replace(self, test_images=None).test.images[:count]
         return [originals[index] for index in self._test_indices[:count]]  # type: ignore[return-value]
 
     @property
@@ -136,7 +159,7 @@ class Data:
 
     @functools.cached_property
     def range_warnings(self) -> list[str]:
-        span = widest_span(self.dataset.train.images)
+        span = widest_span(self.dataset.train.images) if len(self.training_rows) else 255
         warning = (
             f"The training images use only {span + 1} of the 256 grey levels, so epsilon swamps "
             "their signal. Are they 12 bits stored in 16, or masks of 0 and 1? Scale them to the "
@@ -155,6 +178,7 @@ class Data:
         copies = len(self.dataset.train.labels) - sum(map(len, split))
         lines = [
             f"Classes: {len(classes)}, with their training labels: {list_some(classes)}",
+            self.class_matching,
             f"Labels: {total}, of which {list_some(sources)}" if sources else "",
             f"Images: {height} x {width}, channels {channels}, mean {mean}, std {std}",
             f"Split: {len(split.labeled)} labelled and {len(split.unlabeled)} unlabelled for "
@@ -175,15 +199,18 @@ def prepare(
     in_file_order: bool = False,
     inherited: LabelRecord = EMPTY,
     verbatim: bool = False,
+    needs_labels: bool = True,
+    only_test: bool = False,
 ) -> Data:
     """Reads the data set that `settings` name, unless one is given, and splits it.
 
     Image files are decoded to a finished model's `shape`. For `in_file_order`, see `ordering`.
-    For `inherited` and `verbatim`, see `LabelOptions`.
+    For the other options, see `LabelOptions`.
     """
     if dataset is None:
         columns = Columns(settings.path_column, settings.label_column)
-        side, options = settings.image_size, LabelOptions(columns, inherited, verbatim)
+        options = LabelOptions(columns, inherited, verbatim, needs_labels, only_test)
+        side = settings.image_size
         dataset = sources.load(settings.name, settings.path, side, settings.labels, shape, options)
     elif settings.labels:
         raise UserError("data.labels names image files, so it cannot be used with arrays.")
@@ -203,6 +230,7 @@ def prepare(
         test_share=settings.test_share,
         seed=seed,
         first_copy=first_copy,
+        needs_labels=needs_labels,
     )
     test_order = ordering.order(dataset, in_file_order=in_file_order)
     return Data(dataset, split, mean, std, test_order, first_copy)

@@ -40,14 +40,17 @@ def load(
     if table:
         raise UserError("data.labels names image files, so data.path must be their folder.")
     if path:
-        return from_npz(location, side)
+        return from_npz(location, side, only_test=bool(options and options.only_test))
     if name == "custom":
         raise UserError("Say where your images are, with --config.data.path=FOLDER or FILE.npz.")
     return DATASETS[name](side) if name in DATASETS else catalog.load(name, side)
 
 
-def from_npz(path: Path, side: int = 0) -> Dataset:
-    return resized(from_arrays(files.read_npz(path)), side)
+def from_npz(path: Path, side: int = 0, *, only_test: bool = False) -> Dataset:
+    arrays = files.read_npz(path)
+    if only_test and {"x_test", "y_test"} <= set(arrays):  # They stand in for any that are missing.
+        arrays = {"x_train": arrays["x_test"], "y_train": arrays["y_test"]} | arrays
+    return resized(from_arrays(arrays), side)
 
 
 def resized(dataset: Dataset, side: int) -> Dataset:

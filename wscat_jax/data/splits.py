@@ -36,12 +36,16 @@ def split(
     test_share: float,
     seed: int,
     first_copy: np.ndarray | None = None,
+    needs_labels: bool = True,
 ) -> Split:
     """Keeps `num_labeled` labels, equally many per class, or all of them if that is 0.
 
     `first_copy` is equal for copies of one image. No copy of a held-out image is trained on.
+    Unless it `needs_labels`, too few of them leave the validation set empty.
     """
     num_classes, all_rows = len(dataset.class_names), np.arange(len(dataset.train.labels))
+    if not len(all_rows):
+        return Split(all_rows, all_rows, all_rows, all_rows)
     if num_labeled % num_classes:
         raise UserError(
             f"data.num_labeled is {num_labeled}, which {num_classes} classes cannot share equally. "
@@ -71,7 +75,7 @@ def split(
     known = np.concatenate(by_class)
     if len(known) < num_labeled:
         log.warning("Only %d of the %d labels of data.num_labeled exist.", len(known), num_labeled)
-    if not len(validation):
+    if not len(validation) and (needs_labels or max(map(len, by_class)) > 1):
         validation = _hold_out("validation", by_class, validation_share)
     available = without(available, validation)
     is_labeled = np.isin(available, known) if num_labeled else dataset.train.labels[available] >= 0

@@ -10,12 +10,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from wscat_jax.evaluation.scores import percent
+from wscat_jax.data.hashes import image_ids
+from wscat_jax.evaluation.scores import epsilon_curve, percent
 from wscat_jax.report.groups import Comparison, Difference, Group
 from wscat_jax.report.text import titles
-from wscat_jax.results import Results
+from wscat_jax.results import EpsilonCurve, Results
 from wscat_jax.utils.errors import UserError
-from wscat_jax.utils.keys import format_epsilon
 
 LEVEL = 0.975  # The quantile at the upper end of a 95% interval.
 
@@ -23,12 +23,14 @@ LEVEL = 0.975  # The quantile at the upper end of a 95% interval.
 def compare(first: Group, second: Group) -> Comparison:
     """Compares the groups image by image, in every column that all their runs have."""
     runs, paired = [*first.results, *second.results], first.seeds == second.seeds
-    if not all(math.isclose(run.epsilon, runs[0].epsilon, rel_tol=1e-5) for run in runs):
-        raise UserError(
-            f"{first.name} was attacked at epsilon {format_epsilon(runs[0].epsilon)}, and "
-            f"{second.name} at {format_epsilon(runs[-1].epsilon)}. Run `evaluate --epsilon=E` on "
-            "each run, and then add that flag here."
-        )
+    ours, *others = (run.identity.threat for run in runs)
+    for theirs in others:
+        if ours.norm != theirs.norm or not math.isclose(ours.epsilon, theirs.epsilon, rel_tol=1e-5):
+            raise UserError(
+                f"{first.name} was attacked at epsilon {ours.describe()}, and {second.name} at "
+                f"{theirs.describe()}. Run `evaluate --epsilon=E` on each run, and then add that "
+                "flag here."
+            )
     names = [name for name in runs[0].outcomes if all(name in run.outcomes for run in runs)]
     indices = {name: shared_images(runs, name) for name in titles(names)}
     if not all(rows.size for rows in indices.values()):
@@ -43,23 +45,59 @@ def compare(first: Group, second: Group) -> Comparison:
     # As in one run's table, a column is only ever shown beside others on the same images.
     fewest = min(indices.values(), key=np.size)
     found = [difference(name, rows) for name, rows in indices.items() if rows.size > fewest.size]
-    return Comparison(first, second, paired, found + [difference(name, fewest) for name in indices])
+    found += [difference(name, fewest) for name in indices]
+    pair = first.results[0], second.results[0]
+    rows = shared_images(pair, "natural")
+    return Comparison(first, second, paired, found, rows, _curves(pair, rows))
 
 
 def shared_images(runs: Sequence[Results], column: str) -> np.ndarray:
-    """[runs, images]: where each run has the images that all have in `column`, labelled alike."""
+    """[runs, images]: where each run has the images that all have in `column`, labelled alike.
+
+    Models that resize in their own ways see other pixels, but share the originals. They may also
+    number the same classes otherwise.
+    """
     sets = [run.image_set for run in runs if run.image_set]
     size = min(len(images.labels) for images in sets)
-    is_resized = len({images.shape for images in sets}) > 1
-    if is_resized and all(np.array_equal(s.labels[:size], sets[0].labels[:size]) for s in sets):
-        # Their pixels differ, but the same labels in the same random order are the same images.
-        sets = [images._replace(ids=np.arange(len(images.labels))) for images in sets]
-    indices = []
-    for run, images in zip(runs, sets, strict=True):
-        pairs = zip(images.ids.tolist(), images.labels.tolist(), strict=True)
-        indices.append(dict(zip(pairs, range(len(run.outcomes[column])), strict=False)))
+    versions = [[images.ids for images in sets]]
+    if all(images.originals is not None for images in sets):
+        versions.append([image_ids(images.originals) for images in sets])  # type: ignore[arg-type]
+    elif len({images.shape for images in sets}) > 1 and all(
+        np.array_equal(images.labels[:size], sets[0].labels[:size]) for images in sets
+    ):  # Their pixels differ, but the same labels in the same random order are the same images.
+        versions.append([np.arange(len(images.labels)) for images in sets])
+    numbers = [images.labels.tolist() for images in sets]
+    labelings = [numbers]
+    if all(run.class_names for run in runs):
+        pairs = zip(runs, numbers, strict=True)
+        labelings.append([[run.class_names[label] for label in labels] for run, labels in pairs])
+    sizes = [len(run.outcomes[column]) for run in runs]
+    found = (_rows(ids, labels, sizes) for ids in versions for labels in labelings)
+    return max(found, key=np.size)
+
+
+def _rows(ids: Sequence[np.ndarray], labels: Sequence[list], sizes: Sequence[int]) -> np.ndarray:
+    indices = [
+        dict(zip(zip(images.tolist(), classes, strict=True), range(size), strict=False))
+        for images, classes, size in zip(ids, labels, sizes, strict=True)
+    ]
     common = [image for image in indices[0] if all(image in other for other in indices)]
     return np.array([[index[image] for image in common] for index in indices], int)
+
+
+def _curves(pair: Sequence[Results], rows: np.ndarray) -> list[EpsilonCurve]:
+    """Each run's curve over ε, on the images that both curves have."""
+    curves = [
+        (run.epsilon_curve, run.profile.robust) for run in pair if run.epsilon_curve and run.profile
+    ]
+    if len(curves) < len(pair):
+        return []
+    rows = rows[:, np.all([robust.shape[1] for _, robust in curves] > rows.T, axis=1)]
+    return [
+        epsilon_curve(curve["epsilon"], robust[:, own])
+        for (curve, robust), own in zip(curves, rows, strict=True)
+        if len(own)
+    ]
 
 
 def interval(first: np.ndarray, second: np.ndarray, *, paired: bool) -> tuple[float, float]:

@@ -15,13 +15,13 @@ from wscat_jax.attacks.threat import UNIT, Bounds, Threat
 from wscat_jax.attacks.tracing import LogitsFn
 from wscat_jax.data.dataset import Examples
 from wscat_jax.data.hashes import image_ids
-from wscat_jax.evaluation import diagnosis, nrf, registry, scores
+from wscat_jax.evaluation import diagnosis, forecast, nrf, registry, scores
 from wscat_jax.evaluation.cache import EvalCache
 from wscat_jax.evaluation.evaluator import Evaluator
 from wscat_jax.evaluation.identity import identify
 from wscat_jax.evaluation.registry import ATTACKS
 from wscat_jax.report import page
-from wscat_jax.results import EpsilonCurve, ImageSet, ReportImages, Results, Scores
+from wscat_jax.results import ImageSet, ReportImages, Results, Scores
 from wscat_jax.utils import files, hosts, keys
 from wscat_jax.utils.errors import UserError, check_choice
 from wscat_jax.utils.pixels import to_float
@@ -57,7 +57,7 @@ def evaluate(
         images: [N, H, W, C], as floats within the `bounds`, or as uint8, which is scaled to [0, 1].
         labels: class numbers [N].
         epsilon: the attacks' radius, on the scale of the `bounds`.
-        norm: the norm of that radius. Only "linf" exists.
+        norm: the norm of that radius, "linf" or "l2".
         bounds: the lowest and the highest value of a pixel.
         attacks: names from fgsm, pgd, cw, apgd_ce, apgd_targeted, fab_targeted, square,
             autoattack and nrf, as a list or joined by commas.
@@ -86,6 +86,9 @@ def evaluate(
         identity = identify(batcher, test, threat)
         saved = EvalCache(files.run_path(cache) if cache else None, identity, seed)
         evaluator = Evaluator(batcher, test.take(slice(num_images or None)), threat, seed, saved)
+        forecast.announce(
+            evaluator, names, num_slow_images or None, num_report_images, EPSILON_SCALES
+        )
         outcomes, extras = _attack(evaluator, model, names, num_slow_images or None, on_partial)
         if num_report_images:
             extras |= _report_parts(evaluator, num_report_images)
@@ -160,12 +163,11 @@ def _report_parts(evaluator: Evaluator, num_images: int) -> dict[str, Any]:
     problem, batcher = evaluator.problem(slice(num_images)), evaluator.batcher
     size, epsilon = len(problem.labels), evaluator.threat.epsilon
     low, high = evaluator.threat.bounds
-    scales = [scale for scale in EPSILON_SCALES if scale * epsilon <= high - low]
-    curve = EpsilonCurve(
-        num_images=size,
-        epsilon=[scale * epsilon for scale in scales],
-        pgd=[scores.percent(evaluator.robust("pgd", size, scale)) for scale in scales],
-    )
+    scales = [
+        scale for scale in EPSILON_SCALES if scale * epsilon <= evaluator.threat.largest_epsilon
+    ]
+    robust = np.stack([evaluator.robust("pgd", size, scale) for scale in scales])
+    curve = scores.epsilon_curve([scale * epsilon for scale in scales], robust)
     views = problem.images, batcher.map(registry.pgd, problem)
     has_features = hasattr(batcher.model, "logits_and_features")
     report_images = ReportImages(
@@ -175,6 +177,7 @@ def _report_parts(evaluator: Evaluator, num_images: int) -> dict[str, Any]:
         logits=[evaluator.logits_at(problem, view) for view in views],
         features=[batcher.map(_features, view) for view in views if has_features],
         confusion=scores.confusion(evaluator.logits, evaluator.examples.labels),
+        robust=robust,
     )
     return {"epsilon_curve": curve, "report_images": report_images}
 

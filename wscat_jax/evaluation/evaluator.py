@@ -73,8 +73,7 @@ class Evaluator:
         member has done more images, `on_finished` gets its survivors.
         """
         attack, natural = ATTACKS[name], self.natural[:size]
-        title = name if scale == 1 else f"{name} at {scale:g} epsilon"
-        columns = {member: f"{title}: {member}" for member in attack.members} or {name: title}
+        title, columns = _title(name, scale), column_names(name, scale)
         batches = jax.process_count() * (1 if attack.slow else BATCHES_PER_SAVE)
         wanted, stages, (*_, last) = batches * self.batcher.capacity, {}, columns.values()
         with self.cache.bar(title, list(columns.values()), len(natural)) as on_progress:
@@ -125,6 +124,16 @@ class Evaluator:
     def _run(self, member: str, problem: search.Problem, on_progress: OnProgress) -> Any:
         run: Any = ATTACKS[member].run
         return run(self.batcher, problem, on_progress)
+
+
+def column_names(name: str, scale: float) -> dict[str, str]:
+    """The cache's column for each member of the attack `name`, at `scale` times ε."""
+    title = _title(name, scale)
+    return {member: f"{title}: {member}" for member in ATTACKS[name].members} or {name: title}
+
+
+def _title(name: str, scale: float) -> str:
+    return name if scale == 1 else f"{name} at {scale:g} epsilon"
 
 
 def validate(

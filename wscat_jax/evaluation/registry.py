@@ -22,21 +22,32 @@ class Attack(NamedTuple):
         run: as `search.run`, it gives the attacked images and whether each is still correct.
         members: the names of other attacks, each of which runs on the survivors of the last.
         slow: whether `num_slow_images` limits it.
+        num_gradients: the most work that `run` spends on one image, counted in gradients.
     """
 
     run: Callable[[Batcher, Problem, OnProgress], tuple[np.ndarray, np.ndarray]] | None = None
     members: tuple[str, ...] = ()
     slow: bool = False
+    num_gradients: float = 0
 
 
-def from_function(attack: Callable[[LogitsFn, Problem], Array]) -> Attack:
+def from_function(
+    attack: Callable[[LogitsFn, Problem], Array], num_steps: int = gradient.NUM_STEPS
+) -> Attack:
     """The attack of a pure function that maps a batch to its adversarial images."""
 
     def run(batcher: Batcher, problem: Problem, _: OnProgress) -> tuple[np.ndarray, np.ndarray]:
         points = batcher.map(attack, problem)
         return points, ~batcher.map(search.is_adversarial, (problem, points))[0]
 
-    return Attack(run)
+    return Attack(run, num_gradients=num_steps)
+
+
+def from_search(member: search.Search) -> Attack:
+    """A step without a gradient is a forward pass, which is about half the work."""
+    num_steps = len(member.schedule) * max(member.num_targets, 1)
+    work = num_steps if member.loss else num_steps / 2
+    return Attack(functools.partial(search.run, member), slow=True, num_gradients=work)
 
 
 def fgsm(logits_fn: LogitsFn, problem: Problem) -> Array:
@@ -56,13 +67,10 @@ def cw(logits_fn: LogitsFn, problem: Problem) -> Array:
 
 
 ATTACKS = {
-    "fgsm": from_function(fgsm),
+    "fgsm": from_function(fgsm, num_steps=1),
     "pgd": from_function(pgd),
     "cw": from_function(cw),
-    **{
-        name: Attack(functools.partial(search.run, member), slow=True)
-        for name, member in ensemble.MEMBERS.items()
-    },
+    **{name: from_search(member) for name, member in ensemble.MEMBERS.items()},
     "autoattack": Attack(members=tuple(ensemble.MEMBERS), slow=True),
     "nrf": Attack(slow=True),
 }

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from wscat_jax.results import Baseline, ConfidenceCurve, Scores
+from wscat_jax.results import Baseline, ConfidenceCurve, EpsilonCurve, Scores
 
 MEAN_OF = ("natural", "fgsm", "pgd", "cw", "autoattack")
 NUM_RESAMPLES = 1000
@@ -31,6 +31,16 @@ def score(outcomes: Outcomes) -> Scores:
         accuracy={name: percent(correct) for name, correct in outcomes.items()},
         interval={name: wilson_interval(correct) for name, correct in outcomes.items()},
         num_images={name: len(correct) for name, correct in outcomes.items()},
+    )
+
+
+def epsilon_curve(radii: Sequence[float], robust: np.ndarray) -> EpsilonCurve:
+    """`robust` is [radii, images]."""
+    return EpsilonCurve(
+        num_images=robust.shape[1],
+        epsilon=list(radii),
+        pgd=list(map(percent, robust)),
+        interval=list(map(wilson_interval, robust)),
     )
 
 

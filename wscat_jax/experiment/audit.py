@@ -1,52 +1,102 @@
-"""Somebody else's weights, read for the data that they are to be attacked on."""
+"""Somebody else's model, read for the data that it is to be attacked on."""
 
+import dataclasses
 import logging
 from pathlib import Path
 
-from wscat_jax.experiment import audit_checks
+import jax
+import numpy as np
+
+from wscat_jax.attacks.tracing import LogitsFn
+from wscat_jax.config import as_stored
+from wscat_jax.data import cache
+from wscat_jax.data.prepared import Data
+from wscat_jax.experiment import audit_checks, auto_config
 from wscat_jax.experiment.setup import Run
-from wscat_jax.models import Classifier, torch_import
+from wscat_jax.models import Classifier, external, hub, torch_import
+from wscat_jax.models.external import ExternalModel, Normalisation
 from wscat_jax.results import RunInfo
+from wscat_jax.settings import ExperimentSettings
+from wscat_jax.teachers.classifier import input_shape, resized
 from wscat_jax.training import devices
-from wscat_jax.utils.errors import UserError, list_some
+from wscat_jax.utils import files
+from wscat_jax.utils.errors import UserError
+
+HELD_OUT = (
+    "The data has no test images of its own, so some were held out of its labelled ones. If the "
+    "model was trained on those, that flatters the figures. Put others in test/CLASS/."
+)
 
 log = logging.getLogger(__name__)
 
 
-def read(checkpoint: Path, run: Run, architecture: str | None) -> tuple[Classifier, RunInfo]:
+def read_model(
+    name: str, settings: ExperimentSettings, root: Path, normalisation: Normalisation | None
+) -> tuple[Run, LogitsFn, RunInfo]:
+    """The model that --model names, and a run whose test images are as that model takes them."""
+    model = external.load(name, normalisation)
+    if settings.data.image_size and model.resizing:
+        raise UserError(f"{name} resizes the images itself. Leave out data.image_size.")
+    run = Run(settings, root, needs_labels=False, only_test=True)
+    data = run.data if settings.data.image_size else _resized_for(model, run.data)
+    shape = data.test.images.shape[1:]
+    run.data = data = data.with_classes(model.class_names(shape))
+    backend = getattr(model.logits_fn, "callback_backend", jax.default_backend())
+    sizes = auto_config.external_test_sizes(shape, backend)
+    chosen = {key: size for key, size in sizes.items() if settings.values()[key] is None}
+    run.settings = ExperimentSettings.of(run.settings.values() | chosen | {"eval.theory": False})
+    config = run.stored.config if run.workdir.config.exists() else as_stored(run.settings)
+    run.stored = run.stored._replace(config=config, weights=hub.absolute(name))
+    info = _run_info(name, run, [model.describe()], [HELD_OUT] * bool(len(data.split.test)))
+    if backend not in ("cpu", jax.default_backend()):
+        info = dataclasses.replace(info, device=f"PyTorch's {backend} device")
+    return run, model.logits_fn, info
+
+
+def _resized_for(model: ExternalModel, data: Data) -> Data:
+    originals = data.test_originals(len(data.test.labels))
+    shape = input_shape(model, originals, data.dataset.image_shape[-1])
+
+    def fill(folder: Path) -> None:
+        images = resized(model, originals, shape)
+        cache.write(folder / "images.npy", (len(originals), *shape), np.dtype(np.uint8), images)
+
+    first = next(resized(model, originals[:1], shape))  # It shows any change in the resizing.
+    state = model.describe(), files.fingerprint([data.test_hashes, first])
+    (images,) = cache.arrays(f"test images of {hub.absolute(model.name)}", state, ["images"], fill)
+    return dataclasses.replace(data, test_images=images)
+
+
+def read_checkpoint(
+    checkpoint: Path, run: Run, architecture: str | None, normalisation: Normalisation | None
+) -> tuple[Classifier, RunInfo]:
     """The model, and what the results must say of how it was read."""
-    data = run.data
-    # CIFAR-10's config has a normalisation, but says nothing by it of a network that has another.
-    is_given = data.mean and (data.mean, data.std) != torch_import.CIFAR10
-    mean, std = (data.mean, data.std) if is_given else (None, None)
-    model, notes, guessed = torch_import.read(
-        checkpoint, mean, std, architecture, data.normalisation
-    )
-    network, names, shape = model.network, model.class_names, data.dataset.image_shape
-    for what, in_model, in_data in (
-        ("classes", len(names), len(data.class_names)),
-        ("channels", len(network.mean), shape[-1]),
-    ):
-        if in_model != in_data:
-            raise UserError(f"{checkpoint} has {in_model} {what}, but the data {in_data}.")
+    data, shape = run.data, run.data.dataset.image_shape
+    default = data.normalisation if len(data.training_rows) else torch_import.CIFAR10
+    mean, std = normalisation or (None, None)
+    model, notes, guessed = torch_import.read(checkpoint, mean, std, architecture, default)
+    network = model.network
+    if len(network.mean) != shape[-1]:
+        raise UserError(f"{checkpoint} has {len(network.mean)} channels, but the data {shape[-1]}.")
+    run.match_classes(model.class_names)
     warnings = []
     if model.image_shape not in ((), shape):
         warnings.append(f"The model was trained on images of {model.image_shape}, not {shape}.")
-    numbers = tuple(map(str, range(len(names))))
-    if names != data.class_names and numbers not in (names, data.class_names):
-        warnings.append(
-            f"The model's classes are {list_some(names)}, but the data's "
-            f"{list_some(data.class_names)}."
-        )
     means, stds = (", ".join(map("{:.4g}".format, part)) for part in (network.mean, network.std))
     notes.append(f"It is read as a {network.architecture}, with mean {means} and std {stds}.")
+    if len(data.split.labeled):
+        warnings += audit_checks.warnings(model, guessed, run.data)
+    return model, _run_info(network.architecture, run, notes, warnings)
+
+
+def _run_info(model: str, run: Run, notes: list[str], warnings: list[str]) -> RunInfo:
+    notes = [*notes, run.data.class_matching]
     log.info("%s", "\n".join(notes))
-    warnings += audit_checks.warnings(model, guessed, data)
     for warning in warnings:
         log.warning("%s", warning)
-    return model, RunInfo(
+    return RunInfo(
         method="external",
-        model=network.architecture,
+        model=model,
         dataset=run.settings.data.name,
         uses_unlabeled=False,
         adversarial_training=None,
@@ -54,5 +104,5 @@ def read(checkpoint: Path, run: Run, architecture: str | None) -> tuple[Classifi
         device=devices.describe(),
         reading=notes,
         warnings=warnings,
-        **data.counts,
+        **run.data.counts,
     )

@@ -34,6 +34,8 @@ ACCELERATOR_MANY_IMAGES = ACCELERATOR._replace(networks=("wrn-28-4", "photo-28-4
 # For a pretrained student. On a CPU, the figures are for one that costs `CPU_VIT_COST`.
 CPU_FINETUNING = Defaults(32, 45_000, 40, (512, 20, 64), ("", ""))
 ACCELERATOR_FINETUNING = Defaults(128, 1_500_000, 40, (0, 1000, 512), ("", ""))
+CPU_LARGE_IMAGES = 256, 32, 16  # The test sizes for a user's classifier of large images.
+TEST_SIZE_KEYS = "eval.num_images", "eval.num_slow_images", "eval.num_report_images"
 
 CPU_PATCHES, CPU_BLOCKS = 5, 8  # A side's patches and the blocks of a pretrained student on a CPU.
 CPU_VIT_COST = CPU_PATCHES**2 * CPU_BLOCKS * 384**2  # That of DINOv2-small, so reduced.
@@ -65,8 +67,8 @@ def finetuning_size(model: str) -> tuple[int, int]:
 def choose(settings: ExperimentSettings, data: Data) -> dict[str, Any]:
     """A value for each other key that may be automatic."""
     height, width, _ = data.dataset.image_shape
-    size, devices, side = len(data.training_rows), jax.device_count(), min(height, width)
-    is_frozen = settings.teacher.method == "frozen"
+    size, devices, side = max(len(data.training_rows), 1), jax.device_count(), min(height, width)
+    is_frozen = settings.teacher.method in ("frozen", "classifier")
     defaults = _defaults(size, is_frozen)
     model = settings.run.model or defaults.networks[side >= PHOTO_SIDE]
     cost = max(height * width / (64 if _is_photo(model) else 32) ** 2, 0.25)
@@ -84,13 +86,19 @@ def choose(settings: ExperimentSettings, data: Data) -> dict[str, Any]:
         "train.batch_size": batch_size + -batch_size % devices,
         # A teacher that trains needs labels in each batch. A student needs the true class shares.
         "train.unlabeled_share": round(min(unlabeled_fraction, 0.95 if is_frozen else 0.75), 6),
-        "eval.num_images": defaults.test_sizes[0],
-        "eval.num_slow_images": defaults.test_sizes[1],
-        "eval.num_report_images": defaults.test_sizes[2],
+        **dict(zip(TEST_SIZE_KEYS, defaults.test_sizes, strict=True)),
     }
     if settings.teacher.model is AUTO:
         chosen["teacher.model"] = "" if is_frozen else _teacher_model(model)
     return chosen
+
+
+def external_test_sizes(image_shape: tuple[int, ...], backend: str) -> dict[str, int]:
+    """The sizes of the evaluation of a user's own classifier, which runs on `backend`."""
+    sizes = ACCELERATOR.test_sizes
+    if backend == "cpu":
+        sizes = CPU_LARGE_IMAGES if min(image_shape[:2]) > 2 * PHOTO_SIDE else CPU.test_sizes
+    return dict(zip(TEST_SIZE_KEYS, sizes, strict=True))
 
 
 def _defaults(size: int, is_frozen: bool) -> Defaults:

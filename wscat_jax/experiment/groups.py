@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from wscat_jax.attacks.threat import Threat
 from wscat_jax.experiment import reading
 from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.report.groups import Group, varying_keys
@@ -77,9 +78,11 @@ def read_group(name: str, runs: Sequence[StoredRun]) -> Group:
 
 
 def _read(workdir: Workdir, epsilon: float | None) -> StoredRun:
-    if epsilon is not None and workdir.at(epsilon).results.exists():
-        workdir = workdir.at(epsilon)
-    results, stored = reading.read_results(workdir), reading.read_config(workdir)
+    stored = reading.read_config(workdir)
+    if epsilon is not None:
+        other = workdir.at(Threat(epsilon, norm=stored.settings.loss.norm))
+        workdir = other if other.results.exists() else workdir
+    results = reading.read_results(workdir)
     if epsilon is not None and f"{results.epsilon:.6g}" != f"{epsilon:.6g}":
         raise UserError(
             f"Run `wscat evaluate --workdir={workdir.root} --epsilon={epsilon!r}` first."

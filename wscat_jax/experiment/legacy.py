@@ -91,7 +91,7 @@ def upgrade_run_info(info: Json, workdir: Workdir, stored: StoredConfig) -> Json
     added: Json = {"method": settings.run.method, "dataset": settings.data.name}
     added["model"] = info.get("model") or model_file.architecture(workdir.model)
     if "num_labeled" not in info:
-        counts = _read_if_there(workdir.at(None).results) or stored.load_data().counts
+        counts = _read_if_there(workdir.own.results) or stored.load_data().counts
         added |= {name: counts[name] for name in ("num_labeled", "num_unlabeled")}
     if stored.weights:
         return added | {"uses_unlabeled": False, "adversarial_training": None} | info
@@ -110,7 +110,7 @@ def upgrade_results(results: Json, workdir: Workdir, stored: StoredConfig) -> Js
     if "identity" in results:
         return results
     model = {"weights": stored.weights or repr(results["train_seconds"])}
-    own = _read_if_there(workdir.at(None).results)
+    own = _read_if_there(workdir.own.results)
     if "identity" in own and own["train_seconds"] == results["train_seconds"]:
         model = own["identity"]["model"]
     threat = dataclasses.asdict(Threat(results["epsilon"]))

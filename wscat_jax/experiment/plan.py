@@ -22,7 +22,7 @@ from wscat_jax.teachers.pseudo_labels import PseudoLabels
 from wscat_jax.training import devices, history, loop
 from wscat_jax.training.profiling import StepTiming, profile_step
 from wscat_jax.training.stage import Stage
-from wscat_jax.utils import files, hosts, keys
+from wscat_jax.utils import files, hosts
 from wscat_jax.utils.errors import UserError, check_choice
 
 MAX_TEACHER_TEST_IMAGES = 512
@@ -62,7 +62,7 @@ class Plan:
         if self.teacher:
             log.info("Teacher: %s", self.teacher.description)
         start = f", from the weights of {parent}" if parent else ""
-        epsilon = keys.format_epsilon(spec.loss.epsilon)
+        epsilon = self._run.threat.describe()
         log.info("Student: %s, at epsilon %s%s", self.student.describe(), epsilon, start)
         log.info("Devices: %s%s", devices.describe(), ", with the images streamed" * spec.streams)
         for warning in (*self.seen_images.warnings(data.test_hashes), *data.range_warnings):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import shlex
 from typing import Any
 
 from wscat_jax.data.hashes import SeenImages
@@ -9,11 +10,11 @@ from wscat_jax.data.prepared import Data
 from wscat_jax.experiment import legacy
 from wscat_jax.experiment.workdir import StoredConfig, Workdir
 from wscat_jax.models import Classifier, hub, model_file
-from wscat_jax.results import ImageSet, Results, RunInfo
+from wscat_jax.results import ImageSet, ModelProfile, Results, RunInfo
 from wscat_jax.utils import files, plugins
 from wscat_jax.utils.errors import UserError
 
-OUTCOME_PREFIX = "correct_"
+OUTCOME_PREFIX, PROFILE_PREFIX = "correct_", "profile_"
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +29,12 @@ def read_config(workdir: Workdir) -> StoredConfig:
 
 
 def check_finished(workdir: Workdir) -> None:
-    read_config(workdir)
+    source = read_config(workdir).weights
+    if source and not workdir.model.exists():
+        raise UserError(
+            f"{workdir.root} holds only the results of a model that lies elsewhere. To evaluate "
+            f"that again, add --model={shlex.quote(source)}."
+        )
     if not workdir.model.exists():
         raise UserError(f"Training has not finished in {workdir.root}. Run `train` to resume it.")
 
@@ -62,7 +68,7 @@ def read_seen_images(workdir: Workdir, data: Data | None = None) -> SeenImages:
 
 def read_results(workdir: Workdir) -> Results:
     """The results without their outcomes. Those of a model that has been replaced are refused."""
-    results, own = _read_results(workdir), workdir.at(None)
+    results, own = _read_results(workdir), workdir.own
     is_nested = workdir.results != own.results and own.results.exists()
     if is_nested and results.identity.model != _read_results(own).identity.model:
         raise UserError(
@@ -75,7 +81,11 @@ def read_results(workdir: Workdir) -> Results:
 def with_outcomes(results: Results, workdir: Workdir) -> Results:
     if workdir.outcomes.exists():
         arrays = files.read_arrays(workdir.outcomes)
-        images = ImageSet(arrays["images"], arrays["labels"], tuple(arrays["image_shape"]))
+        shape = tuple(arrays["image_shape"])
+        images = ImageSet(arrays["images"], arrays["labels"], shape, arrays.get("originals"))
+        parts = [arrays.get(PROFILE_PREFIX + name) for name in ModelProfile._fields]
+        if parts[0] is not None:
+            results = dataclasses.replace(results, profile=ModelProfile._make(parts))
         columns = (name for name in arrays if name.startswith(OUTCOME_PREFIX))
         outcomes = {name.removeprefix(OUTCOME_PREFIX): arrays[name] for name in columns}
     else:

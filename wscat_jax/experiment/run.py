@@ -1,19 +1,32 @@
 """Runs one config in one work directory, from its data to its report."""
 
+import contextlib
 import logging
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+from wscat_jax.attacks.threat import Threat
+from wscat_jax.attacks.tracing import LogitsFn
 from wscat_jax.data.dataset import Dataset, to_arrays
-from wscat_jax.experiment import audit, labels, write_results
+from wscat_jax.experiment import audit, labels, reading, write_results
 from wscat_jax.experiment.plan import Plan
 from wscat_jax.experiment.setup import Run
+from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.models import state_dict
-from wscat_jax.results import Results
+from wscat_jax.models.external import Normalisation
+from wscat_jax.report import radii
+from wscat_jax.results import Results, RunInfo
 from wscat_jax.settings import ExperimentSettings
 from wscat_jax.utils import files, hosts
+from wscat_jax.utils.errors import UserError
 
 log = logging.getLogger(__name__)
+
+
+class Evaluations(NamedTuple):
+    workdir: Workdir
+    results: Sequence[tuple[Workdir, Results]]  # For each threat, with the place of their files.
 
 
 def train(
@@ -50,17 +63,17 @@ def train(
 def evaluate(
     settings: ExperimentSettings,
     root: Path,
-    epsilon: float | None = None,
+    threats: Sequence[Threat] = (),
     adversarial_path: Path | None = None,
-) -> Results:
-    """Evaluates a finished run. At another `epsilon`, the run's own files stay as they are."""
+) -> Evaluations:
+    """Evaluates a finished run. Under other `threats` or on other images, its own files stay."""
     with hosts.together():
-        run = Run.finished(settings, root)
+        run = _finished(settings, root)
         run.check_same()
     with run.lock():
-        if epsilon is None:
+        if not threats and run.workdir.results_dir == root:
             run.register()
-        return write_results.evaluate_run(run, epsilon, adversarial_path)
+        return _under_each(run, threats or [None], adversarial_path)
 
 
 def evaluate_checkpoint(
@@ -68,15 +81,71 @@ def evaluate_checkpoint(
     root: Path,
     checkpoint: Path,
     architecture: str | None = None,
-    epsilon: float | None = None,
+    normalisation: Normalisation | None = None,
+    threats: Sequence[Threat] = (),
     adversarial_path: Path | None = None,
-) -> Results:
+) -> Evaluations:
     """Audits somebody else's weights on the config's data."""
-    run = Run(settings, root)
-    model, info = audit.read(checkpoint, run, architecture)
+    run = Run(settings, root, needs_labels=False)
+    model, info = audit.read_checkpoint(checkpoint, run, architecture, normalisation)
     weights = files.fingerprint(state_dict.to_state_dict(model.variables).values())
     run.stored = run.stored._replace(weights=weights)
     with run.lock():
         run.register()
         run.save_model(model, info, run.data.seen_images)
-        return write_results.evaluate_run(run, epsilon, adversarial_path)
+        return _under_each(run, threats or [None], adversarial_path)
+
+
+def evaluate_model(
+    settings: ExperimentSettings,
+    root: Path,
+    name: str,
+    normalisation: Normalisation | None = None,
+    threats: Sequence[Threat] = (),
+    adversarial_path: Path | None = None,
+) -> Evaluations:
+    """Audits a classifier that stays where it is. The work directory gets only its results."""
+    run, model, info = audit.read_model(name, settings, root, normalisation)
+    others = [None if threat == run.threat else threat for threat in threats]
+    with run.lock():
+        run.register()
+        return _under_each(run, others or [None], adversarial_path, (model, info))
+
+
+def _finished(settings: ExperimentSettings, root: Path) -> Run:
+    """The run on its own data, which may have moved, or else on the other data's test images."""
+    workdir = Workdir(root)
+    reading.check_finished(workdir)
+    before = reading.read_config(workdir)
+    if settings.data.path == before.settings.data.path:
+        return Run.finished(settings, root)
+    with contextlib.suppress(UserError):  # It need not be data that could be trained on.
+        run = Run.finished(settings, root)
+        is_moved = run.settings.data.path != before.settings.data.path
+        if not is_moved or (
+            run.stored.data == before.data and before.test in (None, run.stored.test)
+        ):
+            return run
+    return Run.on_other_test(settings, root)
+
+
+def _under_each(
+    run: Run,
+    threats: Sequence[Threat | None],
+    adversarial_path: Path | None,
+    external: tuple[LogitsFn, RunInfo] | None = None,
+) -> Evaluations:
+    """None stands for the run's own threat. Several also give a curve."""
+    found = [
+        (
+            run.workdir.at(threat) if threat else run.workdir,
+            write_results.evaluate_run(run, threat, adversarial_path, external),
+        )
+        for threat in threats
+    ]
+    if len(found) > 1 and hosts.is_leader():
+        results = [results for _, results in found]
+        run.workdir.results_dir.mkdir(exist_ok=True)
+        files.write_bytes(run.workdir.curve_table, f"{radii.as_text(results, 'csv')}\n".encode())
+        files.write_bytes(run.workdir.curve_page, radii.render(results).encode())
+    return Evaluations(run.workdir, found)

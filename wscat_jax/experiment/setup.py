@@ -2,18 +2,20 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from wscat_jax import config
+from wscat_jax.attacks.threat import Threat
 from wscat_jax.data.dataset import Dataset
 from wscat_jax.data.hashes import SeenImages
 from wscat_jax.data.prepared import prepare
-from wscat_jax.experiment import auto_config, labels, legacy, reading
-from wscat_jax.experiment.workdir import StoredConfig, Workdir
+from wscat_jax.experiment import auto_config, labels, legacy, reading, teacher_classes
+from wscat_jax.experiment.workdir import OTHER_TEST, StoredConfig, Workdir
 from wscat_jax.models import Classifier, hub, model_file
 from wscat_jax.results import RunInfo
 from wscat_jax.settings import ExperimentSettings, differences, shapes_training
@@ -28,6 +30,8 @@ log = logging.getLogger(__name__)
 class Run:
     """A config with its data loaded and its automatic keys chosen, and its work directory.
 
+    For `needs_labels` and `only_test`, see `LabelOptions`.
+
     Attributes:
         stored: what `config.json` holds, or will hold once the run is registered.
     """
@@ -38,6 +42,9 @@ class Run:
         root: Path,
         dataset: Dataset | None = None,
         image_shape: tuple[int, ...] = (),
+        *,
+        needs_labels: bool = True,
+        only_test: bool = False,
     ) -> None:
         self.workdir = workdir = Workdir(root)
         needed = ["model"] if workdir.model.exists() else config.PLUGIN_KEYS
@@ -46,15 +53,23 @@ class Run:
         settings = legacy.as_begun(settings, before.settings) if before else settings
         settings = auto_config.with_model_sizes(settings, before and before.settings)
         order, verbatim = (before.test_order, before.verbatim) if before else ("shuffled", False)
-        self.data = data = prepare(
+        load = functools.partial(
+            prepare,
             settings.data,
             settings.run.seed,
             dataset,
             shape=image_shape,
             in_file_order=order == "file",
-            inherited=labels.inherited(workdir, settings.run.start_from),
+            inherited={} if only_test else labels.inherited(workdir, settings.run.start_from),
             verbatim=verbatim,
+            only_test=only_test,
         )
+        class_names: Sequence[str] = ()
+        if needs_labels:
+            settings, data, class_names = teacher_classes.load_data(settings, before, load)
+        else:
+            data = load(needs_labels=False)
+        self.data = data
         chosen = before.settings.values() if before else auto_config.choose(settings, data)
         values = {name: chosen[name] if v is None else v for name, v in settings.values().items()}
         for name in PATH_KEYS:  # So that they hold from any folder.
@@ -73,6 +88,17 @@ class Run:
             verbatim=verbatim,
             revisions=before.revisions if before else {},
         )
+        if class_names:
+            self.match_classes(class_names)
+
+    @property
+    def threat(self) -> Threat:
+        return Threat(self.settings.loss.epsilon, norm=self.settings.loss.norm)
+
+    def match_classes(self, of_model: Sequence[str]) -> None:
+        """Labels the data by the classes of a model that was trained elsewhere."""
+        self.data = self.data.with_classes(of_model)
+        self.stored = self.stored._replace(class_names=self.data.class_names)
 
     @classmethod
     def finished(cls, settings: ExperimentSettings, root: Path) -> "Run":
@@ -91,6 +117,21 @@ class Run:
             run.stored = run.stored._replace(data=before.data)
         return run
 
+    @classmethod
+    def on_other_test(cls, settings: ExperimentSettings, root: Path) -> "Run":
+        """A finished run with the test images of another `data.path`, whose results go apart."""
+        workdir = Workdir(root)
+        before, values = reading.read_config(workdir), settings.values() | {"eval.theory": False}
+        if values["data.labels"] == before.settings.data.labels:  # It is the other data's table.
+            values["data.labels"] = ""
+        settings, shape = ExperimentSettings.of(values), model_file.image_shape(workdir.model)
+        run = cls(settings, root, image_shape=shape, needs_labels=False, only_test=True)
+        run.match_classes(model_file.class_names(workdir.model))
+        log.info("%s", run.data.class_matching)
+        run.stored = run.stored._replace(data=before.data, weights=before.weights)
+        run.workdir = Workdir(root, root / f"{OTHER_TEST}{run.data.test_fingerprint[:8]}")
+        return run
+
     def check_same(self) -> None:
         """Refuses a directory that holds another run."""
         if not self.workdir.config.exists():
@@ -105,6 +146,8 @@ class Run:
             return
         when = "" if self.workdir.model.exists() else " once it has finished"
         advice = f"To go on from its weights{when}, add --config.train.start_from={root}."
+        if self.stored.weights:
+            advice = "Each audited model needs its own."
         if not when and len(causes) == 1 and causes[0].startswith("epsilon "):
             advice += " To attack it at another radius, use evaluate --epsilon."
         raise UserError(

@@ -7,7 +7,6 @@ import math
 import jax
 import numpy as np
 
-from wscat_jax.attacks.threat import Threat
 from wscat_jax.data import splits
 from wscat_jax.data.dataset import Examples
 from wscat_jax.data.prepared import Data
@@ -27,6 +26,8 @@ from wscat_jax.utils import files, keys
 from wscat_jax.utils.errors import UserError
 from wscat_jax.utils.plugins import is_plugin
 
+PSEUDO_VALIDATION = 0.07  # The fraction to validate on, where there are no labels for that.
+
 
 def make_stage(name: str, settings: ExperimentSettings, run: Run) -> Stage:
     """The checked stage. Under a time budget, it has the length that `steps.json` gives it."""
@@ -44,9 +45,17 @@ def make_stage(name: str, settings: ExperimentSettings, run: Run) -> Stage:
         streams=images.nbytes > loop.device_gib * 2**30,
     )
     held_out = loop.pseudo_validation if method.teacher else 0
+    if not len(data.split.validation):
+        held_out = held_out or PSEUDO_VALIDATION
+    unlabeled = splits.without_fraction(data.split.unlabeled, held_out, seed, data.first_copy)
+    if not len(data.split.validation) and len(unlabeled) == len(data.split.unlabeled):
+        raise UserError(
+            f"{len(data.training_rows)} images are too few to train and validate on. Put more in "
+            "unlabeled/."
+        )
     sampler = Sampler(
         data.split.labeled,
-        splits.without_fraction(data.split.unlabeled, held_out, seed, data.first_copy),
+        unlabeled,
         batch_size=loop.batch_size,
         unlabeled_fraction=loop.unlabeled_share if method.teacher or method.uses_unlabeled else 0,
         seed=seed,
@@ -65,7 +74,7 @@ def make_stage(name: str, settings: ExperimentSettings, run: Run) -> Stage:
         validation=data.validation,
         validate=functools.partial(
             validate,
-            threat=Threat(settings.loss.epsilon) if method.adversarial else None,
+            threat=run.threat if method.adversarial else None,
             seed=seed,
             batch_size=loop.batch_size // jax.process_count(),
         ),

@@ -1,20 +1,22 @@
 """A work directory: where each file of a run lies, what `config.json` holds, and its lock."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import filelock
 
 from wscat_jax import config
+from wscat_jax.attacks.threat import Threat
 from wscat_jax.data.prepared import Data, prepare
 from wscat_jax.settings import ExperimentSettings
 from wscat_jax.training.stage import StagePaths
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import UserError
 
-OTHER_EPSILON = "epsilon-"  # Begins the name of the folder for the results at another radius.
+# They begin the names of the folders for results at another radius, and on other test images.
+OTHER_EPSILON, OTHER_TEST = NESTED = "epsilon-", "test-"
 
 
 class StoredConfig(NamedTuple):
@@ -24,19 +26,24 @@ class StoredConfig(NamedTuple):
     data: str  # A fingerprint of the training images.
     test: str | None = None  # A fingerprint of the test images.
     test_order: str = "shuffled"  # Or "file".
-    weights: str | None = None  # A fingerprint of the weights, if the run is an audit.
+    weights: str | None = None  # For an audit: a fingerprint of the weights, or the model's name.
     verbatim: bool = False  # Whether any text is a class, and copies of an image count apart.
     revisions: Mapping[str, str] = {}  # The commit of each model that came from the hub.
+    class_names: Sequence[str] = ()  # Those of a model from elsewhere, which the data's match.
 
     @property
     def settings(self) -> ExperimentSettings:
         return config.freeze(config.from_stored(self.config))
 
     def load_data(self) -> Data:
-        settings, in_file_order = self.settings, self.test_order == "file"
-        return prepare(
-            settings.data, settings.run.seed, in_file_order=in_file_order, verbatim=self.verbatim
+        data = prepare(
+            self.settings.data,
+            self.settings.run.seed,
+            in_file_order=self.test_order == "file",
+            verbatim=self.verbatim,
+            needs_labels=not self.class_names,
         )
+        return data.with_classes(self.class_names) if self.class_names else data
 
 
 class Workdir:
@@ -63,18 +70,28 @@ class Workdir:
         self.outcomes = self.results_dir / "outcomes.npz"
         self.results = self.results_dir / "results.json"
         self.partial_results = self.results_dir / "partial_results.json"
+        self.curve_table = self.results_dir / "epsilon_curve.csv"
+        self.curve_page = self.results_dir / "epsilon_curve.html"
         self.report = self.results_dir / "report.html"
 
     @classmethod
     def of_results(cls, folder: Path) -> "Workdir":
         """The run whose results lie in `folder`."""
-        is_nested = folder.name.startswith(OTHER_EPSILON) and not cls(folder).config.exists()
+        is_nested = folder.name.startswith(NESTED) and not cls(folder).config.exists()
         return cls(folder.parent, folder) if is_nested else cls(folder)
 
-    def at(self, epsilon: float | None) -> "Workdir":
-        """The same run, with the results at `epsilon` or, for None, its own."""
-        folder = None if epsilon is None else self.root / f"{OTHER_EPSILON}{epsilon:.6g}"
-        return Workdir(self.root, folder)
+    @property
+    def own(self) -> "Workdir":
+        """The same run, with its own results."""
+        return Workdir(self.root)
+
+    def at(self, threat: Threat) -> "Workdir":
+        """The same run and test images, with the results under another `threat`."""
+        name = "" if self.results_dir == self.root else self.results_dir.name
+        test = name.partition(f"-{OTHER_EPSILON}")[0] if name.startswith(OTHER_TEST) else ""
+        norm = "" if threat.norm == "linf" else threat.norm
+        parts = test, f"{OTHER_EPSILON}{threat.epsilon:.6g}", norm
+        return Workdir(self.root, self.root / "-".join(filter(None, parts)))
 
     def paths(self) -> list[Path]:
         return [path for path in vars(self).values() if path not in (self.root, self.results_dir)]

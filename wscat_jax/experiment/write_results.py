@@ -9,15 +9,17 @@ import numpy as np
 
 from wscat_jax.attacks.batching import Batcher
 from wscat_jax.attacks.threat import Threat
+from wscat_jax.attacks.tracing import LogitsFn
 from wscat_jax.data.dataset import UNLABELED, Examples
-from wscat_jax.evaluation import theory
+from wscat_jax.data.hashes import SeenImages, short_hashes
+from wscat_jax.evaluation import profile, theory
 from wscat_jax.evaluation.cache import EvalCache
 from wscat_jax.evaluation.evaluate import evaluate
 from wscat_jax.evaluation.identity import identify
 from wscat_jax.evaluation.scores import percent
 from wscat_jax.experiment import legacy, reading
 from wscat_jax.experiment.setup import Run
-from wscat_jax.experiment.workdir import OTHER_EPSILON, Workdir
+from wscat_jax.experiment.workdir import NESTED, Workdir
 from wscat_jax.methods import registry
 from wscat_jax.models import Classifier, model_file
 from wscat_jax.report import page, verdicts
@@ -30,7 +32,7 @@ from wscat_jax.utils.pixels import to_float
 
 MORE_IMAGES = (
     "Not every attack ran on all {} test images. For narrower intervals, run `wscat evaluate "
-    "--workdir={}` with a larger --config.eval.num_images or --config.eval.num_slow_images. It "
+    "{}` with a larger --config.eval.num_images or --config.eval.num_slow_images. It "
     "goes on from the images that are done."
 )
 
@@ -38,21 +40,34 @@ log = logging.getLogger(__name__)
 
 
 def evaluate_run(
-    run: Run, epsilon: float | None = None, adversarial_path: Path | None = None
+    run: Run,
+    other_threat: Threat | None = None,
+    adversarial_path: Path | None = None,
+    external: tuple[LogitsFn, RunInfo] | None = None,
 ) -> Results:
-    """All hosts attack the stored model, at the run's own ε by default. The leader writes."""
-    workdir, data, seed = run.workdir.at(epsilon), run.data, run.settings.run.seed
-    own_epsilon, options = run.settings.loss.epsilon, dataclasses.asdict(run.settings.eval)
+    """All hosts attack the stored model, or else the `external` one. The leader writes."""
+    threat, data, seed = other_threat or run.threat, run.data, run.settings.run.seed
+    workdir = run.workdir.at(other_threat) if other_threat else run.workdir
+    options, is_own_data = (
+        dataclasses.asdict(run.settings.eval),
+        run.workdir.results_dir == workdir.root,
+    )
     # All that is needed is read first, so that a damaged file is named before the attacks.
-    model, info = model_file.read(workdir.model), reading.read_run_info(workdir)
-    epochs, seen = history.read(workdir.history), reading.read_seen_images(workdir, data)
+    model: Any
+    model, info = external or (model_file.read(workdir.model), reading.read_run_info(workdir))
+    epochs, seen = history.read(workdir.history), SeenImages(np.zeros(0, np.uint64))
+    if not external:
+        seen = reading.read_seen_images(workdir, data if is_own_data else None)
     pseudo = files.read_arrays(workdir.pseudo_labels) if workdir.pseudo_labels.exists() else {}
-    threat = Threat(own_epsilon if epsilon is None else epsilon)
-    cache = (run.workdir if threat.epsilon == own_epsilon else workdir).evaluation
+    cache = (run.workdir if threat == run.threat else workdir).evaluation
     with hosts.together():
         if hosts.is_leader():
-            workdir.results_dir.mkdir(exist_ok=True)
-            legacy.upgrade_cache(cache, model, data, seed, lambda: _identity(run, model, threat))
+            for folder in (workdir.results_dir, cache.parent):
+                folder.mkdir(exist_ok=True)
+            if not external:
+                legacy.upgrade_cache(
+                    cache, model, data, seed, lambda: _identity(run, model, threat)
+                )
 
     def write_partial(scores: Scores) -> None:
         if hosts.is_leader():
@@ -63,6 +78,8 @@ def evaluate_run(
         model,
         *data.test,
         epsilon=threat.epsilon,
+        norm=threat.norm,
+        class_names=data.class_names if external else None,
         seed=seed,
         cache=cache,
         keep_adversarial=bool(adversarial_path),
@@ -76,24 +93,30 @@ def evaluate_run(
     if predictions := pseudo_labels.test_predictions(pseudo):
         correct = predictions.outcomes(data.test_hashes[:, 0], data.test.labels)
         info = _with_teacher_score(info, correct)
-    shown = results.report_images
-    assert shown
+    assert results.report_images and results.image_set
+    shown = results.report_images._replace(names=data.test_names(len(results.report_images.labels)))
+    originals = short_hashes(data.test_originals(results.num_images["natural"]))
+    is_same_norm = threat.norm == run.threat.norm
+    own_epsilon = run.threat.epsilon if other_threat and is_same_norm and not external else None
+    has_theory = run.settings.eval.theory and len(data.split.labeled)
     results = dataclasses.replace(
         results,
-        run=dataclasses.replace(
-            info, eval=options, own_epsilon=None if epsilon is None else own_epsilon
-        ),
+        run=dataclasses.replace(info, eval=options, own_epsilon=own_epsilon),
         warnings=warnings,
-        theory=_theory(run, model, results, cache) if run.settings.eval.theory else None,
-        report_images=shown._replace(names=data.test_names(len(shown.labels))),
+        theory=_theory(run, model, results, cache) if has_theory else None,
+        report_images=shown,
+        image_set=results.image_set._replace(originals=originals),
+        profile=profile.measure(model, shown, EvalCache(cache, results.identity, seed)),
     )
     results = legacy.keep_mixed_mean(results, workdir, run.stored)
     html = page.render(results, epochs, pseudo.get("probabilities"))
     files.write_bytes(workdir.report, html.encode())
     _write(results, workdir)
     if min(results.num_images.values()) < len(data.test.labels):
-        log.info("%s", MORE_IMAGES.format(len(data.test.labels), workdir.root))
-    if epsilon is None:
+        flags = f"--workdir={workdir.root}" + f" --model={info.model}" * bool(external)
+        flags += f" --config.data.path={run.settings.data.path}" * (not is_own_data)
+        log.info("%s", MORE_IMAGES.format(len(data.test.labels), flags))
+    if workdir.results_dir == workdir.root:
         _remove_outdated(workdir)
     if adversarial_path:
         _write_adversarial(results, run, adversarial_path)
@@ -105,7 +128,7 @@ def is_up_to_date(run: Run) -> bool:
     if not (run.workdir.model.exists() and run.workdir.results.exists()):
         return False
     results, model = reading.read_results(run.workdir), model_file.read(run.workdir.model)
-    identity = _identity(run, model, Threat(run.settings.loss.epsilon))
+    identity = _identity(run, model, run.threat)
     options = dataclasses.asdict(run.settings.eval)
     return (results.identity, results.info.eval) == (identity, options)
 
@@ -116,23 +139,33 @@ def _identity(run: Run, model: Classifier, threat: Threat) -> Identity:
 
 
 def _write(results: Results, workdir: Workdir) -> None:
-    assert results.image_set
-    ids, labels, shape = results.image_set
+    assert results.image_set and results.profile
+    ids, labels, shape, originals = results.image_set
     outcomes = {reading.OUTCOME_PREFIX + name: column for name, column in results.outcomes.items()}
-    images = {"images": ids, "labels": labels, "image_shape": shape}
-    files.write_arrays(workdir.outcomes, images | outcomes)
+    images = {"images": ids, "labels": labels, "image_shape": shape, "originals": originals}
+    shown = {
+        reading.PROFILE_PREFIX + name: part for name, part in results.profile._asdict().items()
+    }
+    files.write_arrays(workdir.outcomes, images | outcomes | shown)
     files.write_json(workdir.results, results.to_dict() | {"verdict": verdicts.verdict(results)})
     workdir.partial_results.unlink(missing_ok=True)
 
 
 def _remove_outdated(workdir: Workdir) -> None:
-    """Removes an earlier model's results at other radii. Their caches check themselves."""
-    for folder in workdir.root.glob(f"{OTHER_EPSILON}*"):
-        other = Workdir.of_results(folder)
+    """Removes an earlier model's results in the nested folders. Their caches check themselves."""
+    for folder in (folder for start in NESTED for folder in workdir.root.glob(f"{start}*")):
+        if not (other := Workdir.of_results(folder)).results.exists():
+            continue
         try:
             reading.read_results(other)
         except UserError:
-            for path in (other.results, other.outcomes, other.report):
+            for path in (
+                other.results,
+                other.outcomes,
+                other.report,
+                workdir.curve_table,
+                workdir.curve_page,
+            ):
                 path.unlink(missing_ok=True)
 
 

@@ -13,6 +13,8 @@ from wscat_jax.utils import files
 from wscat_jax.utils.errors import UserError
 from wscat_jax.utils.plugins import reported_as_user_error
 
+ONNX_OPSET = 21  # The newest that onnxruntime 1.20 loads.
+
 
 def to_onnx(classifier: Classifier) -> bytes:
     """Maps `images`, float32 [batch, H, W, C] in [0, 1], to `logits`. It normalises by itself."""
@@ -35,6 +37,7 @@ def to_onnx(classifier: Classifier) -> bytes:
             portable(classifier),
             [("batch", *shape)],
             model_name=name,
+            opset=ONNX_OPSET,
             input_names=["images"],
             output_names=["logits"],
         )

@@ -20,6 +20,7 @@ def _robust(positives: robust.Positives | None, teacher: str | None = None) -> M
 
 METHODS = {
     "standard": Method(natural.standard_loss),
+    "pgd_at": Method(robust.pgd_at_loss, adversarial=True),
     "trades": _robust(None),
     "wscat_sup": _robust(robust.predicted_class),
     "mean_teacher": Method(

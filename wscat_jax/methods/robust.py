@@ -1,4 +1,4 @@
-"""The adversarial loss: WSCAT's and, without the contrastive term, TRADES'."""
+"""The adversarial losses: Madry's, WSCAT's and, without the contrastive term, TRADES'."""
 
 import functools
 from collections.abc import Callable
@@ -57,7 +57,7 @@ def attack(
 ) -> Array:
     """The batch's images, moved to raise `objective` of their pass. No gradient flows through them.
 
-    The attack's radius, ramp and steps are those of `settings`. With the `clean` pass,
+    The attack's norm, radius, ramp and steps are those of `settings`. With the `clean` pass,
     `train.attack_statistics=clean` is heeded too.
     """
     weights = lax.stop_gradient(params["model"])
@@ -68,9 +68,21 @@ def attack(
         batch.keys,
         lambda images: objective(context.forward(weights, images, statistics)),
         batch.images,
-        Threat(epsilon),
+        Threat(epsilon, norm=settings.norm),
         step_size=epsilon * settings.attack_step_share,
         num_steps=settings.attack_steps,
+    )
+
+
+def pgd_at_loss(settings: Settings, context: Context, params: Params, batch: Batch) -> Outcome:
+    """The cross-entropy at the images that maximise it (Madry et al. 2018)."""
+
+    def objective(attacked: Pass) -> Array:
+        return losses.cross_entropy(attacked.logits, batch.labels)
+
+    attacked = batch._replace(images=attack(settings, context, params, batch, objective))
+    return _at_perturbed_weights(
+        settings, context, params, lambda at: standard_loss(settings, context, at, attacked)
     )
 
 
@@ -102,6 +114,15 @@ def robust_loss(
     def loss_at(params: Params) -> Outcome:
         return total_loss(params, standard_loss(settings, context, params, batch))
 
+    return _at_perturbed_weights(settings, context, params, loss_at)
+
+
+def _at_perturbed_weights(
+    settings: Settings, context: Context, params: Params, loss_at: Callable[[Params], Outcome]
+) -> Outcome:
+    if not settings.weight_perturbation:
+        return loss_at(params)
+    fixed = lax.stop_gradient(params)
     grads = jax.grad(lambda model: loss_at({**fixed, "model": model}).loss)(fixed["model"])
     strength = schedules.linear_ramp(context.progress, settings.epsilon_ramp)
     size = strength * settings.weight_perturbation

@@ -36,6 +36,7 @@ class Classifier:
     variables: Variables
     class_names: tuple[str, ...] = struct.field(pytree_node=False)
     image_shape: tuple[int, ...] = struct.field(pytree_node=False, default=())
+    callback_backend = None  # JAX runs all of it. Saying so spares the attacks a trace.
 
     def __call__(self, images: ArrayLike) -> Array:
         """Logits [B, K] of images [B, H, W, C]: floats in [0, 1], or uint8."""

@@ -1,7 +1,9 @@
 """Finds the files of a pretrained model, in a local folder or on the Hugging Face hub."""
 
 import functools
+import json
 from pathlib import Path
+from typing import Any
 
 from wscat_jax.models.architectures import is_built_in
 from wscat_jax.utils import files
@@ -27,6 +29,20 @@ def absolute(name: str) -> str:
 def folder(name: str) -> Path:
     """The folder `name`, or else that of the hub's model, which is downloaded once."""
     return files.user_path(name) if files.user_path(name).is_dir() else _download(name)
+
+
+def read_config(name: str) -> dict[str, Any]:
+    """Empty, if the model has none that can be read. Whatever loads the model then says why."""
+    try:
+        return dict(json.loads((folder(name) / CONFIG).read_bytes()))
+    except (OSError, json.JSONDecodeError, TypeError):
+        return {}
+
+
+def class_names(name: str) -> list[str]:
+    """Those of a classifier, in the order of its logits. Unnamed ones go by their numbers."""
+    labels = read_config(name).get("id2label") or {"0": "0", "1": "1"}  # Two need not be listed.
+    return [labels[key].removeprefix("LABEL_") for key in sorted(labels, key=int)]
 
 
 @functools.cache

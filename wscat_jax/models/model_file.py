@@ -76,6 +76,10 @@ def image_shape(path: Path) -> tuple[int, ...]:
     return tuple(json.loads(_read_metadata(path)["image_shape"]))
 
 
+def class_names(path: Path) -> tuple[str, ...]:
+    return tuple(json.loads(_read_metadata(path)["class_names"]))
+
+
 def _read_metadata(path: Path) -> dict[str, str]:
     stored = {"image_shape": "[]", **tensor_files.read_metadata(path)}
     files.check_version(stored.get("format_version"), path)

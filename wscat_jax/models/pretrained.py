@@ -5,6 +5,7 @@ import dataclasses
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.flax
@@ -19,8 +20,11 @@ from wscat_jax.models.vit import Vit, VitConfig
 from wscat_jax.utils.errors import UserError
 
 # What `transformers` assumes where a model's files are silent, by `model_type`.
-CONFIG_DEFAULTS = {"dinov2": {}, "vit": {"patch_size": 16, "layer_norm_eps": 1e-12}}
-NORMALISATION_DEFAULTS = {
+CONFIG_DEFAULTS: dict[str, dict[str, Any]] = {
+    "dinov2": {},
+    "vit": {"patch_size": 16, "layer_norm_eps": 1e-12},
+}
+NORMALISATION_DEFAULTS: dict[str, dict[str, Any]] = {
     "dinov2": {"image_mean": (0.485, 0.456, 0.406), "image_std": (0.229, 0.224, 0.225)},
     "vit": {"image_mean": 0.5, "image_std": 0.5},
 }
@@ -49,6 +53,10 @@ def read_network(name: str) -> Vit:
         names = {field.name for field in dataclasses.fields(VitConfig)} & set(given)
         config = VitConfig(**CONFIG_DEFAULTS[model_type] | {key: given[key] for key in names})
         return Vit(name, 0, *_normalisation(folder, model_type), config)
+
+
+def is_vit(name: str) -> bool:
+    return hub.is_pretrained(name) and hub.read_config(name).get("model_type") in CONFIG_DEFAULTS
 
 
 def load(name: str, dtype: DTypeLike = np.float32) -> Encoder:

@@ -33,6 +33,12 @@ def read_metadata(path: Path) -> dict[str, str]:
 
 def read(path: Path) -> Mapping[str, Any]:
     """A `.safetensors` file, or whatever dictionary `torch.save` wrote."""
+    refuse_onnx(path)
+    if path.is_dir():
+        raise UserError(
+            f"{path} is a folder, and no file of weights. Give a Hugging Face model's folder to "
+            "evaluate as --model, and a run's as --workdir."
+        )
     with io_errors.reading(path, "weights"):
         if path.suffix != ".safetensors":
             return _read_pickled(path)
@@ -40,6 +46,15 @@ def read(path: Path) -> Mapping[str, Any]:
             name: np.frombuffer(tensor["data"], _TYPES[tensor["dtype"]]).reshape(tensor["shape"])
             for name, tensor in sorted(safetensors.deserialize(path.read_bytes()))
         }
+
+
+def refuse_onnx(path: Path) -> None:
+    if path.suffix.lower() == ".onnx":
+        raise UserError(
+            f"{path} is an ONNX model, which has no gradients for the attacks to follow. Give the "
+            "model that it was exported from to evaluate, as --model=FOLDER for one of Hugging "
+            "Face, or as --model=package.module:factory."
+        )
 
 
 def as_array(value: Any) -> np.ndarray | None:

@@ -36,7 +36,7 @@ class NamingScheme(NamedTuple):
 
 class ImportedModel(NamedTuple):
     classifier: Classifier
-    notes: list[str]  # What was left out or overruled.
+    notes: list[str]  # What was left out, assumed or overruled.
     guessed: tuple[str, ...]  # Of "activation" and "normalisation", what the file does not state.
 
 
@@ -95,7 +95,7 @@ def load_wide_resnet(
         source: a state dict, or a file of one: `.safetensors`, or what `torch.save` wrote, which
             needs PyTorch. A wrapper's prefix, such as `module.`, is removed.
         mean: the normalisation that the network expects, per channel, if the file does not hold
-            it. CIFAR's by default.
+            it. By default CIFAR's is assumed, with a warning.
         std: likewise.
         architecture: such as "wrn-28-10-silu", since weights do not show their activation.
     """
@@ -162,6 +162,11 @@ def _from_tensors(
     means, stds = (tuple(map(float, part)) for part in in_file or given)
     if len(means) != len(stds) or not np.isfinite(means + stds).all() or min(stds) <= 0:
         raise UserError(f"The mean {means} and the std {stds} cannot normalise an image.")
+    if not in_file and (mean is None or std is None):
+        notes.append(
+            f"The weights do not state their normalisation, so the mean {means} and the std {stds} "
+            "are assumed. RobustBench's WideResNet and ResNet18 need a mean of 0 and a std of 1."
+        )
     network = Network(name, num_classes or 2, means, stds)
     variables = state_dict.from_state_dict(network, weights)
     classifier = Classifier(network, variables, tuple(map(str, range(num_classes))))
@@ -184,7 +189,8 @@ def _find_network(content: Mapping[str, Any], notes: list[str]) -> tuple[Tensors
         seen = [path for path, _ in found] or list(tensors)[:5]
         raise UserError(
             f"Expected the weights of one WideResNet or ResNet, but found {len(found)}, among "
-            f"{list_some(['/'.join(path) for path in seen])}. Save one state_dict() alone."
+            f"{list_some(['/'.join(path) for path in seen])}. Save one state_dict() alone. "
+            "For another network, use evaluate --model, or models.from_torch."
         )
     (((*parent, signature_key), scheme),) = found
     # A tensor beside the network's dictionary may well be its normalisation.

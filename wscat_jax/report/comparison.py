@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from wscat_jax.report import group_plots, page, tables
+from wscat_jax.report import group_plots, page, side_by_side, tables
 from wscat_jax.report.groups import Comparison, Group, varying_keys
 from wscat_jax.report.text import join_names, paragraphs
 from wscat_jax.utils.keys import format_value
@@ -41,6 +41,7 @@ def render(groups: Sequence[Group], comparisons: Sequence[Comparison]) -> str:
         overview=group_plots.overview(groups),
         differences=comparisons and group_plots.differences(comparisons),
         sections=sections,
+        **(side_by_side.parts(comparisons[0]) if len(groups) == 2 and comparisons else {}),
     )
 
 
@@ -69,9 +70,13 @@ def _introduction(comparison: Comparison) -> list[str]:
         for letter, group in zip("AB", comparison[:2], strict=True)
     ]
     configs = comparison.first.keys, comparison.second.keys
+    is_audit = [bool(keys.get("weights")) for keys in configs]
+    # The training keys of an audit say nothing of its model.
+    telling = ["method", "model", *["weights"] * all(is_audit)] if any(is_audit) else None
     unlike = [
         f"{name} ({' and '.join(format_value(name, keys.get(name)) or 'none' for keys in configs)})"
         for name in varying_keys(configs)
+        if telling is None or name in telling
     ]
     lines.append(f"They differ in {', '.join(unlike)}." if unlike else "Their config is the same.")
     return [" ".join(lines)]

@@ -3,8 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from wscat_jax.report.text import TITLES
-from wscat_jax.results import Results
+from wscat_jax.results import EpsilonCurve, Results
 
 
 class Group(NamedTuple):
@@ -56,6 +58,8 @@ class Comparison(NamedTuple):
     second: Group
     paired: bool  # Whether they have the same seeds.
     differences: Sequence[Difference]  # Sample by sample, the largest first.
+    rows: np.ndarray  # [2, images]: where each group's first run has the images that both have.
+    curves: Sequence[EpsilonCurve]  # Of those two runs, on the same images, if they have any.
 
     def on_most_images(self) -> list[Difference]:
         """One difference for each column."""

@@ -44,7 +44,7 @@ def render(
         blocks=summary.blocks(results),
         examples=examples,
         learning_curves=history and plots.learning_curves(history),
-        epsilon_curve=plots.epsilon_curve(results.epsilon_curve, results.epsilon),
+        epsilon_curve=plots.epsilon_curves({"PGD": results.epsilon_curve}, results.epsilon),
         per_class=plots.per_class(results, names),
         confusion=plots.confusion(shown.confusion, names),
         by_confidence=plots.by_confidence(results.by_confidence),
@@ -60,6 +60,6 @@ def fill(template: str, **values: Any) -> str:
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
         trim_blocks=True,
-        finalize=lambda value: printable(value) if isinstance(value, str) else value,
+        finalize=lambda value: printable(value) if type(value) in (str, np.str_) else value,
     )
     return pages.get_template(template).render(values)

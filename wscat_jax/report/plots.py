@@ -59,14 +59,21 @@ def learning_curves(history: Sequence[Mapping[str, Any]]) -> str:
 
 
 @styled
-def epsilon_curve(curve: EpsilonCurve, epsilon: float) -> str:
+def epsilon_curves(
+    curves: Mapping[str, EpsilonCurve], epsilon: float | None, title: str = "PGD accuracy"
+) -> str:
+    """Each curve by its name, in the band of its intervals. A line marks `epsilon`."""
     figure = Figure(figsize=(9, 2.6))
-    axes = figure.subplots()
-    axes.plot(curve["epsilon"], curve["pgd"], "o-", clip_on=False)
-    axes.axvline(epsilon, color="grey", linestyle=":", label=f"ε = {format_epsilon(epsilon)}")
-    axes.set_xticks(curve["epsilon"], map(format_epsilon, curve["epsilon"]))
-    axes.set(xlabel="ε", ylabel="PGD accuracy, %", ylim=(0, 100))
-    axes.legend()
+    axes, lines, names = figure.subplots(), [], list(curves)
+    for curve in curves.values():
+        lines += axes.plot(curve["epsilon"], curve["pgd"], "o-", clip_on=False)
+        axes.fill_between(curve["epsilon"], *np.transpose(curve["interval"]), alpha=0.15)
+        axes.set_xticks(curve["epsilon"], map(format_epsilon, curve["epsilon"]))
+    if epsilon is not None:
+        lines.append(axes.axvline(epsilon, color="grey", linestyle=":"))
+        names.append(f"ε = {format_epsilon(epsilon)}")
+    axes.set(xlabel="ε", ylabel=f"{title}, %", ylim=(0, 100))
+    figure.legend(lines, names, loc="outside upper center", ncols=len(names))
     return as_url(figure)
 
 
@@ -124,6 +131,9 @@ def embeddings(features: Sequence[np.ndarray], labels: np.ndarray, names: Sequen
     units = [
         np.nan_to_num(z / (np.linalg.norm(z, axis=1, keepdims=True) + 1e-12)) for z in features
     ]
+    units = [
+        np.pad(z, ((0, 0), (0, max(2 - z.shape[1], 0)))) for z in units
+    ]  # A plane needs two axes.
     centre = units[0].mean(axis=0)
     components = np.linalg.eigh((units[0] - centre).T @ (units[0] - centre))[1][:, [-1, -2]]
     figure = Figure(figsize=(9, 3.8))

@@ -13,7 +13,7 @@ HEADERS = ("", "Accuracy %", "95% interval", "Images", "")
 def headline(results: Results) -> str:
     run = results.run
     subject = f"{run.method}, {run.model} on {run.dataset}" if run else "Evaluation"
-    return f"{subject}, epsilon {format_epsilon(results.epsilon)}, seed {results.seed}"
+    return f"{subject}, epsilon {results.identity.threat.describe()}, seed {results.seed}"
 
 
 def provenance(run: RunInfo) -> list[str]:

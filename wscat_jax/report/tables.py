@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 from tabulate import tabulate
 
+from wscat_jax.attacks.threat import Threat
 from wscat_jax.report import paper
 from wscat_jax.report.groups import Group, varying_keys
 from wscat_jax.report.text import TITLES, as_csv, paragraphs, printable, titles
 from wscat_jax.results import Results
-from wscat_jax.utils.keys import format_epsilon, format_value
+from wscat_jax.utils.keys import format_value
 
 FORMATS = ("markdown", "csv", "latex")
 
@@ -81,8 +82,12 @@ def _description(entry: _Entry) -> dict[str, str]:
         "Labelled": str(run.num_labeled) if run and is_trained else "",
         "Unlabelled": str(run.num_unlabeled * run.uses_unlabeled) if run and is_trained else "",
         "Outside data": (run and run.outside_data) or "",
-        "Attack epsilon": format_epsilon(entry.results[0].epsilon if run else paper.EPSILON),
+        "Attack epsilon": _threat(entry).describe(),
     }
+
+
+def _threat(entry: _Entry) -> Threat:
+    return entry.results[0].identity.threat if entry.results else Threat(paper.EPSILON)
 
 
 def _csv_row(
@@ -93,7 +98,9 @@ def _csv_row(
     slow_images, slow = smaller[-1] if smaller else ("", {})
     keys = dict.fromkeys(key for other in entries for key in other.settings)
     row = _description(entry) | {key: str(entry.settings.get(key, "")) for key in keys}
-    row["Attack epsilon"] = str(entry.results[0].epsilon if entry.results else paper.EPSILON)
+    row["Attack epsilon"] = str(_threat(entry).epsilon)
+    if any(_threat(other).norm != "linf" for other in entries):
+        row["Attack norm"] = _threat(entry).norm
     row |= {"Runs": str(len(entry.results) or ""), "Images": images, "Slow images": slow_images}
     shared = {name: figure for name, figure in slow.items() if name in main}
     for suffix, figures in (("", {**slow, **main}), (" on slow images", shared)):
@@ -113,7 +120,8 @@ def _entries(groups: Sequence[Group]) -> Iterator[_Entry]:
         yield _Entry(name, _samples(group.results), group.results, settings, group.warnings)
         same_labels = name.supervised or run.num_labeled == paper.NUM_LABELED.get(run.dataset)
         same_epsilon = math.isclose(first.epsilon, paper.EPSILON, rel_tol=0.01)
-        if same_labels and same_epsilon and (printed := paper.figures(name)):
+        same_threat = same_epsilon and first.identity.threat.norm == "linf"
+        if same_labels and same_threat and (printed := paper.figures(name)):
             yield _Entry(name, [("", {k: tuple(v.split(" ± ")) for k, v in printed.items()})])
 
 

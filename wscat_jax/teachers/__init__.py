@@ -4,6 +4,7 @@ import functools
 from pathlib import Path
 
 from wscat_jax.teachers import pseudo_labels
+from wscat_jax.teachers.classifier import classifier
 from wscat_jax.teachers.frozen import frozen
 from wscat_jax.teachers.interface import PreparedTeacher, Teacher, TeacherInputs
 from wscat_jax.teachers.trained import trained
@@ -15,6 +16,7 @@ TEACHERS: dict[str, Teacher] = {
     "mean_teacher": functools.partial(trained, "mean_teacher"),
     "fixmatch": functools.partial(trained, "fixmatch"),
     "frozen": frozen,
+    "classifier": classifier,
 }
 
 

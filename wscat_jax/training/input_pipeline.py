@@ -35,8 +35,12 @@ class Sampler:
         seed: int,
     ) -> None:
         self.batch_size = batch_size
-        rounded = max(1, int(batch_size * unlabeled_fraction + 1e-9))
-        self.num_unlabeled = rounded if len(unlabeled) and unlabeled_fraction else 0
+        rounded = (
+            max(1, int(batch_size * unlabeled_fraction + 1e-9)) if len(labeled) else batch_size
+        )
+        self.num_unlabeled = (
+            rounded if len(unlabeled) and (unlabeled_fraction or not len(labeled)) else 0
+        )
         self.num_labeled = batch_size - self.num_unlabeled
         self._labeled, self.unlabeled, self._seed = labeled, unlabeled, seed
         self._permutation = functools.lru_cache(maxsize=2)(self._shuffle)

@@ -21,6 +21,10 @@ class PartlyDone(UserError):
         self.output = output
 
 
+class BelowThreshold(PartlyDone):
+    """All was measured, and the model is less robust than the user has asked for."""
+
+
 class Interrupted(Exception):
     """A signal stopped training, after a checkpoint was saved."""
 

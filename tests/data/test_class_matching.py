@@ -1,0 +1,41 @@
+import pytest
+
+from wscat_jax.data.class_matching import match
+from wscat_jax.utils.errors import UserError
+
+NUMBERS = list(map(str, range(12)))
+IMAGENET = ["tench, Tinca tinca", "great white shark, man-eater", "crane", "crane"]
+
+
+@pytest.mark.parametrize(
+    ("of_model", "of_data", "logits"),
+    [
+        (NUMBERS, sorted(NUMBERS), [0, 1, 10, 11, *range(2, 10)]),
+        (NUMBERS, ["007", "011"], [7, 11]),
+        (["dog", "cat"], ["Cat", "Dog"], [1, 0]),
+        (["a", "A"], ["A", "a"], [1, 0]),
+        (IMAGENET, ["great_white_shark", "tench"], [1, 0]),
+        (IMAGENET, ["3"], [3]),
+        (["0", "1"], ["cat", "dog"], [0, 1]),
+    ],
+)
+def test_classes_are_matched_by_name_or_number(of_model, of_data, logits):
+    matching = match(of_model, of_data, is_sorted=True)
+    assert matching.logits == logits
+    assert len(matching.names) == len(of_model)
+    assert f"{of_data[0]} is {logits[0]}" in matching.description
+
+
+@pytest.mark.parametrize(
+    ("of_model", "of_data"),
+    [
+        (["dog", "cat"], ["bird", "fish"]),
+        (IMAGENET, ["crane", "tench"]),
+        (NUMBERS, sorted(str(number + 1) for number in range(12))),
+        (NUMBERS, ["cat", "dog"]),
+        (["cat", "dog"], ["Cat", "cat"]),
+    ],
+)
+def test_an_order_by_chance_is_refused(of_model, of_data):
+    with pytest.raises(UserError, match="do not each match one of the model's"):
+        match(of_model, of_data, is_sorted=True)

@@ -1,0 +1,110 @@
+"""PyTorch models, which need the `torch` extra."""
+
+import jax
+import numpy as np
+import pytest
+from PIL import Image
+
+import wscat_jax
+from launch import main
+from tests.support import normal, read_results
+from wscat_jax import attacks, models
+from wscat_jax.models import external
+from wscat_jax.utils.errors import UserError
+
+torch = pytest.importorskip("torch")
+
+IMAGES = np.random.default_rng(0).random((12, 6, 4, 3), np.float32)
+
+
+@pytest.fixture
+def module():
+    torch.manual_seed(0)
+    nn = torch.nn
+    layers = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Tanh(), nn.Flatten(), nn.Linear(32, 3)
+    return nn.Sequential(*layers)
+
+
+def test_logits_and_gradients_are_pytorchs_and_a_gradient_takes_one_pass(module):
+    model, cotangent, passes = models.from_torch(module), normal(0, 12, 3), []
+    inputs = torch.tensor(IMAGES, requires_grad=True)
+    expected = module(inputs.permute(0, 3, 1, 2).contiguous())
+    expected.backward(torch.tensor(cotangent))
+    np.testing.assert_array_equal(jax.jit(model)(IMAGES), expected.detach())
+    module.register_forward_hook(lambda *args: passes.append(1))
+    grad = jax.jit(jax.grad(lambda x: (cotangent * model(x) + 0 * x.sum()).sum()))(IMAGES)
+    np.testing.assert_allclose(grad, inputs.grad, atol=1e-6)
+    assert len(passes) == 1
+    _, backward = jax.vjp(model, IMAGES)
+    jax.vjp(model, 1 - IMAGES)  # Another pass in between.
+    np.testing.assert_allclose(backward(cotangent)[0], inputs.grad, atol=1e-6)
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, lambda model: lambda x: model(x)])
+def test_the_attacks_break_it(module, wrap):
+    model = wrap(models.from_torch(module))
+    labels = np.argmax(model(IMAGES), axis=-1)
+    for attack in (attacks.pgd, attacks.apgd_ce):
+        points = attack(jax.random.key(0), model, IMAGES, labels, epsilon=0.3)
+        assert not np.any(model(points).argmax(axis=-1) == labels)
+
+
+def test_its_identity_has_its_weights(module):
+    def identity():
+        model, labels = models.from_torch(module), np.zeros(12, int)
+        return wscat_jax.evaluate(model, IMAGES, labels, epsilon=0.1, attacks="").identity
+
+    before = identity()
+    assert identity() == before
+    module[0].weight.data[0, 0, 0, 0] += 1e-6
+    assert identity() != before
+
+
+@pytest.fixture
+def hugging_face(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    sizes = {"embedding_size": 4, "hidden_sizes": [8], "depths": [1]}
+    config = transformers.ResNetConfig(**sizes, id2label={0: "zebra", 1: "ant", 2: "moth"})
+    model = transformers.ResNetForImageClassification(config).eval()
+    torch.nn.init.normal_(model.classifier[1].weight)
+    processor = transformers.ConvNextImageProcessor(size={"shortest_edge": 16}, crop_pct=0.8)
+    for part in (model, processor):
+        part.save_pretrained(tmp_path / "model")
+    return tmp_path / "model", model, processor
+
+
+def test_a_hugging_face_model_gets_its_own_preprocessing_and_classes(hugging_face, tmp_path):
+    folder, model, processor = hugging_face
+    rng, answers = np.random.default_rng(0), []
+    for number in range(30):
+        pixels = rng.random((20 + number, 31, 3)) * rng.random(3) * 255
+        image, name = Image.fromarray(pixels.astype(np.uint8)), ("ant", "moth", "zebra")[number % 3]
+        (tmp_path / "images" / name).mkdir(parents=True, exist_ok=True)
+        image.save(tmp_path / "images" / name / f"{number}.png")
+        logits = model(**processor(image, return_tensors="pt")).logits.detach()
+        answers.append(model.config.id2label[int(logits.argmax())] == name)
+    loaded = external.load(str(folder))
+    resized = loaded.resizing.apply(np.asarray(image))
+    np.testing.assert_allclose(loaded.logits_fn(resized[None] / 255), logits, atol=1e-5)
+    flags = [f"--config.data.path={tmp_path / 'images'}", "--config.eval.attacks=fgsm"]
+    printed = main.run(["evaluate", f"--model={folder}", f"--workdir={tmp_path / 'run'}", *flags])
+    assert read_results(tmp_path / "run")["accuracy"]["natural"] == 100 * sum(answers) / 30
+    assert "crop_pct 0.8" in printed
+    assert "ant is 1, moth is 2, zebra is 0" in printed
+
+
+def test_a_folder_without_a_head_or_a_processor_or_with_code_is_refused(hugging_face, tmp_path):
+    folder, model, _ = hugging_face
+    model.resnet.save_pretrained(folder)
+    with pytest.raises(UserError, match="no weights for classifier"):
+        external.load(str(folder))
+    (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    kinds = '"AutoConfig": "own.C", "AutoModelForImageClassification": "own.M"'
+    (folder / "config.json").write_text(f'{{"model_type": "own", "auto_map": {{{kinds}}}}}')
+    with pytest.raises(UserError, match="No code in a folder is run"):
+        external.load(str(folder))
+    assert not (tmp_path / "ran").exists()
+    (folder / "preprocessor_config.json").unlink()
+    with pytest.raises(UserError, match="image processor"):
+        external.load(str(folder))

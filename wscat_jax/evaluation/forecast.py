@@ -1,0 +1,65 @@
+"""Says how long an evaluation may take, before it begins."""
+
+import logging
+import time
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from wscat_jax import losses
+from wscat_jax.attacks import checks
+from wscat_jax.evaluation.evaluator import Evaluator, column_names
+from wscat_jax.evaluation.registry import ATTACKS
+
+MIN_SECONDS = 120  # A shorter evaluation is not announced.
+
+log = logging.getLogger(__name__)
+
+
+def announce(
+    evaluator: Evaluator,
+    names: Sequence[str],
+    num_slow_images: int | None,
+    num_curve_images: int,
+    scales: Sequence[float],
+) -> None:
+    jobs = [(name, num_slow_images if ATTACKS[name].slow else None, 1.0) for name in names]
+    jobs += [("pgd", num_curve_images, scale) for scale in scales if scale]
+    quick, slow = (
+        sum(_gradients_left(evaluator, *job) for job in jobs if ATTACKS[job[0]].slow == is_slow)
+        for is_slow in (False, True)
+    )
+    seconds = _seconds_per_gradient(evaluator) if quick + slow else 0
+    if (quick + slow) * seconds > MIN_SECONDS:
+        shortest, longest = (_duration(count * seconds) for count in (quick, quick + slow))
+        span = f"from {shortest}, if the model is easily fooled, to {longest}, if it never is"
+        log.info(
+            "The attacks may take %s. Fewer test images shorten that, and a stopped evaluation "
+            "resumes.",
+            span if slow else f"about {longest}",
+        )
+
+
+def _gradients_left(evaluator: Evaluator, name: str, size: int | None, scale: float) -> float:
+    """If every image that is classified correctly survives."""
+    correct, columns = evaluator.natural[:size], column_names(name, scale).items()
+    left = {member: correct[evaluator.cache.length(column) :].sum() for member, column in columns}
+    return sum(count * ATTACKS[member].num_gradients for member, count in left.items())
+
+
+def _seconds_per_gradient(evaluator: Evaluator) -> float:
+    """Of one image. The identity has compiled this program already."""
+    batcher, count = evaluator.batcher, evaluator.batcher.capacity
+    problem = evaluator.problem(slice(count))
+    batch = (
+        np.resize(problem.images, (count, *problem.images.shape[1:])),
+        np.resize(problem.labels, count),
+    )
+    start = time.perf_counter()
+    batcher.map(checks.logits_and_grad_norms(losses.cross_entropy), batch)
+    return (time.perf_counter() - start) / count / jax.process_count()
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds / 3600:.1f} hours" if seconds > 5400 else f"{max(seconds / 60, 1):.0f} min"
