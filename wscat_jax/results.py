@@ -2,13 +2,21 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, NotRequired, Self, TypedDict
+from typing import Any, NamedTuple, Self, TypedDict
 
 import numpy as np
 
 from wscat_jax.attacks.threat import Threat
 
 OUTPUT_TOLERANCE = 1e-3  # Relative. Devices round otherwise, by far less than this.
+
+
+def accuracy_interval(percent: float, num_images: int) -> list[float]:
+    """Wilson's 95% interval, in percent. It keeps a width at 0% and at 100%."""
+    from scipy import stats  # It takes a second to import, which `predict` need not wait for.
+
+    test = stats.binomtest(round(percent * num_images / 100), num_images)
+    return [100 * float(end) for end in test.proportion_ci(method="wilson")]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +72,6 @@ class EpsilonCurve(TypedDict):
     num_images: int
     epsilon: list[float]
     pgd: list[float]
-    interval: NotRequired[list[list[float]]]
 
 
 class ImageSet(NamedTuple):

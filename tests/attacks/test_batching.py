@@ -46,7 +46,8 @@ def test_broken_images_get_no_more_work_and_shapes_are_few():
     )
     assert 0 < robust.sum() < 300
     assert sum(evaluated) < 101 * robust.sum() + 3 * 1000
-    assert sorted(traced) == [32, 128, 128]  # The step in two shapes, and the judge.
+    # The step in two shapes, the judge, and one look for callbacks, which compiles nothing.
+    assert sorted(traced) == [32, 128, 128, 128]
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["closure", "jitted closure"])

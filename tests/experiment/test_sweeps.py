@@ -37,7 +37,7 @@ def test_a_sweep_shares_its_teacher_and_resumes(unbroken, tiny_flags, tmp_path, 
     assert [float(row["train.later_margin"]) for row in rows] == [0, 0.5]
     assert float(rows[0]["CW"]) == round(read_results(unbroken)["accuracy"]["cw"], 2)
     assert (tmp_path / "sweep.csv").read_text() == f"{printed}\n"
-    assert (tmp_path / "sweep.html").read_text().count('class="chart"') == 2
+    assert (tmp_path / "sweep.html").read_text().count('class="chart"') == 3
     monkeypatch.setattr(run, "train", None)
     assert main.run(command) == printed
     with pytest.raises(UserError, match=r"beta is 0\.05 there"):
@@ -170,8 +170,8 @@ def test_reproduce_skips_finished_runs(unbroken, tiny_flags, tmp_path, monkeypat
     command = ["reproduce", "digits", f"--workdir={tmp_path}", *tiny_flags[1:]]
     main.run([*command, "--seeds=1"])
     rows = table(main.run([*command, "--seeds=1,2", "--format=csv"]))
-    assert len({call.args[1] for call in train.call_args_list}) == train.call_count == 20
-    assert [(row["Runs"], float(row["PGD sd"])) for row in rows] == [("2", 0)] * 10
+    assert len({call.args[1] for call in train.call_args_list}) == train.call_count == 22
+    assert [(row["Runs"], float(row["PGD sd"])) for row in rows] == [("2", 0)] * 11
     assert (tmp_path / "digits-80/tiny-silu/rst/seed2/results.json").exists()
 
 
@@ -221,7 +221,7 @@ def test_compare_says_whether_a_difference_is_more_than_noise(unbroken, tmp_path
     assert "3 paired seeds" in words
     html = (tmp_path / "comparison.html").read_text()
     assert "<b>" not in html
-    assert html.count('class="chart"') == 2
+    assert html.count('class="chart"') == 3
     monkeypatch.setattr(sweeps.comparison, "render", lambda *args: "")
     _, row = table(main.run(["compare", "<b>high", "low", "--format=csv"]))
     assert float(row["Low"]) < float(row["B - A"]) == round(-2000 / 101, 2) < float(row["High"]) < 0

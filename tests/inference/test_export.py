@@ -55,6 +55,7 @@ def test_the_example_goes_from_folders_to_onnx(example, folder_run, images, tmp_
         assert_onnx_matches(workdir / "model.onnx", wscat_jax.load(folder_run))
 
 
+@pytest.mark.slow
 def test_onnx_of_a_colour_model_on_images_that_are_not_square(reference_model):
     model = reference_model.replace(image_shape=(20, 27, 3))
     assert_onnx_matches(export.to_onnx(model), model)

@@ -25,16 +25,18 @@ def test_the_page_is_self_contained_and_complete(unbroken):
     assert f"{read_results(unbroken)['accuracy']['pgd']:.2f}" in page
 
 
-def test_class_names_stay_text_on_the_page(unbroken):
+@pytest.mark.parametrize("num_features", [1, 8])
+def test_class_names_stay_text_on_the_page(unbroken, num_features):
     names = ["<script>alert(1)</script>", r"$\oops$", "_hidden", "bell\x07\0", *"456789"]
     rng = np.random.default_rng(0)
     shown = ReportImages(
         labels=np.arange(10),
         images=rng.random((2, 10, 4, 6, 3)),
         logits=rng.random((2, 10, 10)),
-        features=np.zeros((2, 10, 8)),
+        features=np.zeros((2, 10, num_features)),
         names=names,
         confusion=np.eye(10, dtype=int),
+        robust=np.ones((7, 10), bool),
     )
     results = reading.read_results(Workdir(unbroken))
     page = render(dataclasses.replace(results, class_names=names, report_images=shown))

@@ -138,6 +138,7 @@ def test_streamed_images_give_the_step_of_resident_ones():
     assert figures["loss"] == pytest.approx(first_step("mean_teacher", 4, "float32")[1]["loss"])
 
 
+@pytest.mark.slow
 def test_the_accelerators_step_gives_nearly_the_float32_loss(monkeypatch):
     _, full = first_step("wscat", 1, "float32")
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")

@@ -14,6 +14,8 @@ from PIL import Image
 from launch import main
 from tests.support import read_results, write_folders
 from wscat_jax.data import folders
+from wscat_jax.experiment import labels
+from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.report import page
 from wscat_jax.training.checkpoints import Checkpoints
 from wscat_jax.utils import files, io_errors
@@ -24,7 +26,7 @@ from wscat_jax.utils.errors import Interrupted, UserError
     "name",
     sorted(
         set(io_errors.REMEDIES)
-        - {"arrays_of_fit.npz", "steps.json", "results.json", "outcomes.npz"}
+        - {"arrays_of_fit.npz", "steps.json", "results.json", "outcomes.npz", "label_record.json"}
     ),
 )
 def test_a_truncated_file_gets_one_line_with_the_way_on(name, finished, capsys):
@@ -33,6 +35,12 @@ def test_a_truncated_file_gets_one_line_with_the_way_on(name, finished, capsys):
     (line,) = capsys.readouterr().err.splitlines()
     assert str(finished / name) in line
     assert line.endswith(io_errors.REMEDIES[name])
+
+
+def test_a_truncated_record_of_labels_is_named_by_a_run_that_starts_from_it(tmp_path):
+    (tmp_path / "label_record.json").write_text('{"labels": {')
+    with pytest.raises(UserError, match=io_errors.REMEDIES["label_record.json"]):
+        labels.inherited(Workdir(tmp_path / "next"), str(tmp_path))
 
 
 @pytest.mark.parametrize("part", ["record/*", "arrays/**/d/*", "arrays/_METADATA"])

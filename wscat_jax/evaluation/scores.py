@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from wscat_jax.results import Baseline, ConfidenceCurve, EpsilonCurve, Scores
+from wscat_jax.results import Baseline, ConfidenceCurve, EpsilonCurve, Scores, accuracy_interval
 
 MEAN_OF = ("natural", "fgsm", "pgd", "cw", "autoattack")
 NUM_RESAMPLES = 1000
@@ -19,11 +19,7 @@ def percent(correct: np.ndarray) -> float:
 
 
 def wilson_interval(correct: np.ndarray) -> list[float]:
-    """The 95% interval of an accuracy, in percent. It keeps a width at 0% and at 100%."""
-    from scipy import stats  # It takes a second to import, which `predict` need not wait for.
-
-    interval = stats.binomtest(int(correct.sum()), len(correct)).proportion_ci(method="wilson")
-    return [100 * float(end) for end in interval]
+    return accuracy_interval(percent(correct), len(correct))
 
 
 def score(outcomes: Outcomes) -> Scores:
@@ -40,7 +36,6 @@ def epsilon_curve(radii: Sequence[float], robust: np.ndarray) -> EpsilonCurve:
         num_images=robust.shape[1],
         epsilon=list(radii),
         pgd=list(map(percent, robust)),
-        interval=list(map(wilson_interval, robust)),
     )
 
 

@@ -144,10 +144,10 @@ class Run:
             causes.append("its model came from elsewhere")
         if not causes:
             return
-        when = "" if self.workdir.model.exists() else " once it has finished"
+        when = "" if self.workdir.model.exists() or before.weights else " once it has finished"
         advice = f"To go on from its weights{when}, add --config.train.start_from={root}."
         if self.stored.weights:
-            advice = "Each audited model needs its own."
+            advice = "Each audit needs its own."
         if not when and len(causes) == 1 and causes[0].startswith("epsilon "):
             advice += " To attack it at another radius, use evaluate --epsilon."
         raise UserError(

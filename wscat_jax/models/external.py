@@ -85,15 +85,23 @@ def is_classifier(name: str | None) -> bool:
     if name and plugins.is_plugin(name):
         factory = plugins.load("teacher.model", name)
         try:
-            inspect.signature(factory).bind()
-        except (TypeError, ValueError):
+            return _takes(factory, 0) and not isinstance(_build(name, factory), nn.Module)
+        except UserError:
+            if not _takes(factory, 1):  # Else it is a network's, and needs the number of classes.
+                raise
             return False
-        return not isinstance(_build(name, factory), nn.Module)
     config = hub.read_config(name) if name and hub.is_pretrained(name) else {}
     return any("ImageClassification" in kind for kind in config.get("architectures") or ())
 
 
-@functools.lru_cache(maxsize=1)
+def _takes(function: Any, num_arguments: int) -> bool:
+    try:
+        inspect.signature(function).bind(*range(num_arguments))
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
 def _build(name: str, factory: Callable[[], Any]) -> Any:
     with plugins.reported_as_user_error(f"Cannot build the model {name}", FACTORY):
         return factory()

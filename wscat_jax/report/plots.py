@@ -13,7 +13,7 @@ from matplotlib.image import imsave
 from matplotlib.ticker import MaxNLocator
 
 from wscat_jax.report.text import TITLES
-from wscat_jax.results import ConfidenceCurve, EpsilonCurve, Results
+from wscat_jax.results import ConfidenceCurve, EpsilonCurve, Results, accuracy_interval
 from wscat_jax.utils.keys import format_epsilon
 
 MAX_NAMED_CLASSES = 20
@@ -67,7 +67,8 @@ def epsilon_curves(
     axes, lines, names = figure.subplots(), [], list(curves)
     for curve in curves.values():
         lines += axes.plot(curve["epsilon"], curve["pgd"], "o-", clip_on=False)
-        axes.fill_between(curve["epsilon"], *np.transpose(curve["interval"]), alpha=0.15)
+        intervals = [accuracy_interval(percent, curve["num_images"]) for percent in curve["pgd"]]
+        axes.fill_between(curve["epsilon"], *np.transpose(intervals), alpha=0.15)
         axes.set_xticks(curve["epsilon"], map(format_epsilon, curve["epsilon"]))
     if epsilon is not None:
         lines.append(axes.axvline(epsilon, color="grey", linestyle=":"))

@@ -17,7 +17,6 @@ def render(results: Sequence[Results]) -> str:
         num_images=worst[0][1].size,
         epsilon=[epsilon for epsilon, _ in worst],
         pgd=[scores.accuracy["robust"] for _, scores in worst],
-        interval=[scores.interval["robust"] for _, scores in worst],
     )
     return page.fill(
         "radii.html",

@@ -59,7 +59,9 @@ def _model_row(letter: str, run: Results) -> dict[str, str]:
     return {
         "Model": f"{letter}: {run.info.model}",
         "Input": " × ".join(map(str, run.image_set.shape[:2])),
-        "Parameters": f"{run.profile.num_parameters:,}",
+        "Parameters": f"{run.profile.num_parameters:,}"
+        if run.profile.num_parameters
+        else "unknown",
         "ms for one image": f"{run.profile.latency_ms:.1f}",
         "Device": run.info.device,
     }
