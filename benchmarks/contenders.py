@@ -77,7 +77,7 @@ class Ours:
         rows = jnp.arange(self.rows.size)
         make = functools.partial(make_batch, self.spec.step, self.state, key, images[rows], labels)
         batch = jax.tree.map(lambda x: x[0], jax.vmap(make, axis_name=AXIS)(rows[None]))
-        noise = threat.uniform_noise(batch.keys, batch.images)
+        noise = threat.LINF.sample(batch.keys, batch.images)
         classifier = Classifier(self.spec.network, self.state.ema_variables(), ())
         weights = to_host((classifier, self.state.params["heads"]))
         arrays = to_host((batch.images, batch.labels, noise))

@@ -69,7 +69,7 @@ def dipole(side: int) -> np.ndarray:
     """The paper's η, of length 1: a peak in the upper half of a square, and a trough below it."""
 
     def peak(height: int) -> np.ndarray:
-        rows, columns = np.abs(np.ogrid[:height] - height // 2), np.abs(np.ogrid[:side] - side // 2)
+        rows, columns = np.abs(np.arange(height) - height // 2), np.abs(np.arange(side) - side // 2)
         rings = 1 / np.arange(1, side // 2 + 2) ** 2
         values = np.cumsum(rings[::-1])[::-1][np.maximum.outer(rows, columns)]
         return values / np.linalg.norm(values) if height else values

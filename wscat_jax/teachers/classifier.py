@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -36,7 +37,7 @@ def classifier(inputs: TeacherInputs) -> PreparedTeacher:
             "labelling", len(local_rows), hidden=not hosts.is_leader(), delay=2
         ) as bar:
             for start in range(0, len(local_rows), CHUNK_SIZE):
-                chunk = [originals[row] for row in local_rows[start : start + CHUNK_SIZE]]
+                chunk: list[Any] = [originals[row] for row in local_rows[start:][:CHUNK_SIZE]]
                 parts.append(batcher.map(_probabilities, np.stack([*resized(model, chunk, shape)])))
                 bar.update(len(chunk))
         return np.concatenate(hosts.exchange(np.concatenate(parts)))
