@@ -38,6 +38,7 @@ def test_a_truncated_file_gets_one_line_with_the_way_on(name, finished, capsys):
 
 
 def test_a_truncated_record_of_labels_is_named_by_a_run_that_starts_from_it(tmp_path):
+    (tmp_path / "config.json").touch()  # Only a file in a work directory gets a remedy.
     (tmp_path / "label_record.json").write_text('{"labels": {')
     with pytest.raises(UserError, match=io_errors.REMEDIES["label_record.json"]):
         labels.inherited(Workdir(tmp_path / "next"), str(tmp_path))
