@@ -28,9 +28,9 @@ def number_list(text: str) -> tuple[float, ...]:
 
 def format_epsilon(epsilon: float) -> str:
     """As the field writes it: 8/255, unless it is a short decimal such as 0.2."""
-    levels = round(255 * epsilon, 2)
-    is_fraction = len(repr(epsilon)) > 10 and math.isclose(levels, 255 * epsilon, rel_tol=1e-7)
-    return f"{levels:g}/255" if is_fraction else f"{epsilon:.8g}"
+    levels, decimal = round(255 * epsilon, 2), f"{epsilon:.8g}"
+    is_fraction = len(decimal) > 8 and math.isclose(levels, 255 * epsilon, rel_tol=1e-7)
+    return f"{levels:g}/255" if is_fraction else decimal
 
 
 def format_value(name: str, value: Any) -> str:
