@@ -13,7 +13,7 @@ UNLABELED = -1
 MAX_SIDE = 256  # The networks keep the full resolution through a third of their depth.
 KEYS = ("x_train", "y_train", "x_test", "y_test", "class_names")
 
-Originals = Sequence[str] | Sequence[np.ndarray] | np.ndarray  # Image files, or uint8 images.
+Originals = Sequence[str | np.ndarray] | np.ndarray  # Image files, or uint8 images.
 
 log = logging.getLogger(__name__)
 

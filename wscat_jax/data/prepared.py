@@ -120,7 +120,7 @@ class Data:
         """The first test images, as they were before they were resized."""
         if (originals := self.dataset.originals) is None:
             return dataclasses.replace(self, test_images=None).test.images[:count]
-        return [originals[index] for index in self._test_indices[:count]]  # type: ignore[return-value]
+        return [originals[index] for index in self._test_indices[:count]]
 
     @property
     def _test_indices(self) -> np.ndarray:

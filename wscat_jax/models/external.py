@@ -184,7 +184,7 @@ def _split_processor(processor: Any) -> tuple[Normalisation, Resizing]:
 
 def _stretching(height: int, width: int, channels: int) -> Resizing:
     def resize(image: np.ndarray) -> np.ndarray:
-        return _pixels(_picture(image).resize((width, height), Image.Resampling.BICUBIC))
+        return _to_array(_to_pil(image).resize((width, height), Image.Resampling.BICUBIC))
 
     return Resizing(resize, channels, f"stretches the images to {height} x {width}")
 
@@ -196,13 +196,13 @@ def _timm_resizing(config: dict[str, Any]) -> Resizing:
     outer = math.floor(width / fraction), math.floor(height / fraction)
 
     def resize(image: np.ndarray) -> np.ndarray:
-        picture, size = _picture(image), outer
+        picture, size = _to_pil(image), outer
         if config.get("crop_mode") != "squash":
             scale = max(new / old for new, old in zip(outer, picture.size, strict=True))
             size = int(picture.width * scale + 1e-9), int(picture.height * scale + 1e-9)
         left, top = round((size[0] - width) / 2), round((size[1] - height) / 2)
         resized = picture.resize(size, Image.Resampling[method.upper()])
-        return _pixels(resized.crop((left, top, left + width, top + height)))
+        return _to_array(resized.crop((left, top, left + width, top + height)))
 
     description = (
         f"resizes the images to {outer[1]} pixels ({method}), and cuts out {height} x {width}"
@@ -210,9 +210,9 @@ def _timm_resizing(config: dict[str, Any]) -> Resizing:
     return Resizing(resize, channels, description)
 
 
-def _picture(image: np.ndarray) -> Image.Image:
+def _to_pil(image: np.ndarray) -> Image.Image:
     return Image.fromarray(image[..., 0] if image.shape[-1] == 1 else image)
 
 
-def _pixels(picture: Image.Image) -> np.ndarray:
+def _to_array(picture: Image.Image) -> np.ndarray:
     return np.atleast_3d(np.asarray(picture))

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import numpy as np
@@ -29,15 +28,13 @@ def classifier(inputs: TeacherInputs) -> PreparedTeacher:
 
     def predict(originals: Originals, rows: np.ndarray) -> np.ndarray:
         shape, local_rows = input_shape(model, originals, channels), hosts.local_part(rows)
-        batcher, parts = (
-            Batcher(model.logits_fn, shape),
-            [np.zeros((0, inputs.num_classes), np.float32)],
-        )
+        batcher = Batcher(model.logits_fn, shape)
+        parts = [np.zeros((0, inputs.num_classes), np.float32)]
         with progress.bar(
             "labelling", len(local_rows), hidden=not hosts.is_leader(), delay=2
         ) as bar:
             for start in range(0, len(local_rows), CHUNK_SIZE):
-                chunk: list[Any] = [originals[row] for row in local_rows[start:][:CHUNK_SIZE]]
+                chunk = [originals[row] for row in local_rows[start : start + CHUNK_SIZE]]
                 parts.append(batcher.map(_probabilities, np.stack([*resized(model, chunk, shape)])))
                 bar.update(len(chunk))
         return np.concatenate(hosts.exchange(np.concatenate(parts)))
