@@ -14,6 +14,7 @@ from PIL import Image, UnidentifiedImageError
 from wscat_jax.data import image_modes
 from wscat_jax.utils import files, progress
 from wscat_jax.utils.errors import UserError, list_some
+from wscat_jax.utils.pixels import resize, to_pil
 
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif"),
@@ -97,23 +98,13 @@ def transform(
             "decoding", originals, lambda image: function(image_modes.to_array(image, channels))
         )
         return _raise_unreadable(results)
-    pictures = (Image.fromarray(x[..., 0] if x.shape[-1] == 1 else x) for x in originals)
-    return (function(image_modes.to_array(picture, channels)) for picture in pictures)
+    return (function(image_modes.to_array(to_pil(image), channels)) for image in originals)
 
 
 def resize_into(pixels: np.ndarray, images: Iterable[np.ndarray]) -> None:
     """Fills uint8 [N, H, W, C] from arrays. A grey image fills every channel."""
     for target, image in zip(pixels, images, strict=True):
         target[...] = resize(image, pixels.shape[1:3])
-
-
-def resize(image: np.ndarray, size: Shape) -> np.ndarray:
-    """Stretches uint8 [H, W, C] to the height and width in `size`. Nothing is cut off."""
-    if image.shape[:2] == size:
-        return image
-    planes = (Image.fromarray(plane) for plane in np.moveaxis(image, -1, 0))
-    resized = (plane.resize((size[1], size[0]), Image.Resampling.BICUBIC) for plane in planes)
-    return np.dstack(list(map(np.asarray, resized)))
 
 
 def entries(folder: str) -> list[os.DirEntry[str]]:

@@ -16,7 +16,7 @@ from PIL import Image
 
 from wscat_jax.models import hub, tensor_files
 from wscat_jax.models.torch_model import from_torch
-from wscat_jax.utils import files, plugins
+from wscat_jax.utils import files, pixels, plugins
 from wscat_jax.utils.errors import UserError
 
 Normalisation = tuple[Sequence[float], Sequence[float]]  # Each channel's mean and std.
@@ -183,9 +183,7 @@ def _split_processor(processor: Any) -> tuple[Normalisation, Resizing]:
 
 
 def _stretching(height: int, width: int, channels: int) -> Resizing:
-    def resize(image: np.ndarray) -> np.ndarray:
-        return _to_array(_to_pil(image).resize((width, height), Image.Resampling.BICUBIC))
-
+    resize = functools.partial(pixels.resize, size=(height, width))
     return Resizing(resize, channels, f"stretches the images to {height} x {width}")
 
 
@@ -196,23 +194,15 @@ def _timm_resizing(config: dict[str, Any]) -> Resizing:
     outer = math.floor(width / fraction), math.floor(height / fraction)
 
     def resize(image: np.ndarray) -> np.ndarray:
-        picture, size = _to_pil(image), outer
+        picture, size = pixels.to_pil(image), outer
         if config.get("crop_mode") != "squash":
             scale = max(new / old for new, old in zip(outer, picture.size, strict=True))
             size = int(picture.width * scale + 1e-9), int(picture.height * scale + 1e-9)
         left, top = round((size[0] - width) / 2), round((size[1] - height) / 2)
         resized = picture.resize(size, Image.Resampling[method.upper()])
-        return _to_array(resized.crop((left, top, left + width, top + height)))
+        return np.atleast_3d(np.asarray(resized))[top : top + height, left : left + width]
 
     description = (
         f"resizes the images to {outer[1]} pixels ({method}), and cuts out {height} x {width}"
     )
     return Resizing(resize, channels, description)
-
-
-def _to_pil(image: np.ndarray) -> Image.Image:
-    return Image.fromarray(image[..., 0] if image.shape[-1] == 1 else image)
-
-
-def _to_array(picture: Image.Image) -> np.ndarray:
-    return np.atleast_3d(np.asarray(picture))

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from PIL import Image
 
 from wscat_jax.utils.errors import UserError, warn
 
@@ -16,6 +17,19 @@ MAX_OVERSHOOT = 0.5  # Beyond [0, 1]. Noise that was not clipped stays within it
 
 def to_float(images: Pixels) -> Pixels:
     return images.astype(np.float32) / 255
+
+
+def to_pil(image: np.ndarray) -> Image.Image:
+    return Image.fromarray(image[..., 0] if image.shape[-1] == 1 else image)
+
+
+def resize(image: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
+    """Stretches uint8 [H, W, C] to the height and width in `size`. Nothing is cut off."""
+    if image.shape[:2] == size:
+        return image
+    planes = (Image.fromarray(plane) for plane in np.moveaxis(image, -1, 0))
+    resized = (plane.resize((size[1], size[0]), Image.Resampling.BICUBIC) for plane in planes)
+    return np.dstack(list(map(np.asarray, resized)))
 
 
 def check_input(images: Any, channels: int, size: tuple[int, ...]) -> Any:
