@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 from tests.models import torch_networks
 from tests.support import assert_trees_equal
 from wscat_jax import models
-from wscat_jax.models import model_file, state_dict
+from wscat_jax.models import model_file, state_dict, torch_import
 from wscat_jax.models.classifier import shapes_of
 from wscat_jax.utils.errors import UserError
 
@@ -140,3 +140,14 @@ def test_the_fields_networks_give_pytorchs_logits(title):
     assert model.network.architecture == name
     ours = jax.jit(models.Classifier.__call__)(model, torch_networks.IMAGES)
     np.testing.assert_allclose(ours, logits, atol=1e-4)
+
+
+def test_an_assumed_normalisation_is_said_and_a_stated_one_holds():
+    _, shapes = json.loads(torch_networks.STORED.read_text())["dmwrn-16-2-silu without"]
+    weights = {name: torch_networks.draw(name, shape) for name, shape in shapes.items()}
+    with pytest.warns(UserWarning, match=r"are assumed\. RobustBench's .* a mean of 0"):
+        assumed = models.load_wide_resnet(weights).network
+    assert (assumed.mean, assumed.std) == torch_import.DEEPMIND_NORMALISATION[10]
+    mean, std = torch_import.CIFAR10
+    stated = models.load_wide_resnet(weights, mean=mean, std=std).network
+    assert (stated.mean, stated.std) == (mean, std) != (assumed.mean, assumed.std)
