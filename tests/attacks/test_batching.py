@@ -50,6 +50,19 @@ def test_broken_images_get_no_more_work_and_shapes_are_few():
     assert sorted(traced) == [32, 128, 128, 128]
 
 
+def test_a_model_outside_jax_is_given_no_padding():
+    sizes = []
+
+    def model(x):
+        return jax.pure_callback(lambda x: sizes.append(len(x)) or x, x, x)
+
+    images = np.ones((14, 64, 64, 1), np.float32)
+    np.testing.assert_array_equal(
+        Batcher(model, (64, 64, 1)).map(lambda f, x: f(x), images), images
+    )
+    assert sizes == [8, 4, 2]
+
+
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["closure", "jitted closure"])
 def test_weights_are_not_baked_into_the_program(wrap):
     weights = jnp.asarray(np.random.default_rng(0).normal(size=(3072, 10)), jnp.float32)

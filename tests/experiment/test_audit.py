@@ -59,6 +59,9 @@ def test_several_radii_give_a_curve_and_the_gate_takes_the_worst(tmp_path, no_re
         r"2/255 .* 100.00 .* 75.75 to 100.00.*\n.*0.4 .* 0.00 ", capsys.readouterr().out
     )
     assert read_results(run)["epsilon"] == 0.4
+    (smaller,) = run.glob("epsilon-*")
+    curves = [read_results(path)["epsilon_curve"]["epsilon"] for path in (smaller, run)]
+    assert curves == [[0, 2 / 255], pytest.approx([0, 0.1, 0.2, 0.3, 0.4, 0.6, 0.8])]
     assert (
         (run / "epsilon_curve.csv")
         .read_text()

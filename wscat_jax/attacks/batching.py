@@ -52,6 +52,7 @@ class Batcher:
         if outside:
             smaller = [per_device >> shift for shift in range(1, per_device.bit_length())]
         self.sizes = [len(devices) * part for part in (per_device, *smaller)]
+        self._map_sizes = self.sizes if outside else self.sizes[:1]
         is_lone_cpu = backend == "cpu" and len(devices) == 1 and not outside
         self.num_threads = min(os.cpu_count() or 1, MAX_THREADS) if is_lone_cpu else 1
         mesh = Mesh(devices, ("batch",))
@@ -73,13 +74,13 @@ class Batcher:
         return self._model(self.sizes[0])
 
     def map(self, step: Callable[..., Any], rows: Any) -> Any:
-        """`step(logits_fn, batch)` over all `rows`, compiled for the largest size only."""
+        """`step(logits_fn, batch)` over all `rows`. A JAX model is compiled for one size only."""
 
         def job(batch: _Batch) -> threads.Job[Any]:
             program = self._program(_jit(step, self._sharded), batch.model, batch.rows)
             return lambda stop: _fetch(program(batch.model, batch.rows), batch.num_real)
 
-        return self._join(job(batch) for batch in self._batches(rows, self.sizes[:1]))
+        return self._join(job(batch) for batch in self._batches(rows, self._map_sizes))
 
     def repeat(
         self, step: Callable[..., Any], rows: Any, state: Any, schedule: np.ndarray, span: range

@@ -26,7 +26,7 @@ from wscat_jax.utils import files, hosts, keys
 from wscat_jax.utils.errors import UserError, check_choice
 from wscat_jax.utils.pixels import to_float
 
-EPSILON_SCALES = (0, 0.25, 0.5, 0.75, 1, 1.5, 2)
+CURVE_SCALES = (0.25, 0.5, 0.75, 1.5, 2)
 NUM_REPORT_IMAGES = 128
 
 
@@ -44,6 +44,7 @@ def evaluate(
     num_images: int = 0,
     num_slow_images: int = 0,
     num_report_images: int = 0,
+    curve_scales: Sequence[float] = CURVE_SCALES,
     batch_size: int | None = None,
     cache: str | os.PathLike[str] | None = None,
     report: str | os.PathLike[str] | None = None,
@@ -67,6 +68,7 @@ def evaluate(
         num_slow_images: a further limit for AutoAttack, its members and NRF.
         num_report_images: how many images the curve over ε and the report's pictures take. By
             default, 128 if there is a `report`, and otherwise none.
+        curve_scales: the multiples of `epsilon` at which that curve is measured, besides 0 and 1.
         batch_size: the most images in one batch. It affects only speed and memory.
         cache: an `.npz` file that keeps the outcomes, so that a stopped evaluation resumes.
         report: an `.html` file to write the report to.
@@ -76,8 +78,11 @@ def evaluate(
     threat = Threat(float(epsilon), tuple(map(float, bounds)), norm)  # type: ignore[arg-type]
     test, class_names = _checked(model, images, labels, threat, class_names)
     names = attack_names(attacks)
-    if min(num_images, num_slow_images, num_report_images, batch_size or 0) < 0:
-        raise UserError("The numbers of images and the batch size must not be negative.")
+    if min(num_images, num_slow_images, num_report_images, batch_size or 0, *curve_scales) < 0:
+        raise UserError(
+            "The numbers of images, the batch size and the scales must not be negative."
+        )
+    scales = sorted(x for x in {0, 1, *curve_scales} if x * epsilon <= threat.largest_epsilon)
     if report:
         files.check_target(files.user_path(report), "report")
         num_report_images = num_report_images or NUM_REPORT_IMAGES
@@ -86,12 +91,10 @@ def evaluate(
         identity = identify(batcher, test, threat)
         saved = EvalCache(files.run_path(cache) if cache else None, identity, seed)
         evaluator = Evaluator(batcher, test.take(slice(num_images or None)), threat, seed, saved)
-        forecast.announce(
-            evaluator, names, num_slow_images or None, num_report_images, EPSILON_SCALES
-        )
+        forecast.announce(evaluator, names, num_slow_images or None, num_report_images, scales)
         outcomes, extras = _attack(evaluator, model, names, num_slow_images or None, on_partial)
         if num_report_images:
-            extras |= _report_parts(evaluator, num_report_images)
+            extras |= _report_parts(evaluator, num_report_images, scales)
         pixels, labels = evaluator.examples
         results = Results(
             identity=identity,
@@ -159,13 +162,10 @@ def _attack(
     return outcomes, extras
 
 
-def _report_parts(evaluator: Evaluator, num_images: int) -> dict[str, Any]:
+def _report_parts(evaluator: Evaluator, num_images: int, scales: Sequence[float]) -> dict[str, Any]:
     problem, batcher = evaluator.problem(slice(num_images)), evaluator.batcher
     size, epsilon = len(problem.labels), evaluator.threat.epsilon
     low, high = evaluator.threat.bounds
-    scales = [
-        scale for scale in EPSILON_SCALES if scale * epsilon <= evaluator.threat.largest_epsilon
-    ]
     robust = np.stack([evaluator.robust("pgd", size, scale) for scale in scales])
     curve = scores.epsilon_curve([scale * epsilon for scale in scales], robust)
     views = problem.images, batcher.map(registry.pgd, problem)

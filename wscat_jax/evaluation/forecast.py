@@ -12,7 +12,7 @@ from wscat_jax.attacks import checks
 from wscat_jax.evaluation.evaluator import Evaluator, column_names
 from wscat_jax.evaluation.registry import ATTACKS
 
-MIN_SECONDS = 120  # A shorter evaluation is not announced.
+MIN_SECONDS = 60  # A shorter evaluation is not announced.
 
 log = logging.getLogger(__name__)
 
@@ -25,18 +25,20 @@ def announce(
     scales: Sequence[float],
 ) -> None:
     jobs = [(name, num_slow_images if ATTACKS[name].slow else None, 1.0) for name in names]
-    jobs += [("pgd", num_curve_images, scale) for scale in scales if scale]
+    jobs += [("pgd", num_curve_images, x) for x in scales if x and ("pgd", None, x) not in jobs]
     quick, slow = (
         sum(_gradients_left(evaluator, *job) for job in jobs if ATTACKS[job[0]].slow == is_slow)
         for is_slow in (False, True)
     )
+    quick += len(evaluator.natural[:num_curve_images]) * ATTACKS["pgd"].num_gradients  # Pictures.
     seconds = _seconds_per_gradient(evaluator) if quick + slow else 0
     if (quick + slow) * seconds > MIN_SECONDS:
         shortest, longest = (_duration(count * seconds) for count in (quick, quick + slow))
         span = f"from {shortest}, if the model is easily fooled, to {longest}, if it never is"
         log.info(
-            "The attacks may take %s. Fewer test images shorten that, and a stopped evaluation "
-            "resumes.",
+            "The attacks at epsilon %s may take %s. Fewer test images shorten that, and a stopped "
+            "evaluation resumes.",
+            evaluator.threat.describe(),
             span if slow else f"about {longest}",
         )
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from wscat_jax.attacks.threat import Threat
 from wscat_jax.attacks.tracing import LogitsFn
 from wscat_jax.data.dataset import Dataset, to_arrays
+from wscat_jax.evaluation.evaluate import CURVE_SCALES
 from wscat_jax.experiment import audit, labels, reading, write_results
 from wscat_jax.experiment.plan import Plan
 from wscat_jax.experiment.setup import Run
@@ -135,17 +136,18 @@ def _under_each(
     adversarial_path: Path | None,
     external: tuple[LogitsFn, RunInfo] | None = None,
 ) -> Evaluations:
-    """None stands for the run's own threat. Several also give a curve."""
-    found = [
-        (
-            run.workdir.at(threat) if threat else run.workdir,
-            write_results.evaluate_run(run, threat, adversarial_path, external),
-        )
-        for threat in threats
-    ]
+    """None stands for the run's own threat. Several give a curve, so the others need none each."""
+    found = []
+    for number, threat in enumerate(threats, 1):
+        if len(threats) > 1:
+            epsilon = (threat or run.threat).describe()
+            log.info("Radius %d of %d: epsilon %s", number, len(threats), epsilon)
+        scales = () if threat and len(threats) > 1 else CURVE_SCALES
+        results = write_results.evaluate_run(run, threat, adversarial_path, external, scales)
+        found.append((run.workdir.at(threat) if threat else run.workdir, results))
     if len(found) > 1 and hosts.is_leader():
-        results = [results for _, results in found]
+        curve = [results for _, results in found]
         run.workdir.results_dir.mkdir(exist_ok=True)
-        files.write_bytes(run.workdir.curve_table, f"{radii.as_text(results, 'csv')}\n".encode())
-        files.write_bytes(run.workdir.curve_page, radii.render(results).encode())
+        files.write_bytes(run.workdir.curve_table, f"{radii.as_text(curve, 'csv')}\n".encode())
+        files.write_bytes(run.workdir.curve_page, radii.render(curve).encode())
     return Evaluations(run.workdir, found)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from wscat_jax.data.dataset import UNLABELED, Examples
 from wscat_jax.data.hashes import SeenImages, short_hashes
 from wscat_jax.evaluation import profile, theory
 from wscat_jax.evaluation.cache import EvalCache
-from wscat_jax.evaluation.evaluate import evaluate
+from wscat_jax.evaluation.evaluate import CURVE_SCALES, evaluate
 from wscat_jax.evaluation.identity import identify
 from wscat_jax.evaluation.scores import percent
 from wscat_jax.experiment import legacy, reading
@@ -44,6 +45,7 @@ def evaluate_run(
     other_threat: Threat | None = None,
     adversarial_path: Path | None = None,
     external: tuple[LogitsFn, RunInfo] | None = None,
+    curve_scales: Sequence[float] = CURVE_SCALES,
 ) -> Results:
     """All hosts attack the stored model, or else the `external` one. The leader writes."""
     threat, data, seed = other_threat or run.threat, run.data, run.settings.run.seed
@@ -81,6 +83,7 @@ def evaluate_run(
         norm=threat.norm,
         class_names=data.class_names if external else None,
         seed=seed,
+        curve_scales=curve_scales,
         cache=cache,
         keep_adversarial=bool(adversarial_path),
         on_partial=write_partial,
