@@ -127,6 +127,7 @@ class Peer:
         import torch
         from torch_step import Step
 
+        cores.keep_freed_memory()  # It helps PyTorch too.
         self.torch, self.device = torch, device
         step = Step(start.classifier, start.heads, start.settings, device, kind)
         labels = torch.tensor(start.labels, device=device).long()
@@ -139,7 +140,8 @@ class Peer:
 
 
 def set_up(batch_size: int) -> tuple[str, str]:
-    """Makes devices as the command line does. Returns their platform and their kind."""
+    """Sets the process up as the command line does. Returns the devices' platform and kind."""
+    cores.keep_freed_memory()
     cores.split(0, batch_size)
     return jax.default_backend(), jax.devices()[0].device_kind
 

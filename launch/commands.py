@@ -175,6 +175,7 @@ def _frozen(
     for keys in configs:
         config.check(keys)
     batch_size = math.gcd(*(keys.train.batch_size or cores.MAX_DEVICES for keys in configs))
+    cores.keep_freed_memory()
     cores.split(configs[0].cpu_devices, batch_size)
     _trust([name for values in given for name in config.plugin_names(values)])
     return list(map(config.freeze, configs))

@@ -1,24 +1,40 @@
-"""Makes a JAX device of each CPU core, since XLA spreads one device's step poorly over them.
+"""Sets the process up for training on its CPU cores.
 
-Only the command line does this. The library leaves its caller's devices alone.
+Only the command line does this. The library leaves its caller's process alone.
 """
 
 import contextlib
+import ctypes
 import os
+import platform
 
 import jax
 import psutil
 
 MAX_DEVICES = 8  # Every batch size that is chosen from the data is a multiple of it.
+M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
 
 
 def split(limit: int, batch_size: int | None) -> None:
-    """Does nothing if JAX has been told of its devices, or has them, as on several hosts."""
+    """Makes a JAX device of each core, since XLA spreads one device's step poorly over them.
+
+    It does nothing if JAX has been told of its devices, or has them, as on several hosts.
+    """
     is_configured = "device_count" in os.environ.get("XLA_FLAGS", "")
     if is_configured or jax.config.jax_num_cpu_devices >= 0:  # type: ignore[attr-defined]
         return
     with contextlib.suppress(RuntimeError):
         jax.config.update("jax_num_cpu_devices", count(limit or _cores(), batch_size))
+
+
+def keep_freed_memory() -> None:
+    """XLA frees a step's buffers, and glibc would have the kernel map and zero them for the next.
+
+    All threads must share one heap for this, which would slow a machine with many cores.
+    """
+    if platform.libc_ver()[0] == "glibc" and (os.cpu_count() or 1) <= MAX_DEVICES:
+        for option, value in ((M_ARENA_MAX, 1), (M_MMAP_MAX, 0), (M_TRIM_THRESHOLD, 2**31 - 1)):
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def count(limit: int, batch_size: int | None) -> int:
