@@ -1,14 +1,11 @@
-"""DINOv2 or a plain ViT in plain PyTorch, for the benchmarks' peers.
-
-It saves the same work as ours: in the last block, only the class token asks and is transformed.
-"""
+"""DINOv2 or a plain ViT in plain PyTorch, for the benchmarks' peers."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from wscat_jax.models import Classifier, state_dict
-from wscat_jax.models.vit import BLOCK_NAMES, POSITION_EMBEDDINGS, Vit
+from wscat_jax.models.vit import BLOCK_NAMES, PATCH_PROJECTION, POSITION_EMBEDDINGS, Vit
 
 
 class VisionTransformer(nn.Module):
@@ -25,25 +22,24 @@ class VisionTransformer(nn.Module):
             self.register_parameter(name.replace(".", "/"), nn.Parameter(torch.tensor(value)))
 
     def features(self, images: Tensor) -> Tensor:
-        kernel, bias = self._layer("embeddings.patch_embeddings.projection")
+        kernel, bias = self._layer(PATCH_PROJECTION)
         x = functional.conv2d((images - self.mean) / self.std, kernel, bias, self.config.patch_size)
         cls_token = self._tensor("embeddings.cls_token").expand(len(x), -1, -1)
         x = torch.cat([cls_token, x.flatten(2).mT], dim=1) + self._tensor(POSITION_EMBEDDINGS)
         for index in range(self.config.num_hidden_layers):
-            x = self._block(f"encoder.layer.{index}", x, index + 1 == self.config.num_hidden_layers)
-        return self._norm("layernorm", x[:, 0])
+            x = self._block(f"encoder.layer.{index}", x)
+        return self._norm("layernorm", x[:, 1:]).mean(dim=1)
 
     def fc(self, features: Tensor) -> Tensor:
         return self._dense("fc", features)
 
-    def _block(self, name: str, x: Tensor, is_last: bool) -> Tensor:
+    def _block(self, name: str, x: Tensor) -> Tensor:
         def heads(role: str, x: Tensor) -> Tensor:
             x = self._dense(f"{name}.attention.attention.{role}", x)
             return x.unflatten(2, (self.config.num_attention_heads, -1)).transpose(1, 2)
 
         tokens = self._norm(f"{name}.{self.names.attention_norm}", x)
-        x, queries = (x[:, :1], tokens[:, :1]) if is_last else (x, tokens)
-        inputs = heads("query", queries), heads("key", tokens), heads("value", tokens)
+        inputs = (heads(role, tokens) for role in ("query", "key", "value"))
         attended = functional.scaled_dot_product_attention(*inputs).transpose(1, 2).flatten(2)
         attended = self._dense(f"{name}.attention.output.dense", attended)
         x = x + self._scale(f"{name}.layer_scale1", attended)

@@ -101,14 +101,16 @@ def pretrained(config: ConfigDict) -> None:
 def finetune(config: ConfigDict) -> None:
     """For photographs: `pretrained`, with a pretrained ViT as the student too."""
     pretrained(config)
+    config.method = "uat"
     config.model = DEFAULT_ENCODER
     config.num_blocks = config.data.image_size = AUTO
     config.train.optimizer = "adamw"
-    config.train.learning_rate = config.teacher.learning_rate = 2e-4
+    config.train.learning_rate = config.teacher.learning_rate = 1.5e-4
     config.train.weight_decay = 0.05
     config.train.feature_distillation = 1.0
     config.train.attack_steps = 1
     config.train.attack_step_share = 1.25
+    config.train.later_margin = 1.5
     config.eval.attacks = "pgd,cw,autoattack"
     config.eval.theory = False
 

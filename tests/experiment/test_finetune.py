@@ -20,7 +20,7 @@ from tests.support import (
 from wscat_jax import config, models
 from wscat_jax.experiment import auto_config
 from wscat_jax.inference import export
-from wscat_jax.models import hub, pretrained
+from wscat_jax.models import hub, pretrained, vit
 from wscat_jax.teachers import features
 from wscat_jax.training import loop, optimizers
 from wscat_jax.utils import files
@@ -118,4 +118,5 @@ def test_the_learning_rate_falls_towards_the_first_block(tmp_path):
     layers = "fc", "layernorm", "encoder.layer.1.norm1", "encoder.layer.0.norm1"
     assert [rates["model"][layer]["bias"] for layer in layers] == [10, 1, 1, 0.9]
     assert rates["model"]["embeddings.cls_token"] == pytest.approx(0.81)
+    assert rates["model"][vit.PATCH_PROJECTION]["bias"] == pytest.approx(0.3 * 0.81)
     assert rates["heads"]["clean"] == 10

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import socket
 import subprocess
@@ -150,9 +151,14 @@ def test_weights_with_nan_are_refused(tmp_path):
 def test_a_student_starts_as_the_encoder_at_its_own_size(tmp_path):
     name = str(write_encoder(tmp_path, num_hidden_layers=2))
     network, variables = pretrained.for_finetuning(name, 3, IMAGES.shape[1:], 0)
-    logits, features = jax.jit(network.apply)(variables, IMAGES)
+    by_class_token = network.clone(config=dataclasses.replace(network.config, global_pool="token"))
+    logits, features = jax.jit(by_class_token.apply)(variables, IMAGES)
     np.testing.assert_allclose(features, features_of(tmp_path, IMAGES), atol=1e-4)
     assert logits.tolist() == [[0, 0, 0]] * 2
+    (_, pooled), state = network.apply(variables, IMAGES, capture_intermediates=True)
+    (tokens,) = state["intermediates"]["layernorm"]["__call__"]
+    assert tokens.shape == (2, 4, 16)
+    np.testing.assert_allclose(pooled, tokens.mean(axis=1), atol=1e-6)
     _, shortened = pretrained.for_finetuning(name, 3, IMAGES.shape[1:], 1)
     assert not any("layer.1" in layer for layer in shortened["params"])
 

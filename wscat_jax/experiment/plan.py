@@ -19,7 +19,7 @@ from wscat_jax.results import RunInfo
 from wscat_jax.teachers import features, label_review
 from wscat_jax.teachers.frozen import encoder_name
 from wscat_jax.teachers.pseudo_labels import PseudoLabels
-from wscat_jax.training import devices, history, loop
+from wscat_jax.training import devices, history, initialization, loop
 from wscat_jax.training.profiling import StepTiming, profile_step
 from wscat_jax.training.stage import Stage
 from wscat_jax.utils import files, hosts
@@ -96,7 +96,7 @@ class Plan:
             pseudo = pseudo or teacher.pseudo_label(*teacher_stage)
             fields |= self._save_and_score(pseudo)
             student = with_pseudo_labels(student, pseudo)
-        model, state, probs = loop.train(student)
+        model, state, probs = loop.train(self._initialized(student))
         if pseudo and probs is not None and student.spec.step.relabel_rate:
             relabeled = pseudo._replace(probabilities=probs[pseudo.rows])
             fields["relabeled_accuracy"] = relabeled.accuracy(run.data.dataset.train.labels)
@@ -130,6 +130,12 @@ class Plan:
         self.seen_images = self.seen_images.union(reading.read_seen_images(parent))
         outside_data = files.read_json(parent.training).get("outside_data")
         self._inherited = {"started_from": str(parent.root), "outside_data": outside_data}
+
+    def _initialized(self, student: Stage) -> Stage:
+        start, is_warm = time.monotonic(), bool(self._run.settings.run.start_from)
+        fit = initialization.fit_distillation_head if is_warm else initialization.fit_pretrained
+        student = fit(student)
+        return student._replace(setup_seconds=student.setup_seconds + time.monotonic() - start)
 
     def _prepare_teacher(self, peers: Sequence[Path]) -> teachers.PreparedTeacher | None:
         run, settings, data = self._run, self._run.settings, self._run.data
@@ -177,6 +183,8 @@ class Plan:
         if self._encoder and targets is not None:
             rows = data.training_rows
             targets[rows] = features.encode(self._encoder, data.originals, rows)
+            # Uncentred, they would reward a student that gives the same features for every image.
+            targets -= targets[rows].mean(axis=0, dtype=np.float32)
         return time.monotonic() - start
 
     def _sized_stages(self, seconds_spent: float) -> list[Stage]:

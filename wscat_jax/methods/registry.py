@@ -28,6 +28,7 @@ METHODS = {
     ),
     "fixmatch": Method(natural.fixmatch_loss, uses_unlabeled=True),
     "rst": _robust(None, teacher="standard"),
+    "uat": Method(robust.pgd_at_loss, adversarial=True, teacher="standard"),
     "wscat": _robust(robust.predicted_class, teacher="mean_teacher"),
     "wscat_fixed": _robust(robust.stored_label, teacher="mean_teacher"),
     "wscat_self": _robust(robust.other_view, teacher="mean_teacher"),

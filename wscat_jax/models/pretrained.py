@@ -74,7 +74,10 @@ def load(name: str, dtype: DTypeLike = np.float32) -> Encoder:
 def for_finetuning(
     name: str, num_classes: int, image_shape: tuple[int, ...], num_blocks: int
 ) -> tuple[Vit, Variables]:
-    """The model's first `num_blocks` blocks, or all for 0, under a new head of zeros."""
+    """The model's first `num_blocks` blocks, or all for 0, under a new head of zeros.
+
+    The head reads the patches, since the class token learns little before the last blocks.
+    """
     encoder = load(name)
     config, (height, width, channels) = encoder.network.config, image_shape
     if height % config.patch_size or width % config.patch_size:
@@ -88,7 +91,9 @@ def for_finetuning(
     if num_blocks > config.num_hidden_layers:
         raise UserError(f"num_blocks is {num_blocks}, but {name} has {config.num_hidden_layers}.")
     num_blocks, side = num_blocks or config.num_hidden_layers, max(height, width)
-    config = dataclasses.replace(config, num_hidden_layers=num_blocks, image_size=side)
+    config = dataclasses.replace(
+        config, num_hidden_layers=num_blocks, image_size=side, global_pool="avg"
+    )
     network = encoder.network.clone(num_classes=num_classes, config=config)
     zeros = np.zeros((config.hidden_size, num_classes), np.float32)
     params = encoder.variables["params"] | {"fc": {"kernel": zeros, "bias": zeros[0]}}

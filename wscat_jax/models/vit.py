@@ -18,6 +18,7 @@ from jax.typing import ArrayLike, DTypeLike
 from wscat_jax.models import cpu_matmul
 
 POSITION_EMBEDDINGS = "embeddings.position_embeddings"
+PATCH_PROJECTION = "embeddings.patch_embeddings.projection"
 CUBIC = -0.75  # PyTorch's bicubic coefficient. That of `jax.image.resize` is -0.5.
 
 
@@ -36,6 +37,7 @@ class VitConfig:
     layer_norm_eps: float = 1e-6
     patch_size: int = 14
     image_size: int = 224  # What the stored position embeddings are for.
+    global_pool: str = "token"  # Ours, named as in timm. "avg" is the mean over the patches.
 
 
 class _BlockNames(NamedTuple):
@@ -52,7 +54,7 @@ BLOCK_NAMES = {
 
 
 class Vit(nn.Module):
-    """Maps images in [0, 1] to `(logits, features)`. The features are the normalised class token.
+    """Maps images in [0, 1] to `(logits, features)`. The features are the pooled last tokens.
 
     The other attributes are those of `Network`. Its `architecture` is the pretrained model's name
     or folder, and its `dtype` is that of the matrix products.
@@ -74,10 +76,11 @@ class Vit(nn.Module):
 
     @nn.compact
     def __call__(self, images: Array, train: bool = False) -> tuple[Array, Array]:
-        x = self._embed((images - jnp.array(self.mean)) / jnp.array(self.std))
-        for index in range(self.config.num_hidden_layers):
-            x = self._block(f"encoder.layer.{index}", x, index + 1 == self.config.num_hidden_layers)
-        features = self._norm("layernorm", x[:, 0])
+        x, count = self._embed(images), self.config.num_hidden_layers
+        averages = self.config.global_pool == "avg"
+        for index in range(count):
+            x = self._block(f"encoder.layer.{index}", x, index + 1 == count and not averages)
+        features = self._norm("layernorm", x[:, 1:] if averages else x).mean(axis=1)
         if not self.num_classes:
             return features[:, :0], features
         head = nn.Dense(self.num_classes, precision=lax.Precision.HIGHEST, name="fc")
@@ -96,24 +99,30 @@ class Vit(nn.Module):
             return self.config.num_hidden_layers - 1 - int(block[1])
         return self.config.num_hidden_layers if layer.startswith("embeddings.") else 0
 
+    @nn.nowrap
+    def patches(self, images: ArrayLike) -> Array:
+        """The normalised images, cut into patches [B, T, P, P, C]."""
+        x = (images - jnp.array(self.mean)) / jnp.array(self.std)
+        patch, (_, height, width, channels) = self.config.patch_size, x.shape
+        x = x.reshape(-1, height // patch, patch, width // patch, patch * channels).swapaxes(2, 3)
+        return x.reshape(-1, height * width // patch**2, patch, patch, channels)
+
     def _embed(self, images: Array) -> Array:
         patch, width = self.config.patch_size, self.config.hidden_size
         rows, columns = images.shape[1] // patch, images.shape[2] // patch
-        patches = images.reshape(-1, rows, patch, columns, patch * images.shape[-1]).swapaxes(2, 3)
-        patches = patches.reshape(-1, rows * columns, patch, patch, images.shape[-1])
-        project = _PatchProjection(width, self.dtype, name="embeddings.patch_embeddings.projection")
+        project = _PatchProjection(width, self.dtype, name=PATCH_PROJECTION)
         zeros, stored = nn.initializers.zeros, (self.config.image_size // patch) ** 2
         cls_token = self.param("embeddings.cls_token", zeros, (1, 1, width))
         positions = self.param(POSITION_EMBEDDINGS, zeros, (1, 1 + stored, width))
-        tokens = project(patches).astype(jnp.float32)
+        tokens = project(self.patches(images)).astype(jnp.float32)
         cls_token = jnp.broadcast_to(cls_token, (tokens.shape[0], 1, width))
         return jnp.concatenate([cls_token, tokens], axis=1) + resized(positions, rows, columns)
 
-    def _block(self, name: str, x: Array, is_last: bool) -> Array:
+    def _block(self, name: str, x: Array, only_class_token: bool) -> Array:
         names = BLOCK_NAMES[self.config.model_type]
         tokens = self._norm(f"{name}.{names.attention_norm}", x)
-        if is_last:
-            x = x[:, :1]  # Only the class token is read after this.
+        if only_class_token:
+            x = x[:, :1]
         attended = self._attend(f"{name}.attention", tokens[:, : x.shape[1]], tokens)
         x += self._scale(f"{name}.layer_scale1", attended)
         mixed = self._mlp(name, self._norm(f"{name}.{names.mlp_norm}", x))

@@ -9,13 +9,13 @@ from wscat_jax.data.hashes import short_hashes
 from wscat_jax.models import hub
 from wscat_jax.teachers.interface import PreparedTeacher, TeacherInputs
 from wscat_jax.teachers.pseudo_labels import HeldOutPredictions, LabeledPredictions, PseudoLabels
-from wscat_jax.training import loop
+from wscat_jax.training import initialization, loop
 from wscat_jax.training.stage import Stage
 
 
 def trained(method: str, inputs: TeacherInputs) -> PreparedTeacher:
     def pseudo_label(stage: Stage) -> PseudoLabels:
-        classifier, loop_state, _ = loop.train(stage)
+        classifier, loop_state, _ = loop.train(initialization.fit_pretrained(stage))
         start, known = time.monotonic(), np.flatnonzero(inputs.known_labels >= 0)
         batch_size = stage.sampler.batch_size
         predict = functools.partial(loop.predict_probs, classifier, batch_size=batch_size)

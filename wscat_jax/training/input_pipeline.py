@@ -42,13 +42,13 @@ class Sampler:
             rounded if len(unlabeled) and (unlabeled_fraction or not len(labeled)) else 0
         )
         self.num_labeled = batch_size - self.num_unlabeled
-        self._labeled, self.unlabeled, self._seed = labeled, unlabeled, seed
+        self.labeled, self.unlabeled, self._seed = labeled, unlabeled, seed
         self._permutation = functools.lru_cache(maxsize=2)(self._shuffle)
 
     def rows(self, step: int) -> np.ndarray:
         """The global batch of `step`: `num_labeled` labelled rows, then the unlabelled ones."""
         positions = step * self.num_labeled + np.arange(self.num_labeled)
-        passes, offsets = np.divmod(positions, len(self._labeled))
+        passes, offsets = np.divmod(positions, len(self.labeled))
         labeled = [
             self._permutation(number)[offsets[passes == number]] for number in np.unique(passes)
         ]
@@ -57,7 +57,7 @@ class Sampler:
         return np.concatenate([*labeled, unlabeled]).astype(np.int32)
 
     def _shuffle(self, number: int) -> np.ndarray:
-        return np.random.default_rng([self._seed, 0, number]).permutation(self._labeled)
+        return np.random.default_rng([self._seed, 0, number]).permutation(self.labeled)
 
 
 @struct.dataclass

@@ -7,11 +7,12 @@ import jax
 import optax
 from optax import contrib
 
-from wscat_jax.models.vit import Vit
+from wscat_jax.models.vit import PATCH_PROJECTION, Vit
 
 MAX_GRAD_NORM = 1.0  # For AdamW.
 LAYER_DECAY = 0.9  # A pretrained block's learning rate, relative to that of the next.
 HEAD_RATE = 10.0  # The learning rate of the new layers of a pretrained model, relative to the peak.
+PATCH_RATE = 0.3  # A further factor for the patch projection, whose weights are small.
 
 Path = tuple[Any, ...]
 
@@ -54,7 +55,8 @@ def layerwise_rates(network: Vit) -> optax.GradientTransformation:
     def scale(path: Path, update: Any) -> Any:
         if path[0].key != "model" or path[1].key == "fc":
             return HEAD_RATE * update
-        return LAYER_DECAY ** network.blocks_above(path[1].key) * update
+        rate = LAYER_DECAY ** network.blocks_above(path[1].key)
+        return rate * (PATCH_RATE if path[1].key == PATCH_PROJECTION else 1) * update
 
     return optax.stateless(lambda updates, params: jax.tree.map_with_path(scale, updates))
 

@@ -43,6 +43,7 @@ class Stage(NamedTuple):
     pseudo_label_probs: np.ndarray | None = None  # The first value of that field of the state.
     start: Variables | None = None  # The network's first variables, if they are not random.
     teacher_features: np.ndarray | None = None
+    distillation_head: np.ndarray | None = None  # Its first value, if that is not the identity.
     setup_seconds: float = 0.0  # Spent on compiling and timing it. They count as training time.
 
     def describe(self) -> str:
@@ -54,7 +55,10 @@ class Stage(NamedTuple):
 
     def init_state(self, key: jax.Array) -> TrainState:
         probs, features = self.pseudo_label_probs, self.teacher_features
-        return init_state(self.spec, key, probs, self.start, features)
+        state = init_state(self.spec, key, probs, self.start, features)
+        if self.distillation_head is not None:
+            state.params["distillation_head"] = self.distillation_head
+        return state
 
     def classifier(self, variables: Variables) -> Classifier:
         """The model to validate. Validation only chooses, so it keeps training's precision."""
