@@ -14,7 +14,8 @@ pytestmark = pytest.mark.usefixtures("no_evaluation")
 
 
 @pytest.mark.parametrize(
-    ("method", "parts"), [("rst", {"ce", "kl"}), ("wscat_std", {"ce", "kl", "con"})]
+    ("method", "parts"),
+    [("uat", {"ce"}), ("rst", {"ce", "kl"}), ("wscat_std", {"ce", "kl", "con"})],
 )
 @pytest.mark.slow
 def test_a_standard_teacher_teaches(method, parts, tiny_flags, tmp_path, caplog):
