@@ -61,8 +61,8 @@ def wiener_filtered(network: Vit, projection: Layer, images: np.ndarray, noise: 
     """
     kernel, shape = np.asarray(projection["kernel"]), projection["kernel"].shape
     count = math.ceil(MAX_PATCHES * network.config.patch_size**2 / math.prod(images.shape[1:3]))
-    patches = network.patches(to_float(images[:count]))
-    patches, matrix = np.reshape(patches, (-1, math.prod(shape[:3]))), kernel.reshape(-1, shape[3])
+    matrix = kernel.reshape(-1, shape[-1])
+    patches = np.asarray(network.patches(to_float(images[:count]))).reshape(-1, len(matrix))
     mean = patches.mean(axis=0)
     _, singular_values, axes = np.linalg.svd(patches - mean, full_matrices=False)
     variances = singular_values**2 / len(patches)
