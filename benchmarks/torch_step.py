@@ -14,6 +14,7 @@ from torch_vit import VisionTransformer
 from wscat_jax.methods import Settings
 from wscat_jax.methods.robust import HEAD_WIDTH
 from wscat_jax.models import Classifier
+from wscat_jax.models.cpu_matmul import has_bfloat16
 from wscat_jax.models.vit import Vit
 from wscat_jax.training.optimizers import MAX_GRAD_NORM
 
@@ -38,14 +39,16 @@ class Step:
     """As ours, it shares one clean pass and takes no weight gradient in the attack.
 
     The `kind` is "eager", for float32 at PyTorch's defaults, or "autocast", for bfloat16 with
-    channels-last and a fused optimiser, or "compiled", which adds `torch.compile` to that.
+    channels-last and a fused optimiser, or "compiled", which adds `torch.compile` to that. A CPU
+    without instructions for bfloat16 keeps float32.
     """
 
     def __init__(
         self, classifier: Classifier, heads: Any, settings: Settings, device: str, kind: str
     ) -> None:
         tuned, self.is_vit = kind != "eager", isinstance(classifier.network, Vit)
-        self.settings, self.device, self.tuned = settings, device, tuned
+        self.settings, self.device = settings, device
+        self.autocasts = tuned and (device != "cpu" or has_bfloat16())
         self.layout = torch.channels_last if tuned else torch.contiguous_format
         model = (VisionTransformer if self.is_vit else WideResNet)(classifier)
         self.model = model.to(device, memory_format=self.layout)
@@ -96,7 +99,7 @@ class Step:
         return {"loss": loss.detach(), "ce": ce.detach(), "kl": kl.detach(), "con": con.detach()}
 
     def _forward(self, model: Model, images: Tensor) -> tuple[Tensor, Tensor]:
-        with torch.autocast(self.device, torch.bfloat16, enabled=self.tuned):
+        with torch.autocast(self.device, torch.bfloat16, enabled=self.autocasts):
             features = model.features(images)
         return model.fc(features.float()), features.float()
 
