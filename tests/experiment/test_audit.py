@@ -104,6 +104,8 @@ def test_timms_resizing_takes_the_shorter_side_and_then_the_centre(monkeypatch):
     expected = np.asarray(Image.fromarray(image).resize((16, 10), Image.Resampling.BICUBIC))
     np.testing.assert_array_equal(loaded.resizing.apply(image), expected[1:9, 4:12])
     np.testing.assert_allclose(loaded.logits_fn(np.full(3, 0.5)), [2] * 3)
+    config["crop_pct"] = 1.3  # The resized image is then smaller than the crop, and is padded.
+    assert external.load("timm:model").resizing.apply(image).shape == (8, 8, 3)
 
 
 def test_a_run_is_evaluated_on_other_images_and_in_another_norm(finished, tmp_path, no_report):

@@ -200,7 +200,7 @@ def _timm_resizing(config: dict[str, Any]) -> Resizing:
             size = int(picture.width * scale + 1e-9), int(picture.height * scale + 1e-9)
         left, top = round((size[0] - width) / 2), round((size[1] - height) / 2)
         resized = picture.resize(size, Image.Resampling[method.upper()])
-        return np.atleast_3d(np.asarray(resized))[top : top + height, left : left + width]
+        return np.atleast_3d(np.asarray(resized.crop((left, top, left + width, top + height))))
 
     description = (
         f"resizes the images to {outer[1]} pixels ({method}), and cuts out {height} x {width}"
