@@ -3,7 +3,7 @@
     wscat train --config=custom:pretrained --config.data.path=my_images --workdir=run
 
 `:pretrained` is for photographs, and has a pretrained teacher. `:finetune` has a pretrained student
-too, and trains it by uat. Without either, no outside data is used.
+too, and gives it PGD training on pseudo-labels. Without either, no outside data is used.
 The classes, the normalisation, the network and the schedule are chosen from the data.
 """
 

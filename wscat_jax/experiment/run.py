@@ -136,7 +136,10 @@ def _under_each(
     adversarial_path: Path | None,
     external: tuple[LogitsFn, RunInfo] | None = None,
 ) -> Evaluations:
-    """None stands for the run's own threat. Several give a curve, so the others need none each."""
+    """None stands for the run's own threat. Several threats give one curve over ε.
+
+    Their own reports then skip the further radii, except for that of None.
+    """
     found = []
     for number, threat in enumerate(threats, 1):
         if len(threats) > 1:

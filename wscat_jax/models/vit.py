@@ -37,7 +37,7 @@ class VitConfig:
     layer_norm_eps: float = 1e-6
     patch_size: int = 14
     image_size: int = 224  # What the stored position embeddings are for.
-    global_pool: str = "token"  # Ours, named as in timm. "avg" is the mean over the patches.
+    global_pool: str = "token"  # As in timm: the class token, or "avg" for the patches' mean.
 
 
 class _BlockNames(NamedTuple):
@@ -54,7 +54,7 @@ BLOCK_NAMES = {
 
 
 class Vit(nn.Module):
-    """Maps images in [0, 1] to `(logits, features)`. The features are the pooled last tokens.
+    """Maps images in [0, 1] to `(logits, features)`. `config.global_pool` chooses the features.
 
     The other attributes are those of `Network`. Its `architecture` is the pretrained model's name
     or folder, and its `dtype` is that of the matrix products.

@@ -18,22 +18,23 @@ from wscat_jax.utils.pixels import to_float
 
 NUM_IMAGES = 1024
 MAX_PATCHES = 2**14
-NOISE_MULTIPLE = 6  # An attack does the harm of random noise that is so many times as large.
+NOISE_STD_PER_EPSILON = 6  # For the Wiener filter. Trials from 4 to 12 did about equally well.
 LOGIT_SCALE = 5.0  # Turns regressed probabilities into logits.
 
 Layer = dict[str, Any]
 
 
 def fit_pretrained(stage: Stage) -> Stage:
-    """The stage, with another `start` if its network is a ViT."""
+    """The stage with fitted initial weights. One whose network is no ViT is left as it is."""
     network = stage.spec.network
     if not (stage.start and isinstance(network, Vit)):
         return stage
     rows, targets = _sample(stage)
     params, images = dict(stage.start["params"]), stage.images[rows]
     if stage.spec.method.adversarial and stage.spec.loss.epsilon:
-        noise = NOISE_MULTIPLE * _per_pixel_epsilon(stage)
-        params[PATCH_PROJECTION] = wiener_filtered(network, params[PATCH_PROJECTION], images, noise)
+        projection = params[PATCH_PROJECTION]
+        noise_std = NOISE_STD_PER_EPSILON * _per_pixel_epsilon(stage)
+        params[PATCH_PROJECTION] = wiener_filtered(network, projection, images, noise_std)
     ones = np.ones(network.config.hidden_size, np.float32)
     params["layernorm"] = {"scale": ones, "bias": 0 * ones}
     features = _features(stage, params, images)
@@ -54,22 +55,22 @@ def fit_distillation_head(stage: Stage) -> Stage:
     return _with_distillation_head(stage, rows, features)
 
 
-def wiener_filtered(network: Vit, projection: Layer, images: np.ndarray, noise: float) -> Layer:
-    """The patch projection that best gives the same tokens, if pixels have noise of that deviation.
+def wiener_filtered(network: Vit, projection: Layer, images: np.ndarray, noise_std: float) -> Layer:
+    """The patch projection that best recovers the clean tokens from noisy pixels.
 
     It stops reading the fine patterns that are faint in the `images`, and that an attack can forge.
     """
-    kernel, shape = np.asarray(projection["kernel"]), projection["kernel"].shape
+    kernel = np.asarray(projection["kernel"])
     count = math.ceil(MAX_PATCHES * network.config.patch_size**2 / math.prod(images.shape[1:3]))
-    matrix = kernel.reshape(-1, shape[-1])
+    matrix = kernel.reshape(-1, kernel.shape[-1])
     patches = np.asarray(network.patches(to_float(images[:count]))).reshape(-1, len(matrix))
     mean = patches.mean(axis=0)
     _, singular_values, axes = np.linalg.svd(patches - mean, full_matrices=False)
     variances = singular_values**2 / len(patches)
-    gains = variances / (variances + (noise / float(np.mean(network.std))) ** 2)
+    gains = variances / (variances + (noise_std / float(np.mean(network.std))) ** 2)
     filtered = axes.T @ (gains[:, None] * (axes @ matrix))
     bias = projection["bias"] + mean @ (matrix - filtered)
-    return {"kernel": filtered.reshape(shape), "bias": bias}
+    return {"kernel": filtered.reshape(kernel.shape), "bias": bias}
 
 
 def ridge_regression(features: np.ndarray, targets: np.ndarray) -> Layer:
