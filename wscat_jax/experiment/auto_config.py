@@ -32,7 +32,7 @@ CPU_STUDENT_ALONE = Defaults(64, 240_000, 150, (1000, 256, 128), ("wrn-10-1", "p
 ACCELERATOR = Defaults(128, 5_000_000, 300, (0, 1000, 512), ("wrn-16-4", "photo-16-4"))
 ACCELERATOR_MANY_IMAGES = ACCELERATOR._replace(networks=("wrn-28-4", "photo-28-4"))
 # For a pretrained student. On a CPU, the figures are for one that costs `CPU_VIT_COST`.
-CPU_FINETUNING = Defaults(32, 54_000, 40, (512, 16, 64), ("", ""))
+CPU_FINETUNING = Defaults(32, 66_000, 40, (512, 16, 64), ("", ""))
 ACCELERATOR_FINETUNING = Defaults(128, 1_500_000, 40, (0, 1000, 512), ("", ""))
 CPU_LARGE_IMAGES = 256, 32, 16  # The test sizes for a user's classifier of large images.
 TEST_SIZE_KEYS = "eval.num_images", "eval.num_slow_images", "eval.num_report_images"

@@ -80,6 +80,7 @@ class Vit(nn.Module):
         averages = self.config.global_pool == "avg"
         for index in range(count):
             x = self._block(f"encoder.layer.{index}", x, index + 1 == count and not averages)
+            x = x if self.portable else _unfused(x)
         features = self._norm("layernorm", x[:, 1:] if averages else x).mean(axis=1)
         if not self.num_classes:
             return features[:, :0], features
@@ -202,6 +203,15 @@ def _matmul(inputs: Array, kernel: Array, dtype: DTypeLike) -> Array:
     if jnp.dtype(dtype) == jnp.bfloat16 and jax.default_backend() == "cpu":
         return cpu_matmul.matmul(inputs, kernel.astype(dtype))
     return inputs.astype(dtype) @ kernel.astype(dtype)
+
+
+def _unfused(x: Array) -> Array:
+    """The same `x`, which is computed once, as is its gradient.
+
+    XLA's CPU backend copies cheap operations into all that use them, so each block would add up the
+    residual stream again from its start. It copies no division, and the barrier hides the 1.
+    """
+    return x / lax.optimization_barrier(jnp.float32(1)) if jax.default_backend() == "cpu" else x
 
 
 def resized(position_embeddings: ArrayLike, rows: int, columns: int) -> Array:
