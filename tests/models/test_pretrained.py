@@ -62,6 +62,18 @@ def test_bfloat16_changes_the_features_and_their_gradients_only_by_rounding(tmp_
     assert 0 < np.linalg.norm(rough - exact) < 0.05 * np.linalg.norm(exact)
 
 
+def test_the_compiled_work_grows_in_proportion_to_the_blocks():
+    def flops(num_blocks):
+        config = vit.VitConfig("dinov2", 8, num_blocks, 1, image_size=28, global_pool="avg")
+        network, images = vit.Vit("tiny", 2, (0.5,) * 3, (0.5,) * 3, config), IMAGES[:, :28, :28]
+        variables = jax.eval_shape(network.init, jax.random.key(0), images)
+        grad = jax.jit(jax.grad(lambda x, weights: network.apply(weights, x)[0].sum()))
+        return grad.lower(images, variables).compile().cost_analysis()["flops"]
+
+    two, four, six = map(flops, (2, 4, 6))
+    assert six - four == pytest.approx(four - two, rel=0.01)
+
+
 def test_the_giant_models_gated_layers_load(tmp_path):
     model = pretrained.load(str(write_encoder(tmp_path, use_swiglu_ffn=True)))
     assert model.variables["params"]["encoder.layer.0.mlp.weights_in"]["kernel"].shape == (16, 96)
