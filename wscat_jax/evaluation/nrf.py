@@ -37,7 +37,7 @@ def applies(evaluator: Evaluator) -> bool:
     try:
         jax.eval_shape(lambda model, x: model.feature_map(x), evaluator.batcher.model, images)
     except AttributeError:
-        log.info("NRF is left out: it needs the feature map that only the ResNets offer.")
+        log.info("NRF is left out: it needs a feature map, which this model does not offer.")
         return False
     return True
 
