@@ -13,6 +13,7 @@ HEADERS = ("", "Accuracy %", "95% interval", "Images", "")
 def headline(results: Results) -> str:
     run = results.run
     subject = f"{run.method}, {run.model} on {run.dataset}" if run else "Evaluation"
+    subject = subject.removeprefix("external, ")  # How such a model was trained is not known.
     return f"{subject}, epsilon {results.identity.threat.describe()}, seed {results.seed}"
 
 

@@ -49,7 +49,8 @@ def classifier(inputs: TeacherInputs) -> PreparedTeacher:
         seconds = time.monotonic() - start
         return PseudoLabels(inputs.rows, probabilities, seconds, check, model.name, test)
 
-    description = f"the classifier {model.describe()} It brings outside data"
+    resizing = f", which {model.resizing.description}" if model.resizing else ""
+    description = f"the classifier {model.name}{resizing}. It brings outside data"
     return PreparedTeacher(description, pseudo_label, model=model.name)
 
 
