@@ -84,7 +84,7 @@ def _curves(axes: Any, groups: Sequence[Group], styles: Sequence[dict[str, Any]]
             means = [np.mean(values[epoch]) for epoch in sorted(values)]
             axes.plot(sorted(values), means, linestyle=line, ms=2.5, **style)
     handles = [Line2D([], [], color="grey", linestyle=line) for _, line in CURVES.values()]
-    axes.legend(handles, [title for title, _ in CURVES.values()], loc="lower right")
+    axes.legend(handles, [title for title, _ in CURVES.values()])
     axes.set(title="Validation accuracy in training, mean of the seeds, %", xlabel="epoch")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
 

@@ -29,10 +29,11 @@ EXPLANATIONS = {
 def parts(comparison: Comparison) -> dict[str, Any]:
     """Of each group's first run. Results without a profile get only the explanations."""
     pair = comparison.first.results[0], comparison.second.results[0]
-    columns = titles({diff.column for diff in comparison.differences} & set(EXPLANATIONS))
+    shown = {diff.column for diff in comparison.differences}
+    shown |= {"pgd"} if comparison.curves else set()
     found: dict[str, Any] = {
         "threat": _explain(pair[0].identity.threat),
-        "attacks": {TITLES[name]: EXPLANATIONS[name] for name in columns},
+        "attacks": {TITLES[name]: EXPLANATIONS[name] for name in titles(shown & {*EXPLANATIONS})},
     }
     if all(run.profile for run in pair):
         found["models"] = list(map(_model_row, "AB", pair))
