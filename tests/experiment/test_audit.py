@@ -12,6 +12,7 @@ from PIL import Image
 from launch import main
 from tests.support import digits_arrays, read_results, read_settings, write_folders
 from wscat_jax.models import external
+from wscat_jax.report import side_by_side
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import UserError
 
@@ -147,7 +148,7 @@ def test_a_classifier_teaches_without_labels_and_both_are_compared(tmp_path):
     write_classes(data / "test", 8)
     write_folders(data, {"unlabeled/a": 40}, low=100)
     write_folders(data, {"unlabeled/b": 40}, high=150)
-    main.run(evaluate(before, data, MODEL, "--epsilon=0.15"))
+    main.run(evaluate(before, data, MODEL, "--epsilon=0.15", "--config.eval.attacks=cw"))
     command = ["train", "--config=custom", f"--config.teacher.model={__name__}:by_brightness"]
     command += ["--config.model=tiny", "--config.norm=linf", "--config.epsilon=0.15"]
     command += ["--config.train.epochs=8", "--config.train.attack_steps=1"]
@@ -167,3 +168,4 @@ def test_a_classifier_teaches_without_labels_and_both_are_compared(tmp_path):
     assert re.search(r"Natural +\| 16 ", printed)
     page = (tmp_path / "page.html").read_text()
     assert all(part in page for part in ("4 × 4", "8 × 8", "same 16 test images", "255 levels"))
+    assert side_by_side.EXPLANATIONS["pgd"] in page  # Only the curves show it.
