@@ -12,8 +12,9 @@ HEADERS = ("", "Accuracy %", "95% interval", "Images", "")
 
 def headline(results: Results) -> str:
     run = results.run
-    subject = f"{run.method}, {run.model} on {run.dataset}" if run else "Evaluation"
-    subject = subject.removeprefix("external, ")  # How such a model was trained is not known.
+    subject = f"{run.model} on {run.dataset}" if run else "Evaluation"
+    if run and run.method != "external":  # How an external model was trained is not known.
+        subject = f"{run.method}, {subject}"
     return f"{subject}, epsilon {results.identity.threat.describe()}, seed {results.seed}"
 
 
