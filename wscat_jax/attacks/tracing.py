@@ -59,7 +59,7 @@ def callback_backend(logits_fn: LogitsFn, images: Any) -> str | None:
 
     def has_callback(jaxpr: Jaxpr) -> bool:
         return any(
-            eqn.primitive.name == "pure_callback"
+            eqn.primitive.name in ("pure_callback", "numpy_callback")
             or any(map(has_callback, jaxprs_in_params(eqn.params)))
             for eqn in jaxpr.eqns
         )

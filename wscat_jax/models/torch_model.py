@@ -13,6 +13,7 @@ import numpy as np
 from flax import struct
 from jax import Array
 
+from wscat_jax.utils.callback import numpy_callback
 from wscat_jax.utils.errors import UserError
 
 
@@ -119,8 +120,7 @@ def from_torch(
 
 def _call(function: Any, runner: _Module, images: Array) -> Array:
     shape = images.shape[0], runner.num_classes(images.shape[1:])
-    result = jax.ShapeDtypeStruct(shape, jnp.float32)
-    return jax.pure_callback(function, result, images, vmap_method="sequential")
+    return numpy_callback(function, shape, images)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -133,8 +133,7 @@ def _logits_fwd(runner: _Module, images: Array) -> tuple[Array, Array]:
 
 
 def _logits_bwd(runner: _Module, images: Array, cotangent: Array) -> tuple[Array]:
-    result = jax.ShapeDtypeStruct(images.shape, jnp.float32)
-    return (jax.pure_callback(runner.grad, result, images, cotangent, vmap_method="sequential"),)
+    return (numpy_callback(runner.grad, images.shape, images, cotangent),)
 
 
 _logits.defvjp(_logits_fwd, _logits_bwd)
