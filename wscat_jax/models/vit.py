@@ -134,6 +134,7 @@ class Vit(nn.Module):
 
         def heads(role: str, x: Array) -> Array:
             x = self._dense(f"{name}.attention.{role}", x, width, self.config.qkv_bias)
+            x = x if self.portable else _through_matrix(x)
             return x.reshape(-1, x.shape[1], num_heads, width // num_heads).swapaxes(1, 2)
 
         scores = heads("query", queries) @ heads("key", tokens).swapaxes(2, 3)
@@ -203,6 +204,16 @@ def _matmul(inputs: Array, kernel: Array, dtype: DTypeLike) -> Array:
     if jnp.dtype(dtype) == jnp.bfloat16 and jax.default_backend() == "cpu":
         return cpu_matmul.matmul(inputs, kernel.astype(dtype))
     return inputs.astype(dtype) @ kernel.astype(dtype)
+
+
+def _through_matrix(x: Array) -> Array:
+    """The same `x`, whose gradient is stored as a plain matrix before it is multiplied.
+
+    For a GPU, XLA would fuse the heads' transposition into that product, and then fail to tile it.
+    """
+    if jax.default_backend() != "gpu":
+        return x
+    return lax.optimization_barrier(x.reshape(-1, x.shape[-1])).reshape(x.shape)
 
 
 def _unfused(x: Array) -> Array:
