@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 from ml_collections import ConfigDict
 
 from wscat_jax import config, presets
@@ -27,7 +28,7 @@ from wscat_jax.report import comparison, radii, summary
 from wscat_jax.report import tables as tabulating
 from wscat_jax.results import Results
 from wscat_jax.settings import ExperimentSettings
-from wscat_jax.utils import files, hosts, plugins
+from wscat_jax.utils import files, gpus, hosts, plugins
 from wscat_jax.utils.errors import BelowThreshold, UserError, check_choice
 
 from . import cores, flags
@@ -177,6 +178,8 @@ def _frozen(
     batch_size = math.gcd(*(keys.train.batch_size or cores.MAX_DEVICES for keys in configs))
     cores.keep_freed_memory()
     cores.split(configs[0].cpu_devices, batch_size)
+    if jax.default_backend() == "cpu":
+        gpus.warn_if_unused("JAX", "Install the `gpu` extra, and a driver for CUDA 13.")
     _trust([name for values in given for name in config.plugin_names(values)])
     return list(map(config.freeze, configs))
 

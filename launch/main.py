@@ -22,12 +22,19 @@ import jax
 from wscat_jax.experiment import sweeps
 from wscat_jax.inference import export
 from wscat_jax.report import tables
-from wscat_jax.utils import files, hosts, io_errors, plugins, progress
-from wscat_jax.utils.errors import BelowThreshold, Interrupted, PartlyDone, UserError
+from wscat_jax.utils import files, gpus, hosts, io_errors, plugins, progress
+from wscat_jax.utils.errors import (
+    BelowThreshold,
+    Interrupted,
+    PartlyDone,
+    UserError,
+    is_out_of_memory,
+)
 
 from . import commands, flags
 
 EXAMPLE = ("train", "--config=digits:wscat", "--workdir=runs/digits")
+UNFORESEEN = 70  # EX_SOFTWARE. Python's own status, 1, would read as a failed --fail-under.
 CACHE_VARIABLE = "JAX_COMPILATION_CACHE_DIR"
 
 log = logging.getLogger("wscat_jax")
@@ -149,6 +156,7 @@ def run(arguments: Sequence[str]) -> str:
 def set_up() -> None:
     """Logs to standard error, and keeps compiled programs between runs."""
     progress.show_messages()
+    gpus.allocate_on_demand()
     io_errors.silence_background_errors()
     if CACHE_VARIABLE not in os.environ:
         jax.config.update("jax_compilation_cache_dir", str(files.cache_folder()))
@@ -178,20 +186,21 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (UserError, OSError) as error:
         log.error("Error: %s", error)
         return 2
-    except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
-            raise
-        log.error(
-            "Error: A device ran out of memory. Lower eval.batch_size or data.device_gib or, in a "
-            "new --workdir, train.batch_size."
-        )
-        return 2
     except Interrupted as stop:
         log.error("%s", stop)
         return 128 + stop.signal_number
     except KeyboardInterrupt:
         log.error("Interrupted. Run again to resume.")
         return 128 + signal.SIGINT
+    except Exception as error:
+        if not is_out_of_memory(error):
+            log.exception("Error: Something unforeseen went wrong.")
+            return UNFORESEEN
+        log.error(
+            "Error: Memory ran out. Lower eval.batch_size or data.device_gib or, in a new "
+            "--workdir, train.batch_size or data.image_size."
+        )
+        return 2
     return 0
 
 

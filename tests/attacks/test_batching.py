@@ -1,6 +1,7 @@
 import threading
 import time
 from functools import partial
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -58,7 +59,7 @@ def test_a_model_outside_jax_is_given_no_padding():
 
     images = np.ones((14, 64, 64, 1), np.float32)
     np.testing.assert_array_equal(
-        Batcher(model, (64, 64, 1)).map(lambda f, x: f(x), images), images
+        Batcher(model, (64, 64, 1), 8).map(lambda f, x: f(x), images), images
     )
     assert sizes == [8, 4, 2]
 
@@ -111,3 +112,34 @@ def test_threads_on_one_device_give_the_result_of_four_devices(attack, request, 
     threaded = attack(KEY, model, images, labels, epsilon=0.08, batch_size=30)
     np.testing.assert_allclose(threaded, spread, atol=1e-6)
     assert len(threads) > 1
+
+
+def test_an_accelerators_batch_follows_its_memory_and_the_models(monkeypatch):
+    def capacity(width, gib):
+        def model(x):
+            return (x @ jnp.ones((3, width))).mean(axis=(1, 2))
+
+        monkeypatch.setattr(batching, "free_bytes", lambda device: int(gib * 2**30))
+        return Batcher(model, (224, 224, 3)).capacity // jax.local_device_count()
+
+    # At a width of 256, the product has 49 MiB for each image.
+    assert [capacity(256, gib) for gib in (0.01, 8, 16, 800)] == [1, 64, 128, 512]
+    assert capacity(1024, 16) == 32
+
+
+@pytest.mark.parametrize("kind", [ValueError, jax.errors.JaxRuntimeError])
+def test_batches_halve_when_memory_runs_out_and_the_result_stays(kind):
+    model, images, labels = linear_problem(size=101)
+
+    def limited(limit):
+        def fetch(batch, count, fetch=batching._fetch):
+            if len(jax.tree.leaves(batch)[0]) > limit:
+                raise kind("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 9 bytes.")
+            return fetch(batch, count)
+
+        with mock.patch.object(batching, "_fetch", fetch):
+            return attacks.apgd_ce(KEY, model, images, labels, epsilon=0.08, batch_size=128)
+
+    np.testing.assert_allclose(limited(32), limited(128), atol=1e-6)
+    with pytest.raises(kind, match="RESOURCE_EXHAUSTED"):
+        limited(0)

@@ -56,7 +56,6 @@ def bucket(tmp_path, monkeypatch):
     def find_spec(name, *args, find=importlib.util.find_spec):
         return name == "gcsfs" or find(name, *args)
 
-    monkeypatch.setenv("EPATH_USE_TF", "0")
     monkeypatch.setattr(backend.fsspec_backend, "fs", lambda path: Bucket(auto_mkdir=True))
     monkeypatch.setattr(tensorstore_utils, "build_kvstore_tspec", store)
     monkeypatch.setattr(gcs_utils, "is_hierarchical_namespace_enabled", lambda path: False)

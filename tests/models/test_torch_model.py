@@ -1,5 +1,10 @@
 """PyTorch models, which need the `torch` extra."""
 
+import os
+import subprocess
+import sys
+import textwrap
+
 import jax
 import numpy as np
 import pytest
@@ -7,8 +12,9 @@ from PIL import Image
 
 import wscat_jax
 from launch import main
-from tests.support import normal, read_results
+from tests.support import ROOT, normal, read_results
 from wscat_jax import attacks, models
+from wscat_jax.attacks.batching import Batcher
 from wscat_jax.models import external
 from wscat_jax.utils.errors import UserError
 
@@ -108,3 +114,62 @@ def test_a_folder_without_a_head_or_a_processor_or_with_code_is_refused(hugging_
     (folder / "preprocessor_config.json").unlink()
     with pytest.raises(UserError, match="image processor"):
         external.load(str(folder))
+
+
+def test_only_a_gpus_attack_steps_may_round_to_tf32(module):
+    allowed, cudnn = [], torch.backends.cudnn
+    model = models.from_torch(module)
+    model(IMAGES)
+    module.register_forward_hook(lambda *args: allowed.append(cudnn.allow_tf32))
+    for precision in (None, "float32", "tensorfloat32"):
+        with jax.default_matmul_precision(precision):
+            jax.block_until_ready(jax.jit(jax.grad(lambda x: model(x).sum()))(IMAGES))
+    assert allowed == [False, False, True]
+    assert (cudnn.allow_tf32, cudnn.conv.fp32_precision) == (True, "tf32")
+
+
+def test_it_runs_under_vmap_and_on_several_devices(module):
+    model = models.from_torch(module)
+    for mapped in (jax.vmap(model), jax.pmap(model)):
+        logits = mapped(IMAGES.reshape(4, 3, *IMAGES.shape[1:]))
+        np.testing.assert_allclose(logits.reshape(12, 3), model(IMAGES), atol=1e-6)
+
+
+def test_its_batch_on_a_gpu_follows_the_free_memory(module, monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "empty_cache", lambda: None)
+    monkeypatch.setattr(torch.accelerator, "get_memory_info", lambda device: (10**6, 10**9))
+    # An image and its normalised copy have 288 bytes each, and two feature maps have 128 each.
+    size = models.from_torch(module).max_batch_size(IMAGES.shape[1:])
+    assert size == pytest.approx(10**6 / 2 / (2 * 288 + 2 * 128), rel=0.1)
+
+
+def test_batches_halve_until_pytorch_has_the_memory(module):
+    def refuse(module, inputs):
+        if len(inputs[0]) > 4:
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB.")
+
+    model = models.from_torch(module)
+    expected = model(IMAGES)
+    module.register_forward_pre_hook(refuse)
+    batcher = Batcher(model, IMAGES.shape[1:], 16)
+    np.testing.assert_allclose(batcher.map(lambda f, x: f(x), IMAGES), expected, atol=1e-6)
+    assert batcher.capacity == 4
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux pins a process to a core")
+@pytest.mark.parametrize("num_devices", [1, 2])
+def test_it_does_not_hang_on_one_core(num_devices):
+    script = textwrap.dedent("""
+        import os
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        import jax, numpy as np, torch
+        from wscat_jax import attacks, models
+        module = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3072, 3))
+        model, images = models.from_torch(module), np.full((100, 32, 32, 3), 0.5, np.float32)
+        labels = np.argmax(model(images), axis=-1)
+        for attack in (attacks.pgd, attacks.apgd_ce):
+            jax.block_until_ready(attack(jax.random.key(0), model, images, labels, epsilon=1e-5))
+    """)
+    env = os.environ | {"JAX_NUM_CPU_DEVICES": str(num_devices)}
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=env, check=True, timeout=300)

@@ -1,6 +1,8 @@
 """Runs a model over any number of host rows, in a few fixed shapes, on all local devices."""
 
 import functools
+import logging
+import math
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -11,12 +13,18 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from wscat_jax.attacks.tracing import LogitsFn, as_pytree, callback_backend
+from wscat_jax.attacks.tracing import LogitsFn, as_pytree, callback_backend, product_bytes
 from wscat_jax.utils import threads
+from wscat_jax.utils.errors import is_out_of_memory
 
 MIN_BATCH_SIZE = 8
 MIN_BATCH_PIXELS = 2**12  # Padding to fewer costs less than compiling for them.
+MAX_BATCH_SIZE = 512  # For each accelerator. The host holds several batches of the attacks' state.
 MAX_THREADS = 4
+COPIES_OF_PRODUCTS = 2  # What a gradient holds, as a multiple of the results of the products.
+COPIES_OF_IMAGE = 24  # An attack's state, before and after a step.
+
+log = logging.getLogger(__name__)
 
 
 class _Batch(NamedTuple):
@@ -29,10 +37,10 @@ class Batcher:
     """Holds a model's weights on the devices, and passes batches of rows through it.
 
     Rows are a pytree of host arrays with one row per image, and so are the results. An accelerator
-    holds one batch at a time, so its memory does not depend on the number of rows.
+    holds one batch at a time, so its memory does not depend on the number of rows. Whenever memory
+    runs out, the batches are halved.
 
     Attributes:
-        sizes: the batch sizes that are compiled for, largest first.
         num_threads: how many batches are worked on together. It is 1, except on a lone CPU device,
             where XLA spreads one small batch poorly over the cores.
     """
@@ -45,14 +53,13 @@ class Batcher:
         trial = jax.ShapeDtypeStruct((batch_size or MIN_BATCH_SIZE, *image_shape), np.float32)
         if outside := callback_backend(logits_fn, trial):
             devices = devices[:1]
-        default = _default_size(image_shape, outside or backend)
-        per_device = -(-batch_size // len(devices)) if batch_size else default
-        smallest = np.clip(MIN_BATCH_PIXELS // (image_shape[0] * image_shape[1]), 2, MIN_BATCH_SIZE)
-        smaller = [part for part in (per_device // 4, per_device // 16) if part >= smallest]
-        if outside:
-            smaller = [per_device >> shift for shift in range(1, per_device.bit_length())]
-        self.sizes = [len(devices) * part for part in (per_device, *smaller)]
-        self._map_sizes = self.sizes if outside else self.sizes[:1]
+        self._num_devices, self._is_outside = len(devices), bool(outside)
+        self._per_device = (
+            -(-batch_size // len(devices))
+            if batch_size
+            else default_size(logits_fn, image_shape, outside, free_bytes(devices[0]))
+        )
+        self._has_one_map_size = backend == "cpu" and not outside
         is_lone_cpu = backend == "cpu" and len(devices) == 1 and not outside
         self.num_threads = min(os.cpu_count() or 1, MAX_THREADS) if is_lone_cpu else 1
         mesh = Mesh(devices, ("batch",))
@@ -62,6 +69,15 @@ class Batcher:
         self._models: dict[int, LogitsFn] = {}
         self._weights: dict[int, tuple[Any, Array]] = {}
         self._programs: dict[tuple[Any, ...], Any] = {}
+
+    @property
+    def sizes(self) -> list[int]:
+        """The batch sizes that are compiled for, largest first."""
+        height, width, _ = self._image_shape
+        smallest = np.clip(MIN_BATCH_PIXELS // (height * width), 2, MIN_BATCH_SIZE)
+        halves = [self._per_device >> shift for shift in range(1, self._per_device.bit_length())]
+        smaller = halves if self._is_outside else [n for n in halves[1::2] if n >= smallest]
+        return [self._num_devices * size for size in (self._per_device, *smaller)]
 
     @property
     def capacity(self) -> int:
@@ -74,13 +90,13 @@ class Batcher:
         return self._model(self.sizes[0])
 
     def map(self, step: Callable[..., Any], rows: Any) -> Any:
-        """`step(logits_fn, batch)` over all `rows`. A JAX model is compiled for one size only."""
+        """`step(logits_fn, batch)` over all `rows`. A CPU compiles it for one size only."""
 
         def job(batch: _Batch) -> threads.Job[Any]:
             program = self._program(_jit(step, self._sharded), batch.model, batch.rows)
             return lambda stop: _fetch(program(batch.model, batch.rows), batch.num_real)
 
-        return self._join(job(batch) for batch in self._batches(rows, self._map_sizes))
+        return self._run(job, rows, num_sizes=1 if self._has_one_map_size else None)
 
     def repeat(
         self, step: Callable[..., Any], rows: Any, state: Any, schedule: np.ndarray, span: range
@@ -108,10 +124,21 @@ class Batcher:
 
             return loop
 
-        return self._join(job(batch) for batch in self._batches((rows, state), self.sizes))
+        return self._run(job, (rows, state))
 
-    def _join(self, jobs: Iterator[threads.Job[Any]]) -> Any:
-        results = threads.run_all(jobs, self.num_threads)
+    def _run(
+        self, job: Callable[[_Batch], threads.Job[Any]], rows: Any, num_sizes: int | None = None
+    ) -> Any:
+        while True:
+            try:
+                jobs = map(job, self._batches(rows, self.sizes[:num_sizes]))
+                results = threads.run_all(jobs, self.num_threads)
+                break
+            except Exception as error:
+                if self._per_device == 1 or not is_out_of_memory(error):
+                    raise
+            self._per_device //= 2
+            log.info("Memory ran out, so batches now have %d images.", self.sizes[0])
         return jax.tree.map(lambda *parts: np.concatenate(parts), *results)
 
     def _batches(self, rows: Any, sizes: list[int]) -> Iterator[_Batch]:
@@ -149,10 +176,33 @@ def take(rows: Any, which: np.ndarray) -> Any:
     return jax.tree.map(lambda array: array[which], rows)
 
 
-def _default_size(image_shape: tuple[int, ...], backend: str) -> int:
-    """Images per device: few enough for a CPU's caches, or enough to fill an accelerator."""
-    pixels = 2**14 if backend == "cpu" else 2**18
-    return int(np.clip(pixels // (image_shape[0] * image_shape[1]), MIN_BATCH_SIZE, 256))
+def free_bytes(device: Any) -> int | None:
+    """What an accelerator has left. A CPU states nothing."""
+    stats = device.memory_stats() or {}
+    return stats["bytes_limit"] - stats.get("bytes_in_use", 0) if "bytes_limit" in stats else None
+
+
+def default_size(
+    logits_fn: Any, image_shape: tuple[int, ...], outside: str | None, free: int | None
+) -> int:
+    """Images per device: enough to fill an accelerator, or few enough for a CPU's caches.
+
+    Args:
+        logits_fn: the model.
+        image_shape: [H, W, C].
+        outside: its `callback_backend`.
+        free: the `free_bytes` of JAX's device.
+    """
+    if outside == "cuda":
+        fitting = logits_fn.max_batch_size(image_shape)
+    elif free and not outside:
+        images = jax.ShapeDtypeStruct((MIN_BATCH_SIZE, *image_shape), np.float32)
+        per_image = COPIES_OF_PRODUCTS * product_bytes(logits_fn, images) // MIN_BATCH_SIZE
+        fitting = free // (per_image + COPIES_OF_IMAGE * 4 * math.prod(image_shape))
+    else:
+        pixels = 2**16 if outside else 2**14  # Each call of PyTorch has a cost of its own.
+        return int(np.clip(pixels // math.prod(image_shape[:2]), MIN_BATCH_SIZE, 256))
+    return min(2 ** int(math.log2(max(fitting, 1))), MAX_BATCH_SIZE)
 
 
 @functools.cache

@@ -8,14 +8,15 @@ two are joined again as a pytree, whose leaves reach a compiled program as argum
 import collections
 import functools
 import hashlib
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
-from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun, jaxprs_in_params
 from jax.tree_util import Partial
 
 AnyArray = Array | np.ndarray
@@ -56,19 +57,19 @@ def as_pytree(logits_fn: LogitsFn, images: Any) -> LogitsFn:
 
 def callback_backend(logits_fn: LogitsFn, images: Any) -> str | None:
     """The kind of device that runs the model outside JAX, or None if JAX runs all of it."""
-
-    def has_callback(jaxpr: Jaxpr) -> bool:
-        return any(
-            eqn.primitive.name in ("pure_callback", "numpy_callback")
-            or any(map(has_callback, jaxprs_in_params(eqn.params)))
-            for eqn in jaxpr.eqns
-        )
-
     if hasattr(logits_fn, "callback_backend"):
         return logits_fn.callback_backend
-    with jax.default_matmul_precision("float32"):
-        traced = jax.make_jaxpr(lambda images: logits_fn(images))(images)
-    return "cpu" if has_callback(traced.jaxpr) else None
+    primitives = {eqn.primitive.name for eqn in _equations(_trace(logits_fn, images))}
+    return "cpu" if primitives & {"pure_callback", "numpy_callback"} else None
+
+
+def product_bytes(logits_fn: LogitsFn, images: Any) -> int:
+    """The size of all results of the model's convolutions and matrix products, in float32."""
+    return 4 * sum(
+        math.prod(eqn.outvars[0].aval.shape)  # type: ignore[attr-defined]
+        for eqn in _equations(_trace(logits_fn, images))
+        if eqn.primitive.name in ("conv_general_dilated", "dot_general")
+    )
 
 
 def jit_once(function: Callable[[Array], Any], example: Array) -> Callable[[Array], Any]:
@@ -92,6 +93,19 @@ def jit_once(function: Callable[[Array], Any], example: Array) -> Callable[[Arra
     if len(_programs) > MAX_PROGRAMS:
         _programs.popitem(last=False)
     return functools.partial(jitted, weights)
+
+
+def _trace(logits_fn: LogitsFn, images: Any) -> Jaxpr:
+    with jax.default_matmul_precision("float32"):
+        return jax.make_jaxpr(lambda images: logits_fn(images))(images).jaxpr
+
+
+def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """Also those of nested programs, and a scan's as often as it runs them."""
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in jaxprs_in_params(eqn.params):
+            yield from [*_equations(inner)] * eqn.params.get("length", 1)
 
 
 def _apply(jaxpr: Jaxpr, structure: Any, weights: list[Array], images: Array) -> Any:

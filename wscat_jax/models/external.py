@@ -16,7 +16,7 @@ from PIL import Image
 
 from wscat_jax.models import hub, tensor_files
 from wscat_jax.models.torch_model import from_torch
-from wscat_jax.utils import files, pixels, plugins
+from wscat_jax.utils import files, gpus, pixels, plugins
 from wscat_jax.utils.errors import UserError
 
 Normalisation = tuple[Sequence[float], Sequence[float]]  # Each channel's mean and std.
@@ -130,7 +130,12 @@ def _on_best_device(module: Any, normalisation: Normalisation) -> Any:
     import torch
 
     mean, std = normalisation
-    return from_torch(module.cuda() if torch.cuda.is_available() else module, mean=mean, std=std)
+    if torch.cuda.is_available():
+        gpus.allocate_on_demand()
+        module = module.cuda(gpus.first())
+    else:
+        gpus.warn_if_unused("PyTorch", "Install its build for CUDA 13.")
+    return from_torch(module, mean=mean, std=std)
 
 
 def _from_hugging_face(name: str, stated: Normalisation | None) -> ExternalModel:

@@ -7,6 +7,8 @@ import warnings
 from collections.abc import Collection, Sequence
 
 MAX_NAMED = 12
+# How XLA, PyTorch on a GPU, and PyTorch on a CPU say it. A callback's error is passed on as text.
+OUT_OF_MEMORY = ("RESOURCE_EXHAUSTED", "out of memory", "DefaultCPUAllocator", "MemoryError")
 
 
 class UserError(ValueError):
@@ -31,6 +33,11 @@ class Interrupted(Exception):
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)
         self.signal_number = signal_number
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    text = f"{type(error).__name__}: {error}".lower()
+    return any(sign.lower() in text for sign in OUT_OF_MEMORY)
 
 
 def warn(*messages: str) -> None:

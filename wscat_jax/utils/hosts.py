@@ -5,12 +5,13 @@ import io
 import os
 import re
 import signal
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from wscat_jax.utils import gpus
 from wscat_jax.utils.errors import UserError
 
 _joined = contextlib.ExitStack()
@@ -25,26 +26,14 @@ def join(coordinator: str | None, num_processes: int | None, process_id: int | N
     if coordinator is not None and not re.fullmatch(r".+:\d+", coordinator):
         raise UserError(f"The coordinator {coordinator!r} lacks its host or its port. {advice}")
     try:
-        jax.distributed.initialize(coordinator, num_processes, process_id, slurm_gpus(os.environ))
+        own_gpus = gpus.of_slurm_task(os.environ)
+        jax.distributed.initialize(coordinator, num_processes, process_id, own_gpus)
     except (ValueError, RuntimeError) as error:
         raise UserError(f"Cannot join the other hosts: {error} {advice}") from error
     _joined.callback(jax.distributed.shutdown)
     # JAX has put a handler of its own on SIGTERM, unknown to Python, which only takes note of it.
     signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM))
     gather([0])  # Connects the devices now, while no host is ahead of another.
-
-
-def slurm_gpus(variables: Mapping[str, str]) -> list[int] | None:
-    """This task's GPUs, as equal shares of those that it sees. JAX would give every task one."""
-    visible = variables.get("CUDA_VISIBLE_DEVICES")
-    is_slurm = "SLURM_STEP_NUM_NODES" in variables
-    if not (visible and is_slurm) or "JAX_LOCAL_DEVICE_IDS" in variables:
-        return None
-    gpus = list(range(len(visible.split(","))))
-    if len(gpus) < int(variables.get("SLURM_GPUS_ON_NODE", 0)) or len(gpus) == 1:
-        return gpus  # Slurm has shared them out already.
-    tasks = -(-int(variables["SLURM_NTASKS"]) // int(variables["SLURM_STEP_NUM_NODES"]))
-    return gpus[int(variables["SLURM_LOCALID"]) :: tasks]
 
 
 def leave() -> None:

@@ -11,7 +11,7 @@ log = logging.getLogger("wscat_jax")
 
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return ("Warning: " if record.levelno == logging.WARNING else "") + record.getMessage()
+        return ("Warning: " if record.levelno == logging.WARNING else "") + super().format(record)
 
 
 def show_messages() -> None:
