@@ -45,9 +45,9 @@ def short_hashes(images: Iterable[str | np.ndarray]) -> np.ndarray:
     return np.array([int.from_bytes(digest(image)[:8]) for image in images], np.uint64)
 
 
-def first_copies(images: Iterable[np.ndarray]) -> np.ndarray:
-    """For each image, the row of the first that has the same pixels."""
-    _, first, inverse = np.unique(short_hashes(images), return_index=True, return_inverse=True)
+def first_copies(hashes: np.ndarray) -> np.ndarray:
+    """For each image, the row of the first that has the same hash."""
+    _, first, inverse = np.unique(hashes, return_index=True, return_inverse=True)
     return first[inverse]
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -32,10 +32,11 @@ class Data:
 
     dataset: Dataset
     split: splits.Split
+    train_hashes: np.ndarray  # Of the pixels of each training image.
+    first_copy: np.ndarray  # Is equal for the copies of one training image.
     mean: tuple[float, ...] = ()  # As the config gives them. See `normalisation`.
     std: tuple[float, ...] = ()
     test_order: np.ndarray | None = None  # Reorders the data set's own test images.
-    first_copy: np.ndarray | None = None  # Is equal for the copies of one training image.
     test_images: np.ndarray | None = None  # If a model has resized them in its own way.
     class_matching: str = ""  # How the classes were matched to a model's, in words.
 
@@ -129,18 +130,18 @@ class Data:
 
     @functools.cached_property
     def seen_images(self) -> SeenImages:
-        rows, images = self.training_rows, self.dataset.train.images
-        return SeenImages(np.unique(self._hashes((images[row] for row in rows), rows)))
+        rows = self.training_rows
+        return SeenImages(np.unique(self._with_original_hashes(self.train_hashes[rows], rows)))
 
     @functools.cached_property
     def test_hashes(self) -> np.ndarray:
-        return self._hashes(self.test.images, self._test_indices)
+        return self._with_original_hashes(short_hashes(self.test.images), self._test_indices)
 
-    def _hashes(self, images: Iterable[np.ndarray], indices: np.ndarray) -> np.ndarray:
+    def _with_original_hashes(self, hashes: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """A row for each image: the hash of its pixels, and that of its original at any size."""
-        originals = self.dataset.originals
-        versions = [images] if originals is None else [images, (originals[i] for i in indices)]
-        return np.stack(list(map(short_hashes, versions)), axis=1)
+        if (originals := self.dataset.originals) is None:
+            return hashes[:, None]
+        return np.stack([hashes, short_hashes(originals[row] for row in rows)], axis=1)
 
     @functools.cached_property
     def normalisation(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
@@ -222,7 +223,8 @@ def prepare(
             f"The images have {channels} channels, but data.mean has {len(mean)} values and "
             f"data.std {len(std)}. Leave both empty to take them from the data."
         )
-    first_copy = None if verbatim else first_copies(dataset.train.images)
+    hashes = short_hashes(dataset.train.images)
+    first_copy = np.arange(len(hashes)) if verbatim else first_copies(hashes)
     split = splits.split(
         dataset,
         num_labeled=settings.num_labeled,
@@ -233,4 +235,4 @@ def prepare(
         needs_labels=needs_labels,
     )
     test_order = ordering.order(dataset, in_file_order=in_file_order)
-    return Data(dataset, split, mean, std, test_order, first_copy)
+    return Data(dataset, split, hashes, first_copy, mean, std, test_order)
