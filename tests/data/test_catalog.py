@@ -8,6 +8,7 @@ from tensorboardX import RecordWriter
 
 from tests.support import assert_trees_equal, digits_arrays
 from wscat_jax.data import catalog, dataset, sources
+from wscat_jax.settings import DataSettings
 from wscat_jax.utils.errors import UserError
 
 
@@ -84,7 +85,7 @@ def test_any_tfds_image_classification_data_set_is_read(tfds, tmp_path):
                 yield n, {"photo": tmp_path / "one.png", "kind": label}
 
     SomePhotos(file_format="array_record").download_and_prepare()
-    train, test, names, *_ = sources.load("some_photos", "", side=12)
+    train, test, names, *_ = sources.load(DataSettings(name="some_photos", image_size=12))
     assert (train.images.shape, test.images.shape, names) == (
         (7, 12, 12, 3),
         (2, 12, 12, 3),
@@ -103,11 +104,11 @@ def test_any_tfds_image_classification_data_set_is_read(tfds, tmp_path):
 )
 def test_other_tfds_names_are_refused(name, message, tfds):
     with pytest.raises(UserError, match=message):
-        sources.load(name, "")
+        sources.load(DataSettings(name=name))
 
 
 @pytest.mark.skipif(bool(importlib.util.find_spec("tensorflow")), reason="TensorFlow is installed")
 @pytest.mark.parametrize("name", ["cifar10", "cifar100", "imagenet32"])
 def test_preparing_without_tensorflow_names_the_fix(name, tfds):
     with pytest.raises(UserError, match="needs TensorFlow"):
-        sources.load(name, "")
+        sources.load(DataSettings(name=name))

@@ -6,11 +6,12 @@ import pytest
 
 from tests.support import assert_trees_equal, digits_arrays
 from wscat_jax.data import dataset, sources
+from wscat_jax.settings import DataSettings
 from wscat_jax.utils.errors import UserError
 
 
 def test_the_digits_are_all_there():
-    train, test, names, *_ = sources.load("digits", "")
+    train, test, names, *_ = sources.load(DataSettings(name="digits"))
     assert (train.images.shape, test.images.shape) == ((1437, 8, 8, 1), (360, 8, 8, 1))
     assert names == tuple("0123456789")
 
@@ -59,7 +60,7 @@ def test_unused_arrays_and_archives_of_images_are_named(tmp_path, caplog):
     with zipfile.ZipFile(tmp_path / "images.zip", "w") as archive:
         archive.writestr("train/cat/0.png", "")
     with pytest.raises(UserError, match="unpack it"):
-        sources.load("custom", str(tmp_path / "images.zip"))
+        sources.load(DataSettings(path=str(tmp_path / "images.zip")))
 
 
 def test_channel_statistics():

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.support import assert_trees_equal, write_folders
-from wscat_jax.data import cache, folders, image_io
+from tests.support import assert_trees_equal, load_folder, write_folders
+from wscat_jax.data import cache, image_io
 from wscat_jax.data.prepared import prepare
 from wscat_jax.settings import DataSettings
 from wscat_jax.utils import files
@@ -27,7 +27,7 @@ def root(tmp_path):
 
 
 def test_a_messy_folder_equals_a_clean_one(root, caplog):
-    clean = folders.load(root)
+    clean = load_folder(root)
     for path in sorted(root.rglob("*.png")):
         path.rename(path.with_name(f"{path.stem}, é [copy].PNG"))
     for junk in ("train/.DS_Store", "train/cat/._0.png", "train/cat/Thumbs.db", "desktop.ini"):
@@ -37,7 +37,7 @@ def test_a_messy_folder_equals_a_clean_one(root, caplog):
     (root / "train/dog").rename(root / "train/.moved")
     (root / "train/dog").mkdir()
     (root / "train/.moved").rename(root / "train/dog/nested")
-    assert_trees_equal(folders.load(root)[:4], clean[:4])  # All but the files' names.
+    assert_trees_equal(load_folder(root)[:4], clean[:4])  # All but the files' names.
     assert not caplog.records
     assert clean.train.labels.tolist() == [0] * 10 + [1] * 10 + [-1] * 6
     assert sorted(clean.test.labels) == [0] * 4 + [1] * 4 != clean.test.labels.tolist()
@@ -46,30 +46,29 @@ def test_a_messy_folder_equals_a_clean_one(root, caplog):
 def test_an_accent_names_one_class_however_it_is_spelt(root):
     (root / "train/cat").rename(root / "train" / unicodedata.normalize("NFD", "café"))
     (root / "test/cat").rename(root / "test/café")
-    assert folders.load(root).class_names == ("café", "dog")
+    assert load_folder(root).class_names == ("café", "dog")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
 def test_a_class_name_that_is_not_utf8_becomes_text(root):
     write_folders(root, {"train/new": 1})
     (root / "train/new").rename(root / "train" / os.fsdecode(b"caf\xe9"))
-    assert folders.load(root).class_names[0] == r"caf\xe9"
+    assert load_folder(root).class_names[0] == r"caf\xe9"
 
 
 def test_a_folder_invents_no_class(root, caplog):
     write_folders(root, {"train/None": 2, "train/c\u200bat": 1, "train/dgo": 1})
-    dataset = folders.load(root)
+    dataset = load_folder(root)
     assert dataset.class_names == ("cat", "dgo", "dog")
     assert np.bincount(dataset.train.labels + 1).tolist() == [8, 11, 1, 10]
     assert "folders called 'None' are taken as unlabelled" in caplog.text
     assert "'dgo' has only 1 of the labels, and 'dog' has 14" in caplog.text
-    assert "None" in prepare(DataSettings(path=str(root)), 1, verbatim=True).class_names
 
 
 def test_what_is_skipped_is_named(root, caplog):
     (root / "train/cat/photo.heic").write_text("")
     write_folders(root, {"testing/cat": 1})
-    folders.load(root)
+    load_folder(root)
     assert "photo.heic" in caplog.text
     assert "testing" in caplog.text
 
@@ -80,7 +79,7 @@ def test_every_broken_image_is_named(root):
         (root / name).write_bytes((root / name).read_bytes()[:-40])
     for _ in range(2):  # A failed attempt leaves nothing in the cache.
         with pytest.raises(UserError, match=r"cat/half\.jpg.*unlabeled/half\.png"):
-            folders.load(root)
+            load_folder(root)
 
 
 @pytest.mark.parametrize(
@@ -95,23 +94,23 @@ def test_every_broken_image_is_named(root):
 )
 def test_a_wrong_layout_is_named(root, counts, message):
     with pytest.raises(UserError, match=message):
-        folders.load(write_folders(root, counts))
+        load_folder(write_folders(root, counts))
 
 
 def test_the_layout_is_explained(root, tmp_path):
     with pytest.raises(UserError, match="must hold train/CLASS/"):
-        folders.load(root / "train")
+        load_folder(root / "train")
     with pytest.raises(UserError, match="at least two classes"):
-        folders.load(write_folders(tmp_path / "one", {"train/cat": 3}))
+        load_folder(write_folders(tmp_path / "one", {"train/cat": 3}))
 
 
 def test_images_are_decoded_once_until_a_file_changes(root, monkeypatch):
-    first = folders.load(root)
+    first = load_folder(root)
     with monkeypatch.context() as patch:
         patch.setattr(Image, "open", None)
-        assert_trees_equal(folders.load(root), first)
+        assert_trees_equal(load_folder(root), first)
     Image.new("L", (8, 8), 7).save(root / "train/cat/0000.png")
-    assert (folders.load(root).train.images[0] == 7).all()
+    assert (load_folder(root).train.images[0] == 7).all()
 
 
 def test_limits_are_refused_before_anything_is_decoded(root, monkeypatch):
@@ -138,7 +137,7 @@ def test_large_and_small_classes_are_all_trained_on_and_what_is_held_out_is_said
 
 def test_a_validation_folder_is_used_as_it_is(root):
     data = load(write_folders(root, {"val/cat": 2, "val/dog": 1}))
-    assert [len(rows) for rows in data.split] == [20, 3, 6, 0]
+    assert [len(rows) for rows in data.split] == [20, 3, 6, 8]
     assert data.dataset.train.labels[data.split.validation].tolist() == [0, 0, 1]
 
 
@@ -155,19 +154,19 @@ def test_swapped_folders_of_equal_names_sizes_and_times_are_seen(tmp_path):
         (tmp_path / "train" / name).mkdir(parents=True)
         Image.new("L", (8, 8), level).save(tmp_path / "train" / name / "0.bmp")
         os.utime(tmp_path / "train" / name / "0.bmp", (0, 0))
-    assert folders.load(tmp_path).train.images[:, 0, 0, 0].tolist() == [0, 200]
+    assert load_folder(tmp_path).train.images[:, 0, 0, 0].tolist() == [0, 200]
     for old, new in ("ac", "ba", "cb"):
         (tmp_path / "train" / old).rename(tmp_path / "train" / new)
-    assert folders.load(tmp_path).train.images[:, 0, 0, 0].tolist() == [200, 0]
+    assert load_folder(tmp_path).train.images[:, 0, 0, 0].tolist() == [200, 0]
 
 
 @pytest.mark.parametrize("size", [0, 50, 200, None])
 def test_a_damaged_cache_is_decoded_again(size, root, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
-    first = folders.load(root).train.images.copy()
+    first = load_folder(root).train.images.copy()
     (path,) = files.cache_folder().rglob("images.npy")
     path.unlink() if size is None else os.truncate(path, size)
-    np.testing.assert_array_equal(folders.load(root).train.images, first)
+    np.testing.assert_array_equal(load_folder(root).train.images, first)
 
 
 @pytest.mark.parametrize(
@@ -182,15 +181,15 @@ def test_a_damaged_cache_is_decoded_again(size, root, tmp_path_factory, monkeypa
 def test_a_bad_link_is_named(link, target, message, root):
     (root / link).symlink_to(target)
     with pytest.raises(UserError, match=message):
-        folders.load(root)
+        load_folder(root)
 
 
 @pytest.mark.parametrize("place", ["run", "train/run", "train/runs/one", "train/cat/run"])
 def test_a_run_inside_the_data_is_no_part_of_it(place, root, caplog):
-    before = folders.load(root)
+    before = load_folder(root)
     (root / place / "checkpoints").mkdir(parents=True)
     files.write_json(root / place / "config.json", {"config": {}})
     if "runs" in place:
         (root / place).with_name("sweep.csv").touch()
-    assert_trees_equal(folders.load(root), before)
+    assert_trees_equal(load_folder(root), before)
     assert not caplog.text

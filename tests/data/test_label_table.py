@@ -1,13 +1,17 @@
 import shutil
+import string
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from launch import main
-from tests.support import FOLDER_CLASSES, assert_trees_equal, write_folders
-from wscat_jax.data import folders, sources
-from wscat_jax.data.labeling import LabelOptions
+from tests.support import FOLDER_CLASSES, assert_trees_equal, load_folder, write_folders
+from wscat_jax.data import class_names, label_table, sources
+from wscat_jax.data.label_record import HEADER
 from wscat_jax.data.table_columns import Columns
 from wscat_jax.report.text import as_csv
+from wscat_jax.settings import DataSettings
 from wscat_jax.utils.errors import UserError
 
 CLEAN = "path,label\nx/0000.png,é\nx/0001.png,=b\nx/0002.png,\n"
@@ -23,8 +27,7 @@ def load(tmp_path):
 
     def load(text, encoding="utf-8", **columns):
         (root / "labels.csv").write_bytes(text.replace("ROOT", str(root)).encode(encoding))
-        options = LabelOptions(Columns(**columns))
-        return folders.load(root, table=root / "labels.csv", options=options)
+        return load_folder(root, labels=str(root / "labels.csv"), **columns)
 
     return load
 
@@ -123,14 +126,33 @@ def test_an_odd_name_is_still_a_class(name, load):
     assert name in load(CLEAN + as_csv([("x/0003.png", name)])).class_names
 
 
+# Cells with all that CSV or a spreadsheet treats specially. A letter at each end makes it a name.
+TEXT = st.text(",;|\t \"'=+-@#é字" + string.digits, max_size=6).map("a{}z".format)
+CELLS = st.tuples(st.sampled_from(["", "=", "+", "-", "@", '"', "'"]), TEXT).map("".join)
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=50)
+@given(
+    classes=st.lists(CELLS, min_size=1, max_size=3, unique_by=class_names.canonical),
+    numbers=st.dictionaries(CELLS.map("{}.png".format), st.integers(0, 3), min_size=1, max_size=6),
+)
+def test_a_table_of_labels_survives_being_written_and_read(classes, numbers, tmp_path_factory):
+    labels = {name: [*classes, ""][n % (len(classes) + 1)] for name, n in numbers.items()}
+    table = tmp_path_factory.getbasetemp() / "all_labels.csv"
+    rows = [(name, label, "class folders") for name, label in labels.items()]
+    table.write_bytes(as_csv([HEADER, *rows]).encode("utf-8-sig"))
+    read = label_table.read(table, table.parent, labels, (), Columns())
+    assert {name: row.label for name, row in read.items()} == labels
+
+
 def test_the_columns_can_be_named(load):
     text = "left,right,shop,colour\n0000.png,0003.png,s,red\n0001.png,0002.png,s,blue"
-    dataset = load(text, path="right", label="Colour")
+    dataset = load(text, path_column="right", label_column="Colour")
     assert dataset.class_names == ("blue", "red")
     assert dataset.file_names[:2] == ["x/0002.png", "x/0003.png"]
-    assert load("0000.png,5,1\n0001.png,5,2", label="3").class_names == ("1", "2")
+    assert load("0000.png,5,1\n0001.png,5,2", label_column="3").class_names == ("1", "2")
     with pytest.raises(UserError, match=r"Unknown column 'color'. Did you mean 'colour'"):
-        load(text, path="right", label="color")
+        load(text, path_column="right", label_column="color")
 
 
 def labels_of(root, counts, tables):
@@ -138,7 +160,7 @@ def labels_of(root, counts, tables):
     write_folders(root, counts)
     for name, text in tables.items():
         (root / name).write_text(text)
-    dataset = folders.load(root, table=root / next(iter(tables)))
+    dataset = load_folder(root, labels=str(root / next(iter(tables))))
     numbers = [*dataset.train.labels, *dataset.test.labels]
     names = [*dataset.class_names, ""]
     return {file: names[n] for file, n in zip(dataset.file_names, numbers, strict=True)}
@@ -208,7 +230,7 @@ def test_a_table_adds_to_the_folders_and_never_moves_a_test_image(tmp_path):
     root, table = write_folders(tmp_path / "images", counts), tmp_path / "labels.csv"
     rows = "unlabeled/0001.png,c\ntrain/a/0001.png,\ntest/b/0000.png,\ntest/0000.png,c\n"
     table.write_text(f"path,label\n{rows}")
-    by_table = folders.load(root, table=table)
+    by_table = load_folder(root, labels=str(table))
     for old, new in [
         ("unlabeled/0001.png", "train/c"),
         ("train/a/0001.png", "unlabeled/0"),
@@ -216,10 +238,10 @@ def test_a_table_adds_to_the_folders_and_never_moves_a_test_image(tmp_path):
     ]:
         (root / new).mkdir()
         shutil.move(root / old, root / new)
-    assert_trees_equal(by_table[:4], folders.load(root)[:4])
+    assert_trees_equal(by_table[:4], load_folder(root)[:4])
     table.write_text("path,label\ntest/b/0000.png,a")
     with pytest.raises(UserError, match=r"row 2 labels test/b/0000.png 'a', but its folder 'b'"):
-        folders.load(root, table=table)
+        load_folder(root, labels=str(table))
 
 
 def test_the_output_of_predict_is_a_table(folder_run, images, tmp_path, monkeypatch):
@@ -227,13 +249,13 @@ def test_the_output_of_predict_is_a_table(folder_run, images, tmp_path, monkeypa
     printed = main.run(["predict", f"--workdir={folder_run}", f"{images.name}/unlabeled"])
     (tmp_path / "labels.csv").write_text(printed)
     monkeypatch.chdir(tmp_path)
-    dataset = sources.load("custom", str(images), labels="labels.csv")
+    dataset = load_folder(images, labels="labels.csv")
     assert dataset.class_names == tuple(sorted(FOLDER_CLASSES))
     assert dataset.train.labels.tolist() == [0] * 65 + [1] * 75
 
 
 def test_a_table_needs_a_folder(tmp_path):
     with pytest.raises(UserError, match="is not a file"):
-        sources.load("custom", str(tmp_path), labels=str(tmp_path))
+        load_folder(tmp_path, labels=str(tmp_path))
     with pytest.raises(UserError, match="must be their folder"):
-        sources.load("digits", "", labels=__file__)
+        sources.load(DataSettings(name="digits", labels=__file__))

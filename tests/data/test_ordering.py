@@ -10,10 +10,10 @@ SORTED = np.arange(500) // 50
 NEARLY_SORTED = np.append(SORTED, [0, 1])
 
 
-def prepared(labels, **options):
+def prepared(labels):
     images = np.tile(labels[:, None, None], (1, 8, 8))
     arrays = digits_arrays() | {"x_test": images, "y_test": labels}
-    return prepare(DataSettings(), 1, dataset.from_arrays(arrays), **options)
+    return prepare(DataSettings(), 1, dataset.from_arrays(arrays))
 
 
 @pytest.mark.parametrize("labels", [SORTED, NEARLY_SORTED, np.tile(SORTED[::5], 5)])
@@ -31,10 +31,7 @@ def test_cifar_keeps_its_official_order(cifar_test):
     np.testing.assert_array_equal(prepared(cifar_test[1]).test.labels, cifar_test[1])
 
 
-def test_runs_of_format_1_keep_their_order():
-    np.testing.assert_array_equal(prepared(NEARLY_SORTED, in_file_order=True).test_rows, range(502))
-    released = np.random.default_rng(0).permutation(500)
-    np.testing.assert_array_equal(prepared(SORTED, in_file_order=True).test_rows, released)
+def test_the_order_never_changes():
     files = list(range(500))
     np.random.default_rng(0).shuffle(files)
     assert ordering.shuffled(500).tolist() == files

@@ -1,5 +1,7 @@
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from wscat_jax.data import dataset, splits
 from wscat_jax.data.prepared import prepare
@@ -16,13 +18,14 @@ def test_the_split_is_the_releases():
         labeled.extend(rows[80:400])
     examples = dataset.Examples(labels, labels)
     whole = dataset.Dataset(examples, examples, tuple("0123456789"))
-    split = splits.split(whole, num_labeled=4000, validation_share=0.2, test_share=0.2, seed=1)
+    no_copies = np.arange(100_000)
+    split = splits.split(whole, DataSettings(num_labeled=4000), 1, no_copies)
     assert (set(split.labeled), set(split.validation)) == (set(labeled), set(validation))
-    assert sorted(np.concatenate(split)) == list(range(50_000))
+    assert sorted(np.concatenate(split)) == list(range(100_000))
     assert set(np.flatnonzero(split.visible_labels(labels) >= 0)) == set(labeled)
 
-    supervised = splits.split(whole, num_labeled=0, validation_share=0.2, test_share=0.2, seed=1)
-    assert [len(rows) for rows in supervised] == [48_000, 2000, 0, 0]
+    supervised = splits.split(whole, DataSettings(), 1, no_copies)
+    assert [len(rows) for rows in supervised] == [48_000, 2000, 0, 50_000]
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -30,15 +33,39 @@ def test_no_image_is_on_both_sides_of_anything_held_out(seed):
     rng = np.random.default_rng(seed)
     image = rng.integers(0, 100, 250)
     labels = np.where(rng.random(250) < 0.6, image % 2, -1)
-    given = dataset.from_arrays({"x_train": image.reshape(-1, 1, 1), "y_train": labels})
+    whole = dataset.from_arrays({"x_train": image.reshape(-1, 1, 1), "y_train": labels})
     if seed % 2:
         rows = np.argsort(labels, kind="stable")
-        given = given._replace(train=given.train.take(rows), num_validation=10)
-    data = prepare(DataSettings(num_labeled=20 * (seed // 3)), seed, given)
+        whole = whole._replace(train=whole.train.take(rows), num_validation=10)
+    data = prepare(DataSettings(num_labeled=20 * (seed // 3)), seed, whole)
     labeled, validation, unlabeled, test = data.split
     trained = splits.without_fraction(unlabeled, 0.2, seed, data.first_copy)
     parts = np.concatenate([labeled, trained]), np.setdiff1d(unlabeled, trained), validation, test
-    sets = [set(given.train.images[rows].ravel()) for rows in parts]
+    sets = [set(whole.train.images[rows].ravel()) for rows in parts]
     assert all(sets)
     assert sum(map(len, sets)) == len(set.union(*sets)) == len(set(image))
     assert "copies of images that are held out" in data.describe()
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=50)
+@given(
+    examples=st.lists(st.tuples(st.integers(0, 12), st.integers(-1, 1)), max_size=40),
+    num_validation=st.integers(0, 4),
+    keys=st.builds(
+        DataSettings,
+        num_labeled=st.sampled_from([0, 4, 10]),
+        validation_share=st.floats(0.01, 0.5),
+        test_share=st.floats(0.01, 0.5),
+    ),
+    seed=st.integers(0, 2**32),
+)
+def test_no_split_shares_an_image(examples, num_validation, keys, seed):
+    """Images have one pixel. Copies may differ in their labels, and lie in a validation folder."""
+    enough = [(100 + n, n % 2) for n in range(16)]
+    given_validation = [(n, n % 2) for n in range(num_validation)]
+    image, labels = np.array([*enough, *examples, *given_validation]).T
+    whole = dataset.from_arrays({"x_train": image.reshape(-1, 1, 1), "y_train": labels})
+    split = prepare(keys, seed, whole._replace(num_validation=num_validation)).split
+    parts = np.concatenate([split.labeled, split.unlabeled]), split.validation, split.test
+    sets = [set(image[rows]) for rows in parts]
+    assert sum(map(len, sets)) == len(set.union(*sets)) == len(set(image))

@@ -2,11 +2,12 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from wscat_jax.data.label_record import EMPTY, LabelRecord
+from wscat_jax.data.manifest import Manifest
 from wscat_jax.utils.errors import UserError, list_some
 
 UNLABELED = -1
@@ -31,15 +32,13 @@ class Dataset(NamedTuple):
     test: Examples  # It may be empty.
     class_names: tuple[str, ...]
     num_validation: int = 0  # So many of the last training rows came as a validation set.
-    file_names: Sequence[str] = ()  # Below the data's folder: of the training, then the test rows.
+    manifest: Manifest = MappingProxyType({})  # Any files: of the training, then the test rows.
     originals: Originals | None = None  # The same rows, as files or before they were resized.
     is_test_shuffled: bool = False  # Whether the test images came in a random order.
-    label_record: LabelRecord = EMPTY  # For image files: every label, and where it came from.
 
     @property
-    def files(self) -> dict[str, Any]:
-        """The image files, by their names."""
-        return dict(zip(self.file_names, self.originals, strict=True)) if self.file_names else {}  # type: ignore[arg-type]
+    def file_names(self) -> list[str]:
+        return list(self.manifest)
 
     @property
     def image_shape(self) -> tuple[int, ...]:

@@ -52,7 +52,10 @@ def first_copies(hashes: np.ndarray) -> np.ndarray:
 
 
 def image_ids(images: np.ndarray) -> np.ndarray:
-    """A different uint64 for each image, from its pixels. Its copies get the following numbers."""
+    """A different uint64 for each image, from its pixels. Its copies get the following numbers.
+
+    Stored outcomes are matched by these numbers, so they cannot become `short_hashes`.
+    """
     copies: Counter[int] = Counter()
     ids = []
     for image in images:

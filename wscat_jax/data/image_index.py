@@ -8,8 +8,6 @@ from collections.abc import Collection
 from pathlib import Path
 from urllib.parse import unquote
 
-from wscat_jax.data import image_io
-
 UPLOAD_PREFIX = re.compile(r"(?<=/)[0-9a-f]{8}-(?=[^/]+$)")  # Label Studio adds it to a name.
 
 
@@ -57,10 +55,6 @@ class ImageIndex:
     @functools.cached_property
     def _depth(self) -> int:
         return max((name.count("/") + 1 for name in self._names), default=0)
-
-
-def is_file_name(cell: str) -> bool:
-    return cell.lower().endswith(image_io.SUFFIXES)
 
 
 def _stem(name: str) -> str:

@@ -37,8 +37,8 @@ class Unreadable(NamedTuple):
     description: str  # The file, and what is wrong with it.
 
 
-def is_visible(name: str) -> bool:
-    return not name.startswith(".") and name.lower() not in SYSTEM_FILES
+def is_image_name(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES)
 
 
 def printable_name(name: str) -> str:
@@ -54,7 +54,7 @@ def find(folder: Path, ignored_suffix: str | None = None) -> list[str]:
     images: list[str] = []
     others: list[str] = []
     for path in _walk(str(folder)):
-        if path.lower().endswith(SUFFIXES):
+        if is_image_name(path):
             images.append(path)
         elif Path(path).suffix != ignored_suffix:
             others.append(path)
@@ -109,13 +109,17 @@ def resize_into(pixels: np.ndarray, images: Iterable[np.ndarray]) -> None:
 
 def entries(folder: str) -> list[os.DirEntry[str]]:
     """What is visible in a folder, sorted, but for work directories. A bad link is named."""
-    found = sorted((e for e in os.scandir(folder) if is_visible(e.name)), key=lambda e: e.name)
+    found = sorted((e for e in os.scandir(folder) if _is_visible(e.name)), key=lambda e: e.name)
     for link in (Path(entry.path) for entry in found if entry.is_symlink()):
-        if not link.exists() and not link.name.lower().endswith(SUFFIXES):
+        if not link.exists() and not is_image_name(link.name):
             raise UserError(f"{link} is a link to {link.readlink()}, which does not exist.")
         if link.is_dir() and Path(folder).resolve().is_relative_to(link.resolve()):
             raise UserError(f"{link} is a link to a folder that it lies in. Remove it.")
     return [entry for entry in found if not (entry.is_dir() and files.is_workdir(entry))]
+
+
+def _is_visible(name: str) -> bool:
+    return not name.startswith(".") and name.lower() not in SYSTEM_FILES
 
 
 def _walk(folder: str) -> Iterator[str]:

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from wscat_jax.data import class_names, table_rows
+from wscat_jax.data import class_names, layout, table_rows
 from wscat_jax.data.image_index import ImageIndex
 from wscat_jax.data.label_record import HEADER
 from wscat_jax.data.table_columns import Columns
@@ -25,17 +25,24 @@ class TableLabel(NamedTuple):
     is_final: bool  # Whether the table is a run's own list, which has the last word on a label.
 
 
+def read(
+    table: Path, root: Path, names: Collection[str], classes: Collection[str], columns: Columns
+) -> dict[str, TableLabel]:
+    """The label of each image that has a row in `table`, or in a table that it brings."""
+    reader, rows = TableReader(root, names, classes), dict[str, TableLabel]()
+    for path, folder in _tables(table, root):
+        rows = reader.read(path, folder, columns) | rows
+    return rows
+
+
 class TableReader:
     """Reads tables for the images below `root`, which go by their paths there.
 
-    `classes` are those of the folders and of earlier runs. With `verbatim`, any text is a class.
+    `classes` are those of the folders and of earlier runs.
     """
 
-    def __init__(
-        self, root: Path, names: Collection[str], classes: Collection[str], verbatim: bool = False
-    ) -> None:
-        self._root, self._index = root, ImageIndex(names, root)
-        self._classes, self._verbatim = set(classes), verbatim
+    def __init__(self, root: Path, names: Collection[str], classes: Collection[str]) -> None:
+        self._root, self._index, self._classes = root, ImageIndex(names, root), set(classes)
         self._spellings = {class_names.canonical(name): name for name in sorted(classes)}
 
     def read(self, table: Path, folder: str, columns: Columns) -> dict[str, TableLabel]:
@@ -54,7 +61,7 @@ class TableReader:
                 kind = f"either of {' and '.join(images[:2])}" if images else "no image"
                 problems.append(f"{where} names {row.path!r}, which is {kind} below {self._root}")
                 continue
-            label = self._single_label(row.labels, texts)
+            label = self.single_label(row.labels, texts)
             if any(row.labels) and not label:
                 doubtful.append(f"{' and '.join(map(repr, row.labels))} in {where}")
             new = TableLabel(label, table, row.number, tuple(header) == HEADER)
@@ -77,9 +84,8 @@ class TableReader:
             )
         return found
 
-    def _single_label(self, labels: list[str], texts: Collection[str]) -> str:
-        if self._verbatim:
-            return "".join(labels)
+    def single_label(self, labels: list[str], texts: Collection[str]) -> str:
+        """The class that a row's cells give, or "". `texts` are all that its table holds."""
         cleaned = map(class_names.clean, labels)
         choices = {choice for text in cleaned for choice in class_names.choices(text, texts)}
         label = choices.pop() if len(choices) == 1 else ""
@@ -90,3 +96,19 @@ class TableReader:
         if label in self._classes:
             return label
         return self._spellings.setdefault(class_names.canonical(label), label)
+
+
+def _tables(table: Path, root: Path) -> list[tuple[Path, str]]:
+    """The tables to read, each with the folder that its paths are first sought in.
+
+    One in train/ brings those of the same name in val/ and test/. train.csv is about train/.
+    """
+    top, location = root.resolve(), table.parent.resolve()
+    splits = [child for child in sorted(top.iterdir()) if layout.split_of(child.name)]
+    if location in splits:
+        others = [split / table.name for split in splits if split != location]
+        return [(table, location.name), *((t, t.parent.name) for t in others if t.is_file())]
+    if location != top and location.is_relative_to(top):
+        return [(table, location.relative_to(top).as_posix())]
+    word = re.split("[^a-z]", table.stem)[0]
+    return [(table, next((split.name for split in splits if split.name.lower() == word), ""))]

@@ -13,16 +13,11 @@ def shuffled(count: int) -> np.ndarray:
     return np.random.default_rng(0).permutation(count)
 
 
-def order(dataset: Dataset, *, in_file_order: bool) -> np.ndarray | None:
-    """The rows of the test images, or None where they stay as they are.
-
-    With `in_file_order`, only images that come strictly by class are shuffled.
-    """
+def order(dataset: Dataset) -> np.ndarray:
+    """The rows of the data set's own test images."""
     labels = dataset.test.labels
     if dataset.is_test_shuffled or tuple(labels[:10]) in OFFICIAL_STARTS:
-        return None
-    if in_file_order and np.count_nonzero(np.diff(labels)) >= len(np.unique(labels)):
-        return None
+        return np.arange(len(labels))
     return shuffled(len(labels))
 
 

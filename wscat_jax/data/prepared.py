@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from wscat_jax.data import label_record, ordering, sources, splits
+from wscat_jax.data import manifest, sources, splits
 from wscat_jax.data.class_matching import match
 from wscat_jax.data.dataset import (
     UNLABELED,
@@ -19,8 +20,7 @@ from wscat_jax.data.dataset import (
 )
 from wscat_jax.data.hashes import SeenImages, first_copies, short_hashes
 from wscat_jax.data.label_record import EMPTY, LabelRecord
-from wscat_jax.data.labeling import LabelOptions
-from wscat_jax.data.table_columns import Columns
+from wscat_jax.data.sources import Purpose
 from wscat_jax.settings import DataSettings
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import UserError, list_some
@@ -32,18 +32,17 @@ class Data:
 
     dataset: Dataset
     split: splits.Split
-    train_hashes: np.ndarray  # Of the pixels of each training image.
+    pixel_hashes: np.ndarray  # Of each row, as `Split` numbers them.
     first_copy: np.ndarray  # Is equal for the copies of one training image.
     mean: tuple[float, ...] = ()  # As the config gives them. See `normalisation`.
     std: tuple[float, ...] = ()
-    test_order: np.ndarray | None = None  # Reorders the data set's own test images.
     test_images: np.ndarray | None = None  # If a model has resized them in its own way.
     class_matching: str = ""  # How the classes were matched to a model's, in words.
 
     def with_classes(self, of_model: Sequence[str]) -> "Data":
         """The same data, labelled by the logits of a model that has these classes."""
         dataset = self.dataset
-        matching = match(of_model, self.class_names, is_sorted=bool(dataset.file_names))
+        matching = match(of_model, self.class_names, is_sorted=bool(dataset.manifest))
         logits = np.array([*matching.logits, UNLABELED], np.int32)
         train, test = (part._replace(labels=logits[part.labels]) for part in dataset[:2])
         dataset = dataset._replace(train=train, test=test, class_names=matching.names)
@@ -61,8 +60,7 @@ class Data:
 
     @functools.cached_property
     def label_sources(self) -> dict[str, int]:
-        """How many labels came from the class folders, and how many from each table."""
-        return label_record.count_sources(self.dataset.label_record)
+        return manifest.count_sources(self.dataset.manifest)
 
     @functools.cached_property
     def training_rows(self) -> np.ndarray:
@@ -92,56 +90,50 @@ class Data:
     def validation(self) -> Examples:
         return self.dataset.train.take(self.split.validation)
 
-    @functools.cached_property
-    def test(self) -> Examples:
-        """The test images, in an order that makes any number of the first ones a fair sample."""
-        if len(self.split.test):
-            test = self.dataset.train.take(self.split.test)
-        else:
-            test = self.dataset.test.take(
-                slice(None) if self.test_order is None else self.test_order
-            )
-        return test if self.test_images is None else test._replace(images=self.test_images)
+    @property
+    def is_test_held_out(self) -> bool:
+        """Whether the test images are taken from the training images, for lack of others."""
+        return not len(self.dataset.test.labels)
 
     @property
     def test_rows(self) -> np.ndarray:
         """Each test image's row in the given test images or, if held out, the training images."""
-        if len(self.split.test):
-            return self.split.test
-        return np.arange(len(self.test.labels)) if self.test_order is None else self.test_order
+        return self.split.test - (0 if self.is_test_held_out else len(self.dataset.train.labels))
+
+    @functools.cached_property
+    def test(self) -> Examples:
+        """The test images, in an order that makes any number of the first ones a fair sample."""
+        test = self.dataset.train if self.is_test_held_out else self.dataset.test
+        if not np.array_equal(self.test_rows, np.arange(len(test.labels))):  # Else it stays mapped.
+            test = test.take(self.test_rows)
+        return test if self.test_images is None else test._replace(images=self.test_images)
 
     def test_names(self, count: int) -> list[str]:
         """The names of the first test images: their files, or else their rows."""
         if names := self.dataset.file_names:
-            return [names[row] for row in self._test_indices[:count]]
-        source = "training" if len(self.split.test) else "test"
+            return [names[row] for row in self.split.test[:count]]
+        source = "training" if self.is_test_held_out else "test"
         return [f"{source} image {row}" for row in self.test_rows[:count]]
 
     def test_originals(self, count: int) -> Originals:
         """The first test images, as they were before they were resized."""
         if (originals := self.dataset.originals) is None:
             return dataclasses.replace(self, test_images=None).test.images[:count]
-        return [originals[index] for index in self._test_indices[:count]]
-
-    @property
-    def _test_indices(self) -> np.ndarray:
-        """Each test image's index among the data set's training images, then its test images."""
-        return self.test_rows + (0 if len(self.split.test) else len(self.dataset.train.labels))
+        return [originals[row] for row in self.split.test[:count]]
 
     @functools.cached_property
     def seen_images(self) -> SeenImages:
-        rows = self.training_rows
-        return SeenImages(np.unique(self._with_original_hashes(self.train_hashes[rows], rows)))
+        return SeenImages(np.unique(self._hashes(self.training_rows)))
 
     @functools.cached_property
     def test_hashes(self) -> np.ndarray:
-        return self._with_original_hashes(short_hashes(self.test.images), self._test_indices)
+        return self._hashes(self.split.test)
 
-    def _with_original_hashes(self, hashes: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    def _hashes(self, rows: np.ndarray) -> np.ndarray:
         """A row for each image: the hash of its pixels, and that of its original at any size."""
         if (originals := self.dataset.originals) is None:
-            return hashes[:, None]
-        return np.stack([hashes, short_hashes(originals[row] for row in rows)], axis=1)
+            return self.pixel_hashes[rows, None]
+        return np.stack([self.pixel_hashes[rows], short_hashes(originals[i] for i in rows)], axis=1)
 
     @functools.cached_property
     def normalisation(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
@@ -176,7 +168,7 @@ class Data:
         held_out = " held out of the labelled images"
         sources = [f"{n} from {source}" for source, n in self.label_sources.items()]
         total = sum(self.label_sources.values())
-        copies = len(self.dataset.train.labels) - sum(map(len, split))
+        copies = len(self.pixel_hashes) - sum(map(len, split))
         lines = [
             f"Classes: {len(classes)}, with their training labels: {list_some(classes)}",
             self.class_matching,
@@ -184,7 +176,7 @@ class Data:
             f"Images: {height} x {width}, channels {channels}, mean {mean}, std {std}",
             f"Split: {len(split.labeled)} labelled and {len(split.unlabeled)} unlabelled for "
             f"training, {len(split.validation)}{'' if self.dataset.num_validation else held_out} "
-            f"for validation, {len(self.test.labels)}{held_out if len(split.test) else ''} for "
+            f"for validation, {len(split.test)}{held_out if self.is_test_held_out else ''} for "
             "testing",
             f"Left out: {copies} copies of images that are held out" if copies else "",
         ]
@@ -196,43 +188,35 @@ def prepare(
     seed: int,
     dataset: Dataset | None = None,
     *,
+    purpose: Purpose = Purpose.TRAIN,
     shape: tuple[int, ...] = (),
-    in_file_order: bool = False,
     inherited: LabelRecord = EMPTY,
-    verbatim: bool = False,
-    needs_labels: bool = True,
-    only_test: bool = False,
 ) -> Data:
-    """Reads the data set that `settings` name, unless one is given, and splits it.
-
-    Image files are decoded to a finished model's `shape`. For `in_file_order`, see `ordering`.
-    For the other options, see `LabelOptions`.
-    """
+    """Loads the data set that `settings` name, unless one is given, and splits it."""
     if dataset is None:
-        columns = Columns(settings.path_column, settings.label_column)
-        options = LabelOptions(columns, inherited, verbatim, needs_labels, only_test)
-        side = settings.image_size
-        dataset = sources.load(settings.name, settings.path, side, settings.labels, shape, options)
+        dataset = sources.load(settings, purpose, shape, inherited)
     elif settings.labels:
         raise UserError("data.labels names image files, so it cannot be used with arrays.")
     else:
         dataset = sources.resized(dataset, settings.image_size)
+    data = split_dataset(dataset, settings, seed)
+    if purpose is Purpose.TRAIN and not len(data.split.validation):
+        fraction, total = settings.validation_share, len(data.split.labeled)
+        raise splits.too_few_labels("validation", fraction, total)
+    return data
+
+
+def split_dataset(
+    dataset: Dataset, settings: DataSettings, seed: int, first_copy: np.ndarray | None = None
+) -> Data:
+    """Unless `first_copy` says otherwise, images with the same pixels are copies of one another."""
     mean, std, channels = settings.mean, settings.std, dataset.image_shape[-1]
     if (mean or std) and not len(mean) == len(std) == channels:
         raise UserError(
             f"The images have {channels} channels, but data.mean has {len(mean)} values and "
             f"data.std {len(std)}. Leave both empty to take them from the data."
         )
-    hashes = short_hashes(dataset.train.images)
-    first_copy = np.arange(len(hashes)) if verbatim else first_copies(hashes)
-    split = splits.split(
-        dataset,
-        num_labeled=settings.num_labeled,
-        validation_share=settings.validation_share,
-        test_share=settings.test_share,
-        seed=seed,
-        first_copy=first_copy,
-        needs_labels=needs_labels,
-    )
-    test_order = ordering.order(dataset, in_file_order=in_file_order)
-    return Data(dataset, split, hashes, first_copy, mean, std, test_order)
+    hashes = short_hashes(itertools.chain(dataset.train.images, dataset.test.images))
+    first_copy = first_copies(hashes) if first_copy is None else first_copy
+    split = splits.split(dataset, settings, seed, first_copy)
+    return Data(dataset, split, hashes, first_copy[: len(dataset.train.labels)], mean, std)

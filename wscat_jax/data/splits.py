@@ -1,11 +1,13 @@
-"""Which training images keep their labels, and which are held out to validate and to test on."""
+"""Which images are trained, validated and tested on. Test images are kept apart only here."""
 
 import logging
 from typing import NamedTuple
 
 import numpy as np
 
+from wscat_jax.data import ordering
 from wscat_jax.data.dataset import UNLABELED, Dataset
+from wscat_jax.settings import DataSettings
 from wscat_jax.utils.errors import UserError
 
 MAX_HELD_OUT = {"validation": 2000, "test": 10_000}
@@ -14,12 +16,15 @@ log = logging.getLogger(__name__)
 
 
 class Split(NamedTuple):
-    """Disjoint row numbers of the training images. Only copies of held-out images are in none."""
+    """Disjoint rows of a data set, whose test images are numbered after its training images.
+
+    Only copies of held-out images are in none.
+    """
 
     labeled: np.ndarray
     validation: np.ndarray
     unlabeled: np.ndarray
-    test: np.ndarray  # Empty, unless the data set has no test images of its own.
+    test: np.ndarray  # In the order of testing. They are training images, if there are no others.
 
     def visible_labels(self, labels: np.ndarray) -> np.ndarray:
         """All that training may know: `labels`, with every other row UNLABELED."""
@@ -28,81 +33,76 @@ class Split(NamedTuple):
         return visible
 
 
-def split(
-    dataset: Dataset,
-    *,
-    num_labeled: int,
-    validation_share: float,
-    test_share: float,
-    seed: int,
-    first_copy: np.ndarray | None = None,
-    needs_labels: bool = True,
-) -> Split:
-    """Keeps `num_labeled` labels, equally many per class, or all of them if that is 0.
+def split(dataset: Dataset, settings: DataSettings, seed: int, first_copy: np.ndarray) -> Split:
+    """Keeps `data.num_labeled` labels, equally many per class, or all of them if that is 0.
 
-    `first_copy` is equal for copies of one image. No copy of a held-out image is trained on.
-    Unless it `needs_labels`, too few of them leave the validation set empty.
+    `first_copy` is equal for the rows that show one image. No copy of a training image that is
+    held out is trained on. If no class has a label to spare, the validation set stays empty.
     """
-    num_classes, all_rows = len(dataset.class_names), np.arange(len(dataset.train.labels))
+    num_labeled, num_classes = settings.num_labeled, len(dataset.class_names)
+    all_rows = np.arange(len(dataset.train.labels))
+    test = len(all_rows) + ordering.order(dataset)
     if not len(all_rows):
-        return Split(all_rows, all_rows, all_rows, all_rows)
+        return Split(all_rows, all_rows, all_rows, test)
     if num_labeled % num_classes:
         raise UserError(
             f"data.num_labeled is {num_labeled}, which {num_classes} classes cannot share equally. "
             f"Give a multiple of {num_classes}, or 0 to keep every label."
         )
 
-    image = all_rows if first_copy is None else first_copy
-
     def shuffled_classes(rows: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
         """Each image once, so that a class which keeps a row keeps an image."""
         labels = dataset.train.labels[rows]
         classes = (rows[labels == label] for label in range(num_classes))
-        distinct = (part[np.unique(image[part], return_index=True)[1]] for part in classes)
+        distinct = (part[np.unique(first_copy[part], return_index=True)[1]] for part in classes)
         return [rng.permutation(np.sort(part)) for part in distinct]
 
     def without(rows: np.ndarray, held_out: np.ndarray) -> np.ndarray:
-        return rows[~np.isin(image[rows], image[held_out])]
+        return rows[~np.isin(first_copy[rows], first_copy[held_out])]
 
     available, validation = np.split(all_rows, [len(all_rows) - dataset.num_validation])
-    available, test = without(available, validation), all_rows[:0]
-    if not len(dataset.test.labels):
+    available = without(available, validation)
+    if not len(test):
         rng = np.random.default_rng(0)  # Runs of every seed are tested on the same images.
-        test = rng.permutation(_hold_out("test", shuffled_classes(available, rng), test_share))
+        classes = shuffled_classes(available, rng)
+        test = rng.permutation(_hold_out("test", classes, settings.test_share))
         available = without(available, test)
     classes = shuffled_classes(available, np.random.default_rng(seed))
     by_class = [rows[: num_labeled // num_classes or None] for rows in classes]
     known = np.concatenate(by_class)
     if len(known) < num_labeled:
         log.warning("Only %d of the %d labels of data.num_labeled exist.", len(known), num_labeled)
-    if not len(validation) and (needs_labels or max(map(len, by_class)) > 1):
-        validation = _hold_out("validation", by_class, validation_share)
+    if not len(validation) and max(map(len, by_class)) > 1:
+        validation = _hold_out("validation", by_class, settings.validation_share)
     available = without(available, validation)
     is_labeled = np.isin(available, known) if num_labeled else dataset.train.labels[available] >= 0
     return Split(available[is_labeled], validation, available[~is_labeled], test)
 
 
 def without_fraction(
-    rows: np.ndarray, fraction: float, seed: int, first_copy: np.ndarray | None
+    rows: np.ndarray, fraction: float, seed: int, first_copy: np.ndarray
 ) -> np.ndarray:
     """`rows` in their order, less a random fraction to validate on. Images with copies all stay."""
     count = min(int(fraction * len(rows)), MAX_HELD_OUT["validation"])
     order = np.random.default_rng(seed).permutation(len(rows))
-    if first_copy is not None:
-        order = order[np.bincount(first_copy)[first_copy[rows[order]]] == 1]
+    order = order[np.bincount(first_copy)[first_copy[rows[order]]] == 1]
     return np.delete(rows, order[:count])
 
 
-def _hold_out(purpose: str, classes: list[np.ndarray], fraction: float) -> np.ndarray:
+def too_few_labels(name: str, fraction: float, total: int) -> UserError:
+    return UserError(
+        f"data.{name}_share={fraction} of {total} labels leaves no image for the {name} set. Raise "
+        "it, or label more images."
+    )
+
+
+def _hold_out(name: str, classes: list[np.ndarray], fraction: float) -> np.ndarray:
     """The first rows of each class: that `fraction`, rounded down. Every class keeps an image."""
     total = sum(map(len, classes))
-    capped = min(fraction, MAX_HELD_OUT[purpose] / total)
+    capped = min(fraction, MAX_HELD_OUT[name] / total)
     counts = [int(len(rows) * capped + 1e-9) for rows in classes]
     if fraction and not any(counts):
         counts = [int(len(rows) > 1) for rows in classes]
     if not any(counts):
-        raise UserError(
-            f"data.{purpose}_share={fraction} of {total} labels leaves no image for the {purpose} "
-            "set. Raise it, or label more images."
-        )
+        raise too_few_labels(name, fraction, total)
     return np.concatenate([rows[:count] for rows, count in zip(classes, counts, strict=True)])

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from wscat_jax.data.image_index import is_file_name
+from wscat_jax.data.image_io import is_image_name
 from wscat_jax.utils.errors import UserError, check_choice, list_some
 
 PATH_NAME = re.compile(r"(image|img|file|photo|picture)?(path|name|id|url|file|filename)?")
@@ -36,7 +36,7 @@ def key(name: str) -> str:
 def header_score(cells: Sequence[str], given: Columns) -> int:
     """How many of the two columns a row seems to name."""
     names = [key(cell) for cell in cells if key(cell)]
-    if len(names) < 2 or any(map(is_file_name, cells)):
+    if len(names) < 2 or any(map(is_image_name, cells)):
         return 0
     patterns = zip(map(key, given), (PATH_NAME, LABEL_NAME), strict=True)
     return sum(name in names or any(map(usual.fullmatch, names)) for name, usual in patterns)
@@ -51,7 +51,7 @@ def path_column(header: Sequence[str], rows: Sequence[Row], find: Find, given: s
         cells = {row.get(column, "") for row in rows}
         is_usual = bool(key(column) and PATH_NAME.fullmatch(key(column)))
         count = sum(bool(find(cell)) for cell in cells)
-        return bool(count), any(map(is_file_name, cells)), key(column) == "path", is_usual, count
+        return bool(count), any(map(is_image_name, cells)), key(column) == "path", is_usual, count
 
     scores = {column: score(column) for column in header}
     best = [column for column in scores if scores[column] == max(scores.values())]

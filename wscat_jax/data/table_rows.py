@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from wscat_jax.data import table_columns
-from wscat_jax.data.image_index import is_file_name
+from wscat_jax.data.image_io import is_image_name
 from wscat_jax.data.table_columns import FLAGS, Columns, Find, header_score, key
 from wscat_jax.utils.errors import UserError
 
@@ -115,7 +115,7 @@ def _header(records: Sequence[Record], find: Find, given: Columns) -> Record:
 
 
 def _is_data(cells: Sequence[str], find: Find) -> bool:
-    return any(is_file_name(cell) or (find(cell) and not _is_column_name(cell)) for cell in cells)
+    return any(is_image_name(cell) or (find(cell) and not _is_column_name(cell)) for cell in cells)
 
 
 def _is_column_name(cell: str) -> bool:
