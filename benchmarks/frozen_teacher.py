@@ -11,9 +11,10 @@ from pathlib import Path
 import numpy as np
 from scipy import stats
 
-from wscat_jax.data import folders
+from wscat_jax.data import sources
 from wscat_jax.data.dataset import UNLABELED
 from wscat_jax.models import pretrained
+from wscat_jax.settings import DataSettings
 from wscat_jax.teachers import features, label_review, probe
 from wscat_jax.teachers.frozen import DEFAULT_ENCODER
 
@@ -26,7 +27,8 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=10)
     args = parser.parse_args()
 
-    given, whole = folders.load(args.folder), folders.load(args.folder, table=args.truth)
+    given = sources.load(DataSettings(path=str(args.folder)))
+    whole = sources.load(DataSettings(path=str(args.folder), labels=str(args.truth)))
     true = dict(zip(whole.file_names, [*whole.train.labels, *whole.test.labels], strict=True))
     truth = np.array([true[name] for name in given.file_names])
     size, num_classes = len(given.train.labels), len(given.class_names)

@@ -24,6 +24,7 @@ from wscat_jax.models.architectures import MODELS
 from wscat_jax.models.classifier import shapes_of
 from wscat_jax.models.vit import Vit, VitConfig
 from wscat_jax.results import Identity, ModelFingerprint, Results, RunInfo, Scores
+from wscat_jax.settings import DataSettings
 from wscat_jax.training import history
 from wscat_jax.training.input_pipeline import Sampler
 
@@ -77,7 +78,7 @@ def normal(seed, *shape):
 
 
 def digits_arrays(channels=1):
-    train, test, *_ = sources.load("digits", "")
+    train, test, *_ = sources.load(DataSettings(name="digits"))
     return {
         "x_train": train.images[:256].repeat(channels, axis=3),
         "y_train": train.labels[:256],
@@ -94,6 +95,10 @@ def write_folders(root, counts, low=0, high=256):
         for number, pixels in enumerate(rng.integers(low, high, (count, 8, 8), np.uint8)):
             Image.fromarray(pixels).save(root / name / f"{number:04}.png")
     return root
+
+
+def load_folder(root, **keys):
+    return sources.load(DataSettings(path=str(root), **keys))
 
 
 def write_encoder(folder, prefix="", **options):

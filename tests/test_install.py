@@ -12,10 +12,11 @@ FROM_THE_WHEEL = """
 import sys
 from wscat_jax.data import sources
 from wscat_jax.launch import flags, main
+from wscat_jax.settings import DataSettings
 
 assert main.__file__.startswith(sys.argv[1]) and sources.__file__.startswith(sys.argv[1])
 name = flags.load_config("digits:wscat").data.name
-print(*flags.PACKAGED, len(sources.load(name, "").test.labels))
+print(*flags.PACKAGED, len(sources.load(DataSettings(name=name)).test.labels))
 """
 
 

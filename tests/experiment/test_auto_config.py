@@ -26,7 +26,7 @@ def test_open_keys_suit_the_data_but_given_and_stored_ones_hold(
     rows = np.arange(size)
     examples = Examples(np.broadcast_to(np.uint8(0), (size, 32, 32, 3)), rows % 2)
     split = Split(rows[: size // 2], rows[:0], rows[size // 2 :], rows[:0])
-    data = Data(Dataset(examples, examples, ("a", "b")), split)
+    data = Data(Dataset(examples, examples, ("a", "b")), split, rows, rows)
     data.__dict__.update(fingerprint="train", test_fingerprint="test")
     given = configuration.update(flags.load_config("custom:fast"), {"teacher.epochs": 7})
     settings = configuration.freeze(given)
@@ -52,9 +52,8 @@ def test_open_keys_suit_the_data_but_given_and_stored_ones_hold(
 def test_photographs_get_a_network_that_shrinks_them(choices, expected):
     rows = np.arange(3000)
     examples = Examples(np.broadcast_to(np.uint8(0), (3000, 64, 64, 3)), rows % 2)
-    data = Data(
-        Dataset(examples, examples, ("a", "b")), Split(rows[:300], rows[:0], rows[300:], rows[:0])
-    )
+    split = Split(rows[:300], rows[:0], rows[300:], rows[:0])
+    data = Data(Dataset(examples, examples, ("a", "b")), split, rows, rows)
     chosen = auto_config.choose(configuration.freeze(flags.load_config(f"custom:{choices}")), data)
     names = "model", "teacher.model", "train.epochs", "train.unlabeled_share"
     assert tuple(chosen.get(name, "") for name in names) == expected

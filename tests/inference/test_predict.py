@@ -10,7 +10,7 @@ from PIL import Image
 
 import wscat_jax
 from launch import main
-from wscat_jax.data import folders
+from tests.support import load_folder
 from wscat_jax.utils.errors import UserError
 
 
@@ -22,9 +22,7 @@ def test_predict_agrees_with_the_loaded_model(folder_run, images, tmp_path, monk
     assert header == ["path", "label", "confidence"]
     assert last[:2] == ["'@a, b.JPG", "'=1+1"]
     model = wscat_jax.load(folder_run)
-    shares = jax.nn.softmax(
-        jax.jit(model)(folders.load(images).train.images[:90] / np.float32(255))
-    )
+    shares = jax.nn.softmax(jax.jit(model)(load_folder(images).train.images[:90] / np.float32(255)))
     assert [row[1].lstrip("'") for row in rows] == [model.class_names[n] for n in shares.argmax(1)]
     np.testing.assert_allclose([float(row[2]) for row in rows], shares.max(axis=1), atol=1e-4)
 

@@ -24,6 +24,7 @@ from wscat_jax.experiment import reading
 from wscat_jax.experiment.plan import Plan
 from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.report import summary
+from wscat_jax.settings import DataSettings
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import UserError
 
@@ -92,7 +93,7 @@ def test_the_released_example_opens_and_evaluates_to_its_figures(
 @pytest.mark.slow
 def test_the_released_example_resumes(example_runs, one_device, no_evaluation, optimized):
     assert_resumes(example_runs / "stopped", example_runs / "finished", rtol=2e-2)
-    _, test, *_ = sources.load("digits", "")
+    _, test, *_ = sources.load(DataSettings(name="digits"))
     model = wscat_jax.load(example_runs / "stopped")
     results = wscat_jax.evaluate(model, *test, epsilon=0.2, attacks="pgd", seed=1)
     assert list(results.accuracy.values()) == pytest.approx([94.44, 68.61], abs=2)

@@ -8,8 +8,8 @@ from PIL import Image
 
 import wscat_jax
 from launch import main
-from tests.support import epochs, write_encoder, write_folders
-from wscat_jax.data import folders, image_io, sources
+from tests.support import epochs, load_folder, write_encoder, write_folders
+from wscat_jax.data import image_io, sources
 from wscat_jax.data.dataset import from_arrays
 from wscat_jax.models import pretrained
 from wscat_jax.report import summary
@@ -56,13 +56,13 @@ def test_an_image_is_encoded_once_wherever_it_lies(model, encoded, tmp_path, mon
 
 def test_files_and_arrays_reach_the_encoder_before_they_are_shrunk(model, tmp_path):
     root = write_folders(tmp_path / "images", {"train/a": 2, "train/b": 2})
-    whole = folders.load(root).train
+    whole = load_folder(root).train
     arrays = from_arrays({"x_train": whole.images, "y_train": whole.labels})
     large = [
         np.array(Image.fromarray(x[..., 0]).resize((224, 224)).convert("RGB")) for x in whole.images
     ]
     expected = jax.jit(model)(np.array(large) / np.float32(255))
-    for shrunk in (folders.load(root, 2), sources.resized(arrays, 2)):
+    for shrunk in (load_folder(root, image_size=2), sources.resized(arrays, 2)):
         actual = features.encode(model, shrunk.originals, np.arange(4))
         np.testing.assert_allclose(actual, expected, atol=2e-3)
 

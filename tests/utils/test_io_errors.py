@@ -12,8 +12,7 @@ import pytest
 from PIL import Image
 
 from launch import main
-from tests.support import read_results, write_folders
-from wscat_jax.data import folders
+from tests.support import load_folder, read_results, write_folders
 from wscat_jax.experiment import labels
 from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.report import page
@@ -74,7 +73,7 @@ def test_a_full_disk_is_named_and_nothing_is_lost(tmp_path):
         checkpoints.close()
 
     for work, folder in (
-        (lambda: folders.load(tmp_path), files.cache_folder()),
+        (lambda: load_folder(tmp_path), files.cache_folder()),
         (lambda: files.write_bytes(tmp_path / "report.html", bytes(9999)), tmp_path),
         (save, tmp_path / "run"),
     ):
@@ -82,7 +81,7 @@ def test_a_full_disk_is_named_and_nothing_is_lost(tmp_path):
             work()
     assert (tmp_path / "report.html").read_bytes() == b"old"
     assert not list(tmp_path.glob(".*.partial"))
-    assert len(folders.load(tmp_path).train.labels) == 40
+    assert len(load_folder(tmp_path).train.labels) == 40
     assert Checkpoints(tmp_path / "run").latest_step() is None
 
 

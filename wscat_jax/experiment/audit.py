@@ -11,6 +11,7 @@ from wscat_jax.attacks.tracing import LogitsFn
 from wscat_jax.config import as_stored
 from wscat_jax.data import cache
 from wscat_jax.data.prepared import Data
+from wscat_jax.data.sources import Purpose
 from wscat_jax.experiment import audit_checks, auto_config
 from wscat_jax.experiment.setup import Run
 from wscat_jax.models import Classifier, external, hub, torch_import
@@ -37,7 +38,7 @@ def read_model(
     model = external.load(name, normalisation)
     if settings.data.image_size and model.resizing:
         raise UserError(f"{name} resizes the images itself. Leave out data.image_size.")
-    run = Run(settings, root, needs_labels=False, only_test=True)
+    run = Run(settings, root, purpose=Purpose.TEST)
     data = run.data if settings.data.image_size else _resized_for(model, run.data)
     shape = data.test.images.shape[1:]
     run.data = data = data.with_classes(model.class_names(shape))
@@ -47,7 +48,7 @@ def read_model(
     run.settings = ExperimentSettings.of(run.settings.values() | chosen | {"eval.theory": False})
     config = run.stored.config if run.workdir.config.exists() else as_stored(run.settings)
     run.stored = run.stored._replace(config=config, weights=hub.absolute(name))
-    info = _run_info(name, run, [model.describe()], [HELD_OUT] * bool(len(data.split.test)))
+    info = _run_info(name, run, [model.describe()], [HELD_OUT] * data.is_test_held_out)
     if backend not in ("cpu", jax.default_backend()):
         info = dataclasses.replace(info, device=f"PyTorch's {backend} device")
     return run, model.logits_fn, info

@@ -15,8 +15,6 @@ def inherited(workdir: Workdir, start_from: str) -> LabelRecord:
         return {}
     if workdir.label_record.exists():
         return _read(workdir)
-    if workdir.config.exists() and reading.read_config(workdir).verbatim:
-        return {}
     parent = Workdir(files.run_path(start_from))
     if parent.label_record.exists():
         return _read(parent)
@@ -25,9 +23,9 @@ def inherited(workdir: Workdir, start_from: str) -> LabelRecord:
 
 def write(workdir: Workdir, dataset: Dataset) -> None:
     """The record is for later runs. The table is for the user, who may edit it."""
-    if not dataset.label_record or workdir.label_record.exists():
+    if not dataset.manifest or workdir.label_record.exists():
         return
-    record = label_record.with_digests(dataset.label_record, dataset.files)
+    record = label_record.from_manifest(dataset.manifest)
     if not workdir.all_labels.exists():
         rows = [(name, label.name, label.source) for name, label in sorted(record.items())]
         files.write_bytes(workdir.all_labels, f"{as_csv([HEADER, *rows])}\n".encode("utf-8-sig"))

@@ -8,7 +8,7 @@ its labels. Both took any text for a class, and could split the copies of an ima
 import dataclasses
 import json
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -18,16 +18,21 @@ import numpy as np
 from wscat_jax import config, presets
 from wscat_jax.attacks.criteria import is_correct
 from wscat_jax.attacks.threat import Threat
-from wscat_jax.data import label_record
+from wscat_jax.data import label_record, labeling, layout, prepared, sources
+from wscat_jax.data.dataset import Dataset
 from wscat_jax.data.hashes import SeenImages, image_ids
 from wscat_jax.data.label_record import LabelRecord
+from wscat_jax.data.label_table import TableReader
+from wscat_jax.data.manifest import classes
 from wscat_jax.data.prepared import Data
+from wscat_jax.data.sources import Purpose
+from wscat_jax.data.table_columns import Columns
 from wscat_jax.evaluation import cache, scores
 from wscat_jax.experiment.workdir import StoredConfig, Workdir
 from wscat_jax.methods.registry import DEFINED_BY_TEACHER, METHODS
 from wscat_jax.models import Classifier, Network, model_file
 from wscat_jax.results import Identity, ImageSet, Results
-from wscat_jax.settings import ExperimentSettings
+from wscat_jax.settings import DataSettings, ExperimentSettings
 from wscat_jax.training import history
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import UserError
@@ -73,7 +78,7 @@ def as_begun(given: ExperimentSettings, stored: ExperimentSettings) -> Experimen
 
 
 def with_image_shape(model: Classifier, stored: StoredConfig) -> Classifier:
-    shape = model.image_shape or stored.load_data().dataset.image_shape
+    shape = model.image_shape or _stored_data(stored).dataset.image_shape
     return dataclasses.replace(model, image_shape=shape)
 
 
@@ -91,7 +96,7 @@ def upgrade_run_info(info: Json, workdir: Workdir, stored: StoredConfig) -> Json
     added: Json = {"method": settings.run.method, "dataset": settings.data.name}
     added["model"] = info.get("model") or model_file.architecture(workdir.model)
     if "num_labeled" not in info:
-        counts = _read_if_there(workdir.own.results) or stored.load_data().counts
+        counts = _read_if_there(workdir.own.results) or _stored_data(stored).counts
         added |= {name: counts[name] for name in ("num_labeled", "num_unlabeled")}
     if stored.weights:
         return added | {"uses_unlabeled": False, "adversarial_training": None} | info
@@ -157,7 +162,7 @@ def outcomes(
 ) -> tuple[ImageSet, dict[str, np.ndarray]]:
     """What `outcomes.npz` would hold, from the run's cache and its data."""
     try:
-        data, saved = stored.load_data(), files.read_arrays(workdir.evaluation)
+        data, saved = _stored_data(stored), files.read_arrays(workdir.evaluation)
         if not has_same_test(data, workdir):
             raise UserError("Its test images have changed.")
     except UserError as error:
@@ -177,7 +182,7 @@ def seen_images(workdir: Workdir, data: Data | None = None) -> SeenImages:
     """Takes them from the data of the run and of its ancestors, as far as that is unchanged."""
     try:
         stored = upgrade_config(files.read_json(workdir.config))
-        data = data or stored.load_data()
+        data = data or _stored_data(stored)
     except UserError:
         return SeenImages(np.zeros(0, np.uint64), is_complete=False)
     seen = data.seen_images._replace(is_complete=data.fingerprint == stored.data)
@@ -190,11 +195,58 @@ def labels(stored: StoredConfig) -> LabelRecord:
     if not stored.settings.data.labels:
         return {}
     try:
-        dataset = stored._replace(verbatim=False).load_data().dataset
+        dataset = sources.load(stored.settings.data, stored.purpose)
     except UserError as error:
         log.warning("The labels in the earlier run's table are left out. %s", error)
         return {}
-    return label_record.with_digests(dataset.label_record, dataset.files)
+    return label_record.from_manifest(dataset.manifest)
+
+
+def prepare(
+    stored: StoredConfig,
+    settings: ExperimentSettings,
+    dataset: Dataset | None = None,
+    *,
+    purpose: Purpose = Purpose.TRAIN,
+    shape: tuple[int, ...] = (),
+) -> Data:
+    """The data as format 1 read and split it, for a run that is `verbatim`."""
+    if dataset is None:
+        dataset = _dataset(settings.data, purpose, shape)
+    else:
+        dataset = sources.resized(dataset, settings.data.image_size)
+    labels = dataset.test.labels
+    if stored.test_order == "file" and np.count_nonzero(np.diff(labels)) >= len(np.unique(labels)):
+        dataset = dataset._replace(is_test_shuffled=True)  # Only a strict order by class was not.
+    no_copies = np.arange(len(dataset.train.labels) + len(labels))
+    return prepared.split_dataset(dataset, settings.data, settings.run.seed, no_copies)
+
+
+class _VerbatimReader(TableReader):
+    def single_label(self, labels: list[str], texts: Collection[str]) -> str:
+        return "".join(labels)
+
+
+def _dataset(settings: DataSettings, purpose: Purpose, shape: tuple[int, ...]) -> Dataset:
+    """Any text is a class, and one table is all that amends the folders."""
+    root, table = sources.locate(settings)
+    if not (root and root.is_dir()):
+        return sources.load(settings, purpose)
+    manifest = layout.walk(root, table.suffix if table else None)
+    if table:
+        columns = Columns(settings.path_column, settings.label_column)
+        rows = _VerbatimReader(root, manifest, classes(manifest)).read(table, "", columns)
+        manifest = labeling.with_table(manifest, rows)
+    return sources.from_manifest(manifest, settings, purpose, shape)
+
+
+def _stored_data(stored: StoredConfig) -> Data:
+    settings = stored.settings
+    if stored.verbatim:
+        data = prepare(stored, settings, purpose=stored.purpose)
+    else:
+        data = prepared.prepare(settings.data, settings.run.seed, purpose=stored.purpose)
+    return data.with_classes(stored.class_names) if stored.class_names else data
 
 
 def _read_if_there(path: Path) -> Json:

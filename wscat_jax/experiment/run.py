@@ -9,6 +9,7 @@ from typing import NamedTuple
 from wscat_jax.attacks.threat import Threat
 from wscat_jax.attacks.tracing import LogitsFn
 from wscat_jax.data.dataset import Dataset, to_arrays
+from wscat_jax.data.sources import Purpose
 from wscat_jax.evaluation.evaluate import CURVE_SCALES
 from wscat_jax.experiment import audit, labels, reading, write_results
 from wscat_jax.experiment.plan import Plan
@@ -87,7 +88,7 @@ def evaluate_checkpoint(
     adversarial_path: Path | None = None,
 ) -> Evaluations:
     """Audits somebody else's weights on the config's data."""
-    run = Run(settings, root, needs_labels=False)
+    run = Run(settings, root, purpose=Purpose.KNOWN_CLASSES)
     model, info = audit.read_checkpoint(checkpoint, run, architecture, normalisation)
     weights = files.fingerprint(state_dict.to_state_dict(model.variables).values())
     run.stored = run.stored._replace(weights=weights)

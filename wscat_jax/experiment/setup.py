@@ -14,6 +14,7 @@ from wscat_jax.attacks.threat import Threat
 from wscat_jax.data.dataset import Dataset
 from wscat_jax.data.hashes import SeenImages
 from wscat_jax.data.prepared import prepare
+from wscat_jax.data.sources import Purpose
 from wscat_jax.experiment import auto_config, labels, legacy, reading, teacher_classes
 from wscat_jax.experiment.workdir import OTHER_TEST, StoredConfig, Workdir
 from wscat_jax.models import Classifier, hub, model_file
@@ -30,8 +31,6 @@ log = logging.getLogger(__name__)
 class Run:
     """A config with its data loaded and its automatic keys chosen, and its work directory.
 
-    For `needs_labels` and `only_test`, see `LabelOptions`.
-
     Attributes:
         stored: what `config.json` holds, or will hold once the run is registered.
     """
@@ -43,8 +42,7 @@ class Run:
         dataset: Dataset | None = None,
         image_shape: tuple[int, ...] = (),
         *,
-        needs_labels: bool = True,
-        only_test: bool = False,
+        purpose: Purpose = Purpose.TRAIN,
     ) -> None:
         self.workdir = workdir = Workdir(root)
         needed = ["model"] if workdir.model.exists() else config.PLUGIN_KEYS
@@ -53,22 +51,23 @@ class Run:
         settings = legacy.as_begun(settings, before.settings) if before else settings
         settings = auto_config.with_model_sizes(settings, before and before.settings)
         order, verbatim = (before.test_order, before.verbatim) if before else ("shuffled", False)
-        load = functools.partial(
-            prepare,
-            settings.data,
-            settings.run.seed,
-            dataset,
-            shape=image_shape,
-            in_file_order=order == "file",
-            inherited={} if only_test else labels.inherited(workdir, settings.run.start_from),
-            verbatim=verbatim,
-            only_test=only_test,
-        )
+        if before and verbatim:
+            load = functools.partial(legacy.prepare, before, settings, dataset, shape=image_shape)
+        else:
+            start_from = "" if purpose is Purpose.TEST else settings.run.start_from
+            load = functools.partial(
+                prepare,
+                settings.data,
+                settings.run.seed,
+                dataset,
+                shape=image_shape,
+                inherited=labels.inherited(workdir, start_from),
+            )
         class_names: Sequence[str] = ()
-        if needs_labels:
+        if purpose is Purpose.TRAIN:
             settings, data, class_names = teacher_classes.load_data(settings, before, load)
         else:
-            data = load(needs_labels=False)
+            data = load(purpose=purpose)
         self.data = data
         chosen = before.settings.values() if before else auto_config.choose(settings, data)
         values = {name: chosen[name] if v is None else v for name, v in settings.values().items()}
@@ -125,7 +124,7 @@ class Run:
         if values["data.labels"] == before.settings.data.labels:  # It is the other data's table.
             values["data.labels"] = ""
         settings, shape = ExperimentSettings.of(values), model_file.image_shape(workdir.model)
-        run = cls(settings, root, image_shape=shape, needs_labels=False, only_test=True)
+        run = cls(settings, root, image_shape=shape, purpose=Purpose.TEST)
         run.match_classes(model_file.class_names(workdir.model))
         log.info("%s", run.data.class_matching)
         run.stored = run.stored._replace(data=before.data, weights=before.weights)

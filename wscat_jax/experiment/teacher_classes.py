@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from wscat_jax.data.class_matching import match
 from wscat_jax.data.prepared import Data
+from wscat_jax.data.sources import Purpose
 from wscat_jax.experiment.workdir import StoredConfig
 from wscat_jax.methods import registry
 from wscat_jax.models import external, hub, pretrained
@@ -28,7 +29,7 @@ def load_data(
     teacher = dataclasses.replace(settings.teacher, method=METHOD)
     taught, name = settings._replace(teacher=teacher), settings.teacher.model
     if before:
-        data = load(needs_labels=not before.class_names)
+        data = load(purpose=before.purpose)
         is_taught = before.settings.teacher.method == METHOD
         return taught if is_taught else settings, data, before.class_names
     if not registry.find(settings.run.method).teacher:
@@ -37,7 +38,7 @@ def load_data(
         if settings.teacher.method == METHOD:
             raise UserError(f"teacher.model is {name!r}, but must name a trained classifier.")
         return settings, load(), ()
-    data = load(needs_labels=False)
+    data = load(purpose=Purpose.KNOWN_CLASSES)
     is_also_encoder = settings.teacher.method != METHOD and pretrained.is_vit(name)
     has_all_classes = set(range(len(data.class_names))) <= set(data.dataset.train.labels)
     if is_also_encoder and has_all_classes and not _fits(hub.class_names(name), data):

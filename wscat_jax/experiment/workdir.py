@@ -9,7 +9,7 @@ import filelock
 
 from wscat_jax import config
 from wscat_jax.attacks.threat import Threat
-from wscat_jax.data.prepared import Data, prepare
+from wscat_jax.data.sources import Purpose
 from wscat_jax.settings import ExperimentSettings
 from wscat_jax.training.stage import StagePaths
 from wscat_jax.utils import files
@@ -35,15 +35,9 @@ class StoredConfig(NamedTuple):
     def settings(self) -> ExperimentSettings:
         return config.freeze(config.from_stored(self.config))
 
-    def load_data(self) -> Data:
-        data = prepare(
-            self.settings.data,
-            self.settings.run.seed,
-            in_file_order=self.test_order == "file",
-            verbatim=self.verbatim,
-            needs_labels=not self.class_names,
-        )
-        return data.with_classes(self.class_names) if self.class_names else data
+    @property
+    def purpose(self) -> Purpose:
+        return Purpose.KNOWN_CLASSES if self.class_names else Purpose.TRAIN
 
 
 class Workdir:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import optimize, special
 
-from wscat_jax.data.hashes import first_copies
+from wscat_jax.data.hashes import first_copies, short_hashes
 
 L2_PENALTY = 0.1  # On half the squared weights, beside the summed cross-entropy.
 MIN_FOLDS, MAX_FOLDS = 3, 10
@@ -33,7 +33,7 @@ def fit_predict(
 
     known = np.flatnonzero(labels >= 0)
     inputs, targets = normalised(features[known]), labels[known]
-    folds = _folds(targets, first_copies(inputs), seed)
+    folds = _folds(targets, first_copies(short_hashes(inputs)), seed)
     logits = np.zeros((len(known), num_classes), np.float32)
     for fold in np.unique(folds[folds >= 0]):
         out = folds == fold
