@@ -41,7 +41,7 @@ from wscat_jax.attacks.threat import NORMS, Threat
 from wscat_jax.evaluation import registry
 from wscat_jax.experiment import auto_config
 from wscat_jax.methods import METHODS
-from wscat_jax.models import Classifier, Network, hub, pretrained
+from wscat_jax.models import Classifier, Network, pretrained, source
 from wscat_jax.models.classifier import shapes_of
 from wscat_jax.training import memory
 from wscat_jax.training.devices import AXIS
@@ -93,18 +93,15 @@ def targets(gpu_spec: Path | None, counts: list[int]) -> Iterator[Target]:
 def recipe(name: str, overrides: dict[str, str]) -> Recipe:
     """The student's step, with the sizes that an accelerator gets."""
     settings = config.freeze(config.update(flags.load_config(name), overrides))
-    model, method = settings.run.model, METHODS[settings.run.method]
-    if not hub.is_pretrained(model):
-        network = Network(model, NUM_CLASSES, settings.data.mean, settings.data.std)
-        spec = StepSpec(network, method, settings.loss, settings.step)
-        return Recipe(spec, (32, 32, 3), NUM_IMAGES, settings.loop.batch_size)
-    side, num_blocks = auto_config.finetuning_size(model)
-    vit, _ = pretrained.for_finetuning(model, NUM_CLASSES, (side, side, 3), num_blocks)
-    step = dataclasses.replace(settings.step, crop_padding=side // 16)
-    batch_size = auto_config.ACCELERATOR_FINETUNING.batch_size
-    return Recipe(
-        StepSpec(vit, method, settings.loss, step), vit.image_shape, NUM_PHOTOS, batch_size
-    )
+    student, method = source.parse(settings.model), METHODS[settings.method]
+    if not student.is_pretrained:
+        network = Network(student.name, NUM_CLASSES, settings.data.mean, settings.data.std)
+        spec = StepSpec.of(network, method, settings)
+        return Recipe(spec, (32, 32, 3), NUM_IMAGES, settings.train.batch_size)
+    side, num_blocks = auto_config.finetuning_size(student)
+    vit, _ = pretrained.for_finetuning(student, NUM_CLASSES, (side, side, 3), num_blocks)
+    spec = StepSpec.of(vit, method, settings.updated({"data.crop_padding": side // 16}))
+    return Recipe(spec, vit.image_shape, NUM_PHOTOS, auto_config.ACCELERATOR_FINETUNING.batch_size)
 
 
 def placed(tree: Any, mesh: Mesh, spec: PartitionSpec) -> Any:

@@ -15,13 +15,12 @@ from wscat_jax.launch import cores
 from wscat_jax import methods
 from wscat_jax.attacks import threat
 from wscat_jax.experiment import auto_config
-from wscat_jax.models import Classifier, Network, hub, pretrained
+from wscat_jax.models import Classifier, Network, pretrained, source
 from wscat_jax.models.classifier import AnyNetwork
 from wscat_jax.models.torch_import import CIFAR10
-from wscat_jax.settings import StepSettings
 from wscat_jax.training.devices import AXIS, to_host
 from wscat_jax.training.input_pipeline import FlatImages
-from wscat_jax.training.state import StepSpec, init_state
+from wscat_jax.training.state import StepSettings, StepSpec, init_state
 from wscat_jax.training.step import compile_train_step, make_batch
 
 PAPER_STEPS = 39_100
@@ -42,10 +41,10 @@ class Start(NamedTuple):
 
 def _model(name: str, rng: np.random.Generator) -> tuple[AnyNetwork, Any, StepSettings]:
     """A pretrained one has the size and the optimiser of `custom:finetune`, and a random head."""
-    if not hub.is_pretrained(name):
+    if not (student := source.parse(name)).is_pretrained:
         return Network(name, 10, *CIFAR10), None, StepSettings()
-    side, num_blocks = auto_config.finetuning_size(name)
-    network, variables = pretrained.for_finetuning(name, 10, (side, side, 3), num_blocks)
+    side, num_blocks = auto_config.finetuning_size(student)
+    network, variables = pretrained.for_finetuning(student, 10, (side, side, 3), num_blocks)
     head = variables["params"]["fc"]
     head["kernel"] = rng.normal(0, 0.02, head["kernel"].shape).astype(np.float32)
     return network, variables, StepSettings(optimizer="adamw", learning_rate=2e-4)

@@ -13,7 +13,7 @@ from scipy import stats
 
 from wscat_jax.data import sources
 from wscat_jax.data.dataset import UNLABELED
-from wscat_jax.models import pretrained
+from wscat_jax.models import pretrained, source
 from wscat_jax.settings import DataSettings
 from wscat_jax.teachers import features, label_review, probe
 from wscat_jax.teachers.frozen import DEFAULT_ENCODER
@@ -33,7 +33,9 @@ def main() -> None:
     truth = np.array([true[name] for name in given.file_names])
     size, num_classes = len(given.train.labels), len(given.class_names)
     paths = [str(args.folder / name) for name in given.file_names]
-    encoded = features.encode(pretrained.load(DEFAULT_ENCODER), paths, np.arange(len(paths)))
+    encoded = features.encode(
+        pretrained.load(source.parse(DEFAULT_ENCODER)), paths, np.arange(len(paths))
+    )
 
     def teach(known: np.ndarray, seen: int = len(paths)) -> np.ndarray:
         labels = np.full(seen, UNLABELED)

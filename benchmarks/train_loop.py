@@ -13,8 +13,8 @@ import numpy as np
 
 from wscat_jax import config
 from wscat_jax.data.dataset import from_arrays
+from wscat_jax.experiment import resolve
 from wscat_jax.experiment.plan import Plan
-from wscat_jax.experiment.setup import Run
 from wscat_jax.training import devices, loop
 from wscat_jax.training.profiling import profile_step
 
@@ -34,7 +34,7 @@ def main() -> None:
     given = config.from_stored({**keys, "data.validation_share": 800 / 50_000})
     settings = config.freeze(given)
     with tempfile.TemporaryDirectory() as scratch:
-        stage = Plan(Run(settings, Path(scratch), from_arrays(arrays))).student
+        stage = Plan(resolve.for_training(settings, Path(scratch), from_arrays(arrays))).student
         history = loop.train(stage).loop_state.history
     whole = float(np.diff([epoch["seconds"] for epoch in history]).mean()) / stage.steps_per_epoch
     bare = profile_step(stage, TIMING_SECONDS).step

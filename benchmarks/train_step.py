@@ -20,7 +20,7 @@ import contenders
 from tabulate import tabulate
 from worker import Worker
 
-from wscat_jax.models import hub
+from wscat_jax.models import source
 from wscat_jax.models.cpu_matmul import has_bfloat16
 
 MAX_ROUNDS = 9
@@ -79,8 +79,8 @@ def measure(args: argparse.Namespace, stack: contextlib.ExitStack) -> dict[str, 
             print(f"The compiled peer is left out: {error!r}")
             peer.close()
             continue
-        is_rough = name != "eager" or not on_cpu or hub.is_pretrained(model)  # In bfloat16.
-        agreement[name] = agree(name, first[name][1], first["wscat_jax"][1], is_rough)
+        is_bfloat16 = name != "eager" or not on_cpu or source.parse(model).is_pretrained
+        agreement[name] = agree(name, first[name][1], first["wscat_jax"][1], is_bfloat16)
         workers[name] = peer
 
     warm = {name: worker.run(contenders.run, 1)[0] for name, worker in workers.items()}

@@ -17,13 +17,14 @@ from wscat_jax.attacks import checks
 from wscat_jax.attacks.threat import NORMS, Threat
 from wscat_jax.evaluation import differences
 from wscat_jax.evaluation.evaluate import attack_names
-from wscat_jax.experiment import groups, reading, run, sweeps
+from wscat_jax.experiment import audit, groups, resolve, run, sweeps
+from wscat_jax.experiment.migration import open_run
 from wscat_jax.experiment.workdir import Workdir
+from wscat_jax.experiment.write_results import Subject
 from wscat_jax.inference import export as exporting
 from wscat_jax.inference import predict as predicting
 from wscat_jax.models import Classifier
 from wscat_jax.models.external import Normalisation
-from wscat_jax.models.torch_import import CIFAR10
 from wscat_jax.report import comparison, radii, summary
 from wscat_jax.report import tables as tabulating
 from wscat_jax.results import Results
@@ -42,21 +43,13 @@ def train(args: Namespace) -> str:
 
 def evaluate(args: Namespace) -> str:
     settings, threats = _settings_and_threats(args)
-    root, options = args.workdir, (threats, args.save_adversarial)
     _check_evaluation(args, settings, threats)
-    normalisation = _stated_normalisation(args, settings)
-    if args.model:
-        _trust([args.model])
-        done = run.evaluate_model(settings, root, args.model, normalisation, *options)
-    elif args.checkpoint:
-        weights = args.checkpoint, args.overrides.get("model"), normalisation
-        done = run.evaluate_checkpoint(settings, root, *weights, *options)
-    else:
-        done = run.evaluate(settings, root, *options)
-    parts = [_summary(results, workdir.results_dir) for workdir, results in done.results]
-    found = [results for _, results in done.results]
+    subject = _subject(args, settings)
+    done = run.evaluate(subject, threats, args.save_adversarial)
+    parts = [_summary(results, workdir.results_dir) for workdir, results in done]
+    found, curve_page = [results for _, results in done], subject.run.workdir.curve_page
     if len(found) > 1 and hosts.is_leader():
-        parts += [f"\n{radii.as_text(found, 'markdown')}\n\nThe curve is {done.workdir.curve_page}"]
+        parts += [f"\n{radii.as_text(found, 'markdown')}\n\nThe curve is {curve_page}"]
     for results in found if args.fail_under is not None else ():
         assert results.worst_case
         if (robust := results.worst_case.accuracy["robust"]) < args.fail_under:
@@ -86,8 +79,10 @@ def sweep(args: Namespace) -> str:
     choices = sweeps.combinations(grid, len(seeds))
     configs = [config.update(copy.deepcopy(base), args.overrides | values) for values in choices]
     frozen = _frozen(configs, [config.flatten(keys) for keys in configs])
-    sweep_configs = map(sweeps.of_grid, choices, frozen)
-    return sweeps.run_all(sweep_configs, seeds, args.workdir, args.format)
+    explicit = flags.explicit_keys(args.config, args.overrides | grid)
+    return sweeps.run_all(
+        map(sweeps.of_grid, choices, frozen), explicit, seeds, args.workdir, args.format
+    )
 
 
 def reproduce(args: Namespace) -> str:
@@ -98,8 +93,8 @@ def reproduce(args: Namespace) -> str:
             presets.supervised(keys)
         configs.append(config.update(keys, {"model": row.model, **args.overrides}))
     frozen = _frozen(configs, [args.overrides])
-    sweep_configs = map(sweeps.of_row, frozen)
-    return sweeps.run_all(sweep_configs, flags.seeds(args), args.workdir, args.format)
+    sweep_configs, explicit = map(sweeps.of_row, frozen), config.explicit_keys("", args.overrides)
+    return sweeps.run_all(sweep_configs, explicit, flags.seeds(args), args.workdir, args.format)
 
 
 def tables(args: Namespace) -> str:
@@ -122,7 +117,7 @@ def _settings_and_threats(args: Namespace) -> tuple[ExperimentSettings, list[Thr
     """The threats are those that were asked for in place of the config's."""
     workdir, overrides, given, norm = Workdir(args.workdir), args.overrides, args.epsilon, None
     if workdir.config.exists():
-        own = reading.read_config(workdir).settings.loss.norm
+        own = open_run(workdir).config.settings.norm
         if overrides.get("norm", own) != own:
             check_choice("norm", norm := overrides.pop("norm"), NORMS)
             given = given or [overrides.pop("epsilon", NORMS[norm].usual_epsilon)]
@@ -131,7 +126,7 @@ def _settings_and_threats(args: Namespace) -> tuple[ExperimentSettings, list[Thr
         if given:
             overrides.setdefault("epsilon", given[-1])
     settings = _settings(args)
-    return settings, [Threat(epsilon, norm=norm or settings.loss.norm) for epsilon in given]
+    return settings, [Threat(epsilon, norm=norm or settings.norm) for epsilon in given]
 
 
 def _check_evaluation(args: Namespace, settings: ExperimentSettings, threats: list[Threat]) -> None:
@@ -143,30 +138,51 @@ def _check_evaluation(args: Namespace, settings: ExperimentSettings, threats: li
     if target := args.save_adversarial:
         if len(threats) > 1:
             raise UserError("--save-adversarial writes the images of one radius. Give only one.")
-        inputs = args.checkpoint, settings.data.path, settings.teacher.pseudo_labels
+        inputs = args.checkpoint, settings.data.path, settings.data.pseudo_labels
         if target.resolve() in (files.absolute(files.run_path(path)) for path in inputs if path):
             raise UserError(f"{target} is an input. Give --save-adversarial another name.")
         if args.workdir.exists() or target.parent != args.workdir:  # An audit has yet to make it.
             _check_out(target, "--save-adversarial")
 
 
+def _subject(args: Namespace, settings: ExperimentSettings) -> Subject:
+    normalisation = _stated_normalisation(args, settings)
+    if args.model:
+        _trust([args.model])
+        return audit.of_model(settings, args.workdir, args.model, normalisation)
+    if args.checkpoint:
+        architecture = args.overrides.get("model")
+        return audit.of_checkpoint(
+            settings, args.workdir, args.checkpoint, architecture, normalisation
+        )
+    with hosts.together():
+        return Subject.of(resolve.for_evaluation(settings, args.workdir))
+
+
 def _stated_normalisation(args: Namespace, settings: ExperimentSettings) -> Normalisation | None:
     """A packaged config's normalisation is that of its own networks, and says nothing of others."""
-    given = settings.data.mean, settings.data.std
-    is_packaged = settings.data.name != "custom" and (args.model or given == CIFAR10)
-    return given if given[0] and ("data.mean" in args.overrides or not is_packaged) else None
+    data = settings.data
+    packaged = flags.load_config(data.name if data.name in flags.PACKAGED else "custom").data
+    is_stated = "data.mean" in args.overrides or (data.mean, data.std) != (
+        packaged.mean,
+        packaged.std,
+    )
+    return (data.mean, data.std) if data.mean and is_stated else None
 
 
 def _settings(args: Namespace) -> ExperimentSettings:
     """Plugins that a config file or a flag names are trusted. Those of a stored config are not."""
     if args.config:
         keys = config.update(flags.load_config(args.config), args.overrides)
-    else:
-        source, parent = Workdir(args.workdir), args.overrides.get("train.start_from")
-        if parent and not source.config.exists():
-            source = Workdir(files.run_path(parent))
-        keys = config.update(config.from_stored(reading.read_config(source).config), args.overrides)
-    return _frozen([keys], [config.flatten(keys) if args.config else args.overrides])[0]
+        (settings,) = _frozen([keys], [config.flatten(keys)])
+        return resolve.resumed(
+            settings, flags.explicit_keys(args.config, args.overrides), args.workdir
+        )
+    origin, parent = Workdir(args.workdir), args.overrides.get("train.start_from")
+    if parent and not origin.config.exists():
+        origin = Workdir(files.run_path(parent))
+    keys = config.update(config.from_stored(open_run(origin).config.config), args.overrides)
+    return _frozen([keys], [args.overrides])[0]
 
 
 def _frozen(
@@ -193,7 +209,7 @@ def _check_out(path: Path, flag: str) -> None:
 
 def _model(args: Namespace) -> Classifier:
     _trust([args.model])
-    return reading.read_model(Workdir(args.workdir), args.model)
+    return open_run(Workdir(args.workdir)).model(args.model)
 
 
 def _trust(names: Sequence[Any]) -> None:

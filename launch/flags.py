@@ -42,6 +42,16 @@ def load_config(spec: str) -> ConfigDict:
         raise UserError(f"Cannot load the config {file}: {error!r}") from error
 
 
+def explicit_keys(spec: str, overrides: Mapping[str, Any]) -> set[str]:
+    """`config.explicit_keys`, and those of a user's config file that may change within a run."""
+    name, _, choices = spec.partition(":")
+    explicit = config.explicit_keys(choices, overrides)
+    if PACKAGED.get(name, files.user_path(name)).resolve() in map(Path.resolve, PACKAGED.values()):
+        return explicit
+    values = config.flatten(load_config(spec))
+    return explicit | {n for n, key in KEYS.items() if key.may_change and values[n] != key.default}
+
+
 def add_keys(command: argparse.ArgumentParser) -> None:
     """Adds a flag for each key, such as --config.train.epochs=10."""
     group = command.add_argument_group(

@@ -16,7 +16,7 @@ from safetensors.numpy import load_file, save_file
 from wscat_jax import methods
 from wscat_jax.attacks.threat import Threat
 from wscat_jax.data import sources
-from wscat_jax.experiment import reading
+from wscat_jax.experiment.migration import open_run
 from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.methods.robust import init_heads
 from wscat_jax.models import state_dict
@@ -133,7 +133,7 @@ def read_results(workdir):
 
 
 def read_settings(workdir):
-    return reading.read_config(Workdir(workdir)).settings
+    return open_run(Workdir(workdir)).config.settings
 
 
 def epochs(workdir):

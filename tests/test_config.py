@@ -73,7 +73,7 @@ def test_every_number_is_checked(name):
 
 def test_freezing_keeps_every_key_apart():
     values = {name: number for number, name in enumerate(KEYS)}
-    assert ExperimentSettings.of(values).values() == values
+    assert ExperimentSettings().updated(values).values() == values
 
 
 @pytest.mark.parametrize("method", ["rst", "wscat_std"])

@@ -8,7 +8,8 @@ from numpy.typing import ArrayLike
 
 from wscat_jax import config, presets
 from wscat_jax.data.dataset import from_arrays
-from wscat_jax.experiment import reading, run
+from wscat_jax.experiment import resolve, run
+from wscat_jax.experiment.migration import open_run
 from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.models import Classifier
 from wscat_jax.models.custom_model import Factory
@@ -52,17 +53,19 @@ def fit(
     root, keys = files.run_path(workdir), config.defaults()
     presets.own_data(keys)
     config.choose(keys, preset)
-    config.update(keys, {**(settings or {}), "data.path": str(Workdir(root).data)})
+    stated = {**(settings or {}), "data.path": str(Workdir(root).data)}
     if model is not None:
-        if (settings or {}).get("model") is not None:
+        if stated.get("model") is not None:
             raise UserError("The model is given twice: as `model`, and in `settings`. Keep one.")
-        config.update(keys, {"model": plugins.name_of(model) if callable(model) else model})
+        stated["model"] = plugins.name_of(model) if callable(model) else model
+    config.update(keys, stated)
     objects = {keys.model: model} if callable(model) else {}
     plugins.trust(config.plugin_names(config.flatten(keys)), objects)
     if not progress.log.hasHandlers():
         progress.show_messages()
-    run.train(config.freeze(keys), root, dataset)
-    return load(root, model=model or keys.model)
+    frozen = resolve.resumed(config.freeze(keys), config.explicit_keys(preset, stated), root)
+    run.train(frozen, root, dataset)
+    return load(root, model=model or frozen.model)
 
 
 @plugins.scope()
@@ -72,4 +75,4 @@ def load(workdir: str | os.PathLike[str], *, model: Factory | str | None = None)
     Opening a run imports nothing by itself. If it trained a network of your own, give that one's
     factory, or its package.module:factory, as `model`.
     """
-    return reading.read_model(Workdir(files.run_path(workdir)), model)
+    return open_run(Workdir(files.run_path(workdir))).model(model)

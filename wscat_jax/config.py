@@ -9,35 +9,19 @@ from typing import Any, NamedTuple
 from flax import traverse_util
 from ml_collections import ConfigDict
 
-from wscat_jax import presets, settings
+from wscat_jax import presets
 from wscat_jax.attacks import checks
 from wscat_jax.attacks.threat import NORMS, Threat
 from wscat_jax.evaluation import evaluate
 from wscat_jax.evaluation.registry import ATTACKS
 from wscat_jax.methods import METHODS, registry
-from wscat_jax.models import hub
+from wscat_jax.models import source
 from wscat_jax.models.architectures import find_trunk
-from wscat_jax.settings import KEYS, PRECISIONS, ExperimentSettings, shapes_training
+from wscat_jax.settings import KEYS, ExperimentSettings
 from wscat_jax.teachers import TEACHERS
 from wscat_jax.utils import keys, plugins
 from wscat_jax.utils.errors import UserError, check_choice
 from wscat_jax.utils.plugins import is_plugin
-
-# Users' config files import from here, so each of these keeps working.
-__all__ = [
-    "ATTACKS",
-    "PRECISIONS",
-    "attack_names",
-    "check",
-    "choose",
-    "defaults",
-    "differences",
-    "flatten",
-    "from_stored",
-    "shapes_training",
-    "types",
-    "update",
-]
 
 PLUGIN_KEYS = ("method", "model", "teacher.model")  # These may name a user's own code.
 _REGISTRIES: dict[str, Collection[str]] = {
@@ -45,7 +29,6 @@ _REGISTRIES: dict[str, Collection[str]] = {
     "teacher.method": TEACHERS,
     "eval.attacks": ATTACKS,
 }
-_SECTIONS = ("", "data", "teacher", "train", "eval")
 
 
 class KeyHelp(NamedTuple):
@@ -86,10 +69,6 @@ def flatten(config: ConfigDict) -> dict[str, Any]:
     return traverse_util.flatten_dict(config.to_dict(), sep=".")
 
 
-def types() -> dict[str, type]:
-    return {name: key.kind for name, key in KEYS.items()}
-
-
 def update(config: ConfigDict, values: Mapping[str, Any]) -> ConfigDict:
     """Sets keys, given nested or with dots. It refuses unknown keys, and values of a wrong type."""
     flat = traverse_util.flatten_dict(dict(values), sep=".")
@@ -115,13 +94,11 @@ def from_stored(stored: Mapping[str, Any]) -> ConfigDict:
     return update(defaults(), stored)
 
 
-def attack_names(config: ConfigDict) -> list[str]:
-    return evaluate.attack_names(config.eval.attacks)
-
-
-def differences(stored: ConfigDict, given: ConfigDict) -> list[str]:
-    """What would make `given` another training run."""
-    return settings.differences(flatten(stored), flatten(given))
+def explicit_keys(choices: str, flags: Mapping[str, Any]) -> set[str]:
+    """What a command states itself: its flags, its data set, and a method after the colon."""
+    names_method = any(name in METHODS or is_plugin(name) for name in keys.split_names(choices))
+    flat = traverse_util.flatten_dict(dict(flags), sep=".")
+    return {*flat, "data.name", *["method"] * names_method}
 
 
 def check(config: ConfigDict) -> None:
@@ -132,15 +109,14 @@ def check(config: ConfigDict) -> None:
         if value is presets.AUTO:
             if not key.automatic:
                 raise UserError(f"{name} is None, but is not chosen from the data. Give a value.")
-        elif (name in PLUGIN_KEYS and is_plugin(value)) or value == key.default:
+        elif value == key.default or (name == "method" and is_plugin(value)):
             continue
-        elif name == "teacher.model" and values["teacher.method"] == "frozen":
-            continue  # It names an encoder, which that teacher looks for.
         elif name in ("model", "teacher.model"):
-            if not hub.is_pretrained(value):
+            is_encoder = name == "teacher.model" and values["teacher.method"] == "frozen"
+            if source.parse(value, is_trained=is_encoder).kind is source.Kind.BUILT_IN:
                 find_trunk(value)
         elif name == "eval.attacks":
-            attack_names(config)
+            evaluate.attack_names(value)
         elif name in _REGISTRIES:
             check_choice(name, value, _REGISTRIES[name])
         elif name == "epsilon":
@@ -158,12 +134,12 @@ def plugin_names(values: Mapping[str, Any]) -> list[Any]:
 def freeze(config: ConfigDict) -> ExperimentSettings:
     """The checked config as frozen values. A method that may be imported fills in its own keys."""
     check(config)
-    frozen = ExperimentSettings.of(flatten(config))
-    name = frozen.run.method
+    frozen = ExperimentSettings().updated(flatten(config))
+    name = frozen.method
     if plugins.is_untrusted(name):
         return frozen
     values = registry.method_settings(name, registry.find(name), frozen.method_settings)
-    return frozen._replace(method_settings=values)
+    return frozen.updated(values)
 
 
 def as_stored(frozen: ExperimentSettings) -> dict[str, Any]:
@@ -174,7 +150,7 @@ def as_stored(frozen: ExperimentSettings) -> dict[str, Any]:
 def describe_keys() -> list[KeyHelp]:
     """Every key as `--help` and the manual list it, section by section."""
     entries = []
-    for name, key in sorted(KEYS.items(), key=lambda item: _SECTIONS.index(item[1].section)):
+    for name, key in KEYS.items():
         default = "" if key.default == () else keys.format_value(name, key.default).lower()
         valid = ", ".join(_REGISTRIES.get(name) or key.choices or key.rules())
         entries.append(KeyHelp(name, key.kind, default, valid, key.help))

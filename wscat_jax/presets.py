@@ -35,7 +35,6 @@ def fast(config: ConfigDict) -> None:
 def fast_at_full_size(config: ConfigDict) -> None:
     """`fast`, with a network and a schedule for CIFAR on one large GPU."""
     fast(config)
-    config.preset_revision = 2
     config.model = "wrn-28-10-silu"
     config.teacher.epochs = 150
     config.train.epochs = 44

@@ -1,12 +1,13 @@
-"""Every config key, once: its section, default, range and help. The defaults are the paper's.
+"""Every config key, once: its default, range and help. The defaults are the paper's.
 
-The keys are the fields of small frozen values, one for each part that reads them. The flags, the
-checks, `--help` and the manual's table all come from here.
+The types mirror the config's sections, so the key `train.beta` is `settings.train.beta`. The flags,
+the checks, `--help` and the manual's table all come from here.
 """
 
 import dataclasses
+import operator
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from wscat_jax.utils import keys
 from wscat_jax.utils.keys import key
@@ -15,70 +16,49 @@ PRECISIONS = ("auto", "float32", "bfloat16")
 
 
 @dataclasses.dataclass(frozen=True)
-class RunSettings:
-    """What is trained, from where, and on which budget."""
-
-    method: str = key("", "wscat", "The student's training method, or your package.module:name.")
-    model: str = key(
-        "",
-        "wrn-28-10",
-        "The student's network: wrn-, dmwrn-, patch2- or photo-DEPTH-WIDTH, up to 400 deep and 128 "
-        "wide, or resnet-18, -34, -50 or -152, where the ending -silu replaces ReLU with SiLU. Or "
-        "a pretrained DINOv2 or ViT, by its Hugging Face name or folder. Or your "
-        "package.module:factory.",
-        automatic=True,
-    )
-    num_blocks: int = key(
-        "", 0, "Number of a pretrained student's first blocks to keep. 0 keeps all.", automatic=True
-    )
-    seed: int = key("", 1, "Random seed of the split, weights, batches and attacks.", below=2**32)
-    start_from: str = key(
-        "train", "", "A finished run whose weights the student starts from, with no epsilon ramp."
-    )
-    minutes: float = key(
-        "train",
-        0.0,
-        "Time budget that both stages' epochs are scaled to. 0 is none.",
-        at_most=10**6,
-    )
-    preset_revision: int = key("", 1, "Revision of the preset's recipe. Presets set it, not users.")
-    cpu_devices: int = key(
-        "", 1, "Most JAX devices to make of a CPU. 0 is one for each core.", at_most=1024, free=True
-    )
-
-
-@dataclasses.dataclass(frozen=True)
 class DataSettings:
-    """Which images there are, and how they are split and normalised."""
+    """Which images there are, and how they are split, normalised and augmented."""
 
     name: str = key(
-        "data", "custom", "Data set if there is no path: digits, imagenet32, or a name in TFDS."
+        "custom", "Data set if there is no path: digits, imagenet32, or a name in TFDS."
     )
-    path: str = key("data", "", "A folder of images, or an .npz file.", free=True)
-    labels: str = key("data", "", "A CSV file that gives labels to the image files.", free=True)
+    path: str = key("", "A folder of images, or an .npz file.", may_change=True)
+    labels: str = key("", "A CSV file that gives labels to the image files.", may_change=True)
     path_column: str = key(
-        "data", "", "The column of data.labels that names the images, if unclear.", free=True
+        "", "The column of data.labels that names the images, if unclear.", may_change=True
     )
     label_column: str = key(
-        "data", "", "The column of data.labels that holds the labels, if unclear.", free=True
+        "", "The column of data.labels that holds the labels, if unclear.", may_change=True
     )
     image_size: int = key(
-        "data", 0, "Side that images are resized to. 0 chooses it from the data.", automatic=True
+        0, "Side that images are resized to. 0 chooses it from the data.", automatic=True
     )
     num_labeled: int = key(
-        "data", 0, "Labels to keep, equally many per class, validation included. 0 keeps all."
+        0, "Labels to keep, equally many per class, validation included. 0 keeps all."
     )
     validation_share: float = key(
-        "data", 0.2, "Fraction of the labelled images to validate on, up to 2,000.", below=1
+        0.2, "Fraction of the labelled images to validate on, up to 2,000.", below=1
     )
     test_share: float = key(
-        "data", 0.2, "Fraction of the labelled images to test on, if there is no test set.", below=1
+        0.2, "Fraction of the labelled images to test on, if there is no test set.", below=1
     )
     mean: tuple[float, ...] = key(
-        "data", (), "Mean of each channel, such as 0.5,0.5,0.5. By default, the data's.", at_most=1
+        (), "Mean of each channel, such as 0.5,0.5,0.5. By default, the data's.", at_most=1
     )
     std: tuple[float, ...] = key(
-        "data", (), "Standard deviation of each channel. By default, the data's.", above=0
+        (), "Standard deviation of each channel. By default, the data's.", above=0
+    )
+    pseudo_labels: str = key("", "An .npz file of pseudo-labels, in place of a teacher.")
+    device_gib: float = key(
+        2.0, "GiB of training images to keep on each device. More are streamed.", may_change=True
+    )
+    crop_padding: int = key(
+        4, "Pixels of zero padding before the random crop.", at_most=256, automatic=True
+    )
+    flip: bool = key(True, "Whether to mirror half of the training images.")
+    zoom: float = key(0.0, "Largest random change of each side, as a fraction.", below=1)
+    jitter: float = key(
+        0.0, "Largest random change of brightness, contrast and saturation.", below=1
     )
 
 
@@ -86,10 +66,8 @@ class DataSettings:
 class TeacherSettings:
     """Where the pseudo-labels come from."""
 
-    pseudo_labels: str = key("data", "", "An .npz file of pseudo-labels, in place of a teacher.")
-    method: str = key("teacher", "", "The teacher's method. By default, the student's chooses it.")
+    method: str = key("", "The teacher's method. By default, the student's chooses it.")
     model: str = key(
-        "teacher",
         "",
         "The teacher's network, which is the student's by default. The frozen teacher takes a "
         "pretrained DINOv2 or ViT, which is facebook/dinov2-small by default. Or a trained "
@@ -97,128 +75,91 @@ class TeacherSettings:
         automatic=True,
     )
     epochs: int = key(
-        "teacher", 100, "Number of the teacher's epochs.", above=0, at_most=10**6, automatic=True
+        100, "Number of the teacher's epochs.", above=0, at_most=10**6, automatic=True
     )
-    learning_rate: float = key("teacher", 0.1, "The teacher's peak learning rate.", above=0)
+    learning_rate: float = key(0.1, "The teacher's peak learning rate.", above=0)
+    consistency_cost: float = key(50.0, "Weight of the mean teacher's consistency loss.")
+    threshold: float = key(
+        0.95, "Confidence from which FixMatch trains on its own prediction.", below=1
+    )
 
 
 @dataclasses.dataclass(frozen=True)
-class LoopSettings:
-    """What the host feeds the step, and for how long."""
+class TrainSettings:
+    """How the student is trained. A teacher that trains takes most of these too."""
 
+    start_from: str = key(
+        "", "A finished run whose weights the student starts from, with no epsilon ramp."
+    )
+    minutes: float = key(
+        0.0, "Time budget that both stages' epochs are scaled to. 0 is none.", at_most=10**6
+    )
     epochs: int = key(
-        "train", 100, "Number of the student's epochs.", above=0, at_most=10**6, automatic=True
+        100, "Number of the student's epochs.", above=0, at_most=10**6, automatic=True
     )
     batch_size: int = key(
-        "train", 128, "Batch size of both stages, over all devices.", above=0, automatic=True
+        128, "Batch size of both stages, over all devices.", above=0, automatic=True
     )
     unlabeled_share: float = key(
-        "train", 0.92, "Fraction of each batch that is unlabelled.", below=1, automatic=True
+        0.92, "Fraction of each batch that is unlabelled.", below=1, automatic=True
     )
     validate_every: int = key(
-        "train", 1, "Epochs between validations. The last epoch is always validated.", above=0
+        1, "Epochs between validations. The last epoch is always validated.", above=0
     )
     later_margin: float = key(
-        "train", 0.0, "Points of validation CW accuracy that a later epoch may lose and be kept."
+        0.0, "Points of validation CW accuracy that a later epoch may lose and be kept."
     )
     pseudo_validation: float = key(
-        "train", 0.0, "Fraction of the pseudo-labelled images to validate on, up to 2,000.", below=1
-    )
-    device_gib: float = key(
-        "data", 2.0, "GiB of training images to keep on each device. More are streamed.", free=True
-    )
-
-
-@dataclasses.dataclass(frozen=True)
-class StepSettings:
-    """What the step does around the method's loss."""
-
-    precision: str = key(
-        "",
-        "auto",
-        "Type of the layers' products in training and in the frozen teacher. auto is bfloat16 on "
-        "an accelerator, and for a ViT on a CPU that has instructions for it. Else it is float32.",
-        choices=PRECISIONS,
-    )
-    crop_padding: int = key(
-        "data", 4, "Pixels of zero padding before the random crop.", at_most=256, automatic=True
-    )
-    flip: bool = key("data", True, "Whether to mirror half of the training images.")
-    zoom: float = key("data", 0.0, "Largest random change of each side, as a fraction.", below=1)
-    jitter: float = key(
-        "data", 0.0, "Largest random change of brightness, contrast and saturation.", below=1
+        0.0, "Fraction of the pseudo-labelled images to validate on, up to 2,000.", below=1
     )
     optimizer: str = key(
-        "train",
         "sgd",
         "Optimiser of both stages. muon_conv applies Muon to convolutions only.",
         choices=("sgd", "adamw", "muon", "muon_conv"),
     )
-    learning_rate: float = key("train", 0.1, "Peak learning rate. Muon wants about 0.008.", above=0)
+    learning_rate: float = key(0.1, "Peak learning rate. Muon wants about 0.008.", above=0)
     weight_decay: float = key(
-        "train",
-        5e-4,
-        "Weight decay of both stages. Muon wants about 0.2, and decays only matrices.",
+        5e-4, "Weight decay of both stages. Muon wants about 0.2, and decays only matrices."
     )
     slow_average: float = key(
-        "train", 0.0, "Decay of a second weight average, which validation may choose.", below=1
+        0.0, "Decay of a second weight average, which validation may choose.", below=1
     )
     label_temperature: float = key(
-        "train", 1.0, "Temperature of soft pseudo-labels. Above 1, it softens them.", above=0
+        1.0, "Temperature of soft pseudo-labels. Above 1, it softens them.", above=0
     )
     soft_labels: bool = key(
-        "train", False, "Whether to train on the teacher's probabilities, not its likeliest class."
+        False, "Whether to train on the teacher's probabilities, not its likeliest class."
     )
     feature_distillation: float = key(
-        "train", 0.0, "Weight of a cosine loss that draws the features to the frozen teacher's."
+        0.0, "Weight of a cosine loss that draws the features to the frozen teacher's."
     )
     relabel_rate: float = key(
-        "train", 0.0, "How far a pseudo-label moves to the student's prediction per use.", at_most=1
+        0.0, "How far a pseudo-label moves to the student's prediction per use.", at_most=1
     )
     relabel_threshold: float = key(
-        "train", 0.7, "Confidence that the student needs to change a pseudo-label.", below=1
+        0.7, "Confidence that the student needs to change a pseudo-label.", below=1
     )
-
-
-@dataclasses.dataclass(frozen=True)
-class LossSettings:
-    """The numbers that a method's loss is given, named as in the config."""
-
-    epsilon: float = key("", 8 / 255, "Radius of the attacks, for pixels in [0, 1].")
-    label_smoothing: float = key("train", 0.1, "Label smoothing of the cross-entropy.", below=1)
-    robust_weight: float = key("train", 5.0, "Lambda, the weight of the KL and contrastive terms.")
-    beta: float = key("train", 0.05, "Weight of the contrastive term, relative to the KL term.")
-    temperature: float = key("train", 0.07, "Temperature of the contrastive loss.", above=0)
+    label_smoothing: float = key(0.1, "Label smoothing of the cross-entropy.", below=1)
+    robust_weight: float = key(5.0, "Lambda, the weight of the KL and contrastive terms.")
+    beta: float = key(0.05, "Weight of the contrastive term, relative to the KL term.")
+    temperature: float = key(0.07, "Temperature of the contrastive loss.", above=0)
     contrast: str = key(
-        "train",
         "release",
         "Form of the contrastive loss: the authors' code or the paper's.",
         choices=("release", "paper"),
     )
-    attack_steps: int = key("train", 10, "Number of steps of the training attack.", at_most=10_000)
-    attack_step_share: float = key("train", 0.25, "Attack step size, as a fraction of epsilon.")
+    attack_steps: int = key(10, "Number of steps of the training attack.", at_most=10_000)
+    attack_step_share: float = key(0.25, "Attack step size, as a fraction of epsilon.")
     attack_statistics: str = key(
-        "train",
         "own",
         "Batch norm statistics in the training attack: its own or the clean batch's.",
         choices=("own", "clean"),
     )
     epsilon_ramp: float = key(
-        "train", 0.0, "Fraction of the run over which epsilon rises from 0.", at_most=1
+        0.0, "Fraction of the run over which epsilon rises from 0.", at_most=1
     )
     weight_perturbation: float = key(
-        "train", 0.0, "Adversarial weight perturbation, relative to each kernel's norm, as 0.005."
-    )
-    consistency_cost: float = key("teacher", 50.0, "Weight of the mean teacher's consistency loss.")
-    threshold: float = key(
-        "teacher", 0.95, "Confidence from which FixMatch trains on its own prediction.", below=1
-    )
-    own: Any = None  # The settings that the method declares for itself, if it has any.
-    norm: str = key(
-        "",
-        "linf",
-        "Norm of the radius. Setting l2 also sets epsilon to 0.5, unless that is given too.",
-        choices=("linf", "l2"),
+        0.0, "Adversarial weight perturbation, relative to each kernel's norm, as 0.005."
     )
 
 
@@ -227,66 +168,98 @@ class EvalSettings:
     """What is measured of the trained model."""
 
     attacks: str = key(
-        "eval", "fgsm,pgd,cw,autoattack,nrf", "Attacks to run, joined by commas.", free=True
+        "fgsm,pgd,cw,autoattack,nrf", "Attacks to run, joined by commas.", may_change=True
     )
     num_images: int = key(
-        "eval", 0, "Number of test images to evaluate on. 0 takes all.", automatic=True, free=True
+        0, "Number of test images to evaluate on. 0 takes all.", automatic=True, may_change=True
     )
     num_slow_images: int = key(
-        "eval",
-        0,
-        "Most test images for AutoAttack and NRF. 0 takes all.",
-        automatic=True,
-        free=True,
+        0, "Most test images for AutoAttack and NRF. 0 takes all.", automatic=True, may_change=True
     )
     num_report_images: int = key(
-        "eval",
         512,
         "Images for the report's charts and the theory.",
         above=0,
         automatic=True,
-        free=True,
+        may_change=True,
     )
     batch_size: int = key(
-        "eval", 0, "Batch size of the attacks. 0 chooses it.", at_most=2**16, free=True
+        0, "Batch size of the attacks. 0 chooses it.", at_most=2**16, may_change=True
     )
-    theory: bool = key("eval", True, "Whether to estimate the paper's bounds.", free=True)
+    theory: bool = key(True, "Whether to estimate the paper's bounds.", may_change=True)
 
 
-class ExperimentSettings(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class ExperimentSettings:
     """A whole config, frozen. A key that is yet to be chosen from the data is None."""
 
-    run: RunSettings
-    data: DataSettings
-    teacher: TeacherSettings
-    loop: LoopSettings
-    step: StepSettings
-    loss: LossSettings
-    eval: EvalSettings
-    method_settings: Mapping[str, Any]  # The values of the method's own keys, by full name.
-
-    @classmethod
-    def of(cls, values: Mapping[str, Any]) -> "ExperimentSettings":
-        """The inverse of `values`."""
-        of_method = {name: value for name, value in values.items() if name not in KEYS}
-        return cls._make([*(keys.build(part, values) for part in _PARTS), of_method])
+    method: str = key("wscat", "The student's training method, or your package.module:name.")
+    model: str = key(
+        "wrn-28-10",
+        "The student's network: wrn-, dmwrn-, patch2- or photo-DEPTH-WIDTH, up to 400 deep and 128 "
+        "wide, or resnet-18, -34, -50 or -152, where the ending -silu replaces ReLU with SiLU. Or "
+        "a pretrained DINOv2 or ViT, by its Hugging Face name or folder. Or your "
+        "package.module:factory.",
+        automatic=True,
+    )
+    num_blocks: int = key(
+        0, "Number of a pretrained student's first blocks to keep. 0 keeps all.", automatic=True
+    )
+    seed: int = key(1, "Random seed of the split, weights, batches and attacks.", below=2**32)
+    cpu_devices: int = key(
+        1,
+        "Most JAX devices to make of a CPU. 0 is one for each core.",
+        at_most=1024,
+        may_change=True,
+    )
+    precision: str = key(
+        "auto",
+        "Type of the layers' products in training and in the frozen teacher. auto is bfloat16 on "
+        "an accelerator, and for a ViT on a CPU that has instructions for it. Else it is float32.",
+        choices=PRECISIONS,
+    )
+    epsilon: float = key(8 / 255, "Radius of the attacks, for pixels in [0, 1].")
+    norm: str = key(
+        "linf",
+        "Norm of the radius. Setting l2 also sets epsilon to 0.5, unless that is given too.",
+        choices=("linf", "l2"),
+    )
+    data: DataSettings = DataSettings()
+    teacher: TeacherSettings = TeacherSettings()
+    train: TrainSettings = TrainSettings()
+    eval: EvalSettings = EvalSettings()
+    method_settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # By full name.
 
     def values(self) -> dict[str, Any]:
         """Every key's value, by its name with dots."""
-        return {
-            name: getattr(part, key.field)
-            for part in self[:-1]
-            for name, key in keys.declared(type(part)).items()
-        } | dict(self.method_settings)
+        return {name: operator.attrgetter(name)(self) for name in KEYS} | dict(self.method_settings)
+
+    def updated(self, values: Mapping[str, Any]) -> "ExperimentSettings":
+        """A copy with these `values`, which go by their names with dots."""
+        values = {**self.values(), **values}
+        sections = {name: keys.build(kind, values, name) for name, kind in SECTIONS.items()}
+        of_method = {name: value for name, value in values.items() if name not in KEYS}
+        top = sections.pop("")
+        return dataclasses.replace(top, **sections, method_settings=of_method)
 
 
-_PARTS = list(ExperimentSettings.__annotations__.values())[:-1]
-KEYS = {name: key for part in _PARTS for name, key in keys.declared(part).items()}
+SECTIONS = {
+    "": ExperimentSettings,
+    "data": DataSettings,
+    "teacher": TeacherSettings,
+    "train": TrainSettings,
+    "eval": EvalSettings,
+}
+KEYS = {
+    name: key
+    for section, kind in SECTIONS.items()
+    for name, key in keys.declared(kind, section).items()
+}
 
 
 def shapes_training(name: str) -> bool:
     """Whether a run with another value of this key is another run. Evaluation keys may change."""
-    return not (name in KEYS and KEYS[name].free)
+    return not (name in KEYS and KEYS[name].may_change)
 
 
 def differences(stored: Mapping[str, Any], given: Mapping[str, Any]) -> list[str]:

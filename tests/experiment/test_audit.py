@@ -12,6 +12,7 @@ from PIL import Image
 from launch import main
 from tests.support import digits_arrays, read_results, read_settings, write_folders
 from wscat_jax.models import external
+from wscat_jax.models.source import parse
 from wscat_jax.report import side_by_side
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import UserError
@@ -100,13 +101,13 @@ def test_timms_resizing_takes_the_shorter_side_and_then_the_centre(monkeypatch):
     model = functools.partial(np.asarray)
     model.pretrained_cfg = config
     monkeypatch.setattr(external.plugins, "load", lambda *args: lambda: model)
-    loaded = external.load("timm:model")
+    loaded = external.load(parse("timm:model"))
     image = np.random.default_rng(0).integers(0, 256, (20, 33, 3), np.uint8)
     expected = np.asarray(Image.fromarray(image).resize((16, 10), Image.Resampling.BICUBIC))
     np.testing.assert_array_equal(loaded.resizing.apply(image), expected[1:9, 4:12])
     np.testing.assert_allclose(loaded.logits_fn(np.full(3, 0.5)), [2] * 3)
     config["crop_pct"] = 1.3  # The resized image is then smaller than the crop, and is padded.
-    assert external.load("timm:model").resizing.apply(image).shape == (8, 8, 3)
+    assert external.load(parse("timm:model")).resizing.apply(image).shape == (8, 8, 3)
 
 
 def test_a_run_is_evaluated_on_other_images_and_in_another_norm(finished, tmp_path, no_report):

@@ -7,7 +7,7 @@ from wscat_jax import config as configuration
 from wscat_jax.data.dataset import Dataset, Examples
 from wscat_jax.data.prepared import Data
 from wscat_jax.data.splits import Split
-from wscat_jax.experiment import auto_config, setup
+from wscat_jax.experiment import auto_config, resolve
 
 
 @pytest.mark.parametrize(
@@ -30,15 +30,15 @@ def test_open_keys_suit_the_data_but_given_and_stored_ones_hold(
     data.__dict__.update(fingerprint="train", test_fingerprint="test")
     given = configuration.update(flags.load_config("custom:fast"), {"teacher.epochs": 7})
     settings = configuration.freeze(given)
-    monkeypatch.setattr(setup, "prepare", lambda *args, **options: data)
-    run = setup.Run(settings, tmp_path)
+    monkeypatch.setattr(resolve, "prepare", lambda *args, **options: data)
+    run = resolve.for_training(settings, tmp_path)
     chosen = run.settings
-    sizes = chosen.run.model, chosen.teacher.model, chosen.loop.batch_size, chosen.loop.epochs
+    sizes = chosen.model, chosen.teacher.model, chosen.train.batch_size, chosen.train.epochs
     assert sizes == expected
-    assert (chosen.teacher.epochs, chosen.loop.unlabeled_share) == (7, 0.5)
+    assert (chosen.teacher.epochs, chosen.train.unlabeled_share) == (7, 0.5)
     monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
     run.register()
-    assert setup.Run(settings, tmp_path).settings == chosen
+    assert resolve.resumed(settings, ["teacher.epochs", "train.epochs"], tmp_path) == chosen
 
 
 @pytest.mark.parametrize(

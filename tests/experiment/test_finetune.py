@@ -21,6 +21,7 @@ from wscat_jax import config, models
 from wscat_jax.experiment import auto_config
 from wscat_jax.inference import export
 from wscat_jax.models import hub, pretrained, vit
+from wscat_jax.models.source import Source, parse
 from wscat_jax.teachers import features
 from wscat_jax.training import loop, optimizers
 from wscat_jax.utils import files
@@ -69,7 +70,7 @@ def test_it_resumes_exactly(finetuned, tmp_path, monkeypatch):
 
 
 def test_the_finished_model_needs_no_pretrained_files(finetuned, tmp_path, monkeypatch):
-    monkeypatch.setattr(hub, "folder", None)
+    monkeypatch.setattr(Source, "file", None)
     run = shutil.copytree(finetuned / "run", tmp_path / "run")
     table = main.run(["predict", f"--workdir={run}", "images/test/dark"])
     assert [line.split(",")[1] for line in table.splitlines()[1:]] == ["dark"] * 4
@@ -89,7 +90,7 @@ def test_a_run_goes_on_with_more_patches_from_any_folder(finetuned, tmp_path, mo
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(loop, "train", stop)
-    monkeypatch.setattr(hub, "revision", lambda name: "abc123")
+    monkeypatch.setattr(Source, "commit", lambda self: "abc123")
     changes = [f"--config.train.start_from={finetuned / 'run'}", "--config.data.image_size=24"]
     with pytest.raises(Started) as started:
         main.run(["train", *changes, "--workdir=more"])
@@ -101,18 +102,26 @@ def test_a_run_goes_on_with_more_patches_from_any_folder(finetuned, tmp_path, mo
     assert stored["revisions"] == {name: "abc123"}
 
 
+def test_a_local_student_under_a_classifier_needs_no_download(finetuned, tmp_path, monkeypatch):
+    monkeypatch.setattr(hub, "fetch", None)
+    teacher = "--config.teacher.model=tests.experiment.test_audit:by_brightness"
+    main.run([*COMMAND, teacher, "--config.train.epochs=1", f"--workdir={tmp_path}"])
+    assert read_settings(tmp_path).teacher.method == "classifier"
+    assert epochs(tmp_path)[0]["distillation"] > 0
+
+
 @pytest.mark.parametrize(("backend", "expected"), [("cpu", (70, 8)), ("gpu", (224, 0))])
 def test_the_student_is_small_on_a_cpu(backend, expected, tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text('{"model_type": "dinov2"}')
     monkeypatch.setattr(jax, "default_backend", lambda: backend)
     keys = config.update(flags.load_config("custom:finetune"), {"model": str(tmp_path)})
-    chosen = auto_config.with_model_sizes(config.freeze(keys), None)
-    assert (chosen.data.image_size, chosen.run.num_blocks) == expected
+    chosen = auto_config.with_model_sizes(config.freeze(keys))
+    assert (chosen.data.image_size, chosen.num_blocks) == expected
 
 
 def test_the_learning_rate_falls_towards_the_first_block(tmp_path):
     name = str(write_encoder(tmp_path, num_hidden_layers=2))
-    network, variables = pretrained.for_finetuning(name, 2, (56, 56, 3), 0)
+    network, variables = pretrained.for_finetuning(parse(name), 2, (56, 56, 3), 0)
     ones = jax.tree.map(lambda _: 1.0, {"model": variables["params"], "heads": {"clean": 0}})
     rates, _ = optimizers.layerwise_rates(network).update(ones, ())
     layers = "fc", "layernorm", "encoder.layer.1.norm1", "encoder.layer.0.norm1"

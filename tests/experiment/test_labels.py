@@ -8,8 +8,7 @@ import pytest
 from launch import flags
 from tests.support import write_folders
 from wscat_jax import config
-from wscat_jax.experiment import labels
-from wscat_jax.experiment.setup import Run
+from wscat_jax.experiment import resolve
 from wscat_jax.utils import files
 
 
@@ -24,10 +23,12 @@ def begin(name, rows="", start_from="", table=None):
     if rows:
         files.user_path(table := f"{name}.csv").write_text(f"path,label\n{rows}")
     keys = {"data.path": "images", "data.labels": table or "", "train.start_from": start_from}
-    run = Run(config.freeze(config.update(flags.load_config("custom"), keys)), files.run_path(name))
+    run = resolve.for_training(
+        config.freeze(config.update(flags.load_config("custom"), keys)), files.run_path(name)
+    )
     with run.lock():
         run.register()
-        labels.write(run.workdir, run.data.dataset)
+        run.save_labels()
     return run
 
 
@@ -85,7 +86,7 @@ def test_a_label_follows_its_image_and_never_its_name(root, caplog):
 def test_a_run_of_format_1_hands_on_its_table(caplog):
     first = begin("one", rows(range(4), "a"))
     first.workdir.label_record.unlink()
-    files.write_json(first.workdir.config, first.stored._asdict())
+    files.write_json(first.workdir.config, first.config._asdict())
     assert len(classes(begin("two", rows([5], "b"), "one"))) == 15
     files.user_path("one.csv").unlink()
     assert len(classes(begin("three", rows([5], "b"), "one"))) == 11

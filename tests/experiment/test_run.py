@@ -1,5 +1,6 @@
 """Whole runs: what they leave behind, and what they refuse."""
 
+import json
 import shutil
 import signal
 
@@ -20,7 +21,7 @@ from tests.support import (
     signal_at,
 )
 from wscat_jax.data.prepared import prepare
-from wscat_jax.experiment import setup
+from wscat_jax.experiment import resolve
 from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.training import history
 from wscat_jax.utils import files
@@ -59,7 +60,7 @@ def test_hidden_labels_and_test_images_change_no_weight(
         data.dataset.test.images[:] = 0
         return data
 
-    monkeypatch.setattr(setup, "prepare", scrambled)
+    monkeypatch.setattr(resolve, "prepare", scrambled)
     main.run(["train", f"--workdir={tmp_path}", *tiny_flags])
     assert_trees_equal(*(load_file(one / "model.safetensors") for one in (tmp_path, unbroken)))
 
@@ -75,6 +76,27 @@ def test_another_config_other_data_or_a_live_run_are_refused(finished, tiny_flag
     with Workdir(finished).lock(), pytest.raises(UserError, match="in use by a live run"):
         main.run(command)
     assert contents(finished) == before
+
+
+def test_stored_values_beat_presets_but_not_what_the_command_states(
+    finished, no_evaluation, caplog
+):
+    command, before = ["train", f"--workdir={finished}"], read_settings(finished)
+    main.run([*command, "--config=digits:fast"])
+    assert read_settings(finished) == before
+    assert "train.attack_steps is 1 there and 3 here" in caplog.text
+    with pytest.raises(UserError, match="method is 'wscat' there"):
+        main.run([*command, "--config=digits:trades"])
+    with pytest.raises(UserError, match="name is 'digits' there"):
+        main.run([*command, "--config=cifar10"])
+
+
+def test_a_users_config_file_may_change_the_evaluation(finished, tmp_path, no_report):
+    lines = ["from wscat_jax.config import defaults", "config = defaults()"]
+    lines += ["config.data.name, config.eval.attacks = 'digits', 'fgsm'", "return config"]
+    (tmp_path / "mine.py").write_text("\n    ".join(["def get_config():", *lines]))
+    main.run(["evaluate", f"--workdir={finished}", f"--config={tmp_path / 'mine.py'}"])
+    assert list(read_results(finished)["accuracy"]) == ["natural", "fgsm"]
 
 
 def test_somebody_elses_files_and_newer_formats_are_refused(finished, tiny_flags):
@@ -100,8 +122,8 @@ def test_a_pytorch_checkpoint_is_audited_but_never_over_a_run(folder_run, folder
 
 def test_custom_fast_takes_its_settings_from_the_data_and_learns(folder_run):
     settings, results = read_settings(folder_run), read_results(folder_run)
-    assert (settings.teacher.model, settings.loop.batch_size) == ("wrn-10-1-silu", 8)
-    assert (settings.loss.attack_statistics, settings.loss.epsilon_ramp) == ("clean", 0.2)
+    assert (settings.teacher.model, settings.train.batch_size) == ("wrn-10-1-silu", 8)
+    assert (settings.train.attack_statistics, settings.epsilon_ramp) == ("clean", 0.2)
     assert results["class_names"] == sorted(FOLDER_CLASSES)
     assert results["num_images"]["natural"] == 18
     assert results["accuracy"]["pgd"] > 90
@@ -131,6 +153,8 @@ def test_a_model_file_that_does_not_state_its_image_shape_opens(unbroken, finish
     with safetensors.safe_open(path, "numpy") as file:
         stored = {key: value for key, value in file.metadata().items() if key != "image_shape"}
     path.write_bytes(safetensors.numpy.save(safetensors.numpy.load_file(path), stored))
+    old = files.read_json(finished / "config.json") | {"format_version": 1}
+    (finished / "config.json").write_text(json.dumps(old))
     assert_trees_equal(wscat_jax.load(finished), wscat_jax.load(unbroken))
 
 

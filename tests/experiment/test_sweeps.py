@@ -1,7 +1,6 @@
 """Sweeps, and comparing their runs."""
 
 import csv
-import dataclasses
 import io
 import shutil
 from unittest import mock
@@ -12,7 +11,8 @@ import pytest
 from launch import flags, main
 from tests.support import assert_same_run, digits_arrays, epochs, read_results, read_settings
 from wscat_jax import config as configuration
-from wscat_jax.experiment import reading, run, sweeps, teacher_cache
+from wscat_jax.experiment import run, sweeps, teacher_cache
+from wscat_jax.experiment.migration import open_run
 from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.report import page
 from wscat_jax.utils import files
@@ -76,7 +76,7 @@ def test_a_finished_sweep_notices_changed_images(finished, tiny_flags, tmp_path,
     ],
 )
 def test_only_an_equal_teacher_is_shared(change, is_shared, unbroken):
-    stored = reading.read_config(Workdir(unbroken))
+    stored = open_run(Workdir(unbroken)).config
     keys = configuration.update(configuration.from_stored(stored.config), change)
     settings = configuration.freeze(keys)
     assert bool(teacher_cache.find_labels(settings, stored.data, [unbroken])) == is_shared
@@ -120,12 +120,12 @@ def pretend(unbroken, directory, settings, correct=None):
         files.read_json(workdir.config) | {"config": configuration.as_stored(settings)},
     )
     facts = {
-        "seed": settings.run.seed,
-        "method": settings.run.method,
-        "epsilon": settings.loss.epsilon,
+        "seed": settings.seed,
+        "method": settings.method,
+        "epsilon": settings.epsilon,
     }
     results = read_results(directory) | facts
-    results["identity"]["threat"]["epsilon"] = settings.loss.epsilon
+    results["identity"]["threat"]["epsilon"] = settings.epsilon
     files.write_json(workdir.results, results)
     if correct is not None:
         arrays = files.read_arrays(workdir.outcomes) | {"correct_natural": np.arange(101) < 90}
@@ -178,7 +178,7 @@ def test_reproduce_skips_finished_runs(unbroken, tiny_flags, tmp_path, monkeypat
 def test_a_run_that_diverges_does_not_stop_the_others(unbroken, tiny_flags, tmp_path, monkeypatch):
     def train(settings, root, peers):
         pretend(unbroken, root, settings)
-        if settings.loss.beta == 1:
+        if settings.train.beta == 1:
             raise UserError("The loss turned NaN.")
 
     monkeypatch.setattr(run, "train", train)
@@ -197,17 +197,15 @@ def test_the_tables_have_the_papers_rows():
 
 def test_compare_says_whether_a_difference_is_more_than_noise(unbroken, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    base, replace = read_settings(unbroken), dataclasses.replace
+    base = read_settings(unbroken)
     for name, change, counts in (
         ("low", {}, (30, 50, 40)),
-        ("<b>high", {"beta": 1.0}, (50, 71, 59)),
-        ("erratic", {"beta": 2.0}, (90, 30, 60)),
+        ("<b>high", {"train.beta": 1.0}, (50, 71, 59)),
+        ("erratic", {"train.beta": 2.0}, (90, 30, 60)),
         ("far", {"epsilon": 0.1}, (9,)),
     ):
         for seed, count in enumerate(counts, 1):
-            settings = base._replace(
-                run=replace(base.run, seed=seed), loss=replace(base.loss, **change)
-            )
+            settings = base.updated({"seed": seed, **change})
             pretend(unbroken, tmp_path / name / str(seed), settings, count)
 
     def compare(*arguments):

@@ -6,8 +6,7 @@ import pytest
 
 from launch import main
 from tests.support import epochs, read_settings, signal_at
-from wscat_jax.experiment import plan, time_budget
-from wscat_jax.experiment.setup import Run
+from wscat_jax.experiment import plan, resolve, time_budget
 from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.training import memory
 from wscat_jax.training.profiling import StepTiming
@@ -19,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("no_evaluation")
 @pytest.fixture
 def timed(unbroken, tmp_path):
     """Two stages of three epochs of 8 steps, each of which took 20 seconds to compile and time."""
-    made = plan.Plan(Run(read_settings(unbroken), tmp_path))
+    made = plan.Plan(resolve.for_training(read_settings(unbroken), tmp_path))
     stages = (stage._replace(setup_seconds=20) for stage in (made.teacher.stage, made.student))
     return list(zip(stages, (StepTiming(0.1, 0.4), StepTiming(0.5, 4)), strict=True))
 

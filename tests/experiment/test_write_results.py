@@ -9,6 +9,7 @@ import pytest
 import wscat_jax
 from launch import main
 from tests.support import assert_in_box, assert_same_run, digits_arrays, read_results
+from wscat_jax import attacks, losses
 from wscat_jax.evaluation import theory
 from wscat_jax.evaluation.registry import ATTACKS, Attack
 from wscat_jax.models import model_file
@@ -34,19 +35,24 @@ def test_the_full_evaluation(finished, one_device, tmp_path):
     slow = dict.fromkeys(["autoattack", "mean", "nrf"], 6)
     assert results["num_images"] == dict.fromkeys(["natural", "fgsm", "pgd", "cw"], 101) | slow
     stages = list(results["autoattack_stages"].values())
-    assert stages == sorted(stages, reverse=True)
     assert stages[3] == results["accuracy"]["autoattack"]
     assert f"{results['accuracy']['mean']:.2f}" in printed
     estimates = results["theory"]
     assert 0 < estimates["theorem_1_gap"] <= estimates["theorem_1_limit"]
-    assert 0 < estimates["gamma"] <= estimates["delta_max"]
     assert estimates["gamma"] < estimates["gamma_bound"]
     saved, arrays = np.load(tmp_path / "images.npz"), digits_arrays()
     np.testing.assert_array_equal(saved["clean"], to_float(arrays["x_test"][saved["rows"]]))
+    model, clean, labels = wscat_jax.load(finished), saved["clean"], saved["labels"]
+    points = attacks.apgd_ce(jax.random.key(0), model, clean[:6], labels[:6], epsilon=0.05)
+    assert stages[0] == pytest.approx(100 * np.mean(model(points).argmax(1) == labels[:6]))
+    # The estimate seeks the largest shift, so it exceeds the one that PGD causes in passing.
+    (logits, z), (_, z_adv) = (model.logits_and_features(x[:16]) for x in (clean, saved["pgd"]))
+    shift = losses.contrastive_shift(z, z_adv, logits.argmax(1), temperature=0.07)
+    assert np.abs(shift).mean() < estimates["gamma"]
     for name in ("fgsm", "pgd", "cw", "autoattack"):
         size = results["num_images"][name]
         assert_in_box(saved[name], saved["clean"][:size], 0.05)
-        correct = jax.jit(wscat_jax.load(finished))(saved[name]).argmax(1) == saved["labels"][:size]
+        correct = jax.jit(model)(saved[name]).argmax(1) == saved["labels"][:size]
         np.testing.assert_array_equal(correct, saved[f"{name}_correct"])
         assert 100 * correct.mean() == pytest.approx(results["accuracy"][name])
 

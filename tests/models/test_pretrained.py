@@ -1,32 +1,28 @@
 import dataclasses
 import json
-import socket
-import subprocess
-import sys
 
-import huggingface_hub
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from tests.conftest import HUB_CACHE
-from tests.support import ROOT, write_encoder
+from tests.support import write_encoder
 from wscat_jax.models import hub, pretrained, vit
+from wscat_jax.models.source import parse
 from wscat_jax.utils.errors import UserError
 
 IMAGES = np.random.default_rng(0).random((2, 112, 112, 3), np.float32)
 
 
+def load(name, *args):
+    return pretrained.load(parse(str(name)), *args)
+
+
 @pytest.mark.parametrize("side", [224, 112])
 @pytest.mark.slow
 def test_the_small_model_gives_the_features_of_transformers(side, shared):
-    name = "facebook/dinov2-small"
-    weights = huggingface_hub.try_to_load_from_cache(name, "model.safetensors", HUB_CACHE)
-    if not isinstance(weights, str):
-        pytest.skip(f"needs its weights, which tests do not download: hf download {name}")
-    model = pretrained.load(weights.removesuffix("model.safetensors"))
+    model = load("facebook/dinov2-small")
     reference = np.load(shared / "reference/dinov2-small.npz")
     features = jax.jit(pretrained.Encoder.__call__)(
         model, reference[f"images_{side}"] / np.float32(255)
@@ -45,7 +41,7 @@ def test_a_plain_vit_gives_the_features_of_transformers(tmp_path):
     """The values are those of its `ViTModel`, in version 5.27.1, on the same files."""
     folder = write_encoder(tmp_path, model_type="vit", num_hidden_layers=2)
     expected = [[-1.42174, 0.76667, -2.9304, -0.41295], [-1.63988, 0.70213, -1.99069, -0.22751]]
-    features = jax.jit(pretrained.Encoder.__call__)(pretrained.load(str(folder)), IMAGES)
+    features = jax.jit(pretrained.Encoder.__call__)(load(folder), IMAGES)
     np.testing.assert_allclose(features[:, :4], expected, atol=1e-4)
 
 
@@ -54,7 +50,7 @@ def test_bfloat16_changes_the_features_and_their_gradients_only_by_rounding(tmp_
         return jnp.sum(jnp.sin(model(images)))
 
     def measure(dtype):
-        model = pretrained.load(str(write_encoder(tmp_path)), dtype)
+        model = load(write_encoder(tmp_path), dtype)
         outputs = jax.jit(jax.value_and_grad(total, (0, 1)))(model, IMAGES)
         return np.concatenate([np.float32(leaf).ravel() for leaf in jax.tree.leaves(outputs)])
 
@@ -75,7 +71,7 @@ def test_the_compiled_work_grows_in_proportion_to_the_blocks():
 
 
 def test_the_giant_models_gated_layers_load(tmp_path):
-    model = pretrained.load(str(write_encoder(tmp_path, use_swiglu_ffn=True)))
+    model = load(write_encoder(tmp_path, use_swiglu_ffn=True))
     assert model.variables["params"]["encoder.layer.0.mlp.weights_in"]["kernel"].shape == (16, 96)
     features = jax.jit(model)(np.random.default_rng(0).random((2, 56, 112, 3), np.float32))
     assert features.shape == (2, 16)
@@ -98,41 +94,11 @@ def test_a_folder_of_another_model_is_refused(change, message, tmp_path):
     if not change:
         (tmp_path / "model.safetensors").unlink()
     with pytest.raises(UserError, match=f"Cannot use .*{message}"):
-        pretrained.load(str(tmp_path))
-
-
-@pytest.mark.slow
-def test_with_no_network_and_no_weights_it_says_how_to_get_them(tmp_path):
-    script = "from wscat_jax.models import pretrained; pretrained.load('facebook/dinov2-small')"
-    with socket.socket() as deaf:  # It is bound and does not listen, so it refuses connections.
-        deaf.bind(("127.0.0.1", 0))
-        endpoint = f"http://127.0.0.1:{deaf.getsockname()[1]}"
-        env = {"HF_ENDPOINT": endpoint, "HF_HOME": str(tmp_path), "JAX_PLATFORMS": "cpu"}
-        command = [sys.executable, "-c", script]
-        done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
-    assert "run `hf download facebook/dinov2-small" in done.stderr.splitlines()[-1]
-
-
-def test_a_download_that_breaks_off_gives_one_line(monkeypatch):
-    def break_off(*args, **options):
-        raise type("RemoteProtocolError", (Exception,), {})("peer closed connection")
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", break_off)
-    with pytest.raises(UserError, match=r"cannot be downloaded \(RemoteProtocolError\)"):
-        pretrained.load("someone/model")
-
-
-def test_the_revision_is_that_of_the_cached_files(tmp_path, monkeypatch):
-    cached = tmp_path / "models--someone--model"
-    for name, text in (("refs/main", "abc123"), ("snapshots/abc123/config.json", "{}")):
-        (cached / name).parent.mkdir(parents=True)
-        (cached / name).write_text(text)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    assert (hub.revision("someone/model"), hub.revision(str(tmp_path))) == ("abc123", None)
+        load(tmp_path)
 
 
 def features_of(folder, images):
-    return jax.jit(pretrained.Encoder.__call__)(pretrained.load(str(folder)), images)
+    return jax.jit(pretrained.Encoder.__call__)(load(folder), images)
 
 
 @pytest.mark.parametrize("model_type", ["dinov2", "vit"])
@@ -157,12 +123,12 @@ def test_weights_with_nan_are_refused(tmp_path):
     tensors["layernorm.bias"][3] = np.nan
     save_file(tensors, tmp_path / hub.WEIGHTS)
     with pytest.raises(UserError, match=r"NaN or infinite values, in layernorm\.bias"):
-        pretrained.load(str(tmp_path))
+        load(tmp_path)
 
 
 def test_a_student_starts_as_the_encoder_at_its_own_size(tmp_path):
     name = str(write_encoder(tmp_path, num_hidden_layers=2))
-    network, variables = pretrained.for_finetuning(name, 3, IMAGES.shape[1:], 0)
+    network, variables = pretrained.for_finetuning(parse(name), 3, IMAGES.shape[1:], 0)
     by_class_token = network.clone(config=dataclasses.replace(network.config, global_pool="token"))
     logits, features = jax.jit(by_class_token.apply)(variables, IMAGES)
     np.testing.assert_allclose(features, features_of(tmp_path, IMAGES), atol=1e-4)
@@ -171,7 +137,7 @@ def test_a_student_starts_as_the_encoder_at_its_own_size(tmp_path):
     (tokens,) = state["intermediates"]["layernorm"]["__call__"]
     assert tokens.shape == (2, 4, 16)
     np.testing.assert_allclose(pooled, tokens.mean(axis=1), atol=1e-6)
-    _, shortened = pretrained.for_finetuning(name, 3, IMAGES.shape[1:], 1)
+    _, shortened = pretrained.for_finetuning(parse(name), 3, IMAGES.shape[1:], 1)
     assert not any("layer.1" in layer for layer in shortened["params"])
 
 
@@ -181,4 +147,4 @@ def test_a_student_starts_as_the_encoder_at_its_own_size(tmp_path):
 )
 def test_a_student_that_cannot_be_made_is_refused(shape, num_blocks, message, tmp_path):
     with pytest.raises(UserError, match=message):
-        pretrained.for_finetuning(str(write_encoder(tmp_path)), 2, shape, num_blocks)
+        pretrained.for_finetuning(parse(str(write_encoder(tmp_path))), 2, shape, num_blocks)

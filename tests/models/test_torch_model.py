@@ -16,6 +16,7 @@ from tests.support import ROOT, normal, read_results
 from wscat_jax import attacks, models
 from wscat_jax.attacks.batching import Batcher
 from wscat_jax.models import external
+from wscat_jax.models.source import parse
 from wscat_jax.utils.errors import UserError
 
 torch = pytest.importorskip("torch")
@@ -90,7 +91,7 @@ def test_a_hugging_face_model_gets_its_own_preprocessing_and_classes(hugging_fac
         image.save(tmp_path / "images" / name / f"{number}.png")
         logits = model(**processor(image, return_tensors="pt")).logits.detach()
         answers.append(model.config.id2label[int(logits.argmax())] == name)
-    loaded = external.load(str(folder))
+    loaded = external.load(parse(str(folder)))
     resized = loaded.resizing.apply(np.asarray(image))
     np.testing.assert_allclose(loaded.logits_fn(resized[None] / 255), logits, atol=1e-5)
     flags = [f"--config.data.path={tmp_path / 'images'}", "--config.eval.attacks=fgsm"]
@@ -104,16 +105,16 @@ def test_a_folder_without_a_head_or_a_processor_or_with_code_is_refused(hugging_
     folder, model, _ = hugging_face
     model.resnet.save_pretrained(folder)
     with pytest.raises(UserError, match="no weights for classifier"):
-        external.load(str(folder))
+        external.load(parse(str(folder)))
     (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     kinds = '"AutoConfig": "own.C", "AutoModelForImageClassification": "own.M"'
     (folder / "config.json").write_text(f'{{"model_type": "own", "auto_map": {{{kinds}}}}}')
     with pytest.raises(UserError, match="No code in a folder is run"):
-        external.load(str(folder))
+        external.load(parse(str(folder)))
     assert not (tmp_path / "ran").exists()
     (folder / "preprocessor_config.json").unlink()
     with pytest.raises(UserError, match="image processor"):
-        external.load(str(folder))
+        external.load(parse(str(folder)))
 
 
 def test_only_a_gpus_attack_steps_may_round_to_tf32(module):

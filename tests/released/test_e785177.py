@@ -2,9 +2,9 @@
 
 import csv
 import io
+import json
 import shutil
 import tarfile
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,8 +12,7 @@ import pytest
 from launch import main
 from tests.support import epochs, read_results, read_settings
 from wscat_jax.data.prepared import prepare
-from wscat_jax.evaluation.evaluator import Evaluator
-from wscat_jax.experiment import legacy, reading
+from wscat_jax.experiment.migration import open_run
 from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import UserError
@@ -42,10 +41,9 @@ def test_its_results_are_tabulated_and_a_copy_counts_once(samples):
         pgd_column("copy/epsilon-0.1")
 
 
-def test_it_is_evaluated_from_its_cache_and_keeps_its_other_radius(samples, one_device, no_report):
+def test_it_is_evaluated_to_its_figures_and_keeps_its_other_radius(samples, one_device, no_report):
     before, other = read_results(samples / "finished"), pgd_column("finished/epsilon-0.1")
-    with mock.patch.object(Evaluator, "_run", None):
-        main.run(["evaluate", "--workdir=finished"])
+    main.run(["evaluate", "--workdir=finished"])
     after = read_results(samples / "finished")
     assert set(after) >= set(before)
     assert {key for key in before if after[key] != before[key]} == {"eval"}
@@ -63,18 +61,16 @@ def test_its_stopped_run_resumes(samples):
 
 def test_its_training_images_are_taken_from_its_data_while_that_is_unchanged(samples):
     workdir = Workdir(samples / "finished")
-    data, seen = prepare(read_settings(workdir.root).data, 1), reading.read_seen_images(workdir)
+    data, seen = prepare(read_settings(workdir.root).data, 1), open_run(workdir).seen_images()
     assert not seen.warnings(data.test_hashes)
     assert np.isin(data.seen_images.hashes, seen.hashes).all()
     files.write_json(workdir.config, files.read_json(workdir.config) | {"data": "other images"})
-    assert "not all on record" in reading.read_seen_images(workdir).warnings(data.test_hashes)[0]
+    assert "not all on record" in open_run(workdir).seen_images().warnings(data.test_hashes)[0]
 
 
 @pytest.mark.parametrize(("model", "optimizer"), [("my:net", "muon_conv"), ("photo-10-1", "muon")])
 def test_a_users_network_keeps_the_muon_that_it_began_with(model, optimizer, samples):
     stored = files.read_json(samples / "stopped/config.json")
     stored["config"]["model"] = model
-    given = read_settings(samples / "stopped")
-    assert (
-        legacy.as_begun(given, legacy.upgrade_config(stored).settings).step.optimizer == optimizer
-    )
+    (samples / "stopped/config.json").write_text(json.dumps(stored))
+    assert read_settings(samples / "stopped").train.optimizer == optimizer

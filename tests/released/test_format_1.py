@@ -19,8 +19,7 @@ from launch.flags import PACKAGED
 from tests.support import digits_arrays, epochs, read_results
 from wscat_jax import config as configuration
 from wscat_jax.data import sources
-from wscat_jax.evaluation.evaluator import Evaluator
-from wscat_jax.experiment import reading
+from wscat_jax.experiment.migration import open_run
 from wscat_jax.experiment.plan import Plan
 from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.report import summary
@@ -36,7 +35,10 @@ def assert_figures(workdir, expected, most_images=0):
     assert results["num_images"] == expected["num_images"]
     for name, size in expected["num_images"].items():
         tolerance = 100 * most_images / size + 1e-9
-        assert results["accuracy"][name] == pytest.approx(expected["accuracy"][name], abs=tolerance)
+        if name != "mean":  # The first release took it of unlike samples.
+            assert results["accuracy"][name] == pytest.approx(
+                expected["accuracy"][name], abs=tolerance
+            )
 
 
 def assert_opens(workdir, *more):
@@ -44,11 +46,7 @@ def assert_opens(workdir, *more):
     classifier = wscat_jax.load(workdir)
     assert (classifier.class_names, classifier.image_shape) == (tuple("0123456789"), (8, 8, 1))
     assert f"{expected['accuracy']['pgd']:.2f}" in main.run(["tables", str(workdir)])
-    with mock.patch.object(Evaluator, "_run", None):  # Its cache holds every outcome.
-        main.run(["train", f"--workdir={workdir}", *more])
-    assert_figures(workdir, expected)
-    (workdir / "evaluation.npz").unlink()
-    main.run(["evaluate", f"--workdir={workdir}", *more])
+    main.run(["train", f"--workdir={workdir}", *more])
     assert_figures(workdir, expected, most_images=1)
     assert (workdir / "model.safetensors").read_bytes() == model
 
@@ -83,11 +81,13 @@ def example_runs(shared, tmp_path):
 def test_the_released_example_opens_and_evaluates_to_its_figures(
     example_runs, one_device, optimized
 ):
-    assert_opens(example_runs / "finished", "--config.eval.num_report_images=8")
-    results = read_results(example_runs / "finished")
-    assert results["same_images"]["accuracy"]["mean"] < results["accuracy"]["mean"] - 1
-    printed = summary.as_text(reading.read_results(Workdir(example_runs / "finished")))
-    assert f"{results['same_images']['accuracy']['mean']:.2f}" in printed
+    workdir = Workdir(example_runs / "finished")
+    old = open_run(workdir).results()
+    assert "different numbers of images" in old.warnings[-1]
+    assert_opens(workdir.root, "--config.eval.num_report_images=8")
+    new = open_run(workdir).results()
+    assert new.accuracy["mean"] == new.same_images.accuracy["mean"] < old.accuracy["mean"] - 1
+    assert f"{new.accuracy['mean']:.2f}" in summary.as_text(new)
 
 
 @pytest.mark.slow
@@ -137,7 +137,7 @@ def test_a_run_of_the_released_fast_preset_resumes_with_its_command(tmp_path):
         assert spec().loss.robust_weight == 8
         stored = files.read_json(workdir / "config.json")
         stored["config"]["train"] |= released
-        del stored["config"]["preset_revision"]
+        stored["config"]["preset_revision"] = 1
         for name in ("slow_average", "label_temperature", "later_margin", "minutes"):
             del stored["config"]["train"][name]
         files.write_json(workdir / "config.json", stored)

@@ -6,7 +6,8 @@ from launch import flags
 from tests.support import digits_arrays, write_folders
 from wscat_jax import config
 from wscat_jax.data.dataset import from_arrays
-from wscat_jax.experiment import legacy
+from wscat_jax.data.sources import Purpose
+from wscat_jax.experiment.migration import Format1Run
 from wscat_jax.experiment.workdir import StoredConfig
 
 SORTED = np.arange(500) // 50
@@ -14,7 +15,8 @@ SORTED = np.arange(500) // 50
 
 def prepare(keys, dataset=None):
     settings = config.freeze(config.update(flags.load_config("custom"), keys))
-    return legacy.prepare(StoredConfig({}, "", test_order="file", verbatim=True), settings, dataset)
+    stored = Format1Run(None, StoredConfig({}, "", test_order="file", verbatim=True))
+    return stored.load_data(settings, dataset, purpose=Purpose.TRAIN)
 
 
 def test_any_text_is_a_class(tmp_path):

@@ -12,9 +12,10 @@ from tests.support import epochs, load_folder, write_encoder, write_folders
 from wscat_jax.data import image_io, sources
 from wscat_jax.data.dataset import from_arrays
 from wscat_jax.models import pretrained
+from wscat_jax.models.source import parse
 from wscat_jax.report import summary
 from wscat_jax.results import RunInfo
-from wscat_jax.teachers import features
+from wscat_jax.teachers import features, inference
 from wscat_jax.training import loop
 from wscat_jax.utils import files
 
@@ -24,7 +25,7 @@ pytestmark = pytest.mark.xdist_group("frozen")
 @pytest.fixture
 def model(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    return pretrained.load(str(write_encoder(tmp_path / "encoder")))
+    return pretrained.load(parse(str(write_encoder(tmp_path / "encoder"))))
 
 
 @pytest.fixture
@@ -41,7 +42,7 @@ def encoded(monkeypatch):
 
 
 def test_an_image_is_encoded_once_wherever_it_lies(model, encoded, tmp_path, monkeypatch):
-    monkeypatch.setattr(features, "CHUNK_SIZE", 4)
+    monkeypatch.setattr(inference, "CHUNK_SIZE", 4)
     paths = image_io.find(write_folders(tmp_path, {"a": 6}) / "a")
     first = features.encode(model, paths, np.arange(6))
     assert encoded == [4, 2]

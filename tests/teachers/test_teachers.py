@@ -32,11 +32,11 @@ def test_a_standard_teacher_teaches(method, parts, tiny_flags, tmp_path, caplog)
 
 def test_a_teacher_is_one_function_and_need_not_train(tiny_flags, tmp_path, monkeypatch):
     def nearest_neighbour(task):
-        pixels = task.examples.images.reshape(-1, 64).astype(float)
-        known = np.flatnonzero(task.examples.labels >= 0)
+        pixels = task.train.pixels.reshape(-1, 64).astype(float)
+        known = np.flatnonzero(task.labels >= 0)
         assert len(known) == 40  # The validation labels and the hidden ones are withheld.
         nearest = np.linalg.norm(pixels[task.rows, None] - pixels[known], axis=-1).argmin(axis=1)
-        shares = np.eye(task.num_classes, dtype=np.float32)[task.examples.labels[known[nearest]]]
+        shares = np.eye(task.num_classes, dtype=np.float32)[task.labels[known[nearest]]]
         return teachers.PreparedTeacher(
             "nearest", lambda: pseudo_labels.PseudoLabels(task.rows, shares, 0)
         )

@@ -38,7 +38,8 @@ def train_and_keep_gradient(folder, stage, train=loop.train):
     return train(stage)
 
 
-def evaluate_briefly(run, *rest):
+def evaluate_briefly(subject, *rest):
+    run = subject.run
     batcher, test = Batcher(wscat_jax.load(run.workdir.root), (8, 8, 1), 16), run.data.test
     cache = EvalCache(run.workdir.evaluation, identify(batcher, test, Threat(0.0)))
     evaluator, taken = Evaluator(batcher, test, Threat(0.0), 0, cache), []

@@ -7,12 +7,12 @@ import pytest
 from tests.support import normal, write_encoder
 from wscat_jax import methods
 from wscat_jax.models import pretrained
+from wscat_jax.models.source import parse
 from wscat_jax.models.vit import PATCH_PROJECTION
-from wscat_jax.settings import StepSettings
 from wscat_jax.training import initialization
 from wscat_jax.training.input_pipeline import Sampler
 from wscat_jax.training.stage import Stage
-from wscat_jax.training.state import StepSpec
+from wscat_jax.training.state import StepSettings, StepSpec
 from wscat_jax.utils.pixels import to_float
 
 CLASSES = np.arange(64) % 2
@@ -24,7 +24,7 @@ IMAGES = (LEVELS + np.random.default_rng(0).integers(-20, 20, (64, 8, 8, 3))).as
 def stage(tmp_path):
     """Rows 0 to 3 are labelled, and 4 to 47 pseudo-labelled. The rest are for validation."""
     name = str(write_encoder(tmp_path, patch_size=4, image_size=8))
-    network, start = pretrained.for_finetuning(name, 2, (8, 8, 3), 0)
+    network, start = pretrained.for_finetuning(parse(name), 2, (8, 8, 3), 0)
     rows = np.arange(64)
     return Stage._make([None] * len(Stage._fields))._replace(
         spec=StepSpec(network, methods.METHODS["uat"], methods.Settings(), StepSettings("float32")),

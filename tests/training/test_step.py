@@ -12,10 +12,9 @@ from tests.support import SETTINGS, assert_trees_equal, digits_arrays, relative_
 from wscat_jax import methods, models
 from wscat_jax.methods import schedules
 from wscat_jax.models.architectures import MODELS
-from wscat_jax.settings import StepSettings
 from wscat_jax.training import devices, input_pipeline
 from wscat_jax.training.optimizers import make_optimizer
-from wscat_jax.training.state import StepSpec, TrainState, init_state
+from wscat_jax.training.state import StepSettings, StepSpec, TrainState, init_state
 from wscat_jax.training.step import (
     compile_train_step,
     forward_pass,

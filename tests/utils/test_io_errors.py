@@ -13,7 +13,7 @@ from PIL import Image
 
 from launch import main
 from tests.support import load_folder, read_results, write_folders
-from wscat_jax.experiment import labels
+from wscat_jax.experiment.stored_run import StoredRun
 from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.report import page
 from wscat_jax.training.checkpoints import Checkpoints
@@ -36,11 +36,11 @@ def test_a_truncated_file_gets_one_line_with_the_way_on(name, finished, capsys):
     assert line.endswith(io_errors.REMEDIES[name])
 
 
-def test_a_truncated_record_of_labels_is_named_by_a_run_that_starts_from_it(tmp_path):
+def test_a_truncated_record_of_labels_is_named(tmp_path):
     (tmp_path / "config.json").touch()  # Only a file in a work directory gets a remedy.
     (tmp_path / "label_record.json").write_text('{"labels": {')
     with pytest.raises(UserError, match=io_errors.REMEDIES["label_record.json"]):
-        labels.inherited(Workdir(tmp_path / "next"), str(tmp_path))
+        StoredRun(Workdir(tmp_path), None).labels()
 
 
 @pytest.mark.parametrize("part", ["record/*", "arrays/**/d/*", "arrays/_METADATA"])

@@ -8,7 +8,6 @@ two are joined again as a pytree, whose leaves reach a compiled program as argum
 import collections
 import functools
 import hashlib
-import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -23,6 +22,7 @@ AnyArray = Array | np.ndarray
 LogitsFn = Callable[[Array], Array]
 
 MAX_PROGRAMS = 32
+PRODUCTS = ("conv_general_dilated", "dot_general")
 
 _programs: collections.OrderedDict[bytes, Any] = collections.OrderedDict()
 
@@ -65,11 +65,10 @@ def callback_backend(logits_fn: LogitsFn, images: Any) -> str | None:
 
 def product_bytes(logits_fn: LogitsFn, images: Any) -> int:
     """The size of all results of the model's convolutions and matrix products, in float32."""
-    return 4 * sum(
-        math.prod(eqn.outvars[0].aval.shape)  # type: ignore[attr-defined]
-        for eqn in _equations(_trace(logits_fn, images))
-        if eqn.primitive.name in ("conv_general_dilated", "dot_general")
-    )
+    equations = _equations(_trace(logits_fn, images))
+    products = (eqn for eqn in equations if eqn.primitive.name in PRODUCTS)
+    results: list[Any] = [eqn.outvars[0].aval for eqn in products]
+    return 4 * sum(result.size for result in results)
 
 
 def jit_once(function: Callable[[Array], Any], example: Array) -> Callable[[Array], Any]:

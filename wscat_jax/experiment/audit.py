@@ -7,15 +7,17 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from wscat_jax.attacks.tracing import LogitsFn
-from wscat_jax.config import as_stored
 from wscat_jax.data import cache
 from wscat_jax.data.prepared import Data
 from wscat_jax.data.sources import Purpose
-from wscat_jax.experiment import audit_checks, auto_config
-from wscat_jax.experiment.setup import Run
-from wscat_jax.models import Classifier, external, hub, torch_import
+from wscat_jax.experiment import audit_checks, auto_config, resolve
+from wscat_jax.experiment.migration import open_run
+from wscat_jax.experiment.resolved_run import Run
+from wscat_jax.experiment.workdir import Workdir
+from wscat_jax.experiment.write_results import Subject
+from wscat_jax.models import external, source, state_dict, torch_import
 from wscat_jax.models.external import ExternalModel, Normalisation
+from wscat_jax.presets import AUTO
 from wscat_jax.results import RunInfo
 from wscat_jax.settings import ExperimentSettings
 from wscat_jax.teachers.classifier import input_shape, resized
@@ -31,30 +33,64 @@ HELD_OUT = (
 log = logging.getLogger(__name__)
 
 
-def read_model(
-    name: str, settings: ExperimentSettings, root: Path, normalisation: Normalisation | None
-) -> tuple[Run, LogitsFn, RunInfo]:
-    """The model that --model names, and a run whose test images are as that model takes them."""
-    model = external.load(name, normalisation)
+def of_model(
+    settings: ExperimentSettings, root: Path, name: str, normalisation: Normalisation | None
+) -> Subject:
+    """The classifier that --model names, with the test images as it takes them."""
+    workdir = Workdir(root)
+    revisions = open_run(workdir).config.revisions if workdir.config.exists() else {}
+    origin = source.parse(name, revisions, is_trained=True)
+    model, settings = external.load(origin, normalisation), auto_config.with_model_sizes(settings)
     if settings.data.image_size and model.resizing:
         raise UserError(f"{name} resizes the images itself. Leave out data.image_size.")
-    run = Run(settings, root, purpose=Purpose.TEST)
-    data = run.data if settings.data.image_size else _resized_for(model, run.data)
-    shape = data.test.images.shape[1:]
-    run.data = data = data.with_classes(model.class_names(shape))
-    backend = getattr(model.logits_fn, "callback_backend", jax.default_backend())
-    sizes = auto_config.external_test_sizes(shape, backend)
-    chosen = {key: size for key, size in sizes.items() if settings.values()[key] is None}
-    run.settings = ExperimentSettings.of(run.settings.values() | chosen | {"eval.theory": False})
-    config = run.stored.config if run.workdir.config.exists() else as_stored(run.settings)
-    run.stored = run.stored._replace(config=config, weights=hub.absolute(name))
+    data = resolve.load_data(settings, root, purpose=Purpose.TEST)
+    images = data.test.images if settings.data.image_size else _resized_for(model, origin, data)
+    backend = getattr(model.logits_fn, "callback_backend", None) or jax.default_backend()
+    sizes = auto_config.external_test_sizes(images.shape[1:], backend)
+    chosen = {key: size for key, size in sizes.items() if settings.values()[key] is AUTO}
+    settings = settings.updated(chosen | {"eval.theory": False})
+    run = resolve.with_data(settings, root, data, model.class_names(images.shape[1:]))
+    run = dataclasses.replace(run, data=dataclasses.replace(run.data, test_images=images))
+    commit = origin.commit()
+    run = run.recording(weights=origin.absolute, revisions={name: commit} if commit else {})
     info = _run_info(name, run, [model.describe()], [HELD_OUT] * data.is_test_held_out)
     if backend not in ("cpu", jax.default_backend()):
         info = dataclasses.replace(info, device=f"PyTorch's {backend} device")
-    return run, model.logits_fn, info
+    return Subject(run, model.logits_fn, info, is_external=True)
 
 
-def _resized_for(model: ExternalModel, data: Data) -> Data:
+def of_checkpoint(
+    settings: ExperimentSettings,
+    root: Path,
+    checkpoint: Path,
+    architecture: str | None,
+    normalisation: Normalisation | None,
+) -> Subject:
+    """The weights that --checkpoint names. They are stored as the work directory's model."""
+    settings = auto_config.with_model_sizes(settings)
+    data = resolve.load_data(settings, root, purpose=Purpose.KNOWN_CLASSES)
+    default = data.normalisation if data.mean or len(data.training_rows) else torch_import.CIFAR10
+    mean, std = normalisation or (None, None)
+    model, notes, guessed = torch_import.read(checkpoint, mean, std, architecture, default)
+    network, shape, warnings = model.network, data.dataset.image_shape, []
+    if len(network.mean) != shape[-1]:
+        raise UserError(f"{checkpoint} has {len(network.mean)} channels, but the data {shape[-1]}.")
+    weights = files.fingerprint(state_dict.to_state_dict(model.variables).values())
+    run = resolve.with_data(settings, root, data, model.class_names).recording(weights=weights)
+    if model.image_shape not in ((), shape):
+        warnings.append(f"The model was trained on images of {model.image_shape}, not {shape}.")
+    means, stds = (", ".join(map("{:.4g}".format, part)) for part in (network.mean, network.std))
+    notes.append(f"It is read as a {network.architecture}, with mean {means} and std {stds}.")
+    if len(data.split.labeled):
+        warnings += audit_checks.warnings(model, guessed, run.data)
+    info = _run_info(network.architecture, run, notes, warnings)
+    with run.lock():
+        run.register()
+        run.save_model(model, info, run.data.seen_images)
+    return Subject.of(run)
+
+
+def _resized_for(model: ExternalModel, origin: source.Source, data: Data) -> np.ndarray:
     originals = data.test_originals(len(data.test.labels))
     shape = input_shape(model, originals, data.dataset.image_shape[-1])
 
@@ -64,30 +100,8 @@ def _resized_for(model: ExternalModel, data: Data) -> Data:
 
     first = next(resized(model, originals[:1], shape))  # It shows any change in the resizing.
     state = model.describe(), files.fingerprint([data.test_hashes, first])
-    (images,) = cache.arrays(f"test images of {hub.absolute(model.name)}", state, ["images"], fill)
-    return dataclasses.replace(data, test_images=images)
-
-
-def read_checkpoint(
-    checkpoint: Path, run: Run, architecture: str | None, normalisation: Normalisation | None
-) -> tuple[Classifier, RunInfo]:
-    """The model, and what the results must say of how it was read."""
-    data, shape = run.data, run.data.dataset.image_shape
-    default = data.normalisation if len(data.training_rows) else torch_import.CIFAR10
-    mean, std = normalisation or (None, None)
-    model, notes, guessed = torch_import.read(checkpoint, mean, std, architecture, default)
-    network = model.network
-    if len(network.mean) != shape[-1]:
-        raise UserError(f"{checkpoint} has {len(network.mean)} channels, but the data {shape[-1]}.")
-    run.match_classes(model.class_names)
-    warnings = []
-    if model.image_shape not in ((), shape):
-        warnings.append(f"The model was trained on images of {model.image_shape}, not {shape}.")
-    means, stds = (", ".join(map("{:.4g}".format, part)) for part in (network.mean, network.std))
-    notes.append(f"It is read as a {network.architecture}, with mean {means} and std {stds}.")
-    if len(data.split.labeled):
-        warnings += audit_checks.warnings(model, guessed, run.data)
-    return model, _run_info(network.architecture, run, notes, warnings)
+    (images,) = cache.arrays(f"test images of {origin.absolute}", state, ["images"], fill)
+    return images
 
 
 def _run_info(model: str, run: Run, notes: list[str], warnings: list[str]) -> RunInfo:

@@ -7,11 +7,10 @@ import jax
 import numpy as np
 
 from wscat_jax.data.prepared import Data
-from wscat_jax.models import Network, hub, pretrained
+from wscat_jax.models import Network, pretrained, source
 from wscat_jax.presets import AUTO
-from wscat_jax.settings import ExperimentSettings, RunSettings
+from wscat_jax.settings import ExperimentSettings
 from wscat_jax.training import memory
-from wscat_jax.utils.plugins import is_plugin
 
 SMALL_TEACHER = "wrn-16-4"
 PHOTO_SIDE = 48  # From here on, images get a network that shrinks them first.
@@ -42,21 +41,18 @@ CPU_VIT_COST = CPU_PATCHES**2 * CPU_BLOCKS * 384**2  # That of DINOv2-small, so 
 ACCELERATOR_SIDE = 224
 
 
-def with_model_sizes(
-    settings: ExperimentSettings, stored: ExperimentSettings | None
-) -> ExperimentSettings:
+def with_model_sizes(settings: ExperimentSettings) -> ExperimentSettings:
     """Chooses the keys that follow from a pretrained student, before the images are read."""
-    values, chosen = settings.values(), {"data.image_size": 0, "num_blocks": 0}
-    if stored:
-        chosen = {name: stored.values()[name] for name in chosen}
-    elif hub.is_pretrained(settings.run.model):
-        chosen["data.image_size"], chosen["num_blocks"] = finetuning_size(settings.run.model)
-    return ExperimentSettings.of(values | {k: v for k, v in chosen.items() if values[k] is AUTO})
+    unset = [name for name in ("data.image_size", "num_blocks") if settings.values()[name] is AUTO]
+    student = source.parse(settings.model or "")
+    side, num_blocks = finetuning_size(student) if unset and student.is_pretrained else (0, 0)
+    chosen = {"data.image_size": side, "num_blocks": num_blocks}
+    return settings.updated({name: chosen[name] for name in unset})
 
 
-def finetuning_size(model: str) -> tuple[int, int]:
+def finetuning_size(student: source.Source) -> tuple[int, int]:
     """The side of the images, and the number of blocks or 0 for all, that suit this device."""
-    config = pretrained.read_network(model).config
+    config = pretrained.read_network(student).config
     num_patches, num_blocks = ACCELERATOR_SIDE // config.patch_size, 0
     if jax.default_backend() == "cpu":
         num_patches = min(CPU_PATCHES, num_patches)
@@ -70,17 +66,17 @@ def choose(settings: ExperimentSettings, data: Data) -> dict[str, Any]:
     size, devices, side = max(len(data.training_rows), 1), jax.device_count(), min(height, width)
     is_frozen = settings.teacher.method in ("frozen", "classifier")
     defaults = _defaults(size, is_frozen)
-    model = settings.run.model or defaults.networks[side >= PHOTO_SIDE]
+    student = source.parse(model := settings.model or defaults.networks[side >= PHOTO_SIDE])
     cost = max(height * width / (64 if _is_photo(model) else 32) ** 2, 0.25)
-    if hub.is_pretrained(model):
-        defaults, cost = _finetuning_defaults(settings.run, height * width)
+    if student.is_pretrained:
+        defaults, cost = _finetuning_defaults(student, settings.num_blocks, height * width)
     largest_batch = min(defaults.batch_size, size / 8, 4 * defaults.batch_size / cost)
     batch_size = max(8, int(largest_batch) // 8 * 8)
     epochs = int(np.clip(round(defaults.images_seen / cost / size), 1, defaults.max_epochs))
     unlabeled_fraction = len(data.split.unlabeled) / (size - len(data.split.validation))
     chosen = {
         "model": model,
-        "data.crop_padding": side // (16 if settings.step.zoom else 8),
+        "data.crop_padding": side // (16 if settings.data.zoom else 8),
         "teacher.epochs": epochs,
         "train.epochs": epochs,
         "train.batch_size": batch_size + -batch_size % devices,
@@ -89,7 +85,7 @@ def choose(settings: ExperimentSettings, data: Data) -> dict[str, Any]:
         **dict(zip(TEST_SIZE_KEYS, defaults.test_sizes, strict=True)),
     }
     if settings.teacher.model is AUTO:
-        chosen["teacher.model"] = "" if is_frozen else _teacher_model(model)
+        chosen["teacher.model"] = "" if is_frozen else _teacher_model(student)
     return chosen
 
 
@@ -107,10 +103,12 @@ def _defaults(size: int, is_frozen: bool) -> Defaults:
     return ACCELERATOR_MANY_IMAGES if size >= 20_000 else ACCELERATOR
 
 
-def _finetuning_defaults(settings: RunSettings, num_pixels: int) -> tuple[Defaults, float]:
+def _finetuning_defaults(
+    student: source.Source, num_blocks: int, num_pixels: int
+) -> tuple[Defaults, float]:
     """A larger model is evaluated on fewer images on a CPU, so that it takes no longer."""
-    config = pretrained.read_network(settings.model).config
-    num_blocks = settings.num_blocks or config.num_hidden_layers
+    config = pretrained.read_network(student).config
+    num_blocks = num_blocks or config.num_hidden_layers
     cost = num_pixels / config.patch_size**2 * num_blocks * config.hidden_size**2 / CPU_VIT_COST
     if jax.default_backend() != "cpu":
         return ACCELERATOR_FINETUNING, 1.0
@@ -118,15 +116,15 @@ def _finetuning_defaults(settings: RunSettings, num_pixels: int) -> tuple[Defaul
     return CPU_FINETUNING._replace(test_sizes=(every, slow, report)), max(cost, 0.25)
 
 
-def _teacher_model(student: str) -> str:
+def _teacher_model(student: source.Source) -> str:
     """The student's network, unless that is one for small images and `SMALL_TEACHER` is smaller."""
 
     def num_weights(name: str) -> int:
         return memory.sizes(Network(name, 2, (0.0,) * 3, (1.0,) * 3), (32, 32, 3))[0]
 
-    if is_plugin(student) or hub.is_pretrained(student) or _is_photo(student):
-        return student
-    return min(student, SMALL_TEACHER, key=num_weights)
+    if student.kind is not source.Kind.BUILT_IN or _is_photo(student.name):
+        return student.name
+    return min(student.name, SMALL_TEACHER, key=num_weights)
 
 
 def _is_photo(model: str) -> bool:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from wscat_jax.attacks.threat import Threat
-from wscat_jax.experiment import reading
+from wscat_jax.experiment.migration import open_run
 from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.report.groups import Group, varying_keys
 from wscat_jax.results import Results
@@ -17,7 +17,9 @@ from wscat_jax.utils.errors import UserError, list_some
 PER_SEED_KEYS = ("data.pseudo_labels", "train.start_from", "weights")  # Each seed may have its own.
 
 
-class StoredRun(NamedTuple):
+class Member(NamedTuple):
+    """A finished run, as a group sees it."""
+
     workdir: Workdir
     results: Results
     keys: dict[str, Any]  # All that shaped its training, but for the seed.
@@ -27,7 +29,7 @@ class StoredRun(NamedTuple):
         return {key: bool(v) if key in PER_SEED_KEYS else v for key, v in self.keys.items()}
 
 
-def read_runs(directories: Iterable[Path], epsilon: float | None = None) -> list[StoredRun]:
+def read_runs(directories: Iterable[Path], epsilon: float | None = None) -> list[Member]:
     """The runs in or below the `directories`, by seed. A copy of a run is read only once."""
     runs = {}
     for directory in directories:
@@ -43,7 +45,7 @@ def read_runs(directories: Iterable[Path], epsilon: float | None = None) -> list
     return sorted(runs.values(), key=lambda run: run.results.seed)
 
 
-def table_rows(runs: Sequence[StoredRun]) -> list[Group]:
+def table_rows(runs: Sequence[Member]) -> list[Group]:
     """Groups of runs that were trained and evaluated alike, and that each have another seed."""
     # A run that has no fingerprint of its test images counts as tested like the others.
     tests = {run.keys["data"]: images for run in runs if (images := run.results.identity.images)}
@@ -63,7 +65,7 @@ def table_rows(runs: Sequence[StoredRun]) -> list[Group]:
     return [Group("", _common_keys(row), [run.results for run in row]) for row in rows]
 
 
-def read_group(name: str, runs: Sequence[StoredRun]) -> Group:
+def read_group(name: str, runs: Sequence[Member]) -> Group:
     """The runs as one group to compare, with their outcomes and their training curves."""
     if unlike := varying_keys([run.shared_keys for run in runs]):
         raise UserError(
@@ -72,17 +74,17 @@ def read_group(name: str, runs: Sequence[StoredRun]) -> Group:
         )
     if _repeats(runs):
         raise UserError(f"{name} holds a seed twice, which would count as two runs. Keep one.")
-    results = [reading.with_outcomes(run.results, run.workdir) for run in runs]
+    results = [open_run(run.workdir).with_outcomes(run.results) for run in runs]
     histories = [history.read(run.workdir.history) for run in runs]
     return Group(name, _common_keys(runs), results, histories)
 
 
-def _read(workdir: Workdir, epsilon: float | None) -> StoredRun:
-    stored = reading.read_config(workdir)
+def _read(workdir: Workdir, epsilon: float | None) -> Member:
+    stored = open_run(workdir).config
     if epsilon is not None:
-        other = workdir.at(Threat(epsilon, norm=stored.settings.loss.norm))
+        other = workdir.at(Threat(epsilon, norm=stored.settings.norm))
         workdir = other if other.results.exists() else workdir
-    results = reading.read_results(workdir)
+    results = open_run(workdir).results()
     if epsilon is not None and f"{results.epsilon:.6g}" != f"{epsilon:.6g}":
         raise UserError(
             f"Run `wscat evaluate --workdir={workdir.root} --epsilon={epsilon!r}` first."
@@ -90,22 +92,20 @@ def _read(workdir: Workdir, epsilon: float | None) -> StoredRun:
     values = sorted(stored.settings.values().items())
     keys = {name: value for name, value in values if shapes_training(name) and name != "seed"}
     keys |= {"method": results.info.method, "model": results.info.model}
-    return StoredRun(workdir, results, keys | {"data": stored.data, "weights": stored.weights})
+    return Member(workdir, results, keys | {"data": stored.data, "weights": stored.weights})
 
 
-def _split(
-    runs: Sequence[StoredRun], *signatures: Callable[[StoredRun], Any]
-) -> list[list[StoredRun]]:
-    parts: dict[Any, list[StoredRun]] = {}
+def _split(runs: Sequence[Member], *signatures: Callable[[Member], Any]) -> list[list[Member]]:
+    parts: dict[Any, list[Member]] = {}
     for run in runs:
         parts.setdefault(tuple(signature(run) for signature in signatures), []).append(run)
     return list(parts.values())
 
 
-def _repeats(runs: Sequence[StoredRun]) -> bool:
+def _repeats(runs: Sequence[Member]) -> bool:
     """Whether a seed occurs twice."""
     return len({run.results.seed for run in runs}) < len(runs)
 
 
-def _common_keys(runs: Sequence[StoredRun]) -> dict[str, Any]:
+def _common_keys(runs: Sequence[Member]) -> dict[str, Any]:
     return runs[0].keys | dict.fromkeys(varying_keys([run.keys for run in runs]), "one per seed")

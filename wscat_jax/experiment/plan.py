@@ -10,14 +10,17 @@ from typing import Any
 import numpy as np
 
 from wscat_jax import teachers
-from wscat_jax.experiment import reading, teacher_cache, time_budget, warm_start
-from wscat_jax.experiment.setup import Run
+from wscat_jax.experiment import teacher_cache, time_budget, warm_start
+from wscat_jax.experiment.migration import open_run
+from wscat_jax.experiment.resolved_run import Run
 from wscat_jax.experiment.stages import make_stage, stage_seed, with_pseudo_labels
+from wscat_jax.experiment.stored_run import StoredRun
 from wscat_jax.experiment.workdir import Workdir
-from wscat_jax.models import Classifier, hub, pretrained
+from wscat_jax.models import Classifier, pretrained
+from wscat_jax.models.source import Source
 from wscat_jax.results import RunInfo
 from wscat_jax.teachers import features, label_review
-from wscat_jax.teachers.frozen import encoder_name
+from wscat_jax.teachers.frozen import DEFAULT_ENCODER
 from wscat_jax.teachers.pseudo_labels import PseudoLabels
 from wscat_jax.training import devices, history, initialization, loop
 from wscat_jax.training.profiling import StepTiming, profile_step
@@ -38,22 +41,20 @@ class Plan:
 
     def __init__(self, run: Run, peers: Sequence[Path] = ()) -> None:
         self._run, self.seen_images = run, run.data.seen_images
-        self._minutes = 0 if run.workdir.steps.exists() else run.settings.run.minutes
+        self._minutes = 0 if run.workdir.steps.exists() else run.settings.train.minutes
         self._timed: list[tuple[Stage, StepTiming]] = []
         self._inherited: dict[str, Any] = {}  # Fields of the results.
-        self._encoder_dtype = devices.compute_dtype(run.settings.step.precision, is_vit=True)
+        self._encoder_dtype = devices.compute_dtype(run.settings.precision, is_vit=True)
+        self._sources = [run.source(run.settings.model)]  # Of every model that the run takes.
         self.student = make_stage("student", run.settings, run)
-        if path := run.settings.run.start_from:
-            self._start_from(Workdir(files.run_path(path)))
+        if path := run.settings.train.start_from:
+            self._start_from(open_run(Workdir(files.run_path(path))))
         self.teacher = self._prepare_teacher(peers)
         self._encoder = self._prepare_distillation()
-        names = [self.teacher.model if self.teacher else "", run.settings.run.model]
-        names += [self._encoder.network.architecture] if self._encoder else []
-        self._pretrained = list(filter(hub.is_pretrained, names))
 
     def revisions(self) -> dict[str, str]:
         """The commit of each pretrained model that came from the hub."""
-        return {name: commit for name in self._pretrained if (commit := hub.revision(name))}
+        return {model.name: commit for model in self._sources if (commit := model.commit())}
 
     def announce(self) -> None:
         spec, data, parent = self.student.spec, self._run.data, self._inherited.get("started_from")
@@ -103,6 +104,7 @@ class Plan:
         warnings = [*fields.pop("warnings", ()), *history.overfitting_warnings(state.history)]
         epoch_seconds = np.diff([0, *(epoch["seconds"] for epoch in state.history)])
         sources = [fields.pop("outside_data", ""), pseudo.outside_data if pseudo else ""]
+        pretrained_names = [model.name for model in self._sources if model.is_pretrained]
         return model, RunInfo(
             method=student.method_name,
             model=model.network.architecture,
@@ -116,45 +118,46 @@ class Plan:
             validation_accuracy=state.history[state.best_epoch - 1]["val_natural"],
             validation_num_images=len(student.validation.labels),
             label_sources=run.data.label_sources or None,
-            outside_data=_join_sources([*sources, *self._pretrained]),
+            outside_data=_join_sources([*sources, *pretrained_names]),
             warnings=warnings,
             **run.data.counts,
             **fields,
         )
 
-    def _start_from(self, parent: Workdir) -> None:
+    def _start_from(self, parent: StoredRun) -> None:
         spec = self.student.spec
         start = warm_start.initial_variables(parent, spec.network, self._run.data)
         spec = dataclasses.replace(spec, loss=dataclasses.replace(spec.loss, epsilon_ramp=0.0))
         self.student = self.student._replace(spec=spec, start=start)
-        self.seen_images = self.seen_images.union(reading.read_seen_images(parent))
-        outside_data = files.read_json(parent.training).get("outside_data")
-        self._inherited = {"started_from": str(parent.root), "outside_data": outside_data}
+        self.seen_images = self.seen_images.union(parent.seen_images())
+        outside_data = parent.info().outside_data
+        self._inherited = {"started_from": str(parent.workdir.root), "outside_data": outside_data}
 
     def _initialized(self, student: Stage) -> Stage:
-        start, is_warm = time.monotonic(), bool(self._run.settings.run.start_from)
+        start, is_warm = time.monotonic(), bool(self._run.settings.train.start_from)
         fit = initialization.fit_distillation_head if is_warm else initialization.fit_pretrained
         student = fit(student)
         return student._replace(setup_seconds=student.setup_seconds + time.monotonic() - start)
 
     def _prepare_teacher(self, peers: Sequence[Path]) -> teachers.PreparedTeacher | None:
         run, settings, data = self._run, self._run.settings, self._run.data
-        usual, given = self.student.spec.method.teacher, settings.teacher.pseudo_labels
+        usual, given = self.student.spec.method.teacher, settings.data.pseudo_labels
         if not (usual and len(data.split.unlabeled)):
             if given:
-                cause = "no image is unlabelled" if usual else f"{settings.run.method} takes none"
+                cause = "no image is unlabelled" if usual else f"{settings.method} takes none"
                 raise UserError(f"data.pseudo_labels is given, but {cause}.")
             return None
+        name, count = settings.teacher.method or usual, MAX_TEACHER_TEST_IMAGES
         inputs = teachers.TeacherInputs(
-            examples=data.visible,
-            originals=data.originals,
+            train=teachers.Images(data.visible.images, data.originals),
+            labels=data.visible.labels,
             known_labels=data.known_labels,
             rows=data.split.unlabeled,
-            test_images=data.test.images[:MAX_TEACHER_TEST_IMAGES],
-            test_originals=data.test_originals(MAX_TEACHER_TEST_IMAGES),
+            test=teachers.Images(data.test.images[:count], data.test_originals(count)),
             num_classes=len(data.class_names),
-            seed=stage_seed(settings.run.seed, "teacher"),
-            settings=settings.teacher,
+            seed=stage_seed(settings.seed, "teacher"),
+            source=self._teacher_source(name),
+            classifier=run.teacher,
             stage=lambda method: make_stage(
                 "teacher", teacher_cache.as_teacher(settings, method), run
             ),
@@ -166,13 +169,32 @@ class Plan:
             return teachers.from_file(files.run_path(given), inputs)
         if shared := teacher_cache.find_labels(settings, data.fingerprint, peers):
             return teachers.from_file(shared, inputs)
-        check_choice("teacher", name := settings.teacher.method or usual, teachers.TEACHERS)
+        check_choice("teacher", name, teachers.TEACHERS)
+        self._sources.insert(0, inputs.source)
         return teachers.TEACHERS[name](inputs)
+
+    def _teacher_source(self, method: str) -> Source:
+        run, name = self._run, self._run.settings.teacher.model
+        if method in ("frozen", "classifier"):
+            return run.source(name or DEFAULT_ENCODER, is_trained=True)
+        return run.source(name or run.settings.model)
+
+    def _encoder_source(self) -> Source:
+        """The frozen teacher's encoder, or else the whole model that the student is cut from."""
+        run, teacher = self._run, self._run.settings.teacher
+        if teacher.method == "frozen":
+            return self._teacher_source("frozen")
+        student, has_default = (
+            run.source(run.settings.model),
+            DEFAULT_ENCODER in (teacher.model, *run.config.revisions),
+        )
+        return student if student.is_pretrained and not has_default else run.source(DEFAULT_ENCODER)
 
     def _prepare_distillation(self) -> pretrained.Encoder | None:
         if not self.student.spec.step.feature_distillation:
             return None
-        encoder = pretrained.load(encoder_name(self._run.settings.teacher), self._encoder_dtype)
+        self._sources.append(source := self._encoder_source())
+        encoder = pretrained.load(source, self._encoder_dtype)
         shape = len(self.student.labels), encoder.network.config.hidden_size
         self.student = self.student._replace(teacher_features=np.zeros(shape, np.float16))
         return encoder

@@ -5,15 +5,14 @@ import hashlib
 import itertools
 import logging
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from wscat_jax import methods
 from wscat_jax.evaluation import differences
-from wscat_jax.experiment import groups, run, write_results
-from wscat_jax.experiment.setup import Run
+from wscat_jax.experiment import groups, resolve, run, write_results
 from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.report import comparison, paper, tables
 from wscat_jax.report.groups import Group
@@ -49,8 +48,8 @@ def rows(table: str, dataset: str | None = None) -> list[paper.PaperRow]:
 
 
 def of_row(settings: ExperimentSettings) -> SweepConfig:
-    data, known = settings.data, settings.run
-    parts = f"{data.name}-{data.num_labeled or 'all'}", known.model, known.method
+    data = settings.data
+    parts = f"{data.name}-{data.num_labeled or 'all'}", settings.model, settings.method
     return SweepConfig(" ".join(parts), "/".join(parts).replace(":", "."), settings)
 
 
@@ -68,19 +67,25 @@ def of_grid(values: Mapping[str, Any], settings: ExperimentSettings) -> SweepCon
     folder = ",".join(f"{key}={quote(texts[key], safe='')}" for key in sorted(texts))
     if len(folder) > MAX_NAME_LENGTH:
         folder = f"{folder[:MAX_NAME_LENGTH]}-{hashlib.sha256(folder.encode()).hexdigest()[:8]}"
-    return SweepConfig(name or settings.run.method, folder, settings)
+    return SweepConfig(name or settings.method, folder, settings)
 
 
-def run_all(configs: Iterable[SweepConfig], seeds: Sequence[int], root: Path, form: str) -> str:
-    """Trains what is not finished, a seed at a time. Writes the sweep's table and page."""
+def run_all(
+    configs: Iterable[SweepConfig],
+    explicit: Collection[str],
+    seeds: Sequence[int],
+    root: Path,
+    form: str,
+) -> str:
+    """Trains what is not finished, a seed at a time. Writes the sweep's table and page.
+
+    A run that has begun keeps its config, and is refused if that differs in an `explicit` key.
+    """
     unique = {config.folder: config for config in configs}
-    runs = {
-        root / folder / f"seed{seed}": ExperimentSettings.of(
-            config.settings.values() | {"seed": seed}
-        )
-        for seed in seeds
-        for folder, config in unique.items()
-    }
+    runs = {}
+    for seed, (folder, config) in itertools.product(seeds, unique.items()):
+        workdir, settings = root / folder / f"seed{seed}", config.settings.updated({"seed": seed})
+        runs[workdir] = resolve.resumed(settings, {*explicit, "seed"}, workdir)
     failures = _train(runs, root)
     if not (done := [workdir for workdir in runs if workdir not in failures]):
         raise next(iter(failures.values()))
@@ -131,7 +136,7 @@ def _is_finished(settings: ExperimentSettings, root: Path) -> bool:
     """It refuses a directory of another config or other data, as `train` would."""
     if not Workdir(root).config.exists():
         return False
-    existing = Run(settings, root)
+    existing = resolve.for_training(settings, root)
     existing.check_same()
     return write_results.is_up_to_date(existing)
 

@@ -5,11 +5,25 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from wscat_jax.experiment import reading
+from wscat_jax.experiment.migration import open_run
 from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.methods import registry
-from wscat_jax.settings import ExperimentSettings, LossSettings, StepSettings, differences
+from wscat_jax.settings import KEYS, ExperimentSettings, differences
 from wscat_jax.utils import plugins
+
+# The keys under `train` that a teacher reads too.
+SHARED = (
+    "minutes",
+    "batch_size",
+    "unlabeled_share",
+    "validate_every",
+    "optimizer",
+    "weight_decay",
+    "label_smoothing",
+)
+STUDENT_KEYS = ["epsilon", "norm"] + [
+    name for name, key in KEYS.items() if key.section == "train" and key.field not in SHARED
+]
 
 
 def as_teacher(settings: ExperimentSettings, method: str) -> ExperimentSettings:
@@ -17,29 +31,13 @@ def as_teacher(settings: ExperimentSettings, method: str) -> ExperimentSettings:
 
     Keys that only a student reads go back to their defaults, so that no teacher depends on them.
     """
-    teacher, loss, replace = settings.teacher, settings.loss, dataclasses.replace
-    run, model = settings.run, teacher.model or settings.run.model
-    num_blocks = run.num_blocks if model == run.model and method != "frozen" else 0
-    student_only = [
-        "slow_average",
-        "label_temperature",
-        "soft_labels",
-        "feature_distillation",
-        "relabel_rate",
-        "relabel_threshold",
-    ]
-    unused = {name: getattr(StepSettings, name) for name in student_only}
-    return settings._replace(
-        run=replace(run, method=method, model=model, num_blocks=num_blocks, start_from=""),
-        teacher=replace(teacher, method=method),
-        loop=replace(settings.loop, epochs=teacher.epochs, later_margin=0.0, pseudo_validation=0.0),
-        step=replace(settings.step, learning_rate=teacher.learning_rate, **unused),
-        loss=LossSettings(
-            label_smoothing=loss.label_smoothing,
-            consistency_cost=loss.consistency_cost,
-            threshold=loss.threshold,
-        ),
-        method_settings={},
+    teacher, model = settings.teacher, settings.teacher.model or settings.model
+    keeps_blocks = model == settings.model and method != "frozen"
+    return dataclasses.replace(settings, method_settings={}).updated(
+        {name: KEYS[name].default for name in STUDENT_KEYS}
+        | {"method": method, "teacher.method": method, "model": model}
+        | {"num_blocks": settings.num_blocks if keeps_blocks else 0}
+        | {"train.epochs": teacher.epochs, "train.learning_rate": teacher.learning_rate}
     )
 
 
@@ -49,16 +47,16 @@ def find_labels(
     """The pseudo-labels of one of the `peers` that had the same data and the same teacher."""
     wanted = _teacher_keys(settings)
     for peer in map(Workdir, peers):
-        stored = reading.read_config(peer) if peer.pseudo_labels.exists() else None
+        stored = open_run(peer).config if peer.pseudo_labels.exists() else None
         if stored and stored.data == fingerprint:
-            is_usable = not plugins.is_untrusted(stored.settings.run.method)
+            is_usable = not plugins.is_untrusted(stored.settings.method)
             if is_usable and not differences(_teacher_keys(stored.settings), wanted):
                 return peer.pseudo_labels
     return None
 
 
 def _teacher_keys(settings: ExperimentSettings) -> dict[str, Any]:
-    method = settings.teacher.method or registry.find(settings.run.method).teacher
+    method = settings.teacher.method or registry.find(settings.method).teacher
     # Under a time budget, the student's epochs set the teacher's time.
-    budget = {"student's epochs": settings.loop.epochs} if settings.run.minutes else {}
+    budget = {"student's epochs": settings.train.epochs} if settings.train.minutes else {}
     return as_teacher(settings, method or "").values() | budget

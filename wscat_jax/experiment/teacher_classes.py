@@ -1,15 +1,14 @@
-"""Finds out whether a run's teacher is a trained classifier, whose classes the run then takes."""
+"""Finds out whether a new run's teacher is a trained classifier, whose classes the run takes."""
 
-import dataclasses
 import logging
 from collections.abc import Callable, Sequence
 
 from wscat_jax.data.class_matching import match
 from wscat_jax.data.prepared import Data
 from wscat_jax.data.sources import Purpose
-from wscat_jax.experiment.workdir import StoredConfig
 from wscat_jax.methods import registry
-from wscat_jax.models import external, hub, pretrained
+from wscat_jax.models import external, pretrained, source
+from wscat_jax.models.external import ExternalModel
 from wscat_jax.settings import ExperimentSettings
 from wscat_jax.teachers.classifier import input_shape
 from wscat_jax.utils.errors import UserError
@@ -19,34 +18,33 @@ METHOD = "classifier"
 log = logging.getLogger(__name__)
 
 
-def load_data(
-    settings: ExperimentSettings, before: StoredConfig | None, load: Callable[..., Data]
-) -> tuple[ExperimentSettings, Data, Sequence[str]]:
-    """The settings with their teacher's method, the data, and any classes to match it to.
-
-    A run that has begun goes by what it has stored, so it needs no teacher to be opened.
-    """
-    teacher = dataclasses.replace(settings.teacher, method=METHOD)
-    taught, name = settings._replace(teacher=teacher), settings.teacher.model
-    if before:
-        data = load(purpose=before.purpose)
-        is_taught = before.settings.teacher.method == METHOD
-        return taught if is_taught else settings, data, before.class_names
-    if not registry.find(settings.run.method).teacher:
-        return settings, load(), ()
-    if not external.is_classifier(name):
-        if settings.teacher.method == METHOD:
-            raise UserError(f"teacher.model is {name!r}, but must name a trained classifier.")
-        return settings, load(), ()
-    data = load(purpose=Purpose.KNOWN_CLASSES)
-    is_also_encoder = settings.teacher.method != METHOD and pretrained.is_vit(name)
-    has_all_classes = set(range(len(data.class_names))) <= set(data.dataset.train.labels)
-    if is_also_encoder and has_all_classes and not _fits(hub.class_names(name), data):
-        log.info("%s has other classes than the data, so it serves without its head.", name)
-        return settings, load(), ()
-    model = external.load(name)
+def load(
+    settings: ExperimentSettings, load_data: Callable[..., Data]
+) -> tuple[ExternalModel | None, Data, Sequence[str]]:
+    """The classifier if there is one, the data, and the classifier's classes."""
+    teacher, is_wanted = (
+        source.parse(settings.teacher.model or ""),
+        settings.teacher.method == METHOD,
+    )
+    if not registry.find(settings.method).teacher:
+        return None, load_data(purpose=Purpose.TRAIN), ()
+    if not is_wanted and external.has_head(teacher) and pretrained.is_vit(teacher):
+        data = load_data(purpose=Purpose.KNOWN_CLASSES)
+        has_all_classes = set(range(len(data.class_names))) <= set(data.dataset.train.labels)
+        if has_all_classes and not _fits(teacher.class_names(), data):
+            log.info(
+                "%s has other classes than the data, so it serves without its head.", teacher.name
+            )
+            return None, load_data(purpose=Purpose.TRAIN), ()
+    if not (model := external.load_if_classifier(teacher)):
+        if is_wanted:
+            raise UserError(
+                f"teacher.model is {teacher.name!r}, but must name a trained classifier."
+            )
+        return None, load_data(purpose=Purpose.TRAIN), ()
+    data = load_data(purpose=Purpose.KNOWN_CLASSES)
     shape = input_shape(model, data.test_originals(1), data.dataset.image_shape[-1])
-    return taught, data, model.class_names(shape)
+    return model, data, model.class_names(shape)
 
 
 def _fits(of_model: Sequence[str], data: Data) -> bool:

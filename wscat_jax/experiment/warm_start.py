@@ -4,8 +4,7 @@ import jax
 import numpy as np
 
 from wscat_jax.data.prepared import Data
-from wscat_jax.experiment import reading
-from wscat_jax.experiment.workdir import Workdir
+from wscat_jax.experiment.stored_run import StoredRun
 from wscat_jax.models import model_file, pretrained
 from wscat_jax.models.classifier import AnyNetwork
 from wscat_jax.models.custom_model import CustomNetwork
@@ -14,30 +13,31 @@ from wscat_jax.models.vit import Vit
 from wscat_jax.utils.errors import UserError
 
 
-def initial_variables(parent: Workdir, network: AnyNetwork, data: Data) -> Variables:
+def initial_variables(parent: StoredRun, network: AnyNetwork, data: Data) -> Variables:
     """The parent's weights, fitted to the classes of `data`. A new class starts from zeros."""
-    reading.check_finished(parent)
-    if (name := model_file.architecture(parent.model)) != network.architecture:
+    parent.check_finished()
+    root, path = parent.workdir.root, parent.workdir.model
+    if (name := model_file.architecture(path)) != network.architecture:
         raise UserError(
             f"train.start_from is a run of {name}, but this is one of {network.architecture}. "
             f"Give --config.model={name}."
         )
-    model, shape = model_file.read(parent.model), data.dataset.image_shape
+    model, shape = model_file.read(path), data.dataset.image_shape
     variables = jax.tree.map(np.array, model.variables)
     if isinstance(network, CustomNetwork):
         if (model.class_names, model.image_shape) != (data.class_names, shape):
             raise UserError(
-                f"{parent.root} has other classes or another image shape. A network of your own "
+                f"{root} has other classes or another image shape. A network of your own "
                 "cannot start from such a run."
             )
         return variables
     if isinstance(network, Vit) and isinstance(model.network, Vit):
         if (count := model.network.config.num_hidden_layers) < network.config.num_hidden_layers:
-            raise UserError(f"{parent.root} has fewer blocks. Give --config.num_blocks={count}.")
+            raise UserError(f"{root} has fewer blocks. Give --config.num_blocks={count}.")
         variables = pretrained.fitted_to(network, variables)
     elif len(model.network.mean) != shape[-1]:
         raise UserError(
-            f"{parent.root} takes images of {len(model.network.mean)} channels, and these have "
+            f"{root} takes images of {len(model.network.mean)} channels, and these have "
             f"{shape[-1]}. Leave out train.start_from."
         )
     old = model.class_names

@@ -75,13 +75,17 @@ class Workdir:
         return cls(folder.parent, folder) if is_nested else cls(folder)
 
     @property
-    def own(self) -> "Workdir":
-        """The same run, with its own results."""
+    def main(self) -> "Workdir":
+        """The same run, with the results at its own radius and on its own test images."""
         return Workdir(self.root)
+
+    @property
+    def is_main(self) -> bool:
+        return self.results_dir == self.root
 
     def at(self, threat: Threat) -> "Workdir":
         """The same run and test images, with the results under another `threat`."""
-        name = "" if self.results_dir == self.root else self.results_dir.name
+        name = "" if self.is_main else self.results_dir.name
         test = name.partition(f"-{OTHER_EPSILON}")[0] if name.startswith(OTHER_TEST) else ""
         norm = "" if threat.norm == "linf" else threat.norm
         parts = test, f"{OTHER_EPSILON}{threat.epsilon:.6g}", norm

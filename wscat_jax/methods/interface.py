@@ -1,5 +1,6 @@
 """What a method is given, and what it returns."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,10 +8,30 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from wscat_jax.methods import schedules
-from wscat_jax.settings import LossSettings
+from wscat_jax.settings import ExperimentSettings, TeacherSettings, TrainSettings
 
 Params = dict[str, Any]  # The network's under "model", and the method's own under "heads".
-Settings = LossSettings
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """The config keys that a method's loss is given. `settings.py` explains each."""
+
+    epsilon: float = ExperimentSettings.epsilon
+    label_smoothing: float = TrainSettings.label_smoothing
+    robust_weight: float = TrainSettings.robust_weight
+    beta: float = TrainSettings.beta
+    temperature: float = TrainSettings.temperature
+    contrast: str = TrainSettings.contrast
+    attack_steps: int = TrainSettings.attack_steps
+    attack_step_share: float = TrainSettings.attack_step_share
+    attack_statistics: str = TrainSettings.attack_statistics
+    epsilon_ramp: float = TrainSettings.epsilon_ramp
+    weight_perturbation: float = TrainSettings.weight_perturbation
+    consistency_cost: float = TeacherSettings.consistency_cost
+    threshold: float = TeacherSettings.threshold
+    own: Any = None  # The settings that the method declares for itself, if it has any.
+    norm: str = ExperimentSettings.norm
 
 
 class Pass(NamedTuple):

@@ -1,7 +1,7 @@
 """A classifier is a network with its weights. The network is built in, pretrained or a user's."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -11,7 +11,7 @@ from flax import struct
 from jax import Array
 from jax.typing import ArrayLike
 
-from wscat_jax.models import custom_model
+from wscat_jax.models import custom_model, source
 from wscat_jax.models.custom_model import CustomNetwork
 from wscat_jax.models.network import Network, Variables
 from wscat_jax.models.vit import Vit
@@ -59,9 +59,9 @@ class Classifier:
         return self.network.apply(self.variables, inputs, method=method)
 
 
-def probabilities(classifier: Classifier, pixels: Array) -> Array:
+def probabilities(logits_fn: Callable[[Array], Array], pixels: Array) -> Array:
     """The class probabilities of uint8 `pixels`."""
-    return jax.nn.softmax(classifier(to_float(pixels)))
+    return jax.nn.softmax(logits_fn(to_float(pixels)).astype(jnp.float32))
 
 
 def build_network(
@@ -72,7 +72,7 @@ def build_network(
 ) -> AnyNetwork:
     """The built-in network called `name` or, checked, the user's own package.module:factory."""
     mean, std = map(tuple, normalisation)
-    if not plugins.is_plugin(name):
+    if source.parse(name).kind is not source.Kind.FACTORY:
         return Network(name, num_classes, mean, std)
     network = CustomNetwork(name, num_classes, mean, std, plugins.load("model", name), image_shape)
     custom_model.check(network)

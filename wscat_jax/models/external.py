@@ -5,6 +5,7 @@ import inspect
 import json
 import math
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -14,9 +15,10 @@ from jax import Array
 from jax.tree_util import Partial
 from PIL import Image
 
-from wscat_jax.models import hub, tensor_files
+from wscat_jax.models import tensor_files
+from wscat_jax.models.source import Kind, Source
 from wscat_jax.models.torch_model import from_torch
-from wscat_jax.utils import files, gpus, pixels, plugins
+from wscat_jax.utils import gpus, pixels, plugins
 from wscat_jax.utils.errors import UserError
 
 Normalisation = tuple[Sequence[float], Sequence[float]]  # Each channel's mean and std.
@@ -63,35 +65,42 @@ class ExternalModel(NamedTuple):
         )
 
 
-def load(name: str, normalisation: Normalisation | None = None) -> ExternalModel:
+def load(source: Source, normalisation: Normalisation | None = None) -> ExternalModel:
     """A `normalisation` that the user states replaces the model's own."""
-    if plugins.is_plugin(name):
-        return _from_factory(name, normalisation)
-    path = files.user_path(name)
-    tensor_files.refuse_onnx(path)
-    if path.is_file():
+    name = source.name
+    if source.kind is Kind.FACTORY:
+        return _from_callable(name, _build(name, plugins.load("model", name)), normalisation)
+    tensor_files.refuse_onnx(Path(name))
+    if source.kind is Kind.WEIGHTS_FILE:
         raise UserError(
             f"{name} is a file, and weights alone do not say what their network is. Give the "
             "folder of a Hugging Face model, or --checkpoint for a WideResNet or a CIFAR ResNet, "
             f"or else a factory that loads the file. {FACTORY}"
         )
-    if files.is_workdir(path):
+    if source.kind is Kind.RUN:
         raise UserError(f"{name} is a run of wscat-jax. Give it as --workdir, without --model.")
-    return _from_hugging_face(name, normalisation)
+    return _from_hugging_face(source, normalisation)
 
 
-def is_classifier(name: str | None) -> bool:
-    """Whether `name` is a trained classifier, and no encoder or network that is to be trained."""
-    if name and plugins.is_plugin(name):
-        factory = plugins.load("teacher.model", name)
-        try:
-            return _takes(factory, 0) and not isinstance(_build(name, factory), nn.Module)
-        except UserError:
-            if not _takes(factory, 1):  # Else it is a network's, and needs the number of classes.
-                raise
-            return False
-    config = hub.read_config(name) if name and hub.is_pretrained(name) else {}
-    return any("ImageClassification" in kind for kind in config.get("architectures") or ())
+def has_head(source: Source) -> bool:
+    """Whether it is a Hugging Face classifier, and no bare encoder."""
+    kinds = source.config().get("architectures") if source.is_pretrained else None
+    return any("ImageClassification" in kind for kind in kinds or ())
+
+
+def load_if_classifier(source: Source) -> ExternalModel | None:
+    """None for an encoder, or for a network that is yet to be trained."""
+    if source.kind is not Kind.FACTORY:
+        return load(source) if has_head(source) else None
+    factory = plugins.load("teacher.model", source.name)
+    try:
+        model = _build(source.name, factory) if _takes(factory, 0) else None
+    except UserError:
+        if not _takes(factory, 1):  # Else it is a network's, and needs the number of classes.
+            raise
+        return None
+    is_network = not _takes(factory, 0) or isinstance(model, nn.Module)
+    return None if is_network else _from_callable(source.name, model, None)
 
 
 def _takes(function: Any, num_arguments: int) -> bool:
@@ -107,8 +116,7 @@ def _build(name: str, factory: Callable[[], Any]) -> Any:
         return factory()
 
 
-def _from_factory(name: str, stated: Normalisation | None) -> ExternalModel:
-    model = _build(name, plugins.load("model", name))
+def _from_callable(name: str, model: Any, stated: Normalisation | None) -> ExternalModel:
     if not callable(model):
         raise UserError(f"{name} returns a {type(model).__name__}. {FACTORY}")
     timm, shape = getattr(model, "pretrained_cfg", {}), getattr(model, "image_shape", ())
@@ -138,22 +146,23 @@ def _on_best_device(module: Any, normalisation: Normalisation) -> Any:
     return from_torch(module, mean=mean, std=std)
 
 
-def _from_hugging_face(name: str, stated: Normalisation | None) -> ExternalModel:
+def _from_hugging_face(source: Source, stated: Normalisation | None) -> ExternalModel:
+    name = source.name
     try:
         import torch
         import transformers
     except ImportError as error:
         raise UserError(f"{name} needs the `torch` extra: pip install '.[torch]'.") from error
-    source = hub.absolute(name)
+    options = {"revision": source.commit(), "trust_remote_code": False}
     with plugins.reported_as_user_error(
         f"Cannot load the model {name}",
         "Give the name of an image classifier on Hugging Face, or a folder to which both the model "
         "and its image processor were saved with save_pretrained. No code in a folder is run, so a "
         "model that needs its own goes by package.module:factory.",
     ):
-        processor = transformers.AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
+        processor = transformers.AutoImageProcessor.from_pretrained(source.absolute, **options)
         module, loading = transformers.AutoModelForImageClassification.from_pretrained(
-            source, trust_remote_code=False, dtype=torch.float32, output_loading_info=True
+            source.absolute, dtype=torch.float32, output_loading_info=True, **options
         )
         if loading["missing_keys"]:
             raise ValueError(f"it has no weights for {min(loading['missing_keys'])}")

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import json
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from jax.typing import DTypeLike
 from wscat_jax.models import hub, state_dict, vit
 from wscat_jax.models.classifier import shapes_of
 from wscat_jax.models.network import Variables
+from wscat_jax.models.source import Source
 from wscat_jax.models.vit import Vit, VitConfig
 from wscat_jax.utils.errors import UserError
 
@@ -41,29 +41,29 @@ class Encoder:
         return self.network.apply(self.variables, images)[1]  # type: ignore[return-value]
 
 
-def read_network(name: str) -> Vit:
+def read_network(source: Source) -> Vit:
     """The network that the model's files describe, without a head."""
-    folder = hub.folder(name)
-    with _refusing(name):
-        given = json.loads((folder / hub.CONFIG).read_bytes())
+    path = source.file(hub.CONFIG)
+    with _refusing(source):
+        given = json.loads(path.read_bytes())
         if (model_type := given.get("model_type")) not in CONFIG_DEFAULTS:
-            raise UserError(f"it is a {model_type}")
+            raise ValueError(f"it is a {model_type}")
         if given.get("hidden_act", "gelu") != "gelu":
-            raise UserError(f"its activation is {given['hidden_act']}, and not gelu")
+            raise ValueError(f"its activation is {given['hidden_act']}, and not gelu")
         names = {field.name for field in dataclasses.fields(VitConfig)} & set(given)
         config = VitConfig(**CONFIG_DEFAULTS[model_type] | {key: given[key] for key in names})
-        return Vit(name, 0, *_normalisation(folder, model_type), config)
+        return Vit(source.name, 0, *_normalisation(source, model_type), config)
 
 
-def is_vit(name: str) -> bool:
-    return hub.is_pretrained(name) and hub.read_config(name).get("model_type") in CONFIG_DEFAULTS
+def is_vit(source: Source) -> bool:
+    return source.is_pretrained and source.config().get("model_type") in CONFIG_DEFAULTS
 
 
-def load(name: str, dtype: DTypeLike = np.float32) -> Encoder:
+def load(source: Source, dtype: DTypeLike = np.float32) -> Encoder:
     """All of the model, but for any head that was saved with it. Its products take `dtype`."""
-    network = read_network(name).clone(dtype=dtype)
-    prefix, path = f"{network.config.model_type}.", hub.folder(name) / hub.WEIGHTS
-    with _refusing(name):
+    network = read_network(source).clone(dtype=dtype)
+    prefix, path = f"{network.config.model_type}.", source.file(hub.WEIGHTS)
+    with _refusing(source):
         stored = safetensors.flax.load_file(path)
         weights = {key.removeprefix(prefix): np.asarray(value) for key, value in stored.items()}
         used = {key: weights[key] for key in state_dict.names(network) if key in weights}
@@ -72,13 +72,13 @@ def load(name: str, dtype: DTypeLike = np.float32) -> Encoder:
 
 
 def for_finetuning(
-    name: str, num_classes: int, image_shape: tuple[int, ...], num_blocks: int
+    source: Source, num_classes: int, image_shape: tuple[int, ...], num_blocks: int
 ) -> tuple[Vit, Variables]:
     """The model's first `num_blocks` blocks, or all for 0, under a new head of zeros.
 
     The head reads the patches, since the class token learns little before the last blocks.
     """
-    encoder = load(name)
+    name, encoder = source.name, load(source)
     config, (height, width, channels) = encoder.network.config, image_shape
     if height % config.patch_size or width % config.patch_size:
         raise UserError(
@@ -108,9 +108,8 @@ def fitted_to(network: Vit, variables: Variables) -> Variables:
     return {"params": params, "batch_stats": {}}
 
 
-def _normalisation(folder: Path, model_type: str) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    path = folder / hub.PREPROCESSOR
-    given = json.loads(path.read_bytes()) if path.exists() else {}
+def _normalisation(source: Source, model_type: str) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    given = source.preprocessor_config()
     if not given.get("do_normalize", True):
         return (0.0,) * 3, (1.0,) * 3
     mean, std = (
@@ -118,16 +117,19 @@ def _normalisation(folder: Path, model_type: str) -> tuple[tuple[float, ...], tu
         for key, default in NORMALISATION_DEFAULTS[model_type].items()
     )
     if not np.isfinite(mean + std).all() or min(std) <= 0:
-        raise UserError(f"the mean {mean} and the std {std} of its {path.name} cannot be used")
+        raise ValueError(
+            f"the mean {mean} and the std {std} of its {hub.PREPROCESSOR} cannot be used"
+        )
     return mean, std
 
 
 @contextlib.contextmanager
-def _refusing(name: str) -> Iterator[None]:
+def _refusing(source: Source) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, TypeError, AttributeError, safetensors.SafetensorError) as error:
         raise UserError(
-            f"Cannot use the model {name}: {str(error).rstrip('.')}. It needs the {hub.CONFIG} and "
-            f"{hub.WEIGHTS} of a DINOv2 or a plain ViT, such as facebook/dinov2-small."
+            f"Cannot use the model {source.name}: {str(error).rstrip('.')}. It needs the "
+            f"{hub.CONFIG} and {hub.WEIGHTS} of a DINOv2 or a plain ViT, such as "
+            "facebook/dinov2-small."
         ) from error

@@ -12,8 +12,8 @@ from wscat_jax.models import model_file, state_dict, tensor_files
 from wscat_jax.models.architectures import MODELS, SILU, find_trunk
 from wscat_jax.models.classifier import Classifier
 from wscat_jax.models.network import Network
+from wscat_jax.models.source import Kind, parse
 from wscat_jax.utils.errors import UserError, list_some, warn
-from wscat_jax.utils.plugins import is_plugin
 
 Normalisation = tuple[tuple[float, ...], tuple[float, ...]]  # Each channel's mean and std.
 Tensors = dict[str, np.ndarray]
@@ -128,7 +128,7 @@ def read(
 
 
 def _exported(path: Path) -> Classifier:
-    if is_plugin(name := model_file.architecture(path)):
+    if parse(name := model_file.architecture(path)).kind is Kind.FACTORY:
         raise UserError(f"{path} needs the code of {name}. Open its run with wscat_jax.load.")
     return model_file.read(path)
 

@@ -6,10 +6,10 @@ from pathlib import Path
 from wscat_jax.teachers import pseudo_labels
 from wscat_jax.teachers.classifier import classifier
 from wscat_jax.teachers.frozen import frozen
-from wscat_jax.teachers.interface import PreparedTeacher, Teacher, TeacherInputs
+from wscat_jax.teachers.interface import Images, PreparedTeacher, Teacher, TeacherInputs
 from wscat_jax.teachers.trained import trained
 
-__all__ = ["TEACHERS", "PreparedTeacher", "Teacher", "TeacherInputs", "from_file"]
+__all__ = ["TEACHERS", "Images", "PreparedTeacher", "Teacher", "TeacherInputs", "from_file"]
 
 TEACHERS: dict[str, Teacher] = {
     "standard": functools.partial(trained, "standard"),
@@ -22,5 +22,5 @@ TEACHERS: dict[str, Teacher] = {
 
 def from_file(path: Path, inputs: TeacherInputs) -> PreparedTeacher:
     """Pseudo-labels that exist already: a user's own, or those of a run that is resumed."""
-    stored = pseudo_labels.read(path, inputs.rows, len(inputs.examples.labels), inputs.num_classes)
+    stored = pseudo_labels.read(path, inputs.rows, len(inputs.labels), inputs.num_classes)
     return PreparedTeacher(f"the pseudo-labels in {path}", lambda: stored)

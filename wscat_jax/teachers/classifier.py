@@ -1,57 +1,39 @@
 """The teacher that a user already has: a trained classifier labels the images as they are."""
 
-import time
+import functools
 from collections.abc import Iterator
 
-import jax
 import numpy as np
-from jax import Array
 
 from wscat_jax.attacks.batching import Batcher
-from wscat_jax.attacks.tracing import LogitsFn
 from wscat_jax.data import image_io
 from wscat_jax.data.dataset import Originals
-from wscat_jax.data.hashes import short_hashes
 from wscat_jax.models import external
+from wscat_jax.models.classifier import probabilities
 from wscat_jax.models.external import ExternalModel
-from wscat_jax.teachers.interface import PreparedTeacher, TeacherInputs
-from wscat_jax.teachers.pseudo_labels import HeldOutPredictions, LabeledPredictions, PseudoLabels
-from wscat_jax.utils import hosts, progress
+from wscat_jax.teachers import inference
+from wscat_jax.teachers.interface import Images, PreparedTeacher, TeacherInputs
 from wscat_jax.utils.errors import UserError
-from wscat_jax.utils.pixels import to_float
-
-CHUNK_SIZE = 256  # So many images are decoded together.
 
 
 def classifier(inputs: TeacherInputs) -> PreparedTeacher:
-    model, channels = external.load(inputs.settings.model), inputs.examples.images.shape[-1]
+    model = inputs.classifier or external.load(inputs.source)
 
-    def predict(originals: Originals, rows: np.ndarray) -> np.ndarray:
-        shape, local_rows = input_shape(model, originals, channels), hosts.local_part(rows)
+    def predict(images: Images, rows: np.ndarray) -> np.ndarray:
+        shape = input_shape(model, images.originals, images.pixels.shape[-1])
         batcher = Batcher(model.logits_fn, shape)
-        parts = [np.zeros((0, inputs.num_classes), np.float32)]
-        with progress.bar(
-            "labelling", len(local_rows), hidden=not hosts.is_leader(), delay=2
-        ) as bar:
-            for start in range(0, len(local_rows), CHUNK_SIZE):
-                chunk = [originals[row] for row in local_rows[start : start + CHUNK_SIZE]]
-                parts.append(batcher.map(_probabilities, np.stack([*resized(model, chunk, shape)])))
-                bar.update(len(chunk))
-        return np.concatenate(hosts.exchange(np.concatenate(parts)))
 
-    def pseudo_label() -> PseudoLabels:
-        start, known = time.monotonic(), np.flatnonzero(inputs.known_labels >= 0)
-        probabilities = predict(inputs.originals, inputs.rows)
-        unseen = np.zeros(len(known), bool)  # The model may have been trained on any of them.
-        check = LabeledPredictions(known, predict(inputs.originals, known), unseen)
-        of_test = predict(inputs.test_originals, np.arange(len(inputs.test_images)))
-        test = HeldOutPredictions(short_hashes(inputs.test_images), of_test.argmax(axis=-1))
-        seconds = time.monotonic() - start
-        return PseudoLabels(inputs.rows, probabilities, seconds, check, model.name, test)
+        def of_chunk(chunk: np.ndarray) -> np.ndarray:
+            originals = [images.originals[row] for row in chunk]
+            return batcher.map(probabilities, np.stack([*resized(model, originals, shape)]))
+
+        return inference.in_chunks("labelling", of_chunk, rows)
 
     resizing = f", which {model.resizing.description}" if model.resizing else ""
-    description = f"the classifier {model.name}{resizing}. It brings outside data"
-    return PreparedTeacher(description, pseudo_label, model=model.name)
+    return PreparedTeacher(
+        f"the classifier {model.name}{resizing}. It brings outside data",
+        functools.partial(inference.pseudo_label, inputs, predict, outside_data=model.name),
+    )
 
 
 def input_shape(model: ExternalModel, originals: Originals, channels: int) -> tuple[int, ...]:
@@ -73,7 +55,3 @@ def resized(
                 "(H, W, C) or, with --model, give --config.data.image_size."
             )
         yield image
-
-
-def _probabilities(logits_fn: LogitsFn, pixels: Array) -> Array:
-    return jax.nn.softmax(logits_fn(to_float(pixels)).astype(np.float32))

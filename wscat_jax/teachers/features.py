@@ -1,6 +1,7 @@
 """A frozen encoder's features of the training images. Each image is encoded once, ever."""
 
 import contextlib
+import functools
 import sqlite3
 from collections.abc import Iterator
 
@@ -12,12 +13,12 @@ from wscat_jax.attacks.batching import Batcher
 from wscat_jax.data import hashes, image_io
 from wscat_jax.data.dataset import Originals
 from wscat_jax.models.pretrained import Encoder
-from wscat_jax.utils import files, hosts, io_errors, progress
+from wscat_jax.teachers import inference
+from wscat_jax.utils import files, io_errors
 from wscat_jax.utils.pixels import to_float
 
 SIDE = 224
-CHUNK_SIZE = 256  # They are decoded together, and then stored together.
-BATCH_PER_DEVICE = {"cpu": 4}
+CPU_BATCH_SIZE = 4  # For each device.
 
 
 def encode(encoder: Encoder, originals: Originals, rows: np.ndarray) -> np.ndarray:
@@ -25,29 +26,27 @@ def encode(encoder: Encoder, originals: Originals, rows: np.ndarray) -> np.ndarr
 
     The cache goes by an image's content, so a file that moves to a class's folder is still known.
     """
-    per_device = BATCH_PER_DEVICE.get(jax.default_backend(), 64)
     side = SIDE - SIDE % encoder.network.config.patch_size
-    batcher = Batcher(encoder, (side, side, 3), per_device * jax.local_device_count())
-    local_rows = hosts.local_part(rows)
-    features = np.empty((len(local_rows), encoder.network.config.hidden_size), np.float16)
-    bar = progress.bar("encoding", len(local_rows), hidden=not hosts.is_leader(), delay=2)
-    with _cache(encoder) as cache, bar:
-        for start in range(0, len(local_rows), CHUNK_SIZE):
-            images = [originals[row] for row in local_rows[start : start + CHUNK_SIZE]]
-            keys = list(map(hashes.digest, images))
-            marks = ",".join("?" * len(keys))
-            known = dict(cache.execute(f"SELECT * FROM features WHERE image IN ({marks})", keys))
-            new = {key: image for key, image in zip(keys, images, strict=True) if key not in known}
-            if new:
-                encoded = batcher.map(_of_pixels, _pixels(list(new.values()), side))
-                fresh = dict(zip(new, map(np.ndarray.tobytes, encoded), strict=True))
-                with cache:
-                    cache.executemany("INSERT OR IGNORE INTO features VALUES (?, ?)", fresh.items())
-                known |= fresh
-            for index, key in enumerate(keys, start):
-                features[index] = np.frombuffer(known[key], np.float16)
-            bar.update(len(keys))
-    return np.concatenate(hosts.exchange(features))
+    cpu_batch_size = CPU_BATCH_SIZE * jax.local_device_count()
+    batcher = Batcher(
+        encoder, (side, side, 3), cpu_batch_size if jax.default_backend() == "cpu" else None
+    )
+
+    def of_chunk(cache: sqlite3.Connection, chunk: np.ndarray) -> np.ndarray:
+        images = [originals[row] for row in chunk]
+        keys = list(map(hashes.digest, images))
+        marks = ",".join("?" * len(keys))
+        known = dict(cache.execute(f"SELECT * FROM features WHERE image IN ({marks})", keys))
+        if new := {key: image for key, image in zip(keys, images, strict=True) if key not in known}:
+            encoded = batcher.map(_of_pixels, _pixels(list(new.values()), side))
+            fresh = dict(zip(new, map(np.ndarray.tobytes, encoded), strict=True))
+            with cache:
+                cache.executemany("INSERT OR IGNORE INTO features VALUES (?, ?)", fresh.items())
+            known |= fresh
+        return np.stack([np.frombuffer(known[key], np.float16) for key in keys])
+
+    with _cache(encoder) as cache:
+        return inference.in_chunks("encoding", functools.partial(of_chunk, cache), rows)
 
 
 def _of_pixels(encoder: Encoder, pixels: Array) -> Array:

@@ -6,24 +6,30 @@ from typing import NamedTuple
 import numpy as np
 from jax.typing import DTypeLike
 
-from wscat_jax.data.dataset import Examples, Originals
-from wscat_jax.settings import TeacherSettings
+from wscat_jax.data.dataset import Originals
+from wscat_jax.models.external import ExternalModel
+from wscat_jax.models.source import Source
 from wscat_jax.teachers.pseudo_labels import PseudoLabels
 from wscat_jax.training.stage import Stage
+
+
+class Images(NamedTuple):
+    pixels: np.ndarray  # As the student gets them.
+    originals: Originals  # As they were before they were resized.
 
 
 class TeacherInputs(NamedTuple):
     """All that a teacher may know. The hidden labels are not here."""
 
-    examples: Examples  # Every training image, with the labels that may be trained on.
-    originals: Originals  # The same images, as they were before they were shrunk.
+    train: Images
+    labels: np.ndarray  # Those that may be trained on, and -1 for the other training images.
     known_labels: np.ndarray  # Those labels, and the validation images' too.
     rows: np.ndarray  # The images to label.
-    test_images: np.ndarray  # The first ones, to score the teacher on. They choose nothing.
-    test_originals: Originals
+    test: Images  # The first ones, to score the teacher on. They choose nothing.
     num_classes: int
     seed: int
-    settings: TeacherSettings
+    source: Source  # Of its pretrained model, if it has one.
+    classifier: ExternalModel | None  # That model, if it is loaded already.
     stage: Callable[[str], Stage]  # Sets up the training of the teacher's network by a method.
     encoder_dtype: DTypeLike = np.float32  # Of a frozen encoder's products.
 
@@ -34,7 +40,6 @@ class PreparedTeacher(NamedTuple):
     description: str
     pseudo_label: Callable[..., PseudoLabels]
     stage: Stage | None = None  # If it trains. `pseudo_label` then takes it, at its final length.
-    model: str = ""  # The name of its network.
 
 
 # A teacher is called before the work directory is locked. It may refuse, and must write nothing.

@@ -1,14 +1,12 @@
 """Teachers that train a network without any attack, and label with its averaged weights."""
 
-import functools
-import time
-
 import numpy as np
 
-from wscat_jax.data.hashes import short_hashes
-from wscat_jax.models import hub
-from wscat_jax.teachers.interface import PreparedTeacher, TeacherInputs
-from wscat_jax.teachers.pseudo_labels import HeldOutPredictions, LabeledPredictions, PseudoLabels
+from wscat_jax.attacks.batching import Batcher
+from wscat_jax.models.classifier import probabilities
+from wscat_jax.teachers import inference
+from wscat_jax.teachers.interface import Images, PreparedTeacher, TeacherInputs
+from wscat_jax.teachers.pseudo_labels import PseudoLabels
 from wscat_jax.training import initialization, loop
 from wscat_jax.training.stage import Stage
 
@@ -16,17 +14,20 @@ from wscat_jax.training.stage import Stage
 def trained(method: str, inputs: TeacherInputs) -> PreparedTeacher:
     def pseudo_label(stage: Stage) -> PseudoLabels:
         classifier, loop_state, _ = loop.train(initialization.fit_pretrained(stage))
-        start, known = time.monotonic(), np.flatnonzero(inputs.known_labels >= 0)
-        batch_size = stage.sampler.batch_size
-        predict = functools.partial(loop.predict_probs, classifier, batch_size=batch_size)
-        probabilities, of_labeled = predict(stage.images, inputs.rows), predict(stage.images, known)
-        check = LabeledPredictions(known, of_labeled, unseen=inputs.examples.labels[known] < 0)
-        seconds = loop_state.seconds + time.monotonic() - start
-        of_test = predict(inputs.test_images, np.arange(len(inputs.test_images)))
-        test = HeldOutPredictions(short_hashes(inputs.test_images), of_test.argmax(axis=-1))
-        outside_data = name if hub.is_pretrained(name) else ""
-        return PseudoLabels(inputs.rows, probabilities, seconds, check, outside_data, test)
+        batcher = Batcher(classifier, stage.images.shape[1:])
+
+        def predict(images: Images, rows: np.ndarray) -> np.ndarray:
+            return inference.in_chunks(
+                "labelling", lambda chunk: batcher.map(probabilities, images.pixels[chunk]), rows
+            )
+
+        return inference.pseudo_label(
+            inputs,
+            predict,
+            seconds=loop_state.seconds,
+            outside_data=inputs.source.name if inputs.source.is_pretrained else "",
+            unseen=inputs.labels < 0,
+        )
 
     stage = inputs.stage(method)
-    name = stage.spec.network.architecture
-    return PreparedTeacher(stage.describe(), pseudo_label, stage, name)
+    return PreparedTeacher(stage.describe(), pseudo_label, stage)

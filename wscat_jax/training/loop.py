@@ -4,7 +4,6 @@ import collections
 import contextlib
 import dataclasses
 import logging
-import math
 import signal
 import threading
 import time
@@ -15,12 +14,12 @@ import jax
 import numpy as np
 
 from wscat_jax.models import Classifier
-from wscat_jax.training import devices, input_pipeline
+from wscat_jax.training import devices
 from wscat_jax.training.checkpoints import Checkpoints
 from wscat_jax.training.history import Epoch, HistoryLog, overfitting_warnings
 from wscat_jax.training.stage import Stage
 from wscat_jax.training.state import TrainState
-from wscat_jax.training.step import compile_train_step, label_step
+from wscat_jax.training.step import compile_train_step
 from wscat_jax.utils import hosts, progress
 from wscat_jax.utils.errors import Interrupted, UserError
 
@@ -67,19 +66,6 @@ def train(stage: Stage) -> Trained:
         raise Interrupted(message, number)
     classifier = Classifier(stage.spec.network, loop.best, stage.class_names)
     return Trained(classifier, loop.loop_state, devices.to_host(loop.state.pseudo_label_probs))
-
-
-def predict_probs(
-    classifier: Classifier, images: np.ndarray, rows: np.ndarray, batch_size: int
-) -> np.ndarray:
-    """The class probabilities of `rows` of the `images`."""
-    classifier = devices.replicate(classifier)
-    batches = np.resize(rows, (math.ceil(len(rows) / batch_size), batch_size))
-    results = [
-        np.array(label_step(classifier, pixels))
-        for pixels, _ in input_pipeline.streamed(images, batches)
-    ]
-    return np.concatenate(results)[: len(rows)]
 
 
 class _Loop:

@@ -16,9 +16,30 @@ from wscat_jax.methods.schedules import Schedule
 from wscat_jax.models.classifier import AnyNetwork, init_variables
 from wscat_jax.models.network import Variables
 from wscat_jax.models.vit import Vit
-from wscat_jax.settings import LossSettings, StepSettings
+from wscat_jax.settings import DataSettings, ExperimentSettings, TrainSettings
 from wscat_jax.training import devices
 from wscat_jax.training.optimizers import layerwise_rates, make_optimizer
+from wscat_jax.utils import keys
+
+
+@dataclasses.dataclass(frozen=True)
+class StepSettings:
+    """The config keys that the step reads around the loss. No other key is compiled into it."""
+
+    precision: str = ExperimentSettings.precision
+    crop_padding: int = DataSettings.crop_padding
+    flip: bool = DataSettings.flip
+    zoom: float = DataSettings.zoom
+    jitter: float = DataSettings.jitter
+    optimizer: str = TrainSettings.optimizer
+    learning_rate: float = TrainSettings.learning_rate
+    weight_decay: float = TrainSettings.weight_decay
+    slow_average: float = TrainSettings.slow_average
+    label_temperature: float = TrainSettings.label_temperature
+    soft_labels: bool = TrainSettings.soft_labels
+    feature_distillation: float = TrainSettings.feature_distillation
+    relabel_rate: float = TrainSettings.relabel_rate
+    relabel_threshold: float = TrainSettings.relabel_threshold
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,9 +48,18 @@ class StepSpec:
 
     network: AnyNetwork
     method: methods.Method
-    loss: LossSettings
+    loss: methods.Settings
     step: StepSettings
     streams: bool = False  # Whether the step is handed its batch's images, in place of all images.
+
+    @classmethod
+    def of(
+        cls, network: AnyNetwork, method: methods.Method, settings: ExperimentSettings
+    ) -> "StepSpec":
+        own = keys.build(method.settings, settings.method_settings) if method.settings else None
+        loss = keys.gather(methods.Settings, settings, settings.train, settings.teacher)
+        step = keys.gather(StepSettings, settings, settings.train, settings.data)
+        return cls(network, method, dataclasses.replace(loss, own=own), step)
 
     @property
     def dtype(self) -> np.dtype:

@@ -12,10 +12,9 @@ from jax.typing import ArrayLike
 from wscat_jax import methods
 from wscat_jax.data import augment
 from wscat_jax.methods import schedules
-from wscat_jax.models.classifier import AnyNetwork, Classifier, probabilities
-from wscat_jax.settings import StepSettings
+from wscat_jax.models.classifier import AnyNetwork
 from wscat_jax.training.devices import AXIS
-from wscat_jax.training.state import StepSpec, TrainState
+from wscat_jax.training.state import StepSettings, StepSpec, TrainState
 from wscat_jax.utils.pixels import to_float
 
 STATISTICS_DECAY = 0.99
@@ -179,9 +178,3 @@ def compile_train_step(spec: StepSpec) -> Any:
         out_axes=None,
         donate_argnums=0,
     )
-
-
-@functools.partial(jax.pmap, axis_name=AXIS, in_axes=(None, 0), out_axes=None)
-def label_step(classifier: Classifier, pixels: Array) -> Array:
-    """The class probabilities of the whole batch, from each device's uint8 `pixels`."""
-    return lax.all_gather(probabilities(classifier, pixels), AXIS, tiled=True)

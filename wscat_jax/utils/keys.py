@@ -66,10 +66,9 @@ class Key:
 
     Attributes:
         automatic: it may be None, and is then chosen from the data.
-        free: it may change within a run, since it does not shape the training.
+        may_change: it may change within a run, since it does not shape the training.
     """
 
-    section: str
     default: Any
     help: str
     at_least: float | None = 0
@@ -78,7 +77,8 @@ class Key:
     at_most: float | None = None
     choices: tuple[str, ...] = ()
     automatic: bool = False
-    free: bool = False
+    may_change: bool = False
+    section: str = ""
     field: str = ""
 
     @property
@@ -126,11 +126,9 @@ class Key:
                 raise UserError(f"{self.name} is {value}, but must be {rule}.")
 
 
-def key(section: str, default: Any, help: str, **options: Any) -> Any:
-    """A dataclass field that is the config key `section`.FIELD. The `options` are `Key`'s."""
-    return dataclasses.field(
-        default=default, metadata={"key": Key(section, default, help, **options)}
-    )
+def key(default: Any, help: str, **options: Any) -> Any:
+    """A dataclass field that is a config key. The `options` are `Key`'s."""
+    return dataclasses.field(default=default, metadata={"key": Key(default, help, **options)})
 
 
 def setting(
@@ -149,23 +147,31 @@ def setting(
     outside the bounds or the `choices` is refused before training starts.
     """
     bounds = {"at_least": at_least, "above": above, "below": below, "at_most": at_most}
-    return key(METHOD_SECTION, default, help, choices=tuple(choices), **bounds)
+    return key(default, help, choices=tuple(choices), **bounds)
 
 
-def declared(settings_class: type) -> dict[str, Key]:
-    """The keys of a dataclass, by name. A field with a bare default is a `setting`."""
+def declared(settings_class: type, section: str = METHOD_SECTION) -> dict[str, Key]:
+    """The keys of a dataclass, by name. In a method's, a bare default makes a `setting` too."""
     keys = []
     for field in dataclasses.fields(settings_class):
-        bare = Key(METHOD_SECTION, field.default, "", at_least=None)
-        key = field.metadata.get("key", bare)
-        is_float = field.type in (float, "float") and key.kind is int  # As in `weight: float = 6`.
-        default = float(key.default) if is_float else key.default
-        keys.append(dataclasses.replace(key, field=field.name, default=default))
-    return {key.name: key for key in keys if key.default is not None}
+        if "key" in field.metadata or (section == METHOD_SECTION and field.default is not None):
+            key = field.metadata.get("key", Key(field.default, "", at_least=None))
+            is_float = field.type in (float, "float") and key.kind is int  # As in `x: float = 6`.
+            default = float(key.default) if is_float else key.default
+            keys.append(
+                dataclasses.replace(key, default=default, section=section, field=field.name)
+            )
+    return {key.name: key for key in keys}
 
 
-def build(settings_class: type, values: Mapping[str, Any]) -> Any:
+def build(settings_class: type, values: Mapping[str, Any], section: str = METHOD_SECTION) -> Any:
     """A `settings_class` of its own keys among `values`."""
-    return settings_class(
-        **{key.field: values[name] for name, key in declared(settings_class).items()}
-    )
+    keys = declared(settings_class, section)
+    return settings_class(**{key.field: values[name] for name, key in keys.items()})
+
+
+def gather(settings_class: type, *sections: Any) -> Any:
+    """A `settings_class` whose fields come from the first of the `sections` that has them."""
+    values = {name: v for section in reversed(sections) for name, v in vars(section).items()}
+    names = (field.name for field in dataclasses.fields(settings_class))
+    return settings_class(**{name: values[name] for name in names if name in values})

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from tqdm import tqdm
@@ -31,3 +32,11 @@ def bar(title: str, total: int, done: int = 0, *, hidden: bool = False, delay: f
         mininterval=0.2 if sys.stderr.isatty() else 10,
         bar_format="{desc:<26}{percentage:3.0f}% |{bar:20}| {elapsed}, {remaining} left{postfix}",
     )
+
+
+def chunks(title: str, items: Any, size: int, *, hidden: bool = False) -> Iterator[Any]:
+    """Slices of the `items`, under a bar that shows once they prove slow."""
+    with bar(title, len(items), hidden=hidden, delay=2) as shown:
+        for start in range(0, len(items), size):
+            yield (chunk := items[start : start + size])
+            shown.update(len(chunk))
