@@ -18,10 +18,17 @@ import huggingface_hub.constants  # It finds the user's models before the tests 
 import jax
 import numpy as np
 import pytest
-from PIL import Image
 
 from launch import commands, main
-from tests.support import FOLDER_CLASSES, FOLDER_FLAGS, ROOT, TINY, digits_arrays, write_folders
+from tests.support import (
+    FOLDER_CLASSES,
+    FOLDER_FLAGS,
+    REFERENCE,
+    ROOT,
+    TINY,
+    digits_arrays,
+    write_folders,
+)
 from wscat_jax import models
 from wscat_jax.experiment import write_results
 from wscat_jax.report import page
@@ -76,21 +83,20 @@ def _plain_logging():
 @pytest.fixture(scope="session")
 def shared():
     if not SHARED.exists():
-        pytest.skip("needs the reference files in ../shared")
+        pytest.skip("needs the files in ../shared")
     return SHARED
 
 
 @pytest.fixture(scope="session")
-def reference_model(shared):
-    return models.load_wide_resnet(shared / "reference/wrn-10-1.safetensors")
+def reference_model():
+    return models.load_wide_resnet(REFERENCE / "wrn-10-1.safetensors")
 
 
 @pytest.fixture(scope="session")
-def cifar_test(shared):
+def cifar_test():
     """The first 256 test images of CIFAR-10, as floats, and their labels."""
-    sheet = np.asarray(Image.open(shared / "cifar10/test.webp"))
-    images = sheet.reshape(100, 32, 100, 32, 3).swapaxes(1, 2).reshape(-1, 32, 32, 3)[:256]
-    return images.astype(np.float32) / 255, np.load(shared / "cifar10/labels.npz")["test"][:256]
+    stored = np.load(REFERENCE / "cifar10-test-256.npz")
+    return stored["images"].astype(np.float32) / 255, stored["labels"]
 
 
 @pytest.fixture

@@ -28,6 +28,7 @@ from wscat_jax.training import history
 from wscat_jax.training.input_pipeline import Sampler
 
 ROOT = Path(__file__).parents[1]
+REFERENCE = ROOT / "tests/reference"
 SETTINGS = methods.Settings(epsilon=0.05, attack_steps=2)
 TINY = [
     "--config=digits:wscat",

@@ -9,7 +9,7 @@ import pytest
 from jax.tree_util import Partial
 from scipy.optimize import linprog
 
-from tests.support import linear_problem, truly_robust
+from tests.support import REFERENCE, linear_problem, truly_robust
 from wscat_jax import attacks
 from wscat_jax.attacks import apgd, fab, search, squares
 from wscat_jax.attacks.threat import Threat
@@ -96,9 +96,9 @@ def test_the_judge_rejects_points_outside_the_box_or_the_pixel_range():
 )
 @pytest.mark.usefixtures("optimized")
 @pytest.mark.slow
-def test_as_strong_as_the_reference(attack, name, size, shared, reference_model, cifar_test):
+def test_as_strong_as_the_reference(attack, name, size, reference_model, cifar_test):
     """On few images, to be quick. `benchmarks/attack_strength.py` takes all 256, and Square."""
     images, labels = (array[:size] for array in cifar_test)
     points = attack(KEY, reference_model, images, labels, epsilon=8 / 255, batch_size=4)
     left = jax.jit(reference_model)(points).argmax(axis=-1) == labels
-    assert left.sum() <= np.load(shared / "reference/autoattack.npz")[name][:size].sum()
+    assert left.sum() <= np.load(REFERENCE / "autoattack.npz")[name][:size].sum()

@@ -3,6 +3,7 @@ import dataclasses
 import numpy as np
 import pytest
 
+from tests.support import REFERENCE
 from wscat_jax.data.dataset import from_arrays
 from wscat_jax.data.prepared import prepare
 from wscat_jax.experiment import audit_checks
@@ -18,10 +19,8 @@ from wscat_jax.settings import DataSettings
     ],
 )
 @pytest.mark.slow
-def test_a_wrong_guess_is_named_with_the_right_one(
-    change, advice, shared, reference_model, cifar_test
-):
-    answers = np.load(shared / "reference/autoattack.npz")["logits"].argmax(axis=-1)
+def test_a_wrong_guess_is_named_with_the_right_one(change, advice, reference_model, cifar_test):
+    answers = np.load(REFERENCE / "autoattack.npz")["logits"].argmax(axis=-1)
     data = prepare(DataSettings(), 1, from_arrays({"x_train": cifar_test[0], "y_train": answers}))
     model = dataclasses.replace(reference_model, network=reference_model.network.clone(**change))
     warnings = audit_checks.warnings(model, ("activation", "normalisation"), data)

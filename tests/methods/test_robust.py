@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from tests.support import LinearCase, relative_error
+from tests.support import REFERENCE, LinearCase, relative_error
 from wscat_jax import losses, methods
 from wscat_jax.attacks import gradient
 from wscat_jax.models import state_dict
@@ -17,8 +17,8 @@ KEY = jax.random.key(0)
 @pytest.mark.parametrize(
     ("kind", "method"), [("predicted", "wscat"), ("fixed", "wscat_fixed"), ("self", "wscat_self")]
 )
-def test_the_step_matches_the_authors(kind, method, shared, reference_model, monkeypatch):
-    stored = load_file(shared / "reference/step.safetensors")
+def test_the_step_matches_the_authors(kind, method, reference_model, monkeypatch):
+    stored = load_file(REFERENCE / "step.safetensors")
     heads = {
         name: {"kernel": stored[f"head_{name}.weight"].T, "bias": stored[f"head_{name}.bias"]}
         for name in ("clean", "adv")

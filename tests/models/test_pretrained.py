@@ -12,7 +12,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from tests.conftest import HUB_CACHE
-from tests.support import ROOT, write_encoder
+from tests.support import REFERENCE, ROOT, write_encoder
 from wscat_jax.models import hub, pretrained, vit
 from wscat_jax.utils.errors import UserError
 
@@ -21,13 +21,13 @@ IMAGES = np.random.default_rng(0).random((2, 112, 112, 3), np.float32)
 
 @pytest.mark.parametrize("side", [224, 112])
 @pytest.mark.slow
-def test_the_small_model_gives_the_features_of_transformers(side, shared):
+def test_the_small_model_gives_the_features_of_transformers(side):
     name = "facebook/dinov2-small"
     weights = huggingface_hub.try_to_load_from_cache(name, "model.safetensors", HUB_CACHE)
     if not isinstance(weights, str):
         pytest.skip(f"needs its weights, which tests do not download: hf download {name}")
     model = pretrained.load(weights.removesuffix("model.safetensors"))
-    reference = np.load(shared / "reference/dinov2-small.npz")
+    reference = np.load(REFERENCE / "dinov2-small.npz")
     features = jax.jit(pretrained.Encoder.__call__)(
         model, reference[f"images_{side}"] / np.float32(255)
     )

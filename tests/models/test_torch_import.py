@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from tests.models import torch_networks
-from tests.support import assert_trees_equal
+from tests.support import REFERENCE, assert_trees_equal
 from wscat_jax import models
 from wscat_jax.models import model_file, state_dict, torch_import
 from wscat_jax.models.classifier import shapes_of
@@ -18,12 +18,12 @@ from wscat_jax.utils.errors import UserError
 
 
 @pytest.fixture
-def weights(shared):
-    return load_file(shared / "reference/wrn-10-1.safetensors")
+def weights():
+    return load_file(REFERENCE / "wrn-10-1.safetensors")
 
 
-def test_the_reference_model_gives_the_reference_logits(shared, reference_model, cifar_test):
-    expected = np.load(shared / "reference/autoattack.npz")["logits"]
+def test_the_reference_model_gives_the_reference_logits(reference_model, cifar_test):
+    expected = np.load(REFERENCE / "autoattack.npz")["logits"]
     np.testing.assert_allclose(jax.jit(reference_model)(cifar_test[0]), expected, atol=1e-4)
 
 
