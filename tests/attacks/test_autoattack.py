@@ -81,8 +81,8 @@ def test_the_judge_rejects_points_outside_the_box_or_the_pixel_range():
         distance = jnp.abs(x.reshape(-1, 1) - 0.95)
         return jnp.concatenate([jnp.full_like(distance, 0.02), distance], axis=1)
 
-    problem = search.make_problem(KEY, images, np.zeros(4), Threat(0.1))
-    verdicts, _ = search.is_adversarial(wrong_unless_near, (problem, points))
+    batch = search.make_batch(KEY, images, np.zeros(4), Threat(0.1))
+    verdicts, _ = search.is_adversarial(wrong_unless_near, (batch, points))
     assert verdicts.tolist() == [False, True, False, False]
 
 

@@ -32,7 +32,7 @@ def measure(model=MODEL, images=IMAGES, labels=LABELS, **options):
 
 def attack_that(breaks):
     """An attack that breaks the images whose row `breaks` says so."""
-    return Attack(lambda batcher, problem, on_progress: (None, ~breaks(problem.seeds[:, 1])))
+    return Attack(lambda batcher, batch, on_progress: (None, ~breaks(batch.seeds[:, 1])))
 
 
 def test_it_finds_the_true_robust_images_and_keeps_their_attacks():
@@ -138,8 +138,8 @@ def test_the_cache_goes_by_the_models_behaviour(edit, is_same, tmp_path, monkeyp
 
 
 def test_a_new_attack_is_one_function_and_a_line(monkeypatch, tmp_path):
-    def invert(logits_fn, problem):
-        return problem.project(1 - problem.images)
+    def invert(logits_fn, batch):
+        return batch.project(1 - batch.images)
 
     monkeypatch.setitem(ATTACKS, "invert", registry.from_function(invert))
     results = measure(attacks="invert", class_names=["<b>", *"abc"], report=tmp_path / "page.html")

@@ -57,11 +57,11 @@ def test_autoattack_finishes_the_first_images_first_and_a_stop_loses_one_batch(
     members = ["apgd_ce", "apgd_targeted", "fab_targeted", "square"]
     truth, attacked, finished = evaluator().natural & (np.arange(101) % 9 >= 4), [], []
 
-    def run(member, batcher, problem, on_progress):
-        attacked.append(len(problem.labels))
+    def run(member, batcher, batch, on_progress):
+        attacked.append(len(batch.labels))
         if len(attacked) == stop_at:
             raise KeyboardInterrupt
-        return None, problem.seeds[:, 1] % 9 != members.index(member)
+        return None, batch.seeds[:, 1] % 9 != members.index(member)
 
     def autoattack():
         cache = EvalCache(tmp_path / f"{stop_at}.npz", make_results({}).identity)

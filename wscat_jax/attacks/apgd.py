@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from wscat_jax import losses
 from wscat_jax.attacks.criteria import is_correct, logit_of, margin
-from wscat_jax.attacks.search import UNTARGETED, Problem, Search, StepResult, select
+from wscat_jax.attacks.search import UNTARGETED, AttackBatch, Search, StepResult, select
 from wscat_jax.attacks.tracing import LogitsFn
 
 
@@ -53,12 +53,12 @@ def targeted_loss(logits: Array, labels: Array, targets: Array) -> Array:
     return difference / (top[:, 0] - (top[:, 2] + top[:, 3]) / 2 + 1e-12)
 
 
-def _init(problem: Problem) -> State:
-    threat = problem.threat
-    noise = threat.ball.sample(problem.keys(), problem.images)
+def _init(batch: AttackBatch) -> State:
+    threat = batch.threat
+    noise = threat.ball.sample(batch.keys(), batch.images)
     noise /= threat.ball.length(noise) + 1e-12
-    point = problem.project(problem.images + threat.epsilon * noise)
-    lowest = jnp.full_like(problem.labels, -jnp.inf, jnp.float32)
+    point = batch.project(batch.images + threat.epsilon * noise)
+    lowest = jnp.full_like(batch.labels, -jnp.inf, jnp.float32)
     return State(
         point=point,
         previous_point=point,
@@ -67,25 +67,25 @@ def _init(problem: Problem) -> State:
         best_direction=jnp.zeros_like(point),
         best_loss=lowest,
         step_size=2 * threat.epsilon,
-        rises=jnp.zeros_like(problem.labels),
-        halved=jnp.ones_like(problem.labels, bool),
+        rises=jnp.zeros_like(batch.labels),
+        halved=jnp.ones_like(batch.labels, bool),
         checked_loss=lowest,
     )
 
 
-def _step(logits_fn: LogitsFn, problem: Problem, state: State, entry: Array) -> StepResult:
+def _step(logits_fn: LogitsFn, batch: AttackBatch, state: State, entry: Array) -> StepResult:
     def objective(points: Array) -> tuple[Array, tuple[Array, Array]]:
         logits = logits_fn(points).astype(jnp.float32)
         loss = jnp.where(
-            problem.targets == UNTARGETED,
-            losses.cross_entropy(logits, problem.labels),
-            targeted_loss(logits, problem.labels, problem.targets),
+            batch.targets == UNTARGETED,
+            losses.cross_entropy(logits, batch.labels),
+            targeted_loss(logits, batch.labels, batch.targets),
         )
         return loss.sum(), (loss, logits)
 
     index, gap = entry
     grad, (loss, logits) = jax.grad(objective, has_aux=True)(state.point)
-    direction = problem.threat.ball.steepest_ascent(grad)
+    direction = batch.threat.ball.steepest_ascent(grad)
     improved = loss > state.best_loss
     best_point = select(improved, state.point, state.best_point)
     best_direction = select(improved, direction, state.best_direction)
@@ -98,11 +98,11 @@ def _step(logits_fn: LogitsFn, problem: Problem, state: State, entry: Array) -> 
     step_size = select(halve, state.step_size / 2, state.step_size)
     point = select(halve, best_point, state.point)
 
-    stepped = problem.project(point + step_size * select(halve, best_direction, direction))
+    stepped = batch.project(point + step_size * select(halve, best_direction, direction))
     momentum = jnp.where(index == 0, 0, 0.25)
     move = (1 - momentum) * (stepped - point) + momentum * (point - state.previous_point)
     next_state = State(
-        point=problem.project(point + move),
+        point=batch.project(point + move),
         previous_point=point,
         previous_loss=loss,
         best_point=best_point,
@@ -113,4 +113,4 @@ def _step(logits_fn: LogitsFn, problem: Problem, state: State, entry: Array) -> 
         halved=jnp.where(check, halve, state.halved),
         checked_loss=jnp.where(check, best_loss, state.checked_loss),
     )
-    return next_state, state.point, ~is_correct(logits, problem.labels)
+    return next_state, state.point, ~is_correct(logits, batch.labels)

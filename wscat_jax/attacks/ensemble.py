@@ -147,58 +147,58 @@ def _attack(
     checks.check_threat(images, threat)
     if any(member.loss is None for member in searches):  # Only Square depends on the layout.
         warn(*checks.layout_warnings(images.shape))
-    problem = search.make_problem(key, images, labels, threat)
-    checks.check_model(logits_fn, problem.images, labels)
-    warn(*checks.randomness_warnings(logits_fn, problem.images))
-    if is_traced(*jax.tree.leaves((problem, as_pytree(logits_fn, problem.images)))):
-        return _attack_traced(searches, logits_fn, problem)
+    batch = search.make_batch(key, images, labels, threat)
+    checks.check_model(logits_fn, batch.images, labels)
+    warn(*checks.randomness_warnings(logits_fn, batch.images))
+    if is_traced(*jax.tree.leaves((batch, as_pytree(logits_fn, batch.images)))):
+        return _attack_traced(searches, logits_fn, batch)
     with jax.set_mesh(None):  # The batches lie on a mesh of their own.
         batcher = Batcher(logits_fn, images.shape[1:], batch_size)
-        result = _attack_on_host(searches, batcher, problem)
+        result = _attack_on_host(searches, batcher, batch)
     return result if isinstance(images, np.ndarray) else jnp.asarray(result)
 
 
 def _attack_on_host(
-    searches: Sequence[search.Search], batcher: Batcher, problem: search.Problem
+    searches: Sequence[search.Search], batcher: Batcher, batch: search.AttackBatch
 ) -> np.ndarray:
-    result, rows = problem.images.copy(), np.arange(len(problem.labels))
+    result, rows = batch.images.copy(), np.arange(len(batch.labels))
     if len(rows):
         last_loss = next((member.loss for member in searches[::-1] if member.loss), None)
-        _check_outputs(batcher, problem, last_loss)
+        _check_outputs(batcher, batch, last_loss)
     for member in searches:
         if len(rows):
-            result[rows], robust = search.run(member, batcher, take(problem, rows))
+            result[rows], robust = search.run(member, batcher, take(batch, rows))
             rows = rows[robust]
     return result
 
 
 def _attack_traced(
-    searches: Sequence[search.Search], logits_fn: LogitsFn, problem: search.Problem
+    searches: Sequence[search.Search], logits_fn: LogitsFn, batch: search.AttackBatch
 ) -> Array:
-    wrong, _ = search.is_adversarial(logits_fn, (problem, problem.images))
-    problem = search.shard_like(wrong, problem)
-    logits_fn, problem = jax.lax.stop_gradient((as_pytree(logits_fn, problem.images), problem))
-    result, robust = problem.images, wrong | True
+    wrong, _ = search.is_adversarial(logits_fn, (batch, batch.images))
+    batch = search.shard_like(wrong, batch)
+    logits_fn, batch = jax.lax.stop_gradient((as_pytree(logits_fn, batch.images), batch))
+    result, robust = batch.images, wrong | True
     for member in searches:
-        points, survived = search.run_traced(member, logits_fn, problem)
+        points, survived = search.run_traced(member, logits_fn, batch)
         result, robust = search.select(robust, points, result), robust & survived
     return result
 
 
-def _check_outputs(batcher: Batcher, problem: search.Problem, loss: checks.Loss | None) -> None:
+def _check_outputs(batcher: Batcher, batch: search.AttackBatch, loss: checks.Loss | None) -> None:
     """Looks at the model on the clean images, and at a random point at distance ε from each."""
 
-    def outputs(rows: search.Problem, points: Any) -> tuple[np.ndarray, np.ndarray | None]:
+    def outputs(rows: search.AttackBatch, points: Any) -> tuple[np.ndarray, np.ndarray | None]:
         if loss:
             return batcher.map(checks.logits_and_grad_norms(loss), (points, rows.labels))
         return batcher.map(search.is_adversarial, (rows, points))[1], None
 
-    clean = outputs(problem, problem.images)
-    checks.warn_of_outputs(clean, outputs(problem, batcher.map(_random_step, problem)))
-    first = take(problem, np.array([0]))  # Its batch is filled with copies of itself.
+    clean = outputs(batch, batch.images)
+    checks.warn_of_outputs(clean, outputs(batch, batcher.map(_random_step, batch)))
+    first = take(batch, np.array([0]))  # Its batch is filled with copies of itself.
     warn(*checks.batch_warnings(clean[0][:1], outputs(first, first.images)[0]))
 
 
-def _random_step(logits_fn: LogitsFn, problem: search.Problem) -> Array:
-    images, threat = problem.images, problem.threat
-    return threat.step(images, threat.ball.sample(problem.keys(), images), threat.epsilon, images)
+def _random_step(logits_fn: LogitsFn, batch: search.AttackBatch) -> Array:
+    images, threat = batch.images, batch.threat
+    return threat.step(images, threat.ball.sample(batch.keys(), images), threat.epsilon, images)

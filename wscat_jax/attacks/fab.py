@@ -6,7 +6,7 @@ import numpy as np
 from jax import Array, lax
 
 from wscat_jax.attacks.criteria import is_correct, logit_of, margin
-from wscat_jax.attacks.search import Problem, Search, StepResult, select
+from wscat_jax.attacks.search import AttackBatch, Search, StepResult, select
 from wscat_jax.attacks.threat import LINF, UNIT, Bounds, Norm, sign
 from wscat_jax.attacks.tracing import LogitsFn
 
@@ -55,17 +55,17 @@ def _total(values: Array) -> Array:
     return jnp.sum(values, axis=(1, 2, 3), keepdims=True)
 
 
-def _init(problem: Problem) -> Array:
-    return problem.images
+def _init(batch: AttackBatch) -> Array:
+    return batch.images
 
 
-def _step(logits_fn: LogitsFn, problem: Problem, point: Array, index: Array) -> StepResult:
+def _step(logits_fn: LogitsFn, batch: AttackBatch, point: Array, index: Array) -> StepResult:
     def negative_gap(points: Array) -> tuple[Array, Array]:
         logits = logits_fn(points).astype(jnp.float32)
-        gap = logit_of(logits, problem.labels) - logit_of(logits, problem.targets)
+        gap = logit_of(logits, batch.labels) - logit_of(logits, batch.targets)
         return -gap.sum(), gap[:, None, None, None]
 
-    images, bounds, ball = problem.images, problem.threat.bounds, problem.threat.ball
+    images, bounds, ball = batch.images, batch.threat.bounds, batch.threat.ball
     normal, gap = jax.grad(negative_gap, has_aux=True)(point)
     from_point = shortest_move(point, normal, gap, bounds, ball)
     gap_at_image = gap + _total(normal * (point - images))
@@ -75,8 +75,8 @@ def _step(logits_fn: LogitsFn, problem: Problem, point: Array, index: Array) -> 
     moved = (1 - bias) * (point + OVERSHOOT * from_point) + bias * (images + OVERSHOOT * from_image)
     moved = jnp.clip(moved, *bounds)
 
-    wrong = ~is_correct(logits_fn(moved), problem.labels)
-    close = jnp.ravel(ball.length(moved - images) <= problem.threat.epsilon)
+    wrong = ~is_correct(logits_fn(moved), batch.labels)
+    close = jnp.ravel(ball.length(moved - images) <= batch.threat.epsilon)
     return (
         select(wrong, images + STEP_BACK * (moved - images), moved),
         moved,

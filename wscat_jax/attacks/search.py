@@ -17,12 +17,11 @@ from wscat_jax.attacks.tracing import LogitsFn, attack_precision, is_traced
 
 UNTARGETED = -1
 
-StepResult = tuple[
-    Any, Array, Array
-]  # The next state, the points tried, and which are adversarial.
+# The next state, the points tried, and which are adversarial.
+StepResult = tuple[Any, Array, Array]
 
 
-class Problem(NamedTuple):
+class AttackBatch(NamedTuple):
     """The images to attack. Every field, on the host or on the devices, has a row per image."""
 
     images: Any  # float32 [B, H, W, C]
@@ -43,15 +42,15 @@ class Search(NamedTuple):
     """An attack that tries one point per step, written as pure functions of a batch.
 
     Attributes:
-        init: `problem -> state`.
-        step: `(logits_fn, problem, state, schedule[i]) -> StepResult`.
+        init: `batch -> state`.
+        step: `(logits_fn, batch, state, schedule[i]) -> StepResult`.
         schedule: one row for each step, such as its number and the size of its move.
         num_targets: how many wrong classes to aim at in turn, or 0 for one untargeted run.
         loss: stands in for the attack's loss when gradients are checked. Square has none.
     """
 
-    init: Callable[[Problem], Any]
-    step: Callable[[LogitsFn, Problem, Any, Array], StepResult]
+    init: Callable[[AttackBatch], Any]
+    step: Callable[[LogitsFn, AttackBatch, Any, Array], StepResult]
     schedule: np.ndarray
     num_targets: int = 0
     loss: Loss | None = None
@@ -63,15 +62,15 @@ class _Carry(NamedTuple):
     found: Any
 
 
-def make_problem(
+def make_batch(
     key: Array, images: Any, labels: Any, threat: Threat, first_id: int = 0
-) -> Problem:
-    """The untargeted problem of images that are numbered from `first_id`."""
+) -> AttackBatch:
+    """An untargeted batch, of images that are numbered from `first_id`."""
     seed = jax.random.bits(key, dtype=np.uint32)
     xp: Any = jnp if is_traced(seed, images, labels, threat.epsilon) else np
     images, size = xp.asarray(images, np.float32), len(images)
     ids = np.arange(first_id, first_id + size, dtype=np.uint32)
-    return Problem(
+    return AttackBatch(
         images=images,
         labels=xp.asarray(labels, np.int32),
         targets=xp.full(size, UNTARGETED, np.int32),
@@ -87,23 +86,25 @@ def select(condition: Array, chosen: Array, other: Array) -> Array:
     return jnp.where(condition[:, None, None, None], chosen, other)
 
 
-def is_adversarial(logits_fn: LogitsFn, batch: tuple[Problem, Array]) -> tuple[Array, Array]:
+def is_adversarial(
+    logits_fn: LogitsFn, candidates: tuple[AttackBatch, Array]
+) -> tuple[Array, Array]:
     """The one check of every result: the threat allows it, and it is misclassified in float32.
 
     Returns:
         Whether each point is adversarial, and its logits.
     """
-    problem, points = batch
+    batch, points = candidates
     with jax.default_matmul_precision("float32"):
         logits = logits_fn(points).astype(jnp.float32)
-    is_allowed = problem.threat.allows(points, problem.images)
-    return is_allowed & ~is_correct(logits, problem.labels), logits
+    is_allowed = batch.threat.allows(points, batch.images)
+    return is_allowed & ~is_correct(logits, batch.labels), logits
 
 
 def run(
     search: Search,
     batcher: Batcher,
-    problem: Problem,
+    batch: AttackBatch,
     on_progress: Callable[[float], object] = lambda images: None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Attacks host images. As images break, the survivors are packed into fewer batches.
@@ -111,18 +112,18 @@ def run(
     Args:
         search: the attack.
         batcher: the model.
-        problem: at least one image.
-        on_progress: is told of work done, in images, which add up to the problem's.
+        batch: at least one image.
+        on_progress: is told of work done, in images, which add up to the batch's.
 
     Returns:
         The images, adversarial where the attack succeeded, and whether each is still correct.
     """
-    wrong, logits = batcher.map(is_adversarial, (problem, problem.images))
-    result, robust = problem.images.copy(), ~wrong
-    all_targets = _targets(search, logits, problem.labels)
+    wrong, logits = batcher.map(is_adversarial, (batch, batch.images))
+    result, robust = batch.images.copy(), ~wrong
+    all_targets = _targets(search, logits, batch.labels)
     per_step = len(robust) / max(1, len(all_targets) * len(search.schedule))
     for targets in all_targets:
-        targeted = problem._replace(targets=targets.astype(np.int32))
+        targeted = batch._replace(targets=targets.astype(np.int32))
         rows, found = _run_once(
             search, batcher, targeted, robust, lambda n: on_progress(n * per_step)
         )
@@ -130,20 +131,20 @@ def run(
     return result, robust
 
 
-def run_traced(search: Search, logits_fn: LogitsFn, problem: Problem) -> tuple[Array, Array]:
+def run_traced(search: Search, logits_fn: LogitsFn, batch: AttackBatch) -> tuple[Array, Array]:
     """`run` inside `jit` or `pmap`, where shapes are fixed and so nothing can be packed."""
-    wrong, logits = is_adversarial(logits_fn, (problem, problem.images))
+    wrong, logits = is_adversarial(logits_fn, (batch, batch.images))
     schedule = jnp.asarray(search.schedule)
 
     def attack(best: tuple[Array, Array], targets: Array) -> tuple[tuple[Array, Array], None]:
-        (result, robust), targeted = best, problem._replace(targets=shard_like(wrong, targets))
+        (result, robust), targeted = best, batch._replace(targets=shard_like(wrong, targets))
         advance = functools.partial(step_fn(search.step), logits_fn, targeted)
         start = shard_like(wrong, init_fn(search.init)(logits_fn, targeted))
         end, _ = lax.scan(lambda carry, entry: (advance(carry, entry), None), start, schedule)
-        broken = robust & is_adversarial(logits_fn, (problem, end.adversarial))[0]
+        broken = robust & is_adversarial(logits_fn, (batch, end.adversarial))[0]
         return (select(broken, end.adversarial, result), robust & ~broken), None
 
-    best, _ = lax.scan(attack, (problem.images, ~wrong), _targets(search, logits, problem.labels))
+    best, _ = lax.scan(attack, (batch.images, ~wrong), _targets(search, logits, batch.labels))
     return best
 
 
@@ -166,20 +167,20 @@ def _targets(search: Search, logits: Any, labels: Any) -> Any:
 def _run_once(
     search: Search,
     batcher: Batcher,
-    problem: Problem,
+    batch: AttackBatch,
     active: np.ndarray,
     on_steps: Callable[[int], object],
 ) -> tuple[np.ndarray, np.ndarray]:
     """One run on the `active` rows. Returns the rows that it breaks, and their points."""
     rows, advance = np.flatnonzero(active), step_fn(search.step)
-    broken, points = [rows[:0]], [problem.images[:0]]
-    carry: Any = batcher.map(init_fn(search.init), take(problem, rows)) if len(rows) else None
+    broken, points = [rows[:0]], [batch.images[:0]]
+    carry: Any = batcher.map(init_fn(search.init), take(batch, rows)) if len(rows) else None
     for span in _rounds(len(search.schedule)):
         if len(rows):
-            carry = batcher.repeat(advance, take(problem, rows), carry, search.schedule, span)
+            carry = batcher.repeat(advance, take(batch, rows), carry, search.schedule, span)
             # A GPU's steps round more coarsely than the final check. A rejected row goes on.
             if len(claims := np.flatnonzero(carry.found)):
-                candidates = take(problem, rows[claims]), carry.adversarial[claims]
+                candidates = take(batch, rows[claims]), carry.adversarial[claims]
                 carry.found[claims] = batcher.map(is_adversarial, candidates)[0]
             broken.append(rows[carry.found])
             points.append(carry.adversarial[carry.found])
@@ -198,18 +199,18 @@ def _rounds(num_steps: int) -> Iterator[range]:
 
 
 @functools.cache
-def init_fn(init: Callable[[Problem], Any]) -> Callable[[LogitsFn, Problem], _Carry]:
-    def start(logits_fn: LogitsFn, problem: Problem) -> _Carry:
-        return _Carry(init(problem), problem.images, jnp.zeros_like(problem.labels, bool))
+def init_fn(init: Callable[[AttackBatch], Any]) -> Callable[[LogitsFn, AttackBatch], _Carry]:
+    def start(logits_fn: LogitsFn, batch: AttackBatch) -> _Carry:
+        return _Carry(init(batch), batch.images, jnp.zeros_like(batch.labels, bool))
 
     return start
 
 
 @functools.cache
-def step_fn(step: Callable[..., Any]) -> Callable[[LogitsFn, Problem, _Carry, Array], _Carry]:
-    def advance(logits_fn: LogitsFn, problem: Problem, carry: _Carry, entry: Array) -> _Carry:
+def step_fn(step: Callable[..., Any]) -> Callable[[LogitsFn, AttackBatch, _Carry, Array], _Carry]:
+    def advance(logits_fn: LogitsFn, batch: AttackBatch, carry: _Carry, entry: Array) -> _Carry:
         with attack_precision():
-            state, points, success = step(logits_fn, problem, carry.state, entry)
+            state, points, success = step(logits_fn, batch, carry.state, entry)
         # The latest success is kept, since the first barely crosses the boundary.
         return _Carry(state, select(success, points, carry.adversarial), carry.found | success)
 

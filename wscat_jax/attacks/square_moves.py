@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from wscat_jax.attacks.search import Problem
+from wscat_jax.attacks.search import AttackBatch
 from wscat_jax.attacks.threat import L2
 
 TILES_PER_SIDE = 5  # Of the start in L2.
@@ -18,12 +18,12 @@ class Moves(NamedTuple):
     """Both functions give points that are yet to be projected.
 
     Attributes:
-        start: `start(problem)`.
-        propose: `propose(keys, problem, points, sides, level)` changes a square of `sides[level]`.
+        start: `start(batch)`.
+        propose: `propose(keys, batch, points, sides, level)` changes a square of `sides[level]`.
     """
 
-    start: Callable[[Problem], Array]
-    propose: Callable[[Array, Problem, Array, np.ndarray, Array], Array]
+    start: Callable[[AttackBatch], Array]
+    propose: Callable[[Array, AttackBatch, Array, np.ndarray, Array], Array]
 
 
 class _Square(NamedTuple):
@@ -44,15 +44,15 @@ def _signs(draws: Array) -> Array:
     return jnp.where(draws < 0.5, -1.0, 1.0)
 
 
-def _linf_start(problem: Problem) -> Array:
+def _linf_start(batch: AttackBatch) -> Array:
     """Vertical stripes."""
-    shape = (1, *problem.images.shape[2:])
-    stripes = jax.vmap(lambda key: jax.random.rademacher(key, shape, jnp.float32))(problem.keys())
-    return problem.images + problem.threat.epsilon * stripes
+    shape = (1, *batch.images.shape[2:])
+    stripes = jax.vmap(lambda key: jax.random.rademacher(key, shape, jnp.float32))(batch.keys())
+    return batch.images + batch.threat.epsilon * stripes
 
 
 def _linf_propose(
-    keys: Array, problem: Problem, points: Array, sides: np.ndarray, level: Array
+    keys: Array, batch: AttackBatch, points: Array, sides: np.ndarray, level: Array
 ) -> Array:
     """Each channel of the square goes to one end of its range."""
     height, width, channels = points.shape[1:]
@@ -62,7 +62,7 @@ def _linf_propose(
         square = _square(draws, jnp.asarray(sides)[level], height, width)
         return jnp.where(square.inside, 2 * _signs(draws[2:]), 0.0)
 
-    return points + problem.threat.epsilon * jax.vmap(draw)(keys)
+    return points + batch.threat.epsilon * jax.vmap(draw)(keys)
 
 
 def dipole(side: int) -> np.ndarray:
@@ -78,9 +78,9 @@ def dipole(side: int) -> np.ndarray:
     return (halves / np.linalg.norm(halves)).astype(np.float32)
 
 
-def _l2_start(problem: Problem) -> Array:
+def _l2_start(batch: AttackBatch) -> Array:
     """A grid of dipoles, each turned and signed at random."""
-    height, width, channels = problem.images.shape[1:]
+    height, width, channels = batch.images.shape[1:]
     side = max(min(height, width) // TILES_PER_SIDE, 1)
     grid, pattern = (height // side, width // side), dipole(side)[..., None]
     margins = [(size % side // 2, size % side - size % side // 2) for size in (height, width)]
@@ -91,12 +91,12 @@ def _l2_start(problem: Problem) -> Array:
         tiled = (tiles * _signs(draws[..., 1:])).swapaxes(1, 2)
         return jnp.pad(tiled.reshape(grid[0] * side, grid[1] * side, channels), [*margins, (0, 0)])
 
-    noise = jax.vmap(draw)(problem.keys())
-    return problem.images + problem.threat.epsilon * L2.steepest_ascent(noise)
+    noise = jax.vmap(draw)(batch.keys())
+    return batch.images + batch.threat.epsilon * L2.steepest_ascent(noise)
 
 
 def _l2_propose(
-    keys: Array, problem: Problem, points: Array, sides: np.ndarray, level: Array
+    keys: Array, batch: AttackBatch, points: Array, sides: np.ndarray, level: Array
 ) -> Array:
     """Clears one square, and spends its part of ε, and any spare, on a dipole in another."""
     height, width, channels = points.shape[1:]
@@ -123,8 +123,8 @@ def _l2_propose(
         length = jnp.sqrt(energy(changed * perturbation) + spare)
         return jnp.where(changed, shape * length, perturbation)
 
-    moved = jax.vmap(draw)(keys, points - problem.images, problem.threat.epsilon)
-    return problem.images + problem.threat.epsilon * L2.steepest_ascent(moved)
+    moved = jax.vmap(draw)(keys, points - batch.images, batch.threat.epsilon)
+    return batch.images + batch.threat.epsilon * L2.steepest_ascent(moved)
 
 
 MOVES = {"linf": Moves(_linf_start, _linf_propose), "l2": Moves(_l2_start, _l2_propose)}

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from wscat_jax.attacks.criteria import is_correct, margin
-from wscat_jax.attacks.search import Problem, Search, StepResult, select
+from wscat_jax.attacks.search import AttackBatch, Search, StepResult, select
 from wscat_jax.attacks.square_moves import MOVES
 from wscat_jax.attacks.tracing import LogitsFn
 
@@ -36,18 +36,18 @@ def num_halvings(query: Array) -> Array:
     return jnp.sum(query > jnp.array(HALVINGS))
 
 
-def _init(problem: Problem) -> State:
-    point = problem.project(MOVES[problem.threat.norm].start(problem))
-    return State(point, jnp.full_like(problem.labels, -jnp.inf, jnp.float32))
+def _init(batch: AttackBatch) -> State:
+    point = batch.project(MOVES[batch.threat.norm].start(batch))
+    return State(point, jnp.full_like(batch.labels, -jnp.inf, jnp.float32))
 
 
-def _step(logits_fn: LogitsFn, problem: Problem, state: State, index: Array) -> StepResult:
-    keys = jax.vmap(jax.random.fold_in, (0, None))(problem.keys(), index)
-    schedule, propose = sides(*problem.images.shape[1:3]), MOVES[problem.threat.norm].propose
-    moved = problem.project(propose(keys, problem, state.point, schedule, num_halvings(index - 1)))
+def _step(logits_fn: LogitsFn, batch: AttackBatch, state: State, index: Array) -> StepResult:
+    keys = jax.vmap(jax.random.fold_in, (0, None))(batch.keys(), index)
+    schedule, propose = sides(*batch.images.shape[1:3]), MOVES[batch.threat.norm].propose
+    moved = batch.project(propose(keys, batch, state.point, schedule, num_halvings(index - 1)))
     candidate = jnp.where(index, moved, state.point)  # Step 0 scores the start.
     logits = logits_fn(candidate)
-    margins = margin(logits, problem.labels)
+    margins = margin(logits, batch.labels)
     better = margins > state.margin
     kept = State(select(better, candidate, state.point), jnp.where(better, margins, state.margin))
-    return kept, candidate, ~is_correct(logits, problem.labels)
+    return kept, candidate, ~is_correct(logits, batch.labels)

@@ -48,7 +48,7 @@ def diagnose(
 
 
 def _model_warnings(evaluator: Evaluator, model: LogitsFn) -> list[str]:
-    sample, first = evaluator.problem(slice(NUM_CHECKED_IMAGES)), evaluator.problem(slice(1))
+    sample, first = evaluator.batch(slice(NUM_CHECKED_IMAGES)), evaluator.batch(slice(1))
     measure = checks.logits_and_grad_norms(losses.cross_entropy)
     logits, grad_norms = evaluator.batcher.map(measure, (sample.images, sample.labels))
     alone, _ = evaluator.batcher.map(measure, (first.images, first.labels))

@@ -94,9 +94,9 @@ def _curves(pair: Sequence[Results], rows: np.ndarray) -> list[EpsilonCurve]:
         return []
     rows = rows[:, np.all([robust.shape[1] for _, robust in curves] > rows.T, axis=1)]
     return [
-        epsilon_curve(curve["epsilon"], robust[:, own])
-        for (curve, robust), own in zip(curves, rows, strict=True)
-        if len(own)
+        epsilon_curve(curve["epsilon"], robust[:, shared])
+        for (curve, robust), shared in zip(curves, rows, strict=True)
+        if len(shared)
     ]
 
 

@@ -163,18 +163,18 @@ def _attack(
 
 
 def _report_parts(evaluator: Evaluator, num_images: int, scales: Sequence[float]) -> dict[str, Any]:
-    problem, batcher = evaluator.problem(slice(num_images)), evaluator.batcher
-    size, epsilon = len(problem.labels), evaluator.threat.epsilon
+    batch, batcher = evaluator.batch(slice(num_images)), evaluator.batcher
+    size, epsilon = len(batch.labels), evaluator.threat.epsilon
     low, high = evaluator.threat.bounds
     robust = np.stack([evaluator.robust("pgd", size, scale) for scale in scales])
     curve = scores.epsilon_curve([scale * epsilon for scale in scales], robust)
-    views = problem.images, batcher.map(registry.pgd, problem)
+    views = batch.images, batcher.map(registry.pgd, batch)
     has_features = hasattr(batcher.model, "logits_and_features")
     report_images = ReportImages(
         names=[f"image {row}" for row in range(size)],
-        labels=problem.labels,
+        labels=batch.labels,
         images=[(view - low) / (high - low) for view in views],
-        logits=[evaluator.logits_at(problem, view) for view in views],
+        logits=[evaluator.logits_at(batch, view) for view in views],
         features=[batcher.map(_features, view) for view in views if has_features],
         confusion=scores.confusion(evaluator.logits, evaluator.examples.labels),
         robust=robust,
@@ -195,7 +195,7 @@ def _adversarial_images(evaluator: Evaluator, outcomes: scores.Outcomes) -> dict
         missed = outcomes["autoattack"] & ~outcomes[name][:size]
         found["autoattack"][missed] = found[name][:size][missed]
     for name in names:
-        problem = evaluator.problem(slice(len(found[name])))
-        logits = evaluator.logits_at(problem, found[name])
-        found[f"{name}_correct"] = is_correct(logits, problem.labels)
+        batch = evaluator.batch(slice(len(found[name])))
+        logits = evaluator.logits_at(batch, found[name])
+        found[f"{name}_correct"] = is_correct(logits, batch.labels)
     return found

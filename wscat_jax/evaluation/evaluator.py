@@ -34,8 +34,8 @@ class Evaluator:
     @functools.cached_property
     def logits(self) -> np.ndarray:
         def measure(rows: slice, on_progress: OnProgress) -> np.ndarray:
-            problem = self.problem(rows)
-            return self.logits_at(problem, problem.images)
+            batch = self.batch(rows)
+            return self.logits_at(batch, batch.images)
 
         size = len(self.examples.labels)
         chunk = min(BATCHES_PER_SAVE * self.batcher.capacity, _per_host(size))
@@ -45,15 +45,15 @@ class Evaluator:
     def natural(self) -> np.ndarray:
         return is_correct(self.logits, self.examples.labels)
 
-    def problem(self, rows: slice, scale: float = 1) -> search.Problem:
+    def batch(self, rows: slice, scale: float = 1) -> search.AttackBatch:
         images, labels = self.examples.take(rows)
         images = to_float(images) if images.dtype == np.uint8 else images
         threat = dataclasses.replace(self.threat, epsilon=scale * self.threat.epsilon)
         key = jax.random.key(self.seed)
-        return search.make_problem(key, images, labels, threat, rows.start or 0)
+        return search.make_batch(key, images, labels, threat, rows.start or 0)
 
-    def logits_at(self, problem: search.Problem, points: np.ndarray) -> np.ndarray:
-        return self.batcher.map(search.is_adversarial, (problem, points))[1]
+    def logits_at(self, batch: search.AttackBatch, points: np.ndarray) -> np.ndarray:
+        return self.batcher.map(search.is_adversarial, (batch, points))[1]
 
     def robust(self, name: str, size: int | None = None, scale: float = 1) -> np.ndarray:
         """Which of the first `size` images survive the attack `name` at `scale` times ε."""
@@ -100,11 +100,11 @@ class Evaluator:
         stages = self.stages(name, size)
 
         def measure(rows: slice, on_progress: OnProgress) -> np.ndarray:
-            problem, before = self.problem(rows), self.natural[rows]
-            images = problem.images.copy()
+            batch, before = self.batch(rows), self.natural[rows]
+            images = batch.images.copy()
             for member, alive in stages.items():
                 if (broken := before & ~alive[rows]).any():
-                    images[broken] = self._run(member, take(problem, broken), on_progress)[0]
+                    images[broken] = self._run(member, take(batch, broken), on_progress)[0]
                 before = alive[rows]
             return images
 
@@ -116,14 +116,14 @@ class Evaluator:
         """Attacks those of the `rows` that are `alive`."""
         survivors = alive[rows].copy()
         if scale * self.threat.epsilon and survivors.any():
-            problem, weight = take(self.problem(rows, scale), survivors), 1 / survivors.mean()
-            _, correct = self._run(member, problem, lambda n: on_progress(n * weight))
+            batch, weight = take(self.batch(rows, scale), survivors), 1 / survivors.mean()
+            _, correct = self._run(member, batch, lambda n: on_progress(n * weight))
             survivors[alive[rows]] = correct
         return survivors
 
-    def _run(self, member: str, problem: search.Problem, on_progress: OnProgress) -> Any:
+    def _run(self, member: str, batch: search.AttackBatch, on_progress: OnProgress) -> Any:
         run: Any = ATTACKS[member].run
-        return run(self.batcher, problem, on_progress)
+        return run(self.batcher, batch, on_progress)
 
 
 def column_names(name: str, scale: float) -> dict[str, str]:

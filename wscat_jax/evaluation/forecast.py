@@ -53,13 +53,11 @@ def _gradients_left(evaluator: Evaluator, name: str, size: int | None, scale: fl
 def _seconds_per_gradient(evaluator: Evaluator) -> float:
     """Of one image. The identity has compiled this program already."""
     batcher, count = evaluator.batcher, evaluator.batcher.capacity
-    problem = evaluator.problem(slice(count))
-    batch = (
-        np.resize(problem.images, (count, *problem.images.shape[1:])),
-        np.resize(problem.labels, count),
-    )
+    batch = evaluator.batch(slice(count))
+    rows = np.arange(count) % len(batch.labels)
+    inputs = batch.images[rows], batch.labels[rows]
     start = time.perf_counter()
-    batcher.map(checks.logits_and_grad_norms(losses.cross_entropy), batch)
+    batcher.map(checks.logits_and_grad_norms(losses.cross_entropy), inputs)
     return (time.perf_counter() - start) / count / jax.process_count()
 
 

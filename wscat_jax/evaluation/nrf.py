@@ -46,10 +46,10 @@ def evaluate(evaluator: Evaluator, model: Any, size: int | None) -> tuple[np.nda
     """Which of the first images survive, and the mean L2 distance of those that were moved."""
 
     def measure(rows: slice, on_progress: OnProgress) -> np.ndarray:
-        problem = evaluator.problem(rows)
+        batch = evaluator.batch(rows)
         key = jax.random.fold_in(jax.random.key(evaluator.seed), rows.start)
         with attack_precision():
-            return np.asarray(attack(key, model, problem.images, problem.labels)[1])
+            return np.asarray(attack(key, model, batch.images, batch.labels)[1])
 
     natural = evaluator.natural[:size]
     # NRF depends on how the images fall into batches, so each size is a column of its own.

@@ -10,7 +10,7 @@ from jax import Array
 from wscat_jax import losses
 from wscat_jax.attacks import criteria, ensemble, gradient, search
 from wscat_jax.attacks.batching import Batcher
-from wscat_jax.attacks.search import Problem
+from wscat_jax.attacks.search import AttackBatch
 from wscat_jax.attacks.tracing import LogitsFn
 from wscat_jax.evaluation.cache import OnProgress
 
@@ -25,20 +25,20 @@ class Attack(NamedTuple):
         num_gradients: the most work that `run` spends on one image, counted in gradients.
     """
 
-    run: Callable[[Batcher, Problem, OnProgress], tuple[np.ndarray, np.ndarray]] | None = None
+    run: Callable[[Batcher, AttackBatch, OnProgress], tuple[np.ndarray, np.ndarray]] | None = None
     members: tuple[str, ...] = ()
     slow: bool = False
     num_gradients: float = 0
 
 
 def from_function(
-    attack: Callable[[LogitsFn, Problem], Array], num_steps: int = gradient.NUM_STEPS
+    attack: Callable[[LogitsFn, AttackBatch], Array], num_steps: int = gradient.NUM_STEPS
 ) -> Attack:
     """The attack of a pure function that maps a batch to its adversarial images."""
 
-    def run(batcher: Batcher, problem: Problem, _: OnProgress) -> tuple[np.ndarray, np.ndarray]:
-        points = batcher.map(attack, problem)
-        return points, ~batcher.map(search.is_adversarial, (problem, points))[0]
+    def run(batcher: Batcher, batch: AttackBatch, _: OnProgress) -> tuple[np.ndarray, np.ndarray]:
+        points = batcher.map(attack, batch)
+        return points, ~batcher.map(search.is_adversarial, (batch, points))[0]
 
     return Attack(run, num_gradients=num_steps)
 
@@ -50,20 +50,20 @@ def from_search(member: search.Search) -> Attack:
     return Attack(functools.partial(search.run, member), slow=True, num_gradients=work)
 
 
-def fgsm(logits_fn: LogitsFn, problem: Problem) -> Array:
-    objective = gradient.loss_objective(losses.cross_entropy, logits_fn, problem.labels)
-    images, threat = problem.images, problem.threat
-    return gradient.maximize(problem.keys(), objective, images, threat, threat.epsilon, 1, images)
+def fgsm(logits_fn: LogitsFn, batch: AttackBatch) -> Array:
+    objective = gradient.loss_objective(losses.cross_entropy, logits_fn, batch.labels)
+    images, threat = batch.images, batch.threat
+    return gradient.maximize(batch.keys(), objective, images, threat, threat.epsilon, 1, images)
 
 
-def pgd(logits_fn: LogitsFn, problem: Problem) -> Array:
-    objective = gradient.loss_objective(losses.cross_entropy, logits_fn, problem.labels)
-    return gradient.maximize(problem.keys(), objective, problem.images, problem.threat)
+def pgd(logits_fn: LogitsFn, batch: AttackBatch) -> Array:
+    objective = gradient.loss_objective(losses.cross_entropy, logits_fn, batch.labels)
+    return gradient.maximize(batch.keys(), objective, batch.images, batch.threat)
 
 
-def cw(logits_fn: LogitsFn, problem: Problem) -> Array:
-    objective = gradient.loss_objective(criteria.margin, logits_fn, problem.labels)
-    return gradient.maximize(problem.keys(), objective, problem.images, problem.threat)
+def cw(logits_fn: LogitsFn, batch: AttackBatch) -> Array:
+    objective = gradient.loss_objective(criteria.margin, logits_fn, batch.labels)
+    return gradient.maximize(batch.keys(), objective, batch.images, batch.threat)
 
 
 ATTACKS = {
