@@ -11,8 +11,8 @@ from jax.tree_util import Partial
 
 from tests.support import assert_in_box, linear_problem, truly_robust
 from wscat_jax import evaluate
-from wscat_jax.evaluation import registry
-from wscat_jax.evaluation.registry import ATTACKS, Attack
+from wscat_jax.attacks import registry
+from wscat_jax.attacks.registry import ATTACKS, Attack
 from wscat_jax.report import summary, verdicts
 from wscat_jax.results import Results
 from wscat_jax.utils import files
@@ -32,7 +32,7 @@ def measure(model=MODEL, images=IMAGES, labels=LABELS, **options):
 
 def attack_that(breaks):
     """An attack that breaks the images whose row `breaks` says so."""
-    return Attack(lambda batcher, batch, on_progress: (None, ~breaks(batch.seeds[:, 1])))
+    return Attack(run=lambda batcher, batch, on_progress: (None, ~breaks(batch.seeds[:, 1])))
 
 
 def test_it_finds_the_true_robust_images_and_keeps_their_attacks():
@@ -138,10 +138,10 @@ def test_the_cache_goes_by_the_models_behaviour(edit, is_same, tmp_path, monkeyp
 
 
 def test_a_new_attack_is_one_function_and_a_line(monkeypatch, tmp_path):
-    def invert(logits_fn, batch):
-        return batch.project(1 - batch.images)
+    def invert(key, logits_fn, images, labels, *, epsilon, bounds, norm):
+        return images + jnp.clip(1 - 2 * images, -epsilon, epsilon)
 
-    monkeypatch.setitem(ATTACKS, "invert", registry.from_function(invert))
+    monkeypatch.setitem(ATTACKS, "invert", registry.from_function("invert", "", invert))
     results = measure(attacks="invert", class_names=["<b>", *"abc"], report=tmp_path / "page.html")
     views = IMAGES, IMAGES + np.clip(1 - 2 * IMAGES, -0.04, 0.04)
     expected = 100 * np.all([MODEL(x).argmax(axis=-1) == LABELS for x in views], axis=0).mean()

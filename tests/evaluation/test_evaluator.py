@@ -8,11 +8,11 @@ import pytest
 from tests.support import linear_problem, make_results, truly_robust
 from wscat_jax import attacks
 from wscat_jax.attacks.batching import Batcher
+from wscat_jax.attacks.registry import ATTACKS, Attack
 from wscat_jax.attacks.threat import Threat
 from wscat_jax.data.dataset import Examples
 from wscat_jax.evaluation.cache import EvalCache
 from wscat_jax.evaluation.evaluator import Evaluator, coupled_batch_size
-from wscat_jax.evaluation.registry import ATTACKS, Attack
 
 MODEL, IMAGES, LABELS = linear_problem(size=101)
 LABELS[::10] = (LABELS[::10] + 1) % 4
@@ -71,7 +71,7 @@ def test_autoattack_finishes_the_first_images_first_and_a_stop_loses_one_batch(
         return stages["square"]
 
     for member in members:
-        monkeypatch.setitem(ATTACKS, member, Attack(functools.partial(run, member), slow=True))
+        monkeypatch.setitem(ATTACKS, member, Attack(run=functools.partial(run, member), slow=True))
     monkeypatch.setattr(os, "cpu_count", lambda: 1)
     stop_at = None
     np.testing.assert_array_equal(autoattack(), truth)

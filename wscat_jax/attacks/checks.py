@@ -1,40 +1,23 @@
-"""The one check of a model and its images, which every attack and the evaluation go through.
+"""Refuses the arguments that no attack can take, with a `ValueError` that names the fix.
 
-What cannot be attacked raises a `ValueError`. What can, but to a misleading figure, is warned of.
 Shapes and types are checked everywhere, and values wherever they are concrete.
 """
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
+from wscat_jax.attacks.findings import SOFTMAX
 from wscat_jax.attacks.threat import NORMS, ROUNDING, Threat
 from wscat_jax.attacks.tracing import AnyArray, LogitsFn, is_traced
 from wscat_jax.utils.errors import UserError, check_choice, warn
 
-Loss = Callable[[Array, Array], Array]  # From logits and labels to one value per image.
-
-SOFTMAX = (
-    "The model ends in a softmax. Probabilities flatten the attacks' losses, so its robustness "
-    "would be overstated. Return the logits from before the softmax."
-)
-RANDOM = (
-    "The model is random: the same images gave other logits the second time. The attacks assume a "
-    "fixed model, so their result would mislead. Is the model in inference mode?"
-)
 CHANGES_STATE = (
     "The model changes its own state when it is called, as batch norm and dropout do in training "
     "mode. Call model.eval() before you attack it."
-)
-BATCH_DEPENDENT = (
-    "An image's logits depend on the other images of its batch, or on its place there, so the "
-    "result would mislead. Are batch norm and dropout in inference mode?"
 )
 
 
@@ -51,6 +34,8 @@ def check_epsilon(threat: Threat) -> None:
 def check_threat(images: AnyArray, threat: Threat) -> None:
     """Refuses arrays that are no images, and images or an ε that do not fit the bounds."""
     bounds = threat.bounds
+    if is_traced(*jax.tree.leaves(bounds)):  # It is a batch of an evaluation, which has checked it.
+        return
     if np.shape(bounds) != (2,) or not -np.inf < bounds[0] < bounds[1] < np.inf:
         raise UserError(f"bounds is {bounds}, but must be two finite numbers, the lower first.")
     if not isinstance(images, AnyArray) or images.ndim != 4:
@@ -85,7 +70,7 @@ def check_threat(images: AnyArray, threat: Threat) -> None:
     check_epsilon(threat)
 
 
-def check_model(logits_fn: LogitsFn, images: Any, labels: AnyArray) -> int:
+def check_logits(logits_fn: LogitsFn, images: Any, labels: AnyArray) -> int:
     """Refuses a model that gives no logits, and labels outside its classes, which it counts."""
     try:
         traced, logits = jax.make_jaxpr(lambda x: logits_fn(x), return_shape=True)(images)
@@ -113,92 +98,8 @@ def check_model(logits_fn: LogitsFn, images: Any, labels: AnyArray) -> int:
     if not is_traced(labels) and not np.isin(labels, np.arange(shape[1])).all():
         raise UserError(f"The model has {shape[1]} classes: labels must be 0..{shape[1] - 1}.")
     if is_traced(jnp.zeros(()), images, *traced.consts) and _ends_in_softmax(traced.jaxpr):
-        warn(SOFTMAX)  # No value can be seen here, but the program can.
+        warn(SOFTMAX.message)  # No value can be seen here, but the program can.
     return shape[1]
-
-
-@functools.cache  # The same function each time, so that it is compiled once.
-def logits_and_grad_norms(loss: Loss) -> Callable[[LogitsFn, tuple[Any, Any]], tuple[Array, Array]]:
-    """A pure function of a model and `(points, labels)`. The norms are of the input gradients."""
-
-    def measure(logits_fn: LogitsFn, batch: tuple[Array, Array]) -> tuple[Array, Array]:
-        def total(points: Array) -> tuple[Array, Array]:
-            with jax.default_matmul_precision("float32"):
-                logits = logits_fn(points).astype(jnp.float32)
-            return loss(logits, batch[1]).sum(), logits
-
-        grad, logits = jax.grad(total, has_aux=True)(batch[0])
-        return logits, jnp.abs(grad).sum(axis=(1, 2, 3), dtype=jnp.float32)
-
-    return measure
-
-
-def output_warnings(logits: np.ndarray | None, grad_norms: np.ndarray | None) -> list[str]:
-    """What would make an attack's figure mislead, in words."""
-    found = []
-
-    def count(flags: np.ndarray) -> str:
-        return f"{flags.sum()} of {len(flags)} images"
-
-    if logits is not None and (broken := ~np.isfinite(logits).all(axis=-1)).any():
-        found.append(f"The logits are NaN or infinite at {count(broken)}. NaN counts as wrong.")
-    elif logits is not None and logits.min() >= 0 and np.allclose(logits.sum(-1), 1, atol=0.01):
-        found.append(SOFTMAX)
-    if grad_norms is not None and (broken := ~np.isfinite(grad_norms)).any():
-        found.append(
-            f"The gradient is NaN or infinite at {count(broken)}. Attacks cannot follow it, and so "
-            "overstate the robustness. Look for a sqrt, a log or a division at 0."
-        )
-    if grad_norms is not None and not grad_norms.all():
-        found.append(
-            f"Masked gradients: the loss has zero gradient at {count(grad_norms == 0)}, so the "
-            "attacks that follow it overstate the robustness."
-        )
-    return found
-
-
-def warn_of_outputs(clean: tuple[Any, Any], moved: tuple[Any, Any]) -> None:
-    """Takes the logits and gradient norms of the clean images, and of other points within ε.
-
-    Of the other points, only NaN and infinity count: a loss may well be flat where an attack ends.
-    """
-
-    def worse(at_clean: np.ndarray, at_moved: np.ndarray) -> np.ndarray:
-        return np.where(np.isfinite(at_moved), at_clean, at_moved)
-
-    if not is_traced(*jax.tree.leaves((clean, moved))):
-        warn(*output_warnings(*jax.tree.map(worse, *jax.device_get((clean, moved)))))
-
-
-def randomness_warnings(logits_fn: LogitsFn, images: AnyArray) -> list[str]:
-    """Tracing would freeze a model's randomness, so it is called as it is."""
-    if is_traced(images) or isinstance(logits_fn, jax.stages.Wrapped):
-        return []
-    first, second = (logits_fn(jnp.asarray(images[:2])) for _ in range(2))
-    return [] if is_traced(first) else repeat_warnings(first, second)
-
-
-def repeat_warnings(logits: AnyArray, logits_again: AnyArray) -> list[str]:
-    return [] if _agree(logits, logits_again) else [RANDOM]
-
-
-def batch_warnings(logits_in_batch: AnyArray, logits_alone: AnyArray) -> list[str]:
-    """Takes the logits of one image among others, and in a batch of copies of itself."""
-    return [] if _agree(logits_alone, logits_in_batch) else [BATCH_DEPENDENT]
-
-
-def layout_warnings(shape: tuple[int, ...]) -> list[str]:
-    warning = (
-        f"Images of shape {shape} seem to have their channels first, which weakens Square. "
-        "Give [B, H, W, C], and transpose inside the model."
-    )
-    return [warning] if shape[1] in (1, 3) and min(shape[2:]) > 4 else []
-
-
-def _agree(logits: AnyArray, others: AnyArray) -> bool:
-    first, second = np.asarray(logits, np.float32), np.asarray(others, np.float32)
-    size = np.abs(first[np.isfinite(first)]).max(initial=0)
-    return np.allclose(first, second, rtol=0, atol=1e-3 * size + 1e-5, equal_nan=True)
 
 
 def _ends_in_softmax(jaxpr: Jaxpr) -> bool:

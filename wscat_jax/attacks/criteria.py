@@ -1,10 +1,13 @@
 """When a model counts as right, and by how much."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+
+Loss = Callable[[Array, Array], Array]  # From logits and labels to one value per image.
 
 
 def logit_of(logits: Array, classes: Array) -> Array:

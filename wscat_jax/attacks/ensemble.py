@@ -1,5 +1,6 @@
 """AutoAttack (Croce and Hein 2020) and its four members, at the standard budgets."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,11 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from wscat_jax.attacks import apgd, checks, fab, search, squares
+from wscat_jax.attacks import apgd, checks, fab, findings, search, squares
 from wscat_jax.attacks.batching import Batcher, take
 from wscat_jax.attacks.threat import UNIT, Bounds, Scalar, Threat
 from wscat_jax.attacks.tracing import AnyArray, LogitsFn, as_pytree, is_traced
-from wscat_jax.utils.errors import warn
 
 MEMBERS = {  # In the order in which they run.
     "apgd_ce": apgd.search(),
@@ -146,10 +146,10 @@ def _attack(
 ) -> Any:
     checks.check_threat(images, threat)
     if any(member.loss is None for member in searches):  # Only Square depends on the layout.
-        warn(*checks.layout_warnings(images.shape))
+        findings.warn(findings.in_layout(images.shape))
     batch = search.make_batch(key, images, labels, threat)
-    checks.check_model(logits_fn, batch.images, labels)
-    warn(*checks.randomness_warnings(logits_fn, batch.images))
+    checks.check_logits(logits_fn, batch.images, labels)
+    findings.warn(findings.in_two_calls(logits_fn, batch.images))
     if is_traced(*jax.tree.leaves((batch, as_pytree(logits_fn, batch.images)))):
         return _attack_traced(searches, logits_fn, batch)
     with jax.set_mesh(None):  # The batches lie on a mesh of their own.
@@ -164,7 +164,9 @@ def _attack_on_host(
     result, rows = batch.images.copy(), np.arange(len(batch.labels))
     if len(rows):
         last_loss = next((member.loss for member in searches[::-1] if member.loss), None)
-        _check_outputs(batcher, batch, last_loss)
+        measure = functools.partial(batcher.map, findings.logits_and_grad_norms(last_loss))
+        moved = batcher.map(_random_step, batch)
+        findings.warn(findings.probe(measure, batch.images, batch.labels, moved=moved))
     for member in searches:
         if len(rows):
             result[rows], robust = search.run(member, batcher, take(batch, rows))
@@ -185,20 +187,7 @@ def _attack_traced(
     return result
 
 
-def _check_outputs(batcher: Batcher, batch: search.AttackBatch, loss: checks.Loss | None) -> None:
-    """Looks at the model on the clean images, and at a random point at distance ε from each."""
-
-    def outputs(rows: search.AttackBatch, points: Any) -> tuple[np.ndarray, np.ndarray | None]:
-        if loss:
-            return batcher.map(checks.logits_and_grad_norms(loss), (points, rows.labels))
-        return batcher.map(search.is_adversarial, (rows, points))[1], None
-
-    clean = outputs(batch, batch.images)
-    checks.warn_of_outputs(clean, outputs(batch, batcher.map(_random_step, batch)))
-    first = take(batch, np.array([0]))  # Its batch is filled with copies of itself.
-    warn(*checks.batch_warnings(clean[0][:1], outputs(first, first.images)[0]))
-
-
 def _random_step(logits_fn: LogitsFn, batch: search.AttackBatch) -> Array:
+    """A random point at distance ε from each image."""
     images, threat = batch.images, batch.threat
     return threat.step(images, threat.ball.sample(batch.keys(), images), threat.epsilon, images)

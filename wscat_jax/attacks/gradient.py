@@ -11,11 +11,10 @@ import numpy as np
 from jax import Array, lax
 
 from wscat_jax import losses
-from wscat_jax.attacks import checks
-from wscat_jax.attacks.criteria import margin
+from wscat_jax.attacks import checks, findings
+from wscat_jax.attacks.criteria import Loss, margin
 from wscat_jax.attacks.threat import UNIT, Bounds, Scalar, Threat
 from wscat_jax.attacks.tracing import AnyArray, LogitsFn, attack_precision, is_traced, jit_once
-from wscat_jax.utils.errors import warn
 
 NUM_STEPS = 20
 PATH_LENGTH = 2.5  # By default the steps add up to so many times ε, and so can cross the ball.
@@ -56,7 +55,7 @@ def maximize_linf(
     points = maximize(key, objective, images, threat, step_size, num_steps, init, unroll)
     if num_steps and not is_traced(points):
         is_finite = jit_once(lambda x: jnp.isfinite(_grad(objective, x)).all((1, 2, 3)), points)
-        warn(*checks.output_warnings(None, np.where(is_finite(points), 1, np.nan)))
+        findings.warn(findings.in_gradients(np.where(is_finite(points), 1, np.nan)))
     return points
 
 
@@ -100,7 +99,7 @@ def pgd(
     `num_steps`, which is 1/255 for 20 steps at ε = 8/255. `norm` is "linf" or "l2". The other
     arguments are those of `maximize_linf`.
     """
-    loss: checks.Loss = losses.cross_entropy
+    loss: Loss = losses.cross_entropy
     if target is not None:
         loss, labels = _likelihood, jnp.asarray(target)
         labels = labels if labels.ndim else jnp.full(len(images), labels)
@@ -167,23 +166,12 @@ def maximize(
     return in_input_dtype(points)
 
 
-def loss_objective(loss: checks.Loss, logits_fn: LogitsFn, labels: Array) -> Callable[..., Array]:
-    """The model's `loss` as a function of the images."""
-
-    def objective(points: Array) -> Array:
-        with attack_precision():
-            logits = logits_fn(points)
-        return loss(logits, labels)
-
-    return objective
-
-
 def _likelihood(logits: Array, targets: Array) -> Array:
     return -losses.cross_entropy(logits, targets)
 
 
 def _attack(
-    loss: checks.Loss,
+    loss: Loss,
     key: Array,
     logits_fn: LogitsFn,
     images: AnyArray,
@@ -193,26 +181,22 @@ def _attack(
 ) -> Array:
     """`maximize` on the model's `loss`, with checks before and after. The `options` are its own."""
     checks.check_threat(images, threat)
-    checks.check_model(logits_fn, images, labels)
-    classes = jnp.asarray(labels)
-    points = maximize(key, loss_objective(loss, logits_fn, classes), images, threat, *options)
+    checks.check_logits(logits_fn, images, labels)
+    classes, step = jnp.asarray(labels), findings.logits_and_grad_norms(loss)
+
+    def objective(points: Array) -> Array:
+        with attack_precision():
+            logits = logits_fn(points)
+        return loss(logits, classes)
+
+    def trace() -> findings.Measure:
+        compiled = jit_once(lambda x: step(logits_fn, (x, classes)), points)
+        return lambda batch: compiled(jnp.broadcast_to(batch[0], points.shape))
+
+    points = maximize(key, objective, images, threat, *options)
     if len(points) and not is_traced(points):
-        _warn_of_model(loss, logits_fn, jnp.asarray(images), classes, points)
+        findings.warn(findings.probe(trace(), images, labels, moved=points, retraced=trace()))
     return points
-
-
-def _warn_of_model(
-    loss: checks.Loss, logits_fn: LogitsFn, images: Array, labels: Array, points: Array
-) -> None:
-    """The model is traced twice, since a trace freezes its randomness."""
-    measure = checks.logits_and_grad_norms(loss)
-    outputs, again = (jit_once(lambda x: measure(logits_fn, (x, labels)), points) for _ in range(2))
-    clean = outputs(images)
-    checks.warn_of_outputs(clean, outputs(points))
-    if not is_traced(*clean):
-        of_copies, _ = outputs(jnp.broadcast_to(images[0], images.shape))
-        warn(*checks.repeat_warnings(clean[0], again(images)[0]))
-        warn(*checks.batch_warnings(clean[0][:1], of_copies))
 
 
 def _grad(objective: Callable[[Array], Array], points: Array) -> Array:

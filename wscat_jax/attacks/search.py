@@ -10,8 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from wscat_jax.attacks.batching import Batcher, take
-from wscat_jax.attacks.checks import Loss
-from wscat_jax.attacks.criteria import is_correct
+from wscat_jax.attacks.criteria import Loss, is_correct
 from wscat_jax.attacks.threat import Threat
 from wscat_jax.attacks.tracing import LogitsFn, attack_precision, is_traced
 

@@ -11,19 +11,19 @@ from jax.typing import ArrayLike
 from wscat_jax.attacks import checks
 from wscat_jax.attacks.batching import Batcher
 from wscat_jax.attacks.criteria import is_correct
+from wscat_jax.attacks.registry import ATTACKS, attack_names, bounded
 from wscat_jax.attacks.threat import UNIT, Bounds, Threat
 from wscat_jax.attacks.tracing import LogitsFn
 from wscat_jax.data.dataset import Examples
 from wscat_jax.data.hashes import image_ids
-from wscat_jax.evaluation import diagnosis, forecast, nrf, registry, scores
+from wscat_jax.evaluation import forecast, model_check, nrf, scores
 from wscat_jax.evaluation.cache import EvalCache
 from wscat_jax.evaluation.evaluator import Evaluator
 from wscat_jax.evaluation.identity import identify
-from wscat_jax.evaluation.registry import ATTACKS
 from wscat_jax.report import page
 from wscat_jax.results import ImageSet, ReportImages, Results, Scores
-from wscat_jax.utils import files, hosts, keys
-from wscat_jax.utils.errors import UserError, check_choice
+from wscat_jax.utils import files, hosts
+from wscat_jax.utils.errors import UserError
 from wscat_jax.utils.pixels import to_float
 
 CURVE_SCALES = (0.25, 0.5, 0.75, 1.5, 2)
@@ -91,8 +91,10 @@ def evaluate(
         identity = identify(batcher, test, threat)
         saved = EvalCache(files.run_path(cache) if cache else None, identity, seed)
         evaluator = Evaluator(batcher, test.take(slice(num_images or None)), threat, seed, saved)
+        found = model_check.check_model(model, evaluator)
         forecast.announce(evaluator, names, num_slow_images or None, num_report_images, scales)
         outcomes, extras = _attack(evaluator, model, names, num_slow_images or None, on_partial)
+        found += model_check.check_outcomes(evaluator, outcomes, test.labels)
         if num_report_images:
             extras |= _report_parts(evaluator, num_report_images, scales)
         pixels, labels = evaluator.examples
@@ -100,7 +102,7 @@ def evaluate(
             identity=identity,
             seed=seed,
             class_names=class_names,
-            warnings=diagnosis.diagnose(evaluator, model, outcomes, test.labels),
+            warnings=[finding.message for finding in found],
             adversarial=_adversarial_images(evaluator, outcomes) if keep_adversarial else {},
             image_set=ImageSet(image_ids(pixels), labels, pixels.shape[1:]),
             **scores.summarize(outcomes, evaluator.logits, labels, class_names),
@@ -111,15 +113,6 @@ def evaluate(
     return results
 
 
-def attack_names(attacks: str | Sequence[str]) -> list[str]:
-    """The checked names. Natural accuracy is always measured, so "natural" is dropped."""
-    given = keys.split_names(attacks) if isinstance(attacks, str) else attacks
-    names = [name for name in given if name != "natural"]
-    for name in names:
-        check_choice("attack", name, ATTACKS)
-    return names
-
-
 def _checked(
     model: LogitsFn, images: Any, labels: Any, threat: Threat, class_names: Sequence[str] | None
 ) -> tuple[Examples, tuple[str, ...]]:
@@ -128,7 +121,7 @@ def _checked(
     checks.check_threat(to_float(images[:0]) if is_uint8 else images, threat)
     if not len(images):
         raise UserError("There are no images to evaluate on.")
-    num_classes = checks.check_model(model, jax.ShapeDtypeStruct(images.shape, np.float32), labels)
+    num_classes = checks.check_logits(model, jax.ShapeDtypeStruct(images.shape, np.float32), labels)
     if class_names is None:
         class_names = getattr(model, "class_names", None) or list(map(str, range(num_classes)))
     if len(class_names) != num_classes:
@@ -168,7 +161,7 @@ def _report_parts(evaluator: Evaluator, num_images: int, scales: Sequence[float]
     low, high = evaluator.threat.bounds
     robust = np.stack([evaluator.robust("pgd", size, scale) for scale in scales])
     curve = scores.epsilon_curve([scale * epsilon for scale in scales], robust)
-    views = batch.images, batcher.map(registry.pgd, batch)
+    views = batch.images, ATTACKS["pgd"].run(batcher, batch, lambda images: None)[0]
     has_features = hasattr(batcher.model, "logits_and_features")
     report_images = ReportImages(
         names=[f"image {row}" for row in range(size)],
@@ -188,7 +181,7 @@ def _features(model: Any, images: jax.Array) -> jax.Array:
 
 def _adversarial_images(evaluator: Evaluator, outcomes: scores.Outcomes) -> dict[str, np.ndarray]:
     """Where AutoAttack missed an image that another attack broke, it takes that attack's."""
-    names = scores.bounded(outcomes)
+    names = bounded(outcomes)
     found = {name: evaluator.adversarial_images(name, len(outcomes[name])) for name in names}
     for name in names if "autoattack" in names else ():
         size = len(outcomes["autoattack"])

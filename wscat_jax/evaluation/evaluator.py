@@ -8,14 +8,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from wscat_jax.attacks import search
+from wscat_jax import losses
+from wscat_jax.attacks import findings, search
 from wscat_jax.attacks.batching import Batcher, take
 from wscat_jax.attacks.criteria import is_correct
+from wscat_jax.attacks.registry import ATTACKS
 from wscat_jax.attacks.threat import Threat
 from wscat_jax.attacks.tracing import LogitsFn
 from wscat_jax.data.dataset import Examples
 from wscat_jax.evaluation.cache import EvalCache, OnProgress
-from wscat_jax.evaluation.registry import ATTACKS
 from wscat_jax.utils.pixels import to_float
 
 BATCHES_PER_SAVE = 8  # For the quick attacks. The slow ones save after every batch.
@@ -28,7 +29,7 @@ class Evaluator:
     batcher: Batcher
     examples: Examples  # The images are uint8, or floats within the threat's bounds.
     threat: Threat
-    seed: int
+    seed: int = 0
     cache: EvalCache = dataclasses.field(default_factory=EvalCache)
 
     @functools.cached_property
@@ -122,8 +123,12 @@ class Evaluator:
         return survivors
 
     def _run(self, member: str, batch: search.AttackBatch, on_progress: OnProgress) -> Any:
-        run: Any = ATTACKS[member].run
-        return run(self.batcher, batch, on_progress)
+        return ATTACKS[member].run(self.batcher, batch, on_progress)
+
+
+def measure_gradients(batcher: Batcher) -> findings.Measure:
+    """The identity, the check and the forecast share this one compiled program."""
+    return functools.partial(batcher.map, findings.logits_and_grad_norms(losses.cross_entropy))
 
 
 def column_names(name: str, scale: float) -> dict[str, str]:

@@ -7,10 +7,8 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from wscat_jax import losses
-from wscat_jax.attacks import checks
-from wscat_jax.evaluation.evaluator import Evaluator, column_names
-from wscat_jax.evaluation.registry import ATTACKS
+from wscat_jax.attacks.registry import ATTACKS
+from wscat_jax.evaluation.evaluator import Evaluator, column_names, measure_gradients
 
 MIN_SECONDS = 60  # A shorter evaluation is not announced.
 
@@ -57,7 +55,7 @@ def _seconds_per_gradient(evaluator: Evaluator) -> float:
     rows = np.arange(count) % len(batch.labels)
     inputs = batch.images[rows], batch.labels[rows]
     start = time.perf_counter()
-    batcher.map(checks.logits_and_grad_norms(losses.cross_entropy), inputs)
+    measure_gradients(batcher)(inputs)
     return (time.perf_counter() - start) / count / jax.process_count()
 
 

@@ -4,11 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from wscat_jax import losses
-from wscat_jax.attacks import checks
 from wscat_jax.attacks.batching import Batcher
 from wscat_jax.attacks.threat import Threat
 from wscat_jax.data.dataset import Examples
+from wscat_jax.evaluation.evaluator import measure_gradients
 from wscat_jax.results import Identity, ModelFingerprint
 from wscat_jax.utils import files
 
@@ -25,7 +24,7 @@ def identify(batcher: Batcher, test: Examples, threat: Threat) -> Identity:
     contrast = np.linspace(0.1, 1, NUM_PROBES).reshape(-1, 1, 1, 1)
     probes = low + (high - low) * (colours + contrast * (noise - colours))
     batch = probes.astype(np.float32), np.arange(NUM_PROBES, dtype=np.int32) % 2
-    logits, grad_norms = batcher.map(checks.logits_and_grad_norms(losses.cross_entropy), batch)
+    logits, grad_norms = measure_gradients(batcher)(batch)
     outputs = np.nan_to_num([logits @ rng.normal(size=logits.shape[-1]), grad_norms])
     weights = (x for x in jax.tree.leaves(batcher.model) if jnp.issubdtype(x.dtype, jnp.number))
     model = ModelFingerprint(files.fingerprint(weights), outputs.tolist())

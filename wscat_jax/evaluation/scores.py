@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from wscat_jax.attacks.registry import bounded
 from wscat_jax.results import Baseline, ConfidenceCurve, EpsilonCurve, Scores, accuracy_interval
 
 MEAN_OF = ("natural", "fgsm", "pgd", "cw", "autoattack")
@@ -37,11 +38,6 @@ def epsilon_curve(radii: Sequence[float], robust: np.ndarray) -> EpsilonCurve:
         epsilon=list(radii),
         pgd=list(map(percent, robust)),
     )
-
-
-def bounded(outcomes: Outcomes) -> list[str]:
-    """The attacks among the `outcomes` that keep within ε."""
-    return [name for name in outcomes if name not in ("natural", "nrf")]
 
 
 def summarize(

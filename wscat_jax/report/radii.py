@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from wscat_jax.attacks.registry import bounded
 from wscat_jax.report import page, plots, tables
 from wscat_jax.report.text import join_names, titles
 from wscat_jax.results import EpsilonCurve, Results
@@ -29,7 +30,7 @@ def render(results: Sequence[Results]) -> str:
 
 
 def _explanation(results: Results) -> str:
-    attacks = join_names([*titles(set(results.accuracy) - {"natural", "mean", "nrf"}).values()])
+    attacks = join_names([*titles(bounded(results.accuracy)).values()])
     return f"An image is robust if it is classified correctly both clean and under {attacks}."
 
 

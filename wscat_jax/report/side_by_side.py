@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from wscat_jax.attacks.registry import ATTACKS
 from wscat_jax.attacks.threat import Threat
 from wscat_jax.report import plots
 from wscat_jax.report.groups import Comparison
@@ -14,15 +15,7 @@ from wscat_jax.utils.keys import format_epsilon
 MAX_PICTURES = 6  # For each of the two models.
 EXPLANATIONS = {
     "natural": "is the accuracy on the images as they are.",
-    "fgsm": "takes a single step along the model's gradient, and is the weakest attack.",
-    "pgd": "takes 20 small steps that each make the right answer less likely.",
-    "cw": "takes 20 small steps that each bring the likeliest wrong answer nearer.",
-    "apgd_ce": "is PGD with 100 steps, whose size adapts.",
-    "apgd_targeted": "aims 100 adaptive steps at each of the nine likeliest wrong classes.",
-    "fab_targeted": "looks for the nearest image that is given another class.",
-    "square": "tries 5,000 random patches, and needs no gradient.",
-    "autoattack": "is the standard test, in which an image must withstand four strong attacks.",
-    "nrf": "pushes on the model's most fragile features, and is not limited by ε.",
+    **{name: attack.explanation for name, attack in ATTACKS.items()},
 }
 
 

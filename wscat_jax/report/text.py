@@ -6,18 +6,13 @@ import re
 import textwrap
 from collections.abc import Collection, Iterable, Sequence
 
+from wscat_jax.attacks.registry import ATTACKS, bounded
+
 TITLES = {
     "natural": "Natural",
-    "fgsm": "FGSM",
-    "pgd": "PGD",
-    "cw": "CW",
-    "apgd_ce": "APGD-CE",
-    "apgd_targeted": "APGD-T",
-    "fab_targeted": "FAB-T",
-    "square": "Square",
-    "autoattack": "AutoAttack",
+    **{name: ATTACKS[name].title for name in bounded(ATTACKS)},
     "mean": "Mean",
-    "nrf": "NRF",
+    "nrf": ATTACKS["nrf"].title,
 }
 
 

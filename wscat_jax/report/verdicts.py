@@ -2,6 +2,7 @@
 
 import math
 
+from wscat_jax.attacks.registry import bounded
 from wscat_jax.report.text import join_names, titles
 from wscat_jax.results import Baseline, Results, RunInfo
 
@@ -27,7 +28,7 @@ def _quality(results: Results, baseline: Baseline) -> str:
     text = f"The model is right on {results.accuracy['natural']:.1f}% of {size} test images"
     if worst:
         # AutoAttack's column is the worst case already.
-        names = {"autoattack"} & set(results.accuracy) or set(results.accuracy) - {"natural", "nrf"}
+        names = ["autoattack"] if "autoattack" in results.accuracy else bounded(results.accuracy)
         attacks = "the worst case of " * (len(names) > 1) + join_names([*titles(names).values()])
         natural, robust = (f"{worst.accuracy[name]:.1f}%" for name in ("natural", "robust"))
         if worst.size < size:

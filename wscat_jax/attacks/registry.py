@@ -1,0 +1,127 @@
+"""The one table of the attacks that an evaluation can name."""
+
+import functools
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import Array
+
+from wscat_jax.attacks import gradient, search
+from wscat_jax.attacks.batching import Batcher
+from wscat_jax.attacks.ensemble import MEMBERS
+from wscat_jax.attacks.search import AttackBatch
+from wscat_jax.attacks.tracing import LogitsFn
+from wscat_jax.utils import keys
+from wscat_jax.utils.errors import check_choice
+
+
+class Attack(NamedTuple):
+    """An attack within the threat has a `run` or `members`. NRF, which is unbounded, has neither.
+
+    Attributes:
+        title: the heading of its column.
+        explanation: completes a sentence that begins with the title.
+        run: `run(batcher, batch, on_progress)` gives the attacked images, and whether each is
+            still correct.
+        members: the names of other attacks, each of which runs on the survivors of the last.
+        slow: whether `num_slow_images` limits it.
+        num_gradients: the most work that `run` spends on one image, counted in gradients.
+    """
+
+    title: str = ""
+    explanation: str = ""
+    run: Any = None
+    members: tuple[str, ...] = ()
+    slow: bool = False
+    num_gradients: float = 0
+
+
+def apply(
+    function: Callable[..., Array], logits_fn: LogitsFn, batch: AttackBatch, **options: Any
+) -> Array:
+    """Calls a `function` with the signature of `attacks.pgd`, with a key and an ε for each row."""
+    arguments = batch.keys(), logits_fn, batch.images, batch.labels
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # The model is checked.
+        return function(*arguments, **vars(batch.threat), **options)
+
+
+def from_function(
+    title: str, explanation: str, function: Callable[..., Array], **options: Any
+) -> Attack:
+    step = functools.partial(apply, function, **options)
+
+    def run(batcher: Batcher, batch: AttackBatch, _: Any) -> tuple[np.ndarray, np.ndarray]:
+        points = batcher.map(step, batch)
+        return points, ~batcher.map(search.is_adversarial, (batch, points))[0]
+
+    return Attack(title, explanation, run, num_gradients=options.get("num_steps", 1))
+
+
+def from_search(title: str, explanation: str, member: search.Search) -> Attack:
+    """A step without a gradient is a forward pass, which is about half the work."""
+    num_steps = len(member.schedule) * max(member.num_targets, 1)
+    work = num_steps if member.loss else num_steps / 2
+    run = functools.partial(search.run, member)
+    return Attack(title, explanation, run, slow=True, num_gradients=work)
+
+
+ATTACKS = {
+    "fgsm": from_function(
+        "FGSM",
+        "takes a single step along the model's gradient, and is the weakest attack.",
+        gradient.fgsm,
+    ),
+    "pgd": from_function(
+        "PGD",
+        "takes 20 small steps that each make the right answer less likely.",
+        gradient.pgd,
+        num_steps=20,
+        unroll=False,
+    ),
+    "cw": from_function(
+        "CW",
+        "takes 20 small steps that each bring the likeliest wrong answer nearer.",
+        gradient.cw,
+        num_steps=20,
+        unroll=False,
+    ),
+    "apgd_ce": from_search(
+        "APGD-CE", "is PGD with 100 steps, whose size adapts.", MEMBERS["apgd_ce"]
+    ),
+    "apgd_targeted": from_search(
+        "APGD-T",
+        "aims 100 adaptive steps at each of the nine likeliest wrong classes.",
+        MEMBERS["apgd_targeted"],
+    ),
+    "fab_targeted": from_search(
+        "FAB-T", "looks for the nearest image that is given another class.", MEMBERS["fab_targeted"]
+    ),
+    "square": from_search(
+        "Square", "tries 5,000 random patches, and needs no gradient.", MEMBERS["square"]
+    ),
+    "autoattack": Attack(
+        "AutoAttack",
+        "is the standard test, in which an image must withstand four strong attacks.",
+        members=tuple(MEMBERS),
+        slow=True,
+    ),
+    "nrf": Attack(
+        "NRF", "pushes on the model's most fragile features, and is not limited by ε.", slow=True
+    ),
+}
+
+
+def attack_names(attacks: str | Sequence[str]) -> list[str]:
+    """The checked names. Natural accuracy is always measured, so "natural" is dropped."""
+    given = keys.split_names(attacks) if isinstance(attacks, str) else attacks
+    names = [name for name in given if name != "natural"]
+    for name in names:
+        check_choice("attack", name, ATTACKS)
+    return names
+
+
+def bounded(columns: Iterable[str]) -> list[str]:
+    """The attacks among the `columns` that keep within ε."""
+    return [name for name in columns if name not in ("natural", "mean", "nrf")]
