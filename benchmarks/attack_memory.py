@@ -30,7 +30,7 @@ def main() -> None:
     for size in args.num_images:
         held.clear()
         pixels, labels = test.take(slice(size))
-        problem = search.make_problem(
+        batch = search.make_batch(
             jax.random.key(args.seed), to_float(pixels), labels, Threat(inputs.EPSILON)
         )
         batcher = batching.Batcher(classifier, pixels.shape[1:])
@@ -38,7 +38,7 @@ def main() -> None:
             for member in ensemble.MEMBERS.values():
                 targets = min(member.num_targets, 1)
                 short = member._replace(schedule=member.schedule[: args.steps], num_targets=targets)
-                problem = batching.take(problem, search.run(short, batcher, problem)[1])
+                batch = batching.take(batch, search.run(short, batcher, batch)[1])
         peak = (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
         allocator = f", allocator's peak {peak:,}" if peak else ""
         print(

@@ -13,9 +13,8 @@ from ml_collections import ConfigDict
 
 from wscat_jax import config, presets
 from wscat_jax.attacks import checks
+from wscat_jax.attacks.registry import attack_names, bounded
 from wscat_jax.attacks.threat import NORMS, Threat
-from wscat_jax.evaluation import differences
-from wscat_jax.evaluation.evaluate import attack_names
 from wscat_jax.experiment import groups, reading, run, sweeps
 from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.inference import export as exporting
@@ -111,10 +110,7 @@ def compare(args: Namespace) -> str:
         for path in (args.a, args.b)
     ]
     _check_out(args.out, "--out")
-    found = differences.compare(*both)
-    files.write_bytes(args.out, comparison.render(both, [found]).encode())
-    log.info("The page is %s", args.out)
-    return comparison.as_text(found, args.format)
+    return comparison.as_text(sweeps.compare(*both, page=args.out), args.format)
 
 
 def _settings_and_threats(args: Namespace) -> tuple[ExperimentSettings, list[Threat]]:
@@ -136,7 +132,7 @@ def _settings_and_threats(args: Namespace) -> tuple[ExperimentSettings, list[Thr
 def _check_evaluation(args: Namespace, settings: ExperimentSettings, threats: list[Threat]) -> None:
     for threat in threats:
         checks.check_epsilon(threat)
-    is_attacked = set(attack_names(settings.eval.attacks)) - {"nrf"}
+    is_attacked = bounded(attack_names(settings.eval.attacks))
     if (len(threats) > 1 or args.fail_under is not None) and not is_attacked:
         raise UserError("A curve and --fail-under need an attack. Name one in eval.attacks.")
     if target := args.save_adversarial:

@@ -1,4 +1,4 @@
-"""Semi-supervised adversarial training (WSCAT), proved with AutoAttack.
+"""Semi-supervised adversarial training (WSCAT), measured with AutoAttack.
 
 With no arguments, trains and evaluates the embedded example in runs/digits.
 Any key of a config can be set with a flag, such as --config.train.epochs=10.

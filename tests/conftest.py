@@ -30,6 +30,7 @@ from tests.support import (
     write_folders,
 )
 from wscat_jax import models
+from wscat_jax.attacks import ensemble, registry, squares
 from wscat_jax.experiment import write_results
 from wscat_jax.report import page
 
@@ -107,6 +108,14 @@ def one_device(monkeypatch):
     monkeypatch.setattr(jax, "device_count", lambda: 1)
     monkeypatch.setattr(jax, "local_device_count", lambda: 1)
     monkeypatch.setattr(os, "cpu_count", lambda: 2)
+
+
+@pytest.fixture
+def short_square(monkeypatch):
+    """AutoAttack's Square makes 250 queries, for tests that do not depend on its strength."""
+    member = squares.search(250)
+    monkeypatch.setitem(ensemble.MEMBERS, "square", member)
+    monkeypatch.setitem(registry.ATTACKS, "square", registry.from_search("Square", "", member))
 
 
 @pytest.fixture

@@ -11,9 +11,9 @@ from ml_collections import ConfigDict
 
 from wscat_jax import presets, settings
 from wscat_jax.attacks import checks
+from wscat_jax.attacks import registry as attacks
+from wscat_jax.attacks.registry import ATTACKS
 from wscat_jax.attacks.threat import NORMS, Threat
-from wscat_jax.evaluation import evaluate
-from wscat_jax.evaluation.registry import ATTACKS
 from wscat_jax.methods import METHODS, registry
 from wscat_jax.models import hub
 from wscat_jax.models.architectures import find_trunk
@@ -116,7 +116,7 @@ def from_stored(stored: Mapping[str, Any]) -> ConfigDict:
 
 
 def attack_names(config: ConfigDict) -> list[str]:
-    return evaluate.attack_names(config.eval.attacks)
+    return attacks.attack_names(config.eval.attacks)
 
 
 def differences(stored: ConfigDict, given: ConfigDict) -> list[str]:

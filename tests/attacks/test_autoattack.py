@@ -47,7 +47,7 @@ def test_a_random_model_gets_a_warning():
         attacks.autoattack(KEY, lambda x: model(x) + noise(size=4), images, labels, epsilon=1)
 
 
-def test_scaling_the_logits_changes_nothing():
+def test_scaling_the_logits_changes_nothing(short_square):
     model, images, labels = linear_problem(num_classes=8)
     points = attacks.autoattack(KEY, lambda x: 1000 * model(x), images, labels, epsilon=0.04)
     robust = truly_robust(model, images, labels, 0.04)

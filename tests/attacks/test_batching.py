@@ -42,7 +42,7 @@ def test_broken_images_get_no_more_work_and_shapes_are_few():
 
     batcher = CountingBatcher(Partial(logits_fn, model), images.shape[1:], 128)
     _, robust = search.run(
-        apgd.search(), batcher, search.make_problem(KEY, images, labels, Threat(0.1))
+        apgd.search(), batcher, search.make_batch(KEY, images, labels, Threat(0.1))
     )
     assert 0 < robust.sum() < 300
     assert sum(evaluated) < 101 * robust.sum() + 3 * 1000

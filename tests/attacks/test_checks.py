@@ -95,7 +95,7 @@ def test_the_remaining_warnings():
 
 
 @every_attack
-def test_other_bounds_give_the_same_figure_in_silence(name, one_device):
+def test_other_bounds_give_the_same_figure_in_silence(name, one_device, short_square):
     def model(x):
         return MODEL((x + 100) / 255)
 

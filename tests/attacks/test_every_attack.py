@@ -26,7 +26,8 @@ ATTACKS = {
     "autoattack": attacks.autoattack,
 }
 every_attack = pytest.mark.parametrize("name", ATTACKS)
-on_one_device = pytest.mark.usefixtures("one_device")  # Square's many small steps are quicker so.
+# Square's many small steps are quicker on one device. Alone, it keeps its 1,500 queries.
+on_one_device = pytest.mark.usefixtures("one_device", "short_square")
 
 
 def survivors(model, points, labels):

@@ -15,7 +15,7 @@ from wscat_jax import attacks
 from wscat_jax.attacks import fab, square_moves
 from wscat_jax.attacks.threat import L2, UNIT
 
-pytestmark = pytest.mark.usefixtures("one_device")
+pytestmark = pytest.mark.usefixtures("one_device", "short_square")
 
 KEY = jax.random.key(0)
 EPSILON = 0.17

@@ -13,11 +13,12 @@ from tests.support import assert_in_box, linear_problem, truly_robust
 from wscat_jax import evaluate
 from wscat_jax.attacks import registry
 from wscat_jax.attacks.registry import ATTACKS, Attack
+from wscat_jax.evaluation import model_check
 from wscat_jax.report import summary, verdicts
 from wscat_jax.results import Results
 from wscat_jax.utils import files
 
-pytestmark = pytest.mark.usefixtures("one_device")
+pytestmark = pytest.mark.usefixtures("one_device", "short_square")
 
 MODEL, IMAGES, LABELS = linear_problem(size=101)
 LABELS[::10] = (LABELS[::10] + 1) % 4
@@ -97,6 +98,17 @@ def test_mistakes_are_named(options, message):
         measure(**options)
 
 
+def test_the_model_is_checked_before_any_attack_and_its_findings_have_causes(monkeypatch):
+    def refuse(model, evaluator, check=model_check.check_model):
+        raise ValueError([finding.cause for finding in check(model, evaluator)])
+
+    monkeypatch.setattr(model_check, "check_model", refuse)
+    monkeypatch.setitem(ATTACKS, "pgd", Attack())  # It cannot be run.
+    with pytest.raises(ValueError, match=r"\['zero_gradient', 'one_class'\]"):
+        measure(lambda x: 0 * MODEL(x) + jnp.arange(4), attacks="pgd")
+
+
+@pytest.mark.filterwarnings("error::UserWarning")  # They are in the results, and only there.
 def test_warnings():
     def warnings_of(function, attacks=()):
         return " ".join(measure(Partial(function, MODEL), attacks=attacks).warnings)
@@ -106,7 +118,7 @@ def test_warnings():
     masked = warnings_of(lambda model, x: model(jnp.round(255 * x) / 255), "autoattack")
     assert "zero gradient at 101 of 101" in masked
     assert "Square" in masked
-    assert "softmax" in warnings_of(lambda model, x: jax.nn.softmax(model(x)))
+    assert "softmax" in warnings_of(lambda model, x: jax.nn.softmax(model(x)), "fgsm")
     broken = warnings_of(lambda model, x: model(x + jnp.sqrt(0 * x)))
     assert "gradient is NaN or infinite at 101 of 101" in broken
     assert "other images of its batch" in warnings_of(lambda model, x: model(x - x.mean(axis=0)))
@@ -176,4 +188,4 @@ def test_an_image_that_autoattack_misses_and_pgd_breaks_is_not_robust(monkeypatc
     [(8 / 255, "8/255"), (0.5 / 255, "0.5/255"), (0.2, "0.2"), (0.031, "0.031")],
 )
 def test_epsilon_is_written_as_the_field_writes_it(epsilon, text):
-    assert f"epsilon {text}," in summary.headline(measure(attacks=(), epsilon=epsilon))
+    assert f"epsilon {text}," in summary.conditions(measure(attacks=(), epsilon=epsilon))

@@ -6,7 +6,8 @@ import pytest
 from tests.support import REFERENCE
 from wscat_jax.data.dataset import from_arrays
 from wscat_jax.data.prepared import prepare
-from wscat_jax.experiment import audit_checks
+from wscat_jax.evaluation import model_check
+from wscat_jax.experiment import audit
 from wscat_jax.settings import DataSettings
 
 
@@ -23,5 +24,8 @@ def test_a_wrong_guess_is_named_with_the_right_one(change, advice, reference_mod
     answers = np.load(REFERENCE / "autoattack.npz")["logits"].argmax(axis=-1)
     data = prepare(DataSettings(), 1, from_arrays({"x_train": cifar_test[0], "y_train": answers}))
     model = dataclasses.replace(reference_model, network=reference_model.network.clone(**change))
-    warnings = audit_checks.warnings(model, ("activation", "normalisation"), data)
-    assert [advice in warning for warning in warnings] == [True] * bool(advice)
+    others = audit.alternatives(model, ("activation", "normalisation"))
+    found = model_check.check_alternatives(
+        model, "", others, data.dataset.train, data.split.labeled
+    )
+    assert [advice in finding.message for finding in found] == [True] * bool(advice)

@@ -9,8 +9,8 @@ import pytest
 import wscat_jax
 from launch import main
 from tests.support import assert_in_box, assert_same_run, digits_arrays, read_results
+from wscat_jax.attacks.registry import ATTACKS, Attack
 from wscat_jax.evaluation import theory
-from wscat_jax.evaluation.registry import ATTACKS, Attack
 from wscat_jax.models import model_file
 from wscat_jax.report import page
 from wscat_jax.utils import files
@@ -54,13 +54,13 @@ def test_the_full_evaluation(finished, one_device, tmp_path):
 def test_a_stopped_autoattack_leaves_its_figure_on_the_images_that_are_done(
     finished, one_device, monkeypatch
 ):
-    def run(batcher, problem, on_progress):
+    def run(batcher, batch, on_progress):
         if partial.exists() and stops:
             raise KeyboardInterrupt
-        return problem.images, problem.labels != 3
+        return batch.images, batch.labels != 3
 
     for member in ATTACKS["autoattack"].members:
-        monkeypatch.setitem(ATTACKS, member, Attack(run, slow=True))
+        monkeypatch.setitem(ATTACKS, member, Attack(run=run, slow=True))
     monkeypatch.setattr(page, "render", lambda *args: "")
     partial, before, stops = finished / "partial_results.json", read_results(finished), True
     command = ["evaluate", f"--workdir={finished}", "--config.eval.attacks=autoattack"]

@@ -20,6 +20,7 @@ from wscat_jax.results import ReportImages
 def test_the_page_is_self_contained_and_complete(unbroken):
     page = (unbroken / "report.html").read_text()
     assert all(url.startswith("data:") for url in re.findall(r'(?:src|href)="([^"]*)"', page))
+    assert "<h1>How accurate is tiny-silu under attack?</h1>" in page
     assert page.count('class="chart"') == 7
     assert page.count("data:image/png") == 24
     assert f"{read_results(unbroken)['accuracy']['pgd']:.2f}" in page

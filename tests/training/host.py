@@ -42,7 +42,7 @@ def evaluate_briefly(run, *rest):
     batcher, test = Batcher(wscat_jax.load(run.workdir.root), (8, 8, 1), 16), run.data.test
     cache = EvalCache(run.workdir.evaluation, identify(batcher, test, Threat(0.0)))
     evaluator, taken = Evaluator(batcher, test, Threat(0.0), 0, cache), []
-    evaluator.problem = lambda rows, problem=evaluator.problem: taken.append(rows) or problem(rows)
+    evaluator.batch = lambda rows, batch=evaluator.batch: taken.append(rows) or batch(rows)
     print("Evaluated", len(evaluator.natural), "images, here", taken, flush=True)
     if sys.argv[2] == "evaluation":
         os.kill(os.getpid(), signal.SIGTERM)

@@ -2,18 +2,22 @@
 
 import dataclasses
 import logging
+from collections.abc import Collection
 from pathlib import Path
 
 import jax
 import numpy as np
+from jax.tree_util import Partial
 
 from wscat_jax.attacks.tracing import LogitsFn
 from wscat_jax.config import as_stored
 from wscat_jax.data import cache
 from wscat_jax.data.prepared import Data
-from wscat_jax.experiment import audit_checks, auto_config
+from wscat_jax.evaluation import model_check
+from wscat_jax.experiment import auto_config
 from wscat_jax.experiment.setup import Run
 from wscat_jax.models import Classifier, external, hub, torch_import
+from wscat_jax.models.architectures import SILU
 from wscat_jax.models.external import ExternalModel, Normalisation
 from wscat_jax.results import RunInfo
 from wscat_jax.settings import ExperimentSettings
@@ -85,8 +89,42 @@ def read_checkpoint(
     means, stds = (", ".join(map("{:.4g}".format, part)) for part in (network.mean, network.std))
     notes.append(f"It is read as a {network.architecture}, with mean {means} and std {stds}.")
     if len(data.split.labeled):
-        warnings += audit_checks.warnings(model, guessed, run.data)
+        description = f"a {network.architecture} with the std {network.std}"
+        others, train = alternatives(model, guessed), data.dataset.train
+        found = model_check.check_alternatives(
+            model, description, others, train, data.split.labeled
+        )
+        warnings += [finding.message for finding in found]
     return model, _run_info(network.architecture, run, notes, warnings)
+
+
+def alternatives(model: Classifier, guessed: Collection[str]) -> dict[str, LogitsFn]:
+    """The model under the other usual choices of what its weights do not show, by their flags."""
+    network = model.network
+    name, channels = network.architecture, len(network.mean)
+    names, normalisations = [name], [current := (network.mean, network.std)]
+    if "activation" in guessed:
+        names.append(name.removesuffix(SILU) if name.endswith(SILU) else name + SILU)
+    if "normalisation" in guessed:
+        normalisations += [((m,) * channels, (s,) * channels) for m, s in ((0.0, 1.0), (0.5, 0.5))]
+        if channels == 3:
+            normalisations += [torch_import.CIFAR10, torch_import.DEEPMIND_NORMALISATION[10]]
+    found: dict[str, LogitsFn] = {}
+    for architecture in names:
+        variant = dataclasses.replace(model, network=network.clone(architecture=architecture))
+        for other in normalisations:
+            means, stds = (",".join(map("{:g}".format, part)) for part in other)
+            flags = [f"--config.model={architecture}"] * (architecture != name)
+            flags += [f"--config.data.mean={means} --config.data.std={stds}"] * (other != current)
+            if flags:
+                found[" ".join(flags)] = Partial(_renormalised, variant, *np.float32(other))
+    return found
+
+
+def _renormalised(model: Classifier, mean: jax.Array, std: jax.Array, x: jax.Array) -> jax.Array:
+    """The images are moved, since other constants in the network would be compiled anew."""
+    moved = (x - mean) / std * np.array(model.network.std) + np.array(model.network.mean)
+    return model.logits_and_features(moved)[0]
 
 
 def _run_info(model: str, run: Run, notes: list[str], warnings: list[str]) -> RunInfo:

@@ -16,7 +16,7 @@ from wscat_jax.experiment import groups, run, write_results
 from wscat_jax.experiment.setup import Run
 from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.report import comparison, paper, tables
-from wscat_jax.report.groups import Group
+from wscat_jax.report.groups import Comparison, Group
 from wscat_jax.settings import ExperimentSettings
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import PartlyDone, UserError, check_choice, list_some
@@ -104,6 +104,14 @@ def run_all(configs: Iterable[SweepConfig], seeds: Sequence[int], root: Path, fo
         names = list_some(list(map(str, failures)))
         raise PartlyDone(f"The table lacks the runs that failed: {names}.", table)
     return table
+
+
+def compare(first: Group, second: Group, *, page: Path) -> Comparison:
+    """Compares two groups of runs, and writes their `page`."""
+    found = differences.compare(first, second)
+    files.write_bytes(page, comparison.render([first, second], [found]).encode())
+    log.info("The page is %s", page)
+    return found
 
 
 def _train(runs: Mapping[Path, ExperimentSettings], root: Path) -> dict[Path, UserError]:

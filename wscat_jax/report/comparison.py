@@ -36,7 +36,7 @@ def render(groups: Sequence[Group], comparisons: Sequence[Comparison]) -> str:
             warned.setdefault(warning, []).append(group.name)
     return page.fill(
         "comparison.html",
-        headline="Runs side by side",
+        title="Runs side by side",
         warnings=[f"For {join_names(names)}: {warning}" for warning, names in warned.items()],
         overview=group_plots.overview(groups),
         differences=comparisons and group_plots.differences(comparisons),

@@ -11,7 +11,7 @@ from wscat_jax.report import plots, summary, verdicts
 from wscat_jax.report.text import printable
 from wscat_jax.results import Results
 
-NUM_EXAMPLES = 12
+NUM_PICTURES = 12
 
 
 def render(
@@ -22,27 +22,32 @@ def render(
     """`history` has the epochs of training. The `results` must have their `report_images`."""
     names, shown = list(map(printable, results.class_names)), results.report_images
     assert shown and results.epsilon_curve and results.by_confidence
-    examples = [
+    pictures = [
         {
             "label": names[label],
             "file": shown.names[n],
             "views": [
-                {"url": plots.image_url(images[n]), "prediction": names[logits[n].argmax()]}
+                {
+                    "url": plots.image_url(images[n]),
+                    "prediction": names[logits[n].argmax()],
+                    "is_right": logits[n].argmax() == label,
+                }
                 for images, logits in zip(shown.images, shown.logits, strict=True)
             ],
         }
-        for n, label in enumerate(shown.labels[:NUM_EXAMPLES])
+        for n, label in enumerate(shown.labels[:NUM_PICTURES])
     ]
     return fill(
         "page.html",
         results=results,
         run=results.run,
-        headline=summary.headline(results),
+        title=summary.title(results),
+        conditions=summary.conditions(results),
         provenance=results.run and summary.provenance(results.run),
         verdict=verdicts.verdict(results),
         headers=summary.HEADERS,
         blocks=summary.blocks(results),
-        examples=examples,
+        pictures=pictures,
         learning_curves=history and plots.learning_curves(history),
         epsilon_curve=plots.epsilon_curves({"PGD": results.epsilon_curve}, results.epsilon),
         per_class=plots.per_class(results, names),

@@ -132,9 +132,8 @@ def embeddings(features: Sequence[np.ndarray], labels: np.ndarray, names: Sequen
     units = [
         np.nan_to_num(z / (np.linalg.norm(z, axis=1, keepdims=True) + 1e-12)) for z in features
     ]
-    units = [
-        np.pad(z, ((0, 0), (0, max(2 - z.shape[1], 0)))) for z in units
-    ]  # A plane needs two axes.
+    # A plane needs two axes.
+    units = [np.pad(z, ((0, 0), (0, max(2 - z.shape[1], 0)))) for z in units]
     centre = units[0].mean(axis=0)
     components = np.linalg.eigh((units[0] - centre).T @ (units[0] - centre))[1][:, [-1, -2]]
     figure = Figure(figsize=(9, 3.8))

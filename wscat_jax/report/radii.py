@@ -21,7 +21,7 @@ def render(results: Sequence[Results]) -> str:
     )
     return page.fill(
         "radii.html",
-        headline=f"{results[0].info.model}: accuracy against ε",
+        title=f"How accurate is {results[0].info.model} as the attack grows?",
         explanation=_explanation(results[0]),
         warnings=dict.fromkeys(warning for run in results for warning in run.warnings),
         curve=plots.epsilon_curves({"Robust": curve}, None, "accuracy"),
@@ -31,7 +31,9 @@ def render(results: Sequence[Results]) -> str:
 
 def _explanation(results: Results) -> str:
     attacks = join_names([*titles(bounded(results.accuracy)).values()])
-    return f"An image is robust if it is classified correctly both clean and under {attacks}."
+    return (
+        f"An image counts as robust if it is classified correctly both clean and under {attacks}."
+    )
 
 
 def _rows(results: Sequence[Results], form: str) -> list[dict[str, str]]:

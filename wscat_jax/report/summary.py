@@ -10,12 +10,17 @@ from wscat_jax.utils.keys import format_epsilon
 HEADERS = ("", "Accuracy %", "95% interval", "Images", "")
 
 
-def headline(results: Results) -> str:
+def title(results: Results) -> str:
+    return f"How accurate is {results.run.model if results.run else 'the model'} under attack?"
+
+
+def conditions(results: Results) -> str:
+    """One sentence on what was measured. How an external model was trained is not known."""
     run = results.run
-    subject = f"{run.model} on {run.dataset}" if run else "Evaluation"
-    if run and run.method != "external":  # How an external model was trained is not known.
-        subject = f"{run.method}, {subject}"
-    return f"{subject}, epsilon {results.identity.threat.describe()}, seed {results.seed}"
+    trained = f"trained with {run.method} and " if run and run.method != "external" else ""
+    data = f" on the {run.dataset} data" if run else ""
+    epsilon = results.identity.threat.describe()
+    return f"It was {trained}attacked{data}, at epsilon {epsilon}, with seed {results.seed}."
 
 
 def provenance(run: RunInfo) -> list[str]:
@@ -40,20 +45,15 @@ def blocks(results: Results) -> list[tuple[str, list[tuple[str, ...]]]]:
     if (results.nrf_distance or 0) > 0:
         notes["nrf"] = f"not bounded by epsilon; mean L2 distance {results.nrf_distance:.3f}"
 
-    def row(sample: Scores, name: str, title: str) -> tuple[str, ...]:
+    def row(sample: Scores, name: str) -> tuple[str, ...]:
         interval = "{:.1f} to {:.1f}".format(*sample.interval[name])
-        return (
-            title,
-            f"{sample.accuracy[name]:.2f}",
-            interval,
-            str(sample.size),
-            notes.get(name, ""),
-        )
+        accuracy, heading = f"{sample.accuracy[name]:.2f}", TITLES.get(name, name)
+        return heading, accuracy, interval, str(sample.size), notes.get(name, "")
 
     return [
         (
             f"On the first {sample.size}:" if number else "",
-            [row(sample, name, title) for name, title in titles(sample.accuracy).items()],
+            [row(sample, name) for name in titles(sample.accuracy)],
         )
         for number, sample in enumerate(results.samples())
     ]
@@ -61,8 +61,9 @@ def blocks(results: Results) -> list[tuple[str, list[tuple[str, ...]]]]:
 
 def as_text(results: Results) -> str:
     alignment = ("left", "right", "right", "right", "left")
-    lines = [row for title, rows in blocks(results) for row in [(), (title,)] * bool(title) + rows]
+    lines = [row for name, rows in blocks(results) for row in [(), (name,)] * bool(name) + rows]
     table = tabulate(lines, HEADERS, disable_numparse=True, colalign=alignment)
-    heading = "\n".join([headline(results), *(provenance(results.run) if results.run else ())])
+    notes = provenance(results.run) if results.run else ()
+    heading = "\n".join([title(results), conditions(results), *notes])
     warnings = [f"Warning: {printable(warning)}" for warning in results.warnings]
     return "\n\n".join([heading, table, *paragraphs(verdict(results)), *warnings])
