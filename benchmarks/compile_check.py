@@ -36,9 +36,8 @@ from tabulate import tabulate
 from wscat_jax.launch import flags
 
 from wscat_jax import config
-from wscat_jax.attacks import batching, ensemble, search
+from wscat_jax.attacks import batching, ensemble, gradient, registry, search
 from wscat_jax.attacks.threat import NORMS, Threat
-from wscat_jax.evaluation import registry
 from wscat_jax.experiment import auto_config
 from wscat_jax.methods import METHODS
 from wscat_jax.models import Classifier, Network, pretrained, source
@@ -145,20 +144,22 @@ def attack_programs(recipe: Recipe, target: Target, norm: str) -> Programs:
     )
     images = np.broadcast_to(np.float32(0), (size, *recipe.image_shape))
     threat = Threat(NORMS[norm].usual_epsilon, norm=norm)
-    problem = search.make_problem(jax.random.key(0), images, np.zeros(size), threat)
-    model, problem = placed(classifier, mesh, COPIED), placed(problem, mesh, SPLIT)
+    batch = search.make_batch(jax.random.key(0), images, np.zeros(size), threat)
+    model, batch = placed(classifier, mesh, COPIED), placed(batch, mesh, SPLIT)
 
     def lower(function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
         jitted = jax.jit(function, out_shardings=NamedSharding(mesh, SPLIT))
         return functools.partial(jitted.lower, model, *arguments)
 
-    yield "is_adversarial", size, lower(search.is_adversarial, (problem, problem.images))
-    for name in ("fgsm", "pgd", "cw"):
-        yield name, size, lower(getattr(registry, name), problem)
+    yield "is_adversarial", size, lower(search.is_adversarial, (batch, batch.images))
+    yield "fgsm", size, lower(functools.partial(registry.apply, gradient.fgsm), batch)
+    for attack in gradient.pgd, gradient.cw:
+        rolled = functools.partial(registry.apply, attack, unroll=False)
+        yield attack.__name__, size, lower(rolled, batch)
     for name, member in ensemble.MEMBERS.items():
-        carry = placed(jax.eval_shape(search.init_fn(member.init), model, problem), mesh, SPLIT)
+        carry = placed(jax.eval_shape(search.init_fn(member.init), model, batch), mesh, SPLIT)
         entry = placed(np.asarray(member.schedule[0]), mesh, COPIED)
-        yield name, size, lower(search.step_fn(member.step), problem, carry, entry)
+        yield name, size, lower(search.step_fn(member.step), batch, carry, entry)
 
 
 def programs(recipe: Recipe, target: Target, norm: str) -> Programs:

@@ -14,20 +14,26 @@ if version("jaxlib").startswith("0.10."):
     os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"
 
 import filelock
-import huggingface_hub.constants  # It finds the user's models before the tests move the cache.
 import jax
 import numpy as np
 import pytest
-from PIL import Image
 
 from launch import commands, main
-from tests.support import FOLDER_CLASSES, FOLDER_FLAGS, ROOT, TINY, digits_arrays, write_folders
+from tests.support import (
+    FOLDER_CLASSES,
+    FOLDER_FLAGS,
+    REFERENCE,
+    ROOT,
+    TINY,
+    digits_arrays,
+    write_folders,
+)
 from wscat_jax import models
+from wscat_jax.attacks import ensemble, registry, squares
 from wscat_jax.experiment import write_results
 from wscat_jax.report import page
 
 SHARED = ROOT.parent / "shared"
-HUB_CACHE = huggingface_hub.constants.HF_HUB_CACHE
 LONG_RUNS = {"folder_run", "own_run", "finetuned"}
 
 
@@ -76,21 +82,20 @@ def _plain_logging():
 @pytest.fixture(scope="session")
 def shared():
     if not SHARED.exists():
-        pytest.skip("needs the reference files in ../shared")
+        pytest.skip("needs the files in ../shared")
     return SHARED
 
 
 @pytest.fixture(scope="session")
-def reference_model(shared):
-    return models.load_wide_resnet(shared / "reference/wrn-10-1.safetensors")
+def reference_model():
+    return models.load_wide_resnet(REFERENCE / "wrn-10-1.safetensors")
 
 
 @pytest.fixture(scope="session")
-def cifar_test(shared):
+def cifar_test():
     """The first 256 test images of CIFAR-10, as floats, and their labels."""
-    sheet = np.asarray(Image.open(shared / "cifar10/test.webp"))
-    images = sheet.reshape(100, 32, 100, 32, 3).swapaxes(1, 2).reshape(-1, 32, 32, 3)[:256]
-    return images.astype(np.float32) / 255, np.load(shared / "cifar10/labels.npz")["test"][:256]
+    stored = np.load(REFERENCE / "cifar10-test-256.npz")
+    return stored["images"].astype(np.float32) / 255, stored["labels"]
 
 
 @pytest.fixture
@@ -101,6 +106,14 @@ def one_device(monkeypatch):
     monkeypatch.setattr(jax, "device_count", lambda: 1)
     monkeypatch.setattr(jax, "local_device_count", lambda: 1)
     monkeypatch.setattr(os, "cpu_count", lambda: 2)
+
+
+@pytest.fixture
+def short_square(monkeypatch):
+    """AutoAttack's Square makes 250 queries, for tests that do not depend on its strength."""
+    member = squares.search(250)
+    monkeypatch.setitem(ensemble.MEMBERS, "square", member)
+    monkeypatch.setitem(registry.ATTACKS, "square", registry.from_search("Square", "", member))
 
 
 @pytest.fixture

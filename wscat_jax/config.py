@@ -11,9 +11,8 @@ from ml_collections import ConfigDict
 
 from wscat_jax import presets
 from wscat_jax.attacks import checks
+from wscat_jax.attacks.registry import ATTACKS, attack_names
 from wscat_jax.attacks.threat import NORMS, Threat
-from wscat_jax.evaluation import evaluate
-from wscat_jax.evaluation.registry import ATTACKS
 from wscat_jax.methods import METHODS, registry
 from wscat_jax.models import source
 from wscat_jax.models.architectures import find_trunk
@@ -116,7 +115,7 @@ def check(config: ConfigDict) -> None:
             if source.parse(value, is_trained=is_encoder).kind is source.Kind.BUILT_IN:
                 find_trunk(value)
         elif name == "eval.attacks":
-            evaluate.attack_names(value)
+            attack_names(value)
         elif name in _REGISTRIES:
             check_choice(name, value, _REGISTRIES[name])
         elif name == "epsilon":

@@ -11,13 +11,14 @@ from jax.tree_util import Partial
 
 from tests.support import assert_in_box, linear_problem, truly_robust
 from wscat_jax import evaluate
-from wscat_jax.evaluation import registry
-from wscat_jax.evaluation.registry import ATTACKS, Attack
+from wscat_jax.attacks import registry
+from wscat_jax.attacks.registry import ATTACKS, Attack
+from wscat_jax.evaluation import model_check
 from wscat_jax.report import summary, verdicts
 from wscat_jax.results import Results
 from wscat_jax.utils import files
 
-pytestmark = pytest.mark.usefixtures("one_device")
+pytestmark = pytest.mark.usefixtures("one_device", "short_square")
 
 MODEL, IMAGES, LABELS = linear_problem(size=101)
 LABELS[::10] = (LABELS[::10] + 1) % 4
@@ -32,7 +33,7 @@ def measure(model=MODEL, images=IMAGES, labels=LABELS, **options):
 
 def attack_that(breaks):
     """An attack that breaks the images whose row `breaks` says so."""
-    return Attack(lambda batcher, problem, on_progress: (None, ~breaks(problem.seeds[:, 1])))
+    return Attack(run=lambda batcher, batch, on_progress: (None, ~breaks(batch.seeds[:, 1])))
 
 
 def test_it_finds_the_true_robust_images_and_keeps_their_attacks():
@@ -97,6 +98,17 @@ def test_mistakes_are_named(options, message):
         measure(**options)
 
 
+def test_the_model_is_checked_before_any_attack_and_its_findings_have_causes(monkeypatch):
+    def refuse(model, evaluator, check=model_check.check_model):
+        raise ValueError([finding.cause for finding in check(model, evaluator)])
+
+    monkeypatch.setattr(model_check, "check_model", refuse)
+    monkeypatch.setitem(ATTACKS, "pgd", Attack())  # It cannot be run.
+    with pytest.raises(ValueError, match=r"\['zero_gradient', 'one_class'\]"):
+        measure(lambda x: 0 * MODEL(x) + jnp.arange(4), attacks="pgd")
+
+
+@pytest.mark.filterwarnings("error::UserWarning")  # They are in the results, and only there.
 def test_warnings():
     def warnings_of(function, attacks=()):
         return " ".join(measure(Partial(function, MODEL), attacks=attacks).warnings)
@@ -106,7 +118,7 @@ def test_warnings():
     masked = warnings_of(lambda model, x: model(jnp.round(255 * x) / 255), "autoattack")
     assert "zero gradient at 101 of 101" in masked
     assert "Square" in masked
-    assert "softmax" in warnings_of(lambda model, x: jax.nn.softmax(model(x)))
+    assert "softmax" in warnings_of(lambda model, x: jax.nn.softmax(model(x)), "fgsm")
     broken = warnings_of(lambda model, x: model(x + jnp.sqrt(0 * x)))
     assert "gradient is NaN or infinite at 101 of 101" in broken
     assert "other images of its batch" in warnings_of(lambda model, x: model(x - x.mean(axis=0)))
@@ -138,10 +150,10 @@ def test_the_cache_goes_by_the_models_behaviour(edit, is_same, tmp_path, monkeyp
 
 
 def test_a_new_attack_is_one_function_and_a_line(monkeypatch, tmp_path):
-    def invert(logits_fn, problem):
-        return problem.project(1 - problem.images)
+    def invert(key, logits_fn, images, labels, *, epsilon, bounds, norm):
+        return images + jnp.clip(1 - 2 * images, -epsilon, epsilon)
 
-    monkeypatch.setitem(ATTACKS, "invert", registry.from_function(invert))
+    monkeypatch.setitem(ATTACKS, "invert", registry.from_function("invert", "", invert))
     results = measure(attacks="invert", class_names=["<b>", *"abc"], report=tmp_path / "page.html")
     views = IMAGES, IMAGES + np.clip(1 - 2 * IMAGES, -0.04, 0.04)
     expected = 100 * np.all([MODEL(x).argmax(axis=-1) == LABELS for x in views], axis=0).mean()
@@ -176,4 +188,4 @@ def test_an_image_that_autoattack_misses_and_pgd_breaks_is_not_robust(monkeypatc
     [(8 / 255, "8/255"), (0.5 / 255, "0.5/255"), (0.2, "0.2"), (0.031, "0.031")],
 )
 def test_epsilon_is_written_as_the_field_writes_it(epsilon, text):
-    assert f"epsilon {text}," in summary.headline(measure(attacks=(), epsilon=epsilon))
+    assert f"epsilon {text}," in summary.conditions(measure(attacks=(), epsilon=epsilon))

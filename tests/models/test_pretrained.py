@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from tests.support import write_encoder
+from tests.support import REFERENCE, write_encoder
 from wscat_jax.models import hub, pretrained, vit
 from wscat_jax.models.source import parse
 from wscat_jax.utils.errors import UserError
@@ -21,9 +21,9 @@ def load(name, *args):
 
 @pytest.mark.parametrize("side", [224, 112])
 @pytest.mark.slow
-def test_the_small_model_gives_the_features_of_transformers(side, shared):
+def test_the_small_model_gives_the_features_of_transformers(side):
     model = load("facebook/dinov2-small")
-    reference = np.load(shared / "reference/dinov2-small.npz")
+    reference = np.load(REFERENCE / "dinov2-small.npz")
     features = jax.jit(pretrained.Encoder.__call__)(
         model, reference[f"images_{side}"] / np.float32(255)
     )

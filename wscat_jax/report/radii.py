@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from wscat_jax.attacks.registry import bounded
 from wscat_jax.report import page, plots, tables
 from wscat_jax.report.text import join_names, titles
 from wscat_jax.results import EpsilonCurve, Results
@@ -20,7 +21,7 @@ def render(results: Sequence[Results]) -> str:
     )
     return page.fill(
         "radii.html",
-        headline=f"{results[0].info.model}: accuracy against ε",
+        title=f"How accurate is {results[0].info.model} as the attack grows?",
         explanation=_explanation(results[0]),
         warnings=dict.fromkeys(warning for run in results for warning in run.warnings),
         curve=plots.epsilon_curves({"Robust": curve}, None, "accuracy"),
@@ -29,8 +30,10 @@ def render(results: Sequence[Results]) -> str:
 
 
 def _explanation(results: Results) -> str:
-    attacks = join_names([*titles(set(results.accuracy) - {"natural", "mean", "nrf"}).values()])
-    return f"An image is robust if it is classified correctly both clean and under {attacks}."
+    attacks = join_names([*titles(bounded(results.accuracy)).values()])
+    return (
+        f"An image counts as robust if it is classified correctly both clean and under {attacks}."
+    )
 
 
 def _rows(results: Sequence[Results], form: str) -> list[dict[str, str]]:
