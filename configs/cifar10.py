@@ -4,7 +4,7 @@
 
 The paper reports 80.93% natural and 52.23% AutoAttack accuracy for this run.
 `:fast` is a far shorter recipe, which has not been measured at this size.
-`:cpu` trains a small network on two cores. `docs/results.md` has its figures.
+`:cpu` trains a small network on a CPU. `docs/results.md` has its figures.
 """
 
 from ml_collections import ConfigDict

@@ -1,9 +1,10 @@
 """Your own images: a folder, an .npz file, or a data set of tensorflow-datasets.
 
-    wscat train --config=custom:pretrained --config.data.path=my_images --workdir=run
+    wscat train --config=custom:finetune --config.data.path=my_images --workdir=run
 
-`:pretrained` is for photographs, and has a pretrained teacher. `:finetune` has a pretrained student
-too, and gives it PGD training on pseudo-labels. Without either, no outside data is used.
+`:finetune` is for photographs. Its teacher and its student are pretrained, and it trains by PGD on
+pseudo-labels. `:pretrained` has the same teacher, and trains a small student from scratch by WSCAT.
+Without either, no outside data is used.
 The classes, the normalisation, the network and the schedule are chosen from the data.
 """
 

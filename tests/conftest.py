@@ -35,6 +35,21 @@ from wscat_jax.report import page
 
 SHARED = ROOT.parent / "shared"
 LONG_RUNS = {"folder_run", "own_run", "finetuned"}
+# The only reasons for which a test may skip under --fail-on-skip.
+ALLOWED_SKIPS = ("needs the files in ../shared",)  # They are no part of the repository.
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fail-on-skip", action="store_true", help="fail if a test is skipped")
+
+
+def pytest_sessionfinish(session):
+    terminal = session.config.pluginmanager.get_plugin("terminalreporter")
+    if session.config.getoption("--fail-on-skip") and not hasattr(session.config, "workerinput"):
+        for report in terminal.stats.get("skipped", ()):
+            if not (reason := report.longrepr[2]).endswith(ALLOWED_SKIPS):
+                terminal.write_line(f"\n{report.nodeid} may not skip. {reason}", red=True)
+                session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
 
 @pytest.hookimpl(tryfirst=True)

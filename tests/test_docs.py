@@ -9,6 +9,7 @@ import pytest
 import wscat_jax
 from tests.support import ROOT, linear_problem, truly_robust
 from wscat_jax import config as configuration
+from wscat_jax import losses
 
 MANUAL = ROOT / "docs/configuration.md"
 
@@ -28,12 +29,30 @@ def test_the_manual_has_every_key_as_it_is_declared():
 
 
 def test_links_lead_somewhere():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / (file or page.name)
             assert target.exists(), f"{page.name}: {file}"
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else [""]
             assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+
+
+def test_the_readmes_loss_is_raised_by_its_attack_and_lowered_by_its_gradient():
+    _, images, labels = linear_problem()
+
+    def model(params, images):
+        features = images.reshape(len(images), -1)
+        return features @ params, features
+
+    names = {"model": model}
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1], names)
+    key, loss = jax.random.key(0), jax.jit(jax.value_and_grad(names["loss"]))
+    params = jax.random.normal(key, (images[0].size, 4))
+    value, grad = loss(params, key, images, labels)
+    logits, z = model(params, images)
+    unattacked = 5 * losses.wscat_regularizer(logits, logits, z, z, beta=0.05)
+    assert value > (losses.cross_entropy(logits, labels) + unattacked).mean() + 0.1
+    assert loss(params - 0.01 * grad, key, images, labels)[0] < value
 
 
 @pytest.mark.slow

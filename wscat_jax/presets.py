@@ -52,7 +52,7 @@ def fast_at_full_size(config: ConfigDict) -> None:
 
 
 def cpu(config: ConfigDict) -> None:
-    """For CIFAR-10 within 90 minutes on two cores. `docs/method.md` says how it was chosen."""
+    """For CIFAR-10 on a CPU. `docs/method.md` says how it was chosen."""
     config.model = "patch2-10-2-silu"
     config.data.zoom = 0.2
     config.data.jitter = 0.3

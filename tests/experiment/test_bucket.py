@@ -64,6 +64,7 @@ def bucket(tmp_path, monkeypatch):
     return "gs://bucket/runs/one", tmp_path / "bucket/runs/one"
 
 
+@pytest.mark.slow
 def test_a_run_in_a_bucket_stops_resumes_and_opens(bucket, unbroken, tiny_flags, monkeypatch):
     url, folder = bucket
     with monkeypatch.context() as patch, pytest.raises(Interrupted):

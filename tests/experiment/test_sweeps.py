@@ -145,8 +145,8 @@ def pretend(unbroken, directory, settings, correct=None):
 def test_a_row_holds_runs_that_differ_in_their_seed_alone(runs, counts, unbroken, tmp_path):
     base = read_settings(unbroken)
     for number, (seed, path) in enumerate(runs):
-        values = base.values() | {"seed": seed, "data.pseudo_labels": path}
-        pretend(unbroken, tmp_path / str(number), base.of(values))
+        values = {"seed": seed, "data.pseudo_labels": path}
+        pretend(unbroken, tmp_path / str(number), base.updated(values))
     assert [
         row["Runs"] for row in table(main.run(["tables", str(tmp_path), "--format=csv"]))
     ] == counts

@@ -5,8 +5,8 @@ import http.server
 import re
 import threading
 
-import huggingface_hub
 import pytest
+from huggingface_hub import constants
 
 from launch import flags
 from tests.support import write_encoder, write_folders
@@ -48,7 +48,7 @@ def mirror(tmp_path, monkeypatch):
     write_encoder(tmp_path / NEW, hidden_size=32)
     with http.server.HTTPServer(("127.0.0.1", 0), Mirror) as server:
         server.root, server.main, server.status, server.requests = tmp_path, OLD, None, []
-        endpoint, constants = f"http://127.0.0.1:{server.server_port}", huggingface_hub.constants
+        endpoint = f"http://127.0.0.1:{server.server_port}"
         url = f"{endpoint}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url)
         monkeypatch.setattr(constants, "ENDPOINT", endpoint)
@@ -88,7 +88,7 @@ def test_a_run_keeps_to_its_revision_when_the_model_changes(mirror, tmp_path, mo
     with run.lock():
         run.recording(revisions=revisions).register()
     mirror.main = NEW
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "elsewhere"))
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "elsewhere"))
     assert parse(NAME).commit() == NEW
     mirror.requests.clear()
     student = Plan(resolve.for_training(resolve.resumed(settings, keys, root), root)).student

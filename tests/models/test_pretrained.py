@@ -22,6 +22,10 @@ def load(name, *args):
 @pytest.mark.parametrize("side", [224, 112])
 @pytest.mark.slow
 def test_the_small_model_gives_the_features_of_transformers(side):
+    try:
+        hub.fetch("facebook/dinov2-small", hub.WEIGHTS, None)
+    except UserError as error:
+        pytest.skip(f"needs a download: {error}")
     model = load("facebook/dinov2-small")
     reference = np.load(REFERENCE / "dinov2-small.npz")
     features = jax.jit(pretrained.Encoder.__call__)(

@@ -41,12 +41,18 @@ def test_its_results_are_tabulated_and_a_copy_counts_once(samples):
         pgd_column("copy/epsilon-0.1")
 
 
-def test_it_is_evaluated_to_its_figures_and_keeps_its_other_radius(samples, one_device, no_report):
+@pytest.mark.usefixtures("one_device", "no_report", "optimized")
+@pytest.mark.slow
+def test_it_is_evaluated_to_its_figures_and_keeps_its_other_radius(samples):
     before, other = read_results(samples / "finished"), pgd_column("finished/epsilon-0.1")
     main.run(["evaluate", "--workdir=finished"])
     after = read_results(samples / "finished")
     assert set(after) >= set(before)
-    assert {key for key in before if after[key] != before[key]} == {"eval"}
+    rounded = {"by_confidence", "nrf_distance", "theory"}  # Each processor rounds these otherwise.
+    assert {key for key in before if after[key] != before[key]} - rounded == {"eval"}
+    assert after["nrf_distance"] == pytest.approx(before["nrf_distance"], rel=0.05)
+    assert after["theory"]["rho"] == pytest.approx(before["theory"]["rho"], rel=1e-3)
+    assert after["by_confidence"]["accuracy"] == before["by_confidence"]["accuracy"]
     assert pgd_column("finished/epsilon-0.1") == other
 
 

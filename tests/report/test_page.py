@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from tests.support import read_results
-from wscat_jax.experiment import reading
+from wscat_jax.experiment.migration import open_run
 from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.report import plots
 from wscat_jax.report.page import render
@@ -39,7 +39,7 @@ def test_class_names_stay_text_on_the_page(unbroken, num_features):
         confusion=np.eye(10, dtype=int),
         robust=np.ones((7, 10), bool),
     )
-    results = reading.read_results(Workdir(unbroken))
+    results = open_run(Workdir(unbroken)).results()
     page = render(dataclasses.replace(results, class_names=names, report_images=shown))
     assert "<script>" not in page
     assert "&lt;script&gt;" in page

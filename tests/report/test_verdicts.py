@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support import make_results, make_scores, read_results
-from wscat_jax.experiment import reading
+from wscat_jax.experiment.migration import open_run
 from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.report import summary, verdicts
 
@@ -51,6 +51,6 @@ def test_the_terminal_and_the_top_of_the_page_give_it(folder_run):
     results, page = read_results(folder_run), (folder_run / "report.html").read_text()
     assert results["baseline"] == {"label": "=1+1", "accuracy": pytest.approx(100 * 10 / 18)}
     assert " ".join(results["verdict"]) in " ".join(
-        summary.as_text(reading.read_results(Workdir(folder_run))).split()
+        summary.as_text(open_run(Workdir(folder_run)).results()).split()
     )
     assert page.index("Always answering") < page.index("<table>")

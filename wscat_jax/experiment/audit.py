@@ -132,7 +132,9 @@ def alternatives(model: Classifier, guessed: Collection[str]) -> dict[str, Logit
             flags = [f"--config.model={architecture}"] * (architecture != name)
             flags += [f"--config.data.mean={means} --config.data.std={stds}"] * (other != current)
             if flags:
-                found[" ".join(flags)] = Partial(_renormalised, variant, *np.float32(other))
+                found[" ".join(flags)] = Partial(
+                    _renormalised, variant, *np.array(other, np.float32)
+                )
     return found
 
 

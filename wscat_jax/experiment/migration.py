@@ -162,10 +162,8 @@ class Format1Run(StoredRun):
         if self.config.weights:
             return added | {"uses_unlabeled": False, "adversarial_training": None} | info
         if method := METHODS.get(settings.method):
-            uses_unlabeled, adversarial = (
-                method.teacher or method.uses_unlabeled,
-                method.adversarial,
-            )
+            uses_unlabeled = method.teacher or method.uses_unlabeled
+            adversarial = method.adversarial
         else:  # A user's method is not imported to ask it, so its traces answer.
             epochs = history.read(workdir.history)
             uses_unlabeled = workdir.pseudo_labels.exists() or "teacher_accuracy" in info
@@ -180,10 +178,8 @@ class Format1Run(StoredRun):
             return super()._seen_by(parent)
 
     def _is_cached(self, data: Data) -> bool:
-        path, weights = (
-            self.workdir.evaluation,
-            jax.tree.leaves(model_file.read(self.workdir.model)),
-        )
+        path = self.workdir.evaluation
+        weights = jax.tree.leaves(model_file.read(self.workdir.model))
         subject = files.read_arrays(path).get("subject") if path.exists() else None
         return bool(subject == files.fingerprint([*weights, *data.test]))
 

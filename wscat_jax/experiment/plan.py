@@ -184,10 +184,8 @@ class Plan:
         run, teacher = self._run, self._run.settings.teacher
         if teacher.method == "frozen":
             return self._teacher_source("frozen")
-        student, has_default = (
-            run.source(run.settings.model),
-            DEFAULT_ENCODER in (teacher.model, *run.config.revisions),
-        )
+        student = run.source(run.settings.model)
+        has_default = DEFAULT_ENCODER in (teacher.model, *run.config.revisions)
         return student if student.is_pretrained and not has_default else run.source(DEFAULT_ENCODER)
 
     def _prepare_distillation(self) -> pretrained.Encoder | None:

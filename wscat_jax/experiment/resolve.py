@@ -98,10 +98,8 @@ def with_data(
     for name in ("model", "teacher.model"):
         if not stored or values[name] != chosen[name]:  # A run keeps the name that it has.
             values[name] = source.parse(values[name]).absolute
-    settings, matched = (
-        settings.updated(values),
-        data.with_classes(class_names) if class_names else data,
-    )
+    settings = settings.updated(values)
+    matched = data.with_classes(class_names) if class_names else data
     # A run keeps its first evaluation keys. Others hold for one command only.
     kept = dataclasses.replace(settings, eval=before.settings.eval) if stored else settings
     record = before._replace(
@@ -116,11 +114,8 @@ def with_data(
 
 def _on_own_data(settings: ExperimentSettings, stored: StoredRun) -> Run:
     """Its training images may have changed, if its test images have not."""
-    before, root, shape = (
-        stored.config,
-        stored.workdir.root,
-        model_file.image_shape(stored.workdir.model),
-    )
+    before, root = stored.config, stored.workdir.root
+    shape = model_file.image_shape(stored.workdir.model)
     data = load_data(settings, root, purpose=before.purpose, shape=shape)
     run = with_data(settings, root, data, before.class_names).recording(weights=before.weights)
     if before.data != run.config.data and stored.has_test(data):

@@ -22,10 +22,8 @@ def load(
     settings: ExperimentSettings, load_data: Callable[..., Data]
 ) -> tuple[ExternalModel | None, Data, Sequence[str]]:
     """The classifier if there is one, the data, and the classifier's classes."""
-    teacher, is_wanted = (
-        source.parse(settings.teacher.model or ""),
-        settings.teacher.method == METHOD,
-    )
+    teacher = source.parse(settings.teacher.model or "")
+    is_wanted = settings.teacher.method == METHOD
     if not registry.find(settings.method).teacher:
         return None, load_data(purpose=Purpose.TRAIN), ()
     if not is_wanted and external.has_head(teacher) and pretrained.is_vit(teacher):

@@ -66,10 +66,8 @@ def evaluate_run(
 ) -> Results:
     """All hosts attack, and the leader writes."""
     run, seed = subject.run, subject.run.settings.seed
-    threat, workdir = (
-        other_threat or run.threat,
-        run.workdir.at(other_threat) if other_threat else run.workdir,
-    )
+    threat = other_threat or run.threat
+    workdir = run.workdir.at(other_threat) if other_threat else run.workdir
     # All that is needed is read first, so that a damaged file is named before the attacks.
     epochs = history.read(workdir.history)
     pseudo = files.read_arrays(workdir.pseudo_labels) if workdir.pseudo_labels.exists() else {}

@@ -31,20 +31,18 @@ def find_images(inputs: Sequence[Path]) -> list[str]:
 def predict(classifier: Classifier, paths: Sequence[str]) -> str:
     """CSV, with each file's likeliest class and its probability. Broken files raise at the end."""
     batcher, rows, unreadable = Batcher(classifier, classifier.image_shape), [], []
-    with progress.bar("predicting", len(paths), delay=5) as bar:
-        for start in range(0, len(paths), CHUNK_SIZE):
-            chunk, names, images = paths[start : start + CHUNK_SIZE], [], []
-            decoded = image_io.try_decoding(chunk, classifier.image_shape)
-            for path, image in zip(chunk, decoded, strict=True):
-                if isinstance(image, image_io.Unreadable):
-                    unreadable.append(image.description)
-                else:
-                    names.append(image_io.printable_name(path))
-                    images.append(image)
-            batch_probs = batcher.map(probabilities, np.stack(images)) if images else ()
-            for name, probs in zip(names, batch_probs, strict=True):
-                rows.append((name, classifier.class_names[probs.argmax()], f"{probs.max():.4f}"))
-            bar.update(len(chunk))
+    for chunk in progress.chunks("predicting", paths, CHUNK_SIZE):
+        names, images = [], []
+        decoded = image_io.try_decoding(chunk, classifier.image_shape)
+        for path, image in zip(chunk, decoded, strict=True):
+            if isinstance(image, image_io.Unreadable):
+                unreadable.append(image.description)
+            else:
+                names.append(image_io.printable_name(path))
+                images.append(image)
+        batch_probs = batcher.map(probabilities, np.stack(images)) if images else ()
+        for name, probs in zip(names, batch_probs, strict=True):
+            rows.append((name, classifier.class_names[probs.argmax()], f"{probs.max():.4f}"))
     table = as_csv([("path", "label", "confidence"), *rows])
     if unreadable:
         done = f"The other {len(rows)} of the {len(paths)} files are predicted."

@@ -167,10 +167,8 @@ def _from_hugging_face(source: Source, stated: Normalisation | None) -> External
         if loading["missing_keys"]:
             raise ValueError(f"it has no weights for {min(loading['missing_keys'])}")
         own, resizing = _split_processor(processor)
-    names = [label.removeprefix("LABEL_") for _, label in sorted(module.config.id2label.items())]
-    return ExternalModel(
-        name, _on_best_device(module, stated or own), stated or own, resizing, names
-    )
+    logits_fn = _on_best_device(module, stated or own)
+    return ExternalModel(name, logits_fn, stated or own, resizing, source.class_names())
 
 
 def _split_processor(processor: Any) -> tuple[Normalisation, Resizing]:

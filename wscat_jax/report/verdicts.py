@@ -93,7 +93,7 @@ def _advice(natural: float, run: RunInfo) -> str:
             f"It falls short of its teacher, which is {score}. Robustness costs accuracy, the more "
             f"so on few images. Next, add unlabelled images, {longer}, or lower epsilon."
         )
-    pretrained = "" if run.outside_data else "for photographs use custom:pretrained, or "
+    pretrained = "" if run.outside_data else "for photographs use custom:finetune, or "
     return (
         f"What limits it most is its teacher, which is {score}. Next, {pretrained}label the first "
         "images of to_label.csv, and look through doubtful_labels.csv."

@@ -32,7 +32,7 @@ def score(pseudo: PseudoLabels, labels: np.ndarray) -> dict[str, Any]:
     if accuracy >= chance + MIN_SKILL * (100 - chance):
         log.info("The teacher is %s.", words)
         return fields
-    hint = "" if pseudo.outside_data else "for photographs, use --config=custom:pretrained; or "
+    hint = "" if pseudo.outside_data else "for photographs, use --config=custom:finetune; or "
     warning = (
         f"The teacher is weak: it is {words}, and a student seldom does better. To mend that, "
         f"{hint}label more images."

@@ -35,9 +35,7 @@ def run_path(text: str | os.PathLike[str]) -> Path:
         return user_path(text)
     if not importlib.util.find_spec("gcsfs"):
         raise UserError(f"{text} needs the `gcs` extra: pip install '.[gcs]'.")
-    os.environ.setdefault(
-        "EPATH_USE_TF", "0"
-    )  # Or else TensorFlow, if it is there, replaces gcsfs.
+    os.environ.setdefault("EPATH_USE_TF", "0")  # Or TensorFlow, if it is there, replaces gcsfs.
     import fsspec.config
     from etils import epath
 
