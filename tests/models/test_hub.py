@@ -5,6 +5,7 @@ import http.server
 import re
 import threading
 
+import huggingface_hub
 import pytest
 from huggingface_hub import constants
 

@@ -23,7 +23,8 @@ def contents(folder):
 def test_reading_it_writes_nothing():
     before = contents("finished")
     assert "69.72" in main.run(["tables", "finished"])
-    assert "Natural" in main.run(["compare", "finished", "finished", "--epsilon=0.25"])
+    assert "L2" in main.run(["tables", "finished/epsilon-0.25-l2"])
+    assert "Natural" in main.run(["compare", "finished", "finished"])
     assert contents("finished") == before
 
 
