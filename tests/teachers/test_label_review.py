@@ -41,7 +41,7 @@ def test_a_weak_teacher_is_warned_of(accuracy, classes, weak, caplog):
     check = LabeledPredictions(np.arange(100), probs, np.ones(100, bool))
     fields = label_review.score(PseudoLabels(check.rows, probs, 0, check), np.zeros(100, int))
     warnings = fields.get("warnings", [])
-    assert len(warnings) == caplog.text.count("custom:pretrained") == weak
+    assert len(warnings) == caplog.text.count("custom:finetune") == weak
 
 
 def test_a_trained_teacher_is_scored_on_the_validation_images(unbroken):
