@@ -77,7 +77,7 @@ def test_it_trains_and_its_settings_are_set_stored_and_compared(unbroken, tiny_f
     rows = csv.DictReader(io.StringIO(main.run(["tables", "--format=csv", str(tmp_path)])))
     assert [row["Settings"] for row in rows] == [f"method_settings.weight={w}" for w in (5.0, 0.5)]
     with pytest.raises(UserError, match=r"weight is 0\.5 there and 5\.0 here"):
-        main.run(["train", f"--workdir={tmp_path / 'half'}", *taught])
+        main.run(["train", f"--workdir={tmp_path / 'half'}", *taught, f"{WEIGHT}=5"])
     main.run(["evaluate", f"--workdir={tmp_path / 'half'}"])  # That needs no method.
     assert read_settings(tmp_path / "half").method_settings == {"method_settings.weight": 0.5}
 

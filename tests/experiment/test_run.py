@@ -123,7 +123,7 @@ def test_a_pytorch_checkpoint_is_audited_but_never_over_a_run(folder_run, folder
 def test_custom_fast_takes_its_settings_from_the_data_and_learns(folder_run):
     settings, results = read_settings(folder_run), read_results(folder_run)
     assert (settings.teacher.model, settings.train.batch_size) == ("wrn-10-1-silu", 8)
-    assert (settings.train.attack_statistics, settings.epsilon_ramp) == ("clean", 0.2)
+    assert (settings.train.attack_statistics, settings.train.epsilon_ramp) == ("clean", 0.2)
     assert results["class_names"] == sorted(FOLDER_CLASSES)
     assert results["num_images"]["natural"] == 18
     assert results["accuracy"]["pgd"] > 90

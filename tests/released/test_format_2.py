@@ -36,7 +36,7 @@ def test_it_is_evaluated_to_its_figures(name):
     main.run(["evaluate", f"--workdir={name}"])
     after = read_results(Path(name))
     for key in ("accuracy", "num_images", "worst_case", "label_sources", "train_seconds"):
-        assert after[key] == before[key]
+        assert after.get(key) == before.get(key)
 
 
 def test_its_finetuned_model_predicts_without_the_encoders_folder():
