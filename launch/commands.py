@@ -3,6 +3,7 @@
 import copy
 import logging
 import math
+import os
 import sys
 from argparse import Namespace
 from collections.abc import Iterable, Mapping, Sequence
@@ -37,27 +38,31 @@ log = logging.getLogger("wscat_jax")
 
 
 def train(args: Namespace) -> str:
-    return _summary(run.train(_settings(args), args.workdir), args.workdir)
+    settings = _settings(args)
+    results = run.train(settings, args.workdir, normalisation=_stated_normalisation(args, settings))
+    return _summary(results, args.workdir)
 
 
 def evaluate(args: Namespace) -> str:
     settings, threats = _settings_and_threats(args)
     _check_evaluation(args, settings, threats)
     subject = _subject(args, settings)
-    done = run.evaluate(subject, threats, args.save_adversarial)
+    done = run.evaluate(subject, threats, args.save_adversarial, args.fail_under)
     parts = [_summary(results, workdir.results_dir) for workdir, results in done]
     found, curve_page = [results for _, results in done], subject.run.workdir.curve_page
     if len(found) > 1 and hosts.is_leader():
         parts += [f"\n{radii.as_text(found, 'markdown')}\n\nThe curve is {curve_page}"]
-    for results in found if args.fail_under is not None else ():
-        assert results.worst_case
-        if (robust := results.worst_case.accuracy["robust"]) < args.fail_under:
-            raise BelowThreshold(
-                f"At epsilon {results.identity.threat.describe()}, {robust:.2f}% of "
-                f"{results.worst_case.size} images withstand the attacks, which is under "
-                f"{args.fail_under:g}%.",
-                "\n".join(parts),
+    for results in found:
+        if gate := results.gate:
+            outcome, epsilon = (
+                "passes" if gate["passed"] else "fails",
+                results.identity.threat.describe(),
             )
+            text = f"At epsilon {epsilon}, the gate at {gate['threshold']:g}% {outcome}: "
+            text += f"{gate['reason']}."
+            if not gate["passed"]:
+                raise BelowThreshold(text, "\n".join(parts))
+            parts += [text] * hosts.is_leader()
     return "\n".join(parts)
 
 
@@ -102,11 +107,17 @@ def tables(args: Namespace) -> str:
 
 def compare(args: Namespace) -> str:
     both = [
-        groups.read_group(str(path), groups.read_runs([path], args.epsilon))
-        for path in (args.a, args.b)
+        groups.read_group(name, groups.read_runs([path], args.epsilon))
+        for name, path in zip(_short_names([args.a, args.b]), (args.a, args.b), strict=True)
     ]
     _check_out(args.out, "--out")
     return comparison.as_text(sweeps.compare(*both, page=args.out), args.format)
+
+
+def _short_names(paths: Sequence[Path]) -> list[str]:
+    """For a page that may be shared, absolute paths lose the folders that they have in common."""
+    common = os.path.commonpath([os.path.abspath(path.parent) for path in paths])  # noqa: PTH100
+    return [os.path.relpath(path, common) if os.path.isabs(path) else str(path) for path in paths]  # noqa: PTH117
 
 
 def _settings_and_threats(args: Namespace) -> tuple[ExperimentSettings, list[Threat]]:
@@ -128,9 +139,8 @@ def _settings_and_threats(args: Namespace) -> tuple[ExperimentSettings, list[Thr
 def _check_evaluation(args: Namespace, settings: ExperimentSettings, threats: list[Threat]) -> None:
     for threat in threats:
         checks.check_epsilon(threat)
-    is_attacked = bounded(attack_names(settings.eval.attacks))
-    if (len(threats) > 1 or args.fail_under is not None) and not is_attacked:
-        raise UserError("A curve and --fail-under need an attack. Name one in eval.attacks.")
+    if len(threats) > 1 and not bounded(attack_names(settings.eval.attacks)):
+        raise UserError("A curve needs an attack. Name one in eval.attacks.")
     if target := args.save_adversarial:
         if len(threats) > 1:
             raise UserError("--save-adversarial writes the images of one radius. Give only one.")

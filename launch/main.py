@@ -102,7 +102,7 @@ def parser() -> argparse.ArgumentParser:
         "--fail-under",
         type=flags.percentage,
         metavar="PERCENT",
-        help="exit with status 1 if fewer images withstand all the attacks",
+        help="exit with status 1 if fewer of all the test images withstand AutoAttack",
     )
     evaluate.add_argument(
         "--save-adversarial", type=flags.path, metavar="FILE.npz", help="write the attacked images"

@@ -14,6 +14,7 @@ from PIL import Image
 from safetensors.numpy import load_file, save_file
 
 from wscat_jax import methods
+from wscat_jax.attacks.registry import Attack
 from wscat_jax.attacks.threat import Threat
 from wscat_jax.data import sources
 from wscat_jax.experiment.migration import open_run
@@ -203,6 +204,11 @@ class LinearCase:
         changed = dataclasses.replace(SETTINGS, **settings)
         loss = functools.partial(methods.METHODS[method].loss, changed, context)
         return jax.jit(loss)(params, self.batch)
+
+
+def attack_that(breaks):
+    """An attack that breaks the images whose row `breaks` says so."""
+    return Attack(run=lambda batcher, batch, on_progress: (None, ~breaks(batch.seeds[:, 1])))
 
 
 def truly_robust(model, images, labels, epsilon):

@@ -72,7 +72,7 @@ def cpu(config: ConfigDict) -> None:
     config.train.epsilon_ramp = 0.3
     config.train.validate_every = 2
     config.train.later_margin = 1.5
-    config.eval.attacks = "pgd,cw,autoattack"
+    config.eval.attacks = "pgd,cw,apgd_short,autoattack"
     config.eval.num_slow_images = 512
     config.eval.num_report_images = 128
     config.eval.theory = False
@@ -110,7 +110,7 @@ def finetune(config: ConfigDict) -> None:
     config.train.attack_steps = 1
     config.train.attack_step_share = 1.25
     config.train.later_margin = 1.5
-    config.eval.attacks = "pgd,cw,autoattack"
+    config.eval.attacks = "pgd,cw,apgd_short,autoattack"
     config.eval.theory = False
 
 

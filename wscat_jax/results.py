@@ -1,12 +1,14 @@
 """The results of an evaluation, the identity of what they measure, and their form in JSON."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self, TypedDict
 
 import numpy as np
 
 from wscat_jax.attacks.threat import Threat
+from wscat_jax.utils.files import public_name
 
 OUTPUT_TOLERANCE = 1e-3  # Relative. Devices round otherwise, by far less than this.
 
@@ -66,6 +68,26 @@ class ConfidenceCurve(TypedDict):
     confidence: list[float]
     kept: list[float]
     accuracy: list[float]
+
+
+class Headline(TypedDict):
+    """How the robust figure of `worst_case` came about."""
+
+    kind: (
+        str  # "measured" if AutoAttack saw every survivor, "upper bound" if none, else "estimate".
+    )
+    attacks: list[str]  # That it rests on.
+    num_survivors: int  # Of the attacks that ran on all the images.
+    num_in_sample: int  # Those of them that the other attacks took.
+    sample_margins: list[
+        float
+    ]  # What that sample adds to the interval, below and above, in points.
+
+
+class Gate(TypedDict):
+    threshold: float
+    passed: bool
+    reason: str
 
 
 class EpsilonCurve(TypedDict):
@@ -151,8 +173,23 @@ class RunInfo(_JsonValue):
     outside_data: str | None = None
     started_from: str | None = None
     reading: Sequence[str] | None = None
+    left_out: Mapping[str, int] | None = None
     eval: Mapping[str, Any] | None = None
     own_epsilon: float | None = None
+
+    def without_paths(self) -> "RunInfo":
+        """Results are made to be shared, so a folder or a file goes by its last name."""
+        sources: Counter[str] = Counter()
+        for source, count in (self.label_sources or {}).items():
+            sources[public_name(source)] += count
+        outside_data = " and ".join(map(public_name, (self.outside_data or "").split(" and ")))
+        return dataclasses.replace(
+            self,
+            model=public_name(self.model),
+            outside_data=outside_data or None,
+            started_from=self.started_from and public_name(self.started_from),
+            label_sources=dict(sources) or None,
+        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -180,6 +217,9 @@ class Results(Scores):
     per_class: dict[str, list[float | None]] | None = None
     same_images: Scores | None = None
     worst_case: Scores | None = None
+    headline: Headline | None = None
+    gate: Gate | None = None
+    rows: list[int] | None = None
     autoattack_stages: dict[str, float] | None = None
     nrf_distance: float | None = None
     baseline: Baseline | None = None
@@ -187,7 +227,9 @@ class Results(Scores):
     epsilon_curve: EpsilonCurve | None = None
     theory: Mapping[str, Any] | None = None
     run: RunInfo | None = None
-    # Arrays, which stay out of the JSON.
+    # These stay out of the JSON.
+    is_false: bool = dataclasses.field(default=False, repr=False)  # As an old one's warnings show.
+    robust: np.ndarray | None = dataclasses.field(default=None, repr=False)  # Each image's chance.
     outcomes: dict[str, np.ndarray] = dataclasses.field(default_factory=dict, repr=False)
     adversarial: dict[str, np.ndarray] = dataclasses.field(default_factory=dict, repr=False)
     image_set: ImageSet | None = dataclasses.field(default=None, repr=False)
@@ -203,6 +245,13 @@ class Results(Scores):
         """`run`, for results that are known to be those of a run."""
         assert self.run
         return self.run
+
+    @property
+    def robust_kind(self) -> str:
+        """As in `Headline`. Without one, `worst_case` is of the images that every attack took."""
+        if self.headline:
+            return self.headline["kind"]
+        return "measured" if "autoattack" in self.accuracy else "upper bound"
 
     def samples(self) -> list[Scores]:
         """The scores of each sample of images, the largest first. The last has every column."""

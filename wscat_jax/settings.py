@@ -42,6 +42,11 @@ class DataSettings:
     test_share: float = key(
         0.2, "Fraction of the labelled images to test on, if there is no test set.", below=1
     )
+    classes: str = key(
+        "",
+        "The classes of a classifier that you give, in the order of its logits: names joined by "
+        "commas, or a .txt file with one in each line.",
+    )
     mean: tuple[float, ...] = key(
         (), "Mean of each channel, such as 0.5,0.5,0.5. By default, the data's.", at_most=1
     )
@@ -55,7 +60,7 @@ class DataSettings:
     crop_padding: int = key(
         4, "Pixels of zero padding before the random crop.", at_most=256, automatic=True
     )
-    flip: bool = key(True, "Whether to mirror half of the training images.")
+    flip: bool = key(True, "Whether to mirror half of the training images.", automatic=True)
     zoom: float = key(0.0, "Largest random change of each side, as a fraction.", below=1)
     jitter: float = key(
         0.0, "Largest random change of brightness, contrast and saturation.", below=1
@@ -168,13 +173,21 @@ class EvalSettings:
     """What is measured of the trained model."""
 
     attacks: str = key(
-        "fgsm,pgd,cw,autoattack,nrf", "Attacks to run, joined by commas.", may_change=True
+        "fgsm,pgd,cw,apgd_short,autoattack,nrf",
+        "Attacks to run, joined by commas.",
+        may_change=True,
     )
     num_images: int = key(
         0, "Number of test images to evaluate on. 0 takes all.", automatic=True, may_change=True
     )
     num_slow_images: int = key(
         0, "Most test images for AutoAttack and NRF. 0 takes all.", automatic=True, may_change=True
+    )
+    num_pgd_images: int = key(
+        0,
+        "Most test images for FGSM, PGD and CW, if apgd_short runs too. 0 takes all.",
+        automatic=True,
+        may_change=True,
     )
     num_report_images: int = key(
         512,
@@ -185,6 +198,9 @@ class EvalSettings:
     )
     batch_size: int = key(
         0, "Batch size of the attacks. 0 chooses it.", at_most=2**16, may_change=True
+    )
+    pictures: bool = key(
+        True, "Whether reports may show test images and their files' names.", may_change=True
     )
     theory: bool = key(True, "Whether to estimate the paper's bounds.", may_change=True)
 

@@ -17,6 +17,9 @@ IMAGENET = ["tench, Tinca tinca", "great white shark, man-eater", "crane", "cran
         (IMAGENET, ["great_white_shark", "tench"], [1, 0]),
         (IMAGENET, ["3"], [3]),
         (["0", "1"], ["cat", "dog"], [0, 1]),
+        (IMAGENET, ["2", "tench"], [2, 0]),
+        (IMAGENET, ["n01440764", "n01484850", "n02012849", "n03126707"], [0, 1, 2, 3]),
+        (["Cardigan, Welsh corgi", "cardigan"], ["cardigan", "Cardigan"], [1, 0]),
     ],
 )
 def test_classes_are_matched_by_name_or_number(of_model, of_data, logits):
@@ -34,6 +37,9 @@ def test_classes_are_matched_by_name_or_number(of_model, of_data, logits):
         (NUMBERS, sorted(str(number + 1) for number in range(12))),
         (NUMBERS, ["cat", "dog"]),
         (["cat", "dog"], ["Cat", "cat"]),
+        (["Cardigan, Welsh corgi", "cardigan", "tench"], ["Cardigan", "tench"]),
+        (["Cardigan", "cardigan", "tench"], ["Cardigan", "tench"]),
+        (IMAGENET, ["n01440764", "n01484850"]),
     ],
 )
 def test_an_order_by_chance_is_refused(of_model, of_data):

@@ -1,6 +1,7 @@
 """Folders as people really keep them."""
 
 import os
+import shutil
 import sys
 import unicodedata
 
@@ -11,6 +12,7 @@ from PIL import Image
 from tests.support import assert_trees_equal, load_folder, write_folders
 from wscat_jax.data import cache, image_io
 from wscat_jax.data.prepared import prepare
+from wscat_jax.data.sources import Known
 from wscat_jax.settings import DataSettings
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import UserError
@@ -57,11 +59,11 @@ def test_a_class_name_that_is_not_utf8_becomes_text(root):
 
 
 def test_a_folder_invents_no_class(root, caplog):
-    write_folders(root, {"train/None": 2, "train/c\u200bat": 1, "train/dgo": 1})
+    write_folders(root, {"train/-1": 2, "train/c\u200bat": 1, "train/dgo": 1})
     dataset = load_folder(root)
     assert dataset.class_names == ("cat", "dgo", "dog")
     assert np.bincount(dataset.train.labels + 1).tolist() == [8, 11, 1, 10]
-    assert "folders called 'None' are taken as unlabelled" in caplog.text
+    assert "folders called '-1' are taken as unlabelled" in caplog.text
     assert "'dgo' has only 1 of the labels, and 'dog' has 14" in caplog.text
 
 
@@ -127,26 +129,49 @@ def test_limits_are_refused_before_anything_is_decoded(root, monkeypatch):
 
 def test_large_and_small_classes_are_all_trained_on_and_what_is_held_out_is_said(tmp_path):
     data = load(write_folders(tmp_path, {"train/many": 500, "train/few": 5, "train/one": 1}))
-    assert [len(rows) for rows in data.split] == [325, 80, 0, 101]
+    assert [len(rows) for rows in data.split] == [325, 80, 0, 101, 0]
     assert sorted(np.concatenate(data.split)) == list(range(506))
     text = data.describe()
     assert "few (4), many (320), one (1)" in text
     assert "101 held out of the labelled images for testing" in text
-    assert not data.seen_images.warnings(data.test_hashes)
+    assert not np.isin(data.test_hashes, data.seen_images.hashes).any()
 
 
 def test_a_validation_folder_is_used_as_it_is(root):
     data = load(write_folders(root, {"val/cat": 2, "val/dog": 1}))
-    assert [len(rows) for rows in data.split] == [20, 3, 6, 8]
+    assert [len(rows) for rows in data.split] == [20, 3, 6, 8, 0]
     assert data.dataset.train.labels[data.split.validation].tolist() == [0, 0, 1]
 
 
-def test_test_images_that_are_also_trained_on_are_counted(root):
+def test_copies_of_test_images_are_not_trained_on(root):
     for name in ("train/cat/0001.png", "unlabeled/0002.png"):
         Image.open(root / name).save(root / "test/cat" / name.replace("/", "-"), "BMP")
     data = load(root)
-    (warning,) = data.seen_images.warnings(data.test_hashes)
-    assert warning.startswith("2 of the 10 test images")
+    assert (len(data.split.test), data.left_out) == (10, {"training": 2})
+    assert not np.isin(data.test_hashes, data.seen_images.hashes).any()
+    shutil.copytree(root / "train", root / "test", dirs_exist_ok=True)
+    with pytest.raises(UserError, match="none is left to train on"):
+        load(root)
+
+
+@pytest.mark.parametrize("name", ["none", "no_label"])
+def test_a_doubtful_folder_is_a_class_if_the_test_or_a_model_has_it(name, root):
+    write_folders(root, {f"train/{name}": 5})
+    with pytest.raises(UserError, match=r"give test/ a folder of that name.*to unlabeled/"):
+        load(root)
+    known = Known(class_names=["cat", "dog", name])
+    assert name in prepare(DataSettings(path=str(root)), 1, known=known).class_names
+    data = load(write_folders(root, {f"test/{name}": 6}))
+    assert (data.class_names[-1], len(data.split.test)) == (name, 14)
+
+
+def test_a_doubtful_cell_is_a_class_if_a_test_image_has_it(root):
+    (table := root / "labels.csv").write_text("path,label\nunlabeled/0000.png,none")
+    with pytest.raises(UserError, match="may be a class or may mean no label"):
+        load(root, labels=str(table))
+    write_folders(root, {"test": 1})
+    table.write_text(f"{table.read_text()}\ntest/0000.png,none")
+    assert load(root, labels=str(table)).class_names == ("cat", "dog", "none")
 
 
 def test_swapped_folders_of_equal_names_sizes_and_times_are_seen(tmp_path):

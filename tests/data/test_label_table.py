@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from launch import main
 from tests.support import FOLDER_CLASSES, assert_trees_equal, load_folder, write_folders
 from wscat_jax.data import class_names, label_table, sources
+from wscat_jax.data.class_names import DoubtfulNames
 from wscat_jax.data.label_record import HEADER
 from wscat_jax.data.table_columns import Columns
 from wscat_jax.report.text import as_csv
@@ -141,7 +142,7 @@ def test_a_table_of_labels_survives_being_written_and_read(classes, numbers, tmp
     table = tmp_path_factory.getbasetemp() / "all_labels.csv"
     rows = [(name, label, "class folders") for name, label in labels.items()]
     table.write_bytes(as_csv([HEADER, *rows]).encode("utf-8-sig"))
-    read = label_table.read(table, table.parent, labels, (), Columns())
+    read = label_table.read(table, table.parent, labels, (), Columns(), DoubtfulNames())
     assert {name: row.label for name, row in read.items()} == labels
 
 

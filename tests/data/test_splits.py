@@ -25,7 +25,7 @@ def test_the_split_is_the_releases():
     assert set(np.flatnonzero(split.visible_labels(labels) >= 0)) == set(labeled)
 
     supervised = splits.split(whole, DataSettings(), 1, no_copies)
-    assert [len(rows) for rows in supervised] == [48_000, 2000, 0, 50_000]
+    assert [len(rows) for rows in supervised] == [48_000, 2000, 0, 50_000, 0]
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -38,19 +38,20 @@ def test_no_image_is_on_both_sides_of_anything_held_out(seed):
         rows = np.argsort(labels, kind="stable")
         whole = whole._replace(train=whole.train.take(rows), num_validation=10)
     data = prepare(DataSettings(num_labeled=20 * (seed // 3)), seed, whole)
-    labeled, validation, unlabeled, test = data.split
+    labeled, validation, unlabeled, test, _ = data.split
     trained = splits.without_fraction(unlabeled, 0.2, seed, data.first_copy)
     parts = np.concatenate([labeled, trained]), np.setdiff1d(unlabeled, trained), validation, test
     sets = [set(whole.train.images[rows].ravel()) for rows in parts]
     assert all(sets)
     assert sum(map(len, sets)) == len(set.union(*sets)) == len(set(image))
-    assert "copies of images that are held out" in data.describe()
+    assert "copies of test or validation images" in data.describe()
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=50)
 @given(
     examples=st.lists(st.tuples(st.integers(0, 12), st.integers(-1, 1)), max_size=40),
     num_validation=st.integers(0, 4),
+    test=st.lists(st.integers(0, 14), max_size=6),
     keys=st.builds(
         DataSettings,
         num_labeled=st.sampled_from([0, 4, 10]),
@@ -59,12 +60,15 @@ def test_no_image_is_on_both_sides_of_anything_held_out(seed):
     ),
     seed=st.integers(0, 2**32),
 )
-def test_no_split_shares_an_image(examples, num_validation, keys, seed):
+def test_no_split_shares_an_image(examples, num_validation, test, keys, seed):
     """Images have one pixel. Copies may differ in their labels, and lie in a validation folder."""
     enough = [(100 + n, n % 2) for n in range(16)]
     given_validation = [(n, n % 2) for n in range(num_validation)]
     image, labels = np.array([*enough, *examples, *given_validation]).T
-    whole = dataset.from_arrays({"x_train": image.reshape(-1, 1, 1), "y_train": labels})
+    arrays = {"x_train": image.reshape(-1, 1, 1), "y_train": labels}
+    if test:
+        arrays |= {"x_test": np.reshape(test, (-1, 1, 1)), "y_test": np.zeros(len(test))}
+    whole, image = dataset.from_arrays(arrays), np.append(image, test)
     split = prepare(keys, seed, whole._replace(num_validation=num_validation)).split
     parts = np.concatenate([split.labeled, split.unlabeled]), split.validation, split.test
     sets = [set(image[rows]) for rows in parts]

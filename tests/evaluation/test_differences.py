@@ -3,7 +3,8 @@ import pytest
 
 from benchmarks import coverage
 from tests.support import make_results
-from wscat_jax.evaluation import differences
+from wscat_jax.evaluation import differences, headline
+from wscat_jax.report.groups import Group
 from wscat_jax.results import ImageSet
 
 
@@ -40,3 +41,27 @@ def test_images_are_paired_by_their_pixels_and_labels():
     assert places(of([7, 8, 9]), of([7, 8, 9], (0, 1, 0))) == [[0, 2], [0, 2]]
     assert places(of([7, 8, 9]), of([1, 2, 3])) == [[], []]
     assert places(of([7, 8, 9]), of([1, 2, 3], side=16)) == [[0, 1, 2]] * 2
+
+
+def test_the_robust_figures_are_compared_with_the_error_of_their_samples():
+    def group(short, sample_size):
+        natural, rows = np.ones(1000, bool), np.arange(1000)
+        columns = {"apgd_short": short, "autoattack": short[:sample_size]}
+        results = make_results(
+            {"natural": 100},
+            image_set=ImageSet(rows, 0 * rows, (8,)),
+            outcomes={"natural": natural},
+            **headline.estimate(natural, columns, sample_size),
+        )
+        return Group("", {}, [results])
+
+    def first_row(*sizes):
+        rows = np.arange(1000)
+        return differences.compare(*map(group, (rows % 10 < 5, rows % 10 < 6), sizes)).differences[
+            0
+        ]
+
+    measured, estimated = first_row(1000, 1000), first_row(10, 10)
+    assert measured[:4] == estimated[:4] == ("robust", 1000, 50, 60)
+    assert (measured.sign, estimated.sign) == (1, 0)
+    assert first_row(1000, 0).column == "natural"

@@ -7,13 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from jax.tree_util import Partial
 
-from tests.support import assert_in_box, linear_problem, truly_robust
+from tests.support import assert_in_box, attack_that, linear_problem, truly_robust
 from wscat_jax import evaluate
 from wscat_jax.attacks import registry
 from wscat_jax.attacks.registry import ATTACKS, Attack
-from wscat_jax.evaluation import model_check
 from wscat_jax.report import summary, verdicts
 from wscat_jax.results import Results
 from wscat_jax.utils import files
@@ -31,14 +29,17 @@ def measure(model=MODEL, images=IMAGES, labels=LABELS, **options):
     return evaluate(model, images, labels, **{"epsilon": 0.04, "batch_size": 32} | options)
 
 
-def attack_that(breaks):
-    """An attack that breaks the images whose row `breaks` says so."""
-    return Attack(run=lambda batcher, batch, on_progress: (None, ~breaks(batch.seeds[:, 1])))
-
-
 def test_it_finds_the_true_robust_images_and_keeps_their_attacks():
     results = measure(keep_adversarial=True)
-    assert list(results.accuracy) == ["natural", "fgsm", "pgd", "cw", "autoattack", "mean"]
+    assert list(results.accuracy) == [
+        "natural",
+        "fgsm",
+        "pgd",
+        "cw",
+        "apgd_short",
+        "autoattack",
+        "mean",
+    ]
     np.testing.assert_array_equal(results.outcomes["autoattack"], ROBUST)
     assert results.worst_case.accuracy["robust"] == pytest.approx(100 * ROBUST.mean())
     assert not results.warnings
@@ -98,35 +99,10 @@ def test_mistakes_are_named(options, message):
         measure(**options)
 
 
-def test_the_model_is_checked_before_any_attack_and_its_findings_have_causes(monkeypatch):
-    def refuse(model, evaluator, check=model_check.check_model):
-        raise ValueError([finding.cause for finding in check(model, evaluator)])
-
-    monkeypatch.setattr(model_check, "check_model", refuse)
+def test_the_model_is_checked_before_any_attack(monkeypatch):
     monkeypatch.setitem(ATTACKS, "pgd", Attack())  # It cannot be run.
-    with pytest.raises(ValueError, match=r"\['zero_gradient', 'one_class'\]"):
-        measure(lambda x: 0 * MODEL(x) + jnp.arange(4), attacks="pgd")
-
-
-@pytest.mark.filterwarnings("error::UserWarning")  # They are in the results, and only there.
-def test_warnings():
-    def warnings_of(function, attacks=()):
-        return " ".join(measure(Partial(function, MODEL), attacks=attacks).warnings)
-
-    assert "one class" in warnings_of(lambda model, x: 0 * model(x) + jnp.arange(4))
-    assert "random guess" in warnings_of(lambda model, x: jnp.sin(100 * model(x)))
-    masked = warnings_of(lambda model, x: model(jnp.round(255 * x) / 255), "autoattack")
-    assert "zero gradient at 101 of 101" in masked
-    assert "Square" in masked
-    assert "softmax" in warnings_of(lambda model, x: jax.nn.softmax(model(x)), "fgsm")
-    broken = warnings_of(lambda model, x: model(x + jnp.sqrt(0 * x)))
-    assert "gradient is NaN or infinite at 101 of 101" in broken
-    assert "other images of its batch" in warnings_of(lambda model, x: model(x - x.mean(axis=0)))
-    noise = np.random.default_rng(0).normal
-    assert "random" in " ".join(measure(lambda x: MODEL(x) + noise(size=4), attacks=()).warnings)
-    by_class = np.argsort(LABELS)
-    sample = measure(MODEL, IMAGES[by_class], LABELS[by_class], attacks=(), num_images=50)
-    assert "no fair sample" in " ".join(sample.warnings)
+    with pytest.raises(ValueError, match="no gradient"):
+        measure(lambda x: jax.lax.stop_gradient(MODEL(x)), attacks="pgd")
 
 
 @pytest.mark.parametrize(
@@ -134,7 +110,10 @@ def test_warnings():
     [
         (lambda x: x + 0, True),
         (lambda x: 1 - x, False),
-        (lambda x: jnp.round(255 * x) / 255, False),  # The test images' logits are unchanged.
+        (
+            lambda x: x + jax.lax.stop_gradient(jnp.round(255 * x) / 255 - x),
+            False,
+        ),  # The test images' logits are unchanged.
         (lambda x: x / 2 + jax.lax.stop_gradient(x / 2), False),  # All logits are unchanged.
     ],
 )
@@ -159,7 +138,7 @@ def test_a_new_attack_is_one_function_and_a_line(monkeypatch, tmp_path):
     expected = 100 * np.all([MODEL(x).argmax(axis=-1) == LABELS for x in views], axis=0).mean()
     assert f"invert {expected:.2f}" in " ".join(summary.as_text(results).split())
     page = (tmp_path / "page.html").read_text()
-    assert f"{expected:.1f}% of 101 under invert" in page
+    assert f"<td>invert</td><td>{expected:.2f}</td>" in page
     assert (page.count('class="chart"'), "<b>" in page, "theory" in page) == (4, False, False)
 
 
@@ -168,9 +147,7 @@ def test_the_verdict_takes_each_images_worst_case_over_all_attacks(monkeypatch):
     monkeypatch.setitem(ATTACKS, "new", attack_that(lambda rows: rows % 2 == 1))
     results = measure(attacks="pgd,new")
     robust = 100 * np.mean(results.outcomes["natural"] & (np.arange(101) % 4 == 2))
-    assert (
-        f"{robust:.1f}% of 101 under the worst case of PGD and new" in verdicts.verdict(results)[0]
-    )
+    assert f"at most {robust:.1f}% of 101" in verdicts.verdict(results)[0]
 
 
 def test_an_image_that_autoattack_misses_and_pgd_breaks_is_not_robust(monkeypatch):

@@ -52,3 +52,9 @@ def test_columns_of_unlike_sizes_are_also_scored_on_the_images_that_they_share()
     whole, shared = ({row[0]: row[1] for row in rows} for _, rows in summary.blocks(figures))
     assert "AutoAttack" not in whole
     assert (shared["PGD"], shared["AutoAttack"]) == ("100.00", "75.00")
+
+
+def test_the_mean_of_one_image_has_a_true_interval():
+    outcomes = dict.fromkeys(scores.MEAN_OF, np.ones(1, bool))
+    fields = scores.summarize(outcomes, np.eye(2)[:1], np.zeros(1, int), "ab")
+    assert fields["interval"]["mean"] == pytest.approx([2.5, 100], abs=1)

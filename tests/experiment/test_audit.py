@@ -54,7 +54,9 @@ def test_a_factory_is_evaluated_on_bare_class_folders_or_one_part(below, tmp_pat
         main.run(["evaluate", f"--workdir={tmp_path / 'run'}"])
 
 
-def test_several_radii_give_a_curve_and_the_gate_takes_the_worst(tmp_path, no_report, capsys):
+def test_several_radii_give_a_curve_and_the_gate_takes_the_worst(
+    tmp_path, no_report, capsys, short_square
+):
     data, run = write_classes(tmp_path / "images", 6), tmp_path / "run"
     assert main.main(evaluate(run, data, MODEL, "--epsilon=0.4,2/255", "--fail-under=50")) == 1
     assert re.search(
@@ -71,8 +73,9 @@ def test_several_radii_give_a_curve_and_the_gate_takes_the_worst(tmp_path, no_re
         .startswith("0.4,linf,12,100.00,0.00")
     )
     assert main.main(evaluate(run, data, MODEL, "--epsilon=2/255", "--fail-under=100")) == 0
+    assert "the gate at 100% passes: AutoAttack broke 0 of the first 12" in capsys.readouterr().out
     for flags, cause in [
-        (["--fail-under=1", "--config.eval.attacks=natural"], "need an attack"),
+        (["--epsilon=0.1,0.2", "--config.eval.attacks=natural"], "needs an attack"),
         (["--epsilon=8"], "write 8/255"),
         (["--fail-under=101"], "no percentage"),
     ]:

@@ -25,7 +25,7 @@ def test_open_keys_suit_the_data_but_given_and_stored_ones_hold(
     monkeypatch.setattr(jax, "default_backend", lambda: backend)
     rows = np.arange(size)
     examples = Examples(np.broadcast_to(np.uint8(0), (size, 32, 32, 3)), rows % 2)
-    split = Split(rows[: size // 2], rows[:0], rows[size // 2 :], rows[:0])
+    split = Split(rows[: size // 2], rows[:0], rows[size // 2 :], size + rows)
     data = Data(Dataset(examples, examples, ("a", "b")), split, rows, rows)
     data.__dict__.update(fingerprint="train", test_fingerprint="test")
     given = configuration.update(flags.load_config("custom:fast"), {"teacher.epochs": 7})

@@ -4,6 +4,7 @@ import signal
 import jax
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import wscat_jax
 from launch import flags, main
@@ -56,9 +57,21 @@ def finetuned(once, monkeypatch):
 def test_it_learns_and_says_what_it_learnt_from(finetuned):
     results, history = read_results(finetuned / "run"), epochs(finetuned / "run")
     assert results["accuracy"]["natural"] == 100
-    assert results["outside_data"] == results["model"] == str(finetuned / "vit")
+    assert results["outside_data"] == results["model"] == "vit"
     assert (results["teacher_test_accuracy"], results["teacher_test_num_images"]) == (100, 8)
     assert history[-1]["distillation"] < history[0]["distillation"]
+
+
+def test_no_file_that_is_made_to_be_shared_holds_a_path(finetuned, tmp_path):
+    run = shutil.copytree(finetuned / "run", tmp_path / "run")
+    main.run(["export", f"--workdir={run}", "--format=onnx", f"--out={run / 'model.onnx'}"])
+    for name in ("model.onnx", "model.safetensors", "report.html", "results.json"):
+        assert str(finetuned).encode() not in (run / name).read_bytes()
+    assert all(name.startswith("mean_pooled.") for name in load_file(run / "model.safetensors"))
+    assert "0000.png" in (run / "report.html").read_text()
+    main.run(["evaluate", f"--workdir={run}", "--config.eval.pictures=false"])
+    assert ".png" not in (run / "report.html").read_text()
+    assert not files.read_arrays(run / "outcomes.npz")["profile_pixels"].size
 
 
 def test_it_resumes_exactly(finetuned, tmp_path, monkeypatch):

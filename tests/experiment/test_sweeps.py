@@ -213,9 +213,7 @@ def test_compare_says_whether_a_difference_is_more_than_noise(unbroken, tmp_path
 
     words = compare("low", "<b>high")
     assert "train.beta (0.05 and 1.0)" in words
-    assert (
-        "B is better than A by more than noise in CW. In Natural the difference is within" in words
-    )
+    assert "B is better than A by more than noise in CW. In Robust and Natural the diff" in words
     assert "3 paired seeds" in words
     html = (tmp_path / "comparison.html").read_text()
     assert "<b>" not in html

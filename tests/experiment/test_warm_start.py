@@ -1,10 +1,11 @@
-import re
+import shutil
 
 import numpy as np
 import pytest
 
 from launch import main
-from tests.support import digits_arrays, epochs
+from tests.support import digits_arrays, epochs, read_settings, write_folders
+from wscat_jax.experiment import resolve
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import UserError
 
@@ -18,14 +19,12 @@ def test_a_run_goes_on_where_the_earlier_one_ended(unbroken, tmp_path):
     assert files.read_json(tmp_path / "training.json")["started_from"] == str(unbroken)
 
 
-def warnings_of(caplog, workdir, **keys):
-    """Those that a new run logs about its test images, which its results repeat."""
-    caplog.clear()
+def train(workdir, **keys):
     main.run(["train", f"--workdir={workdir}", *(f"--config.{k}={v}" for k, v in keys.items())])
-    return [message for message in caplog.messages if "test images" in message]
+    return resolve.for_evaluation(read_settings(workdir), workdir).data
 
 
-def test_a_model_knows_the_images_that_its_ancestors_trained_on(unbroken, tmp_path, caplog):
+def test_no_image_that_an_ancestor_trained_on_is_scored(unbroken, tmp_path):
     arrays = digits_arrays()
     moved = {
         f"{x}_test": np.concatenate([arrays[f"{x}_test"], arrays[f"{x}_train"][:7]]) for x in "xy"
@@ -33,20 +32,38 @@ def test_a_model_knows_the_images_that_its_ancestors_trained_on(unbroken, tmp_pa
     np.savez(tmp_path / "moved.npz", **moved, **{k: arrays[k][7:] for k in ("x_train", "y_train")})
     keys = {"train.start_from": unbroken, "data.path": tmp_path / "moved.npz", "method": "standard"}
     for name in ("second", "third"):
-        (warning,) = warnings_of(caplog, tmp_path / name, **keys)
-        assert warning.startswith("7 of the 108 test images")
+        data = train(tmp_path / name, **keys)
+        assert (data.left_out, sorted(data.test_rows)) == ({"test": 7}, list(range(101)))
         keys = {"train.start_from": tmp_path / name}
 
 
-def test_held_out_images_that_the_parent_saw_are_counted_at_any_size(unbroken, tmp_path, caplog):
+def test_images_that_the_parent_saw_are_known_at_any_size(unbroken, tmp_path):
     np.savez(tmp_path / "no_test.npz", **{k: digits_arrays()[k] for k in ("x_train", "y_train")})
-    keys = {
-        "train.start_from": unbroken,
-        "data.path": tmp_path / "no_test.npz",
-        "method": "standard",
-    }
-    (warning,) = warnings_of(caplog, tmp_path / "run", **keys, **{"data.image_size": 7})
-    assert re.match(r"(\d+) of the \1 test images", warning)
+    keys = {"train.start_from": unbroken, "data.path": tmp_path / "no_test.npz"}
+    with pytest.raises(UserError, match="No image is left to test on"):
+        train(tmp_path / "run", **keys, **{"data.image_size": 7})
+
+
+def test_a_run_keeps_its_parents_test_images_and_outlives_it(tmp_path):
+    data = write_folders(tmp_path / "images", {"train/a": 20, "train/b": 20, "unlabeled": 20})
+    keys = {"data.path": data, "model": "tiny", "method": "standard", "train.epochs": 1}
+    main.run(
+        [
+            "train",
+            "--config=custom",
+            f"--workdir={tmp_path / 'parent'}",
+            *(f"--config.{k}={v}" for k, v in keys.items()),
+        ]
+    )
+    before = train(tmp_path / "parent").test_names(100)
+    write_folders(data, {"train/a/new": 10})
+    rows = "".join(f"unlabeled/{n:04}.png,{'ab'[n % 2]}\n" for n in range(20))
+    (table := tmp_path / "parent/to_label.csv").write_text(f"path,label\n{rows}")
+    child = train(tmp_path / "child", **{"train.start_from": table.parent, "data.labels": table})
+    assert (child.test_names(100), child.counts["num_labeled"]) == (before, 62)
+    shutil.rmtree(table.parent)
+    orphan = train(tmp_path / "child")
+    assert (orphan.test_names(100), orphan.fingerprint) == (before, child.fingerprint)
 
 
 def test_a_start_that_does_not_fit_is_refused_before_any_work(finished, tiny_flags, tmp_path):

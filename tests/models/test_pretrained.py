@@ -152,3 +152,16 @@ def test_a_student_starts_as_the_encoder_at_its_own_size(tmp_path):
 def test_a_student_that_cannot_be_made_is_refused(shape, num_blocks, message, tmp_path):
     with pytest.raises(UserError, match=message):
         pretrained.for_finetuning(parse(str(write_encoder(tmp_path))), 2, shape, num_blocks)
+
+
+def test_weights_in_shards_and_sizes_as_pairs_are_read(tmp_path):
+    folder = write_encoder(tmp_path / "vit")
+    expected, weights = load(folder)(IMAGES), load_file(folder / hub.WEIGHTS)
+    shards = {key: f"{number % 2}.safetensors" for number, key in enumerate(weights)}
+    for name in set(shards.values()):
+        save_file({key: weights[key] for key in weights if shards[key] == name}, folder / name)
+    (folder / hub.WEIGHTS).unlink()
+    (folder / hub.INDEX).write_text(json.dumps({"weight_map": shards}))
+    config = json.loads((folder / hub.CONFIG).read_text()) | {"image_size": [224, 224]}
+    (folder / hub.CONFIG).write_text(json.dumps(config))
+    np.testing.assert_array_equal(load(folder)(IMAGES), expected)

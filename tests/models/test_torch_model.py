@@ -1,5 +1,7 @@
 """PyTorch models, which need the `torch` extra."""
 
+import copy
+import json
 import os
 import subprocess
 import sys
@@ -17,6 +19,7 @@ from wscat_jax import attacks, models
 from wscat_jax.attacks.batching import Batcher
 from wscat_jax.models import external
 from wscat_jax.models.source import parse
+from wscat_jax.utils import pixels
 from wscat_jax.utils.errors import UserError
 
 torch = pytest.importorskip("torch")
@@ -35,9 +38,10 @@ def module():
 def test_logits_and_gradients_are_pytorchs_and_a_gradient_takes_one_pass(module):
     model, cotangent, passes = models.from_torch(module), normal(0, 12, 3), []
     inputs = torch.tensor(IMAGES, requires_grad=True)
-    expected = module(inputs.permute(0, 3, 1, 2).contiguous())
+    expected = module.eval()(inputs.permute(0, 3, 1, 2).contiguous())
     expected.backward(torch.tensor(cotangent))
     np.testing.assert_array_equal(jax.jit(model)(IMAGES), expected.detach())
+    jax.vjp(model, 1 - IMAGES)  # The first gradient is tried once more.
     module.register_forward_hook(lambda *args: passes.append(1))
     grad = jax.jit(jax.grad(lambda x: (cotangent * model(x) + 0 * x.sum()).sum()))(IMAGES)
     np.testing.assert_allclose(grad, inputs.grad, atol=1e-6)
@@ -65,6 +69,101 @@ def test_its_identity_has_its_weights(module):
     assert identity() == before
     module[0].weight.data[0, 0, 0, 0] += 1e-6
     assert identity() != before
+
+
+def measure(module, **options):
+    model, labels = models.from_torch(module), np.arange(12) % 3
+    return wscat_jax.evaluate(model, IMAGES, labels, epsilon=0.01, attacks="fgsm", **options)
+
+
+class Wrapped(torch.nn.Module):
+    def __init__(self, module, forward):
+        super().__init__()
+        self.module, self.function = module, forward
+
+    def forward(self, images):
+        return self.function(self.module, images)
+
+
+def test_a_module_in_training_is_measured_in_inference_mode_and_left_as_it_was(module):
+    expected, before = measure(module.eval()).identity, copy.deepcopy(module.state_dict())
+    module.train()[2].eval()
+    assert measure(module).identity == expected
+    assert [layer.training for layer in module] == [True, True, False, True, True]
+    assert all(torch.equal(value, before[key]) for key, value in module.state_dict().items())
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda module, x: {"logits": module(x), "loss": x.sum()},
+        lambda module, x: (x.flatten(1), module(x), x),
+        lambda module, x: module(x).squeeze().softmax(dim=1),
+    ],
+)
+def test_a_module_of_an_unusual_form_is_measured_exactly(forward, module):
+    plain, unusual = measure(module), measure(Wrapped(module, forward), batch_size=1)
+    np.testing.assert_array_equal(unusual.outcomes["fgsm"], plain.outcomes["fgsm"])
+    assert unusual.by_confidence["confidence"] == pytest.approx(plain.by_confidence["confidence"])
+
+
+def in_place(module, images):
+    return module(images).exp().mul_(2)
+
+
+@pytest.mark.parametrize(
+    ("forward", "cause"),
+    [
+        (torch.no_grad()(lambda module, x: module(x)), "no gradient at 12 of 12"),
+        (lambda module, x: torch.dropout(module(x), 0.5, True), "is random"),
+        (lambda module, x: module(x - x.mean(dim=0)), "other images of its batch"),
+        (in_place, "^The module's gradient fails: .*inplace operation"),
+    ],
+)
+def test_a_module_that_cannot_be_attacked_is_refused(forward, cause, module):
+    with pytest.raises(UserError, match=cause):
+        measure(Wrapped(module, forward))
+
+
+@pytest.mark.parametrize("kind", ["grey", "bgr"])
+def test_a_processor_of_one_channel_or_of_swapped_ones_is_followed(kind, tmp_path):
+    transformers, channels = pytest.importorskip("transformers"), 1 if kind == "grey" else 3
+    config = transformers.ResNetConfig(
+        num_channels=channels, embedding_size=4, hidden_sizes=[8], depths=[1]
+    )
+    model = transformers.ResNetForImageClassification(config).eval()
+    processor = transformers.MobileViTImageProcessor(size=8, crop_size=8)
+    if kind == "grey":
+        processor = transformers.ViTImageProcessor(size=8, image_mean=[0.3], image_std=[0.2])
+    for part in (model, processor):
+        part.save_pretrained(tmp_path)
+    image = np.random.default_rng(0).integers(0, 256, (8, 8, channels), np.uint8)
+    loaded = external.load(parse(str(tmp_path)))
+    np.testing.assert_array_equal(loaded.resizing.apply(image), image)
+    logits = model(**processor(pixels.to_pil(image), return_tensors="pt")).logits.detach()
+    np.testing.assert_allclose(loaded.logits_fn(image[None] / 255), logits, atol=1e-5)
+
+
+def test_a_timm_module_of_one_channel_gets_the_mean_of_its_normalisation(monkeypatch):
+    module = torch.nn.Sequential(torch.nn.Conv2d(1, 2, 8), torch.nn.Flatten())
+    module.pretrained_cfg = {"input_size": (3, 8, 8), "mean": (0.1, 0.2, 0.6), "std": (1, 2, 3)}
+    monkeypatch.setattr(external.plugins, "load", lambda *args: lambda: module)
+    loaded = external.load(parse("timm:model"))
+    assert (loaded.resizing.channels, loaded.normalisation) == (1, (pytest.approx((0.3,)), (2,)))
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ({"problem_type": "multi_label_classification"}, "is a multi-label model"),
+        ({"architecture": "resnet18", "pretrained_cfg": {}}, "pip install timm"),
+    ],
+)
+def test_a_published_model_that_cannot_be_used_says_why(config, cause, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "timm", None)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(UserError, match=cause):
+        external.load(parse(str(tmp_path)))
 
 
 @pytest.fixture
@@ -120,7 +219,7 @@ def test_a_folder_without_a_head_or_a_processor_or_with_code_is_refused(hugging_
 def test_only_a_gpus_attack_steps_may_round_to_tf32(module):
     allowed, cudnn = [], torch.backends.cudnn
     model = models.from_torch(module)
-    model(IMAGES)
+    jax.vjp(model, 1 - IMAGES)
     module.register_forward_hook(lambda *args: allowed.append(cudnn.allow_tf32))
     for precision in (None, "float32", "tensorfloat32"):
         with jax.default_matmul_precision(precision):

@@ -49,7 +49,14 @@ def test_it_is_evaluated_to_its_figures_and_keeps_its_other_radius(samples):
     after = read_results(samples / "finished")
     assert set(after) >= set(before)
     rounded = {"by_confidence", "nrf_distance", "theory"}  # Each processor rounds these otherwise.
-    assert {key for key in before if after[key] != before[key]} - rounded == {"eval"}
+    assert {key for key in before if after[key] != before[key]} - rounded == {
+        "eval",
+        "interval",
+        "same_images",
+        "worst_case",
+        "verdict",
+    } & set(before)
+    assert after["interval"] | {"mean": None} == before["interval"] | {"mean": None}
     assert after["nrf_distance"] == pytest.approx(before["nrf_distance"], rel=0.05)
     assert after["theory"]["rho"] == pytest.approx(before["theory"]["rho"], rel=1e-3)
     assert after["by_confidence"]["accuracy"] == before["by_confidence"]["accuracy"]
@@ -68,10 +75,10 @@ def test_its_stopped_run_resumes(samples):
 def test_its_training_images_are_taken_from_its_data_while_that_is_unchanged(samples):
     workdir = Workdir(samples / "finished")
     data, seen = prepare(read_settings(workdir.root).data, 1), open_run(workdir).seen_images()
-    assert not seen.warnings(data.test_hashes)
+    assert not seen.warnings
     assert np.isin(data.seen_images.hashes, seen.hashes).all()
     files.write_json(workdir.config, files.read_json(workdir.config) | {"data": "other images"})
-    assert "not all on record" in open_run(workdir).seen_images().warnings(data.test_hashes)[0]
+    assert "not all on record" in open_run(workdir).seen_images().warnings[0]
 
 
 @pytest.mark.parametrize(("model", "optimizer"), [("my:net", "muon_conv"), ("photo-10-1", "muon")])

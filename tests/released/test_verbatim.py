@@ -15,7 +15,7 @@ SORTED = np.arange(500) // 50
 
 def prepare(keys, dataset=None):
     settings = config.freeze(config.update(flags.load_config("custom"), keys))
-    stored = Format1Run(None, StoredConfig({}, "", test_order="file", verbatim=True))
+    stored = Format1Run(None, StoredConfig({}, "", test_order="file", first_format=1), None)
     return stored.load_data(settings, dataset, purpose=Purpose.TRAIN)
 
 
@@ -26,10 +26,10 @@ def test_any_text_is_a_class(tmp_path):
     assert "?" in prepare({"data.path": str(root), "data.labels": str(table)}).class_names
 
 
-def test_only_test_images_that_come_strictly_by_class_are_shuffled():
+def test_only_test_images_that_come_by_class_are_shuffled():
     def rows(labels):
-        arrays = digits_arrays() | {"x_test": np.zeros((len(labels), 8, 8)), "y_test": labels}
+        arrays = digits_arrays() | {"x_test": np.ones((len(labels), 8, 8)), "y_test": labels}
         return prepare({}, from_arrays(arrays)).test_rows
 
-    np.testing.assert_array_equal(rows(np.append(SORTED, [0, 1])), range(502))
+    np.testing.assert_array_equal(rows(np.arange(500) % 10), range(500))
     np.testing.assert_array_equal(rows(SORTED), np.random.default_rng(0).permutation(500))

@@ -8,9 +8,9 @@ from wscat_jax.report import summary, verdicts
 TEACHER_ON_TEST = {"teacher_test_accuracy": 75, "teacher_test_num_images": 512}
 
 
-def verdict(natural=70, pgd=45, **info):
+def verdict(natural=70, pgd=45, attack="pgd", **info):
     results = make_results(
-        {"natural": natural} | ({"pgd": pgd} if pgd else {}),
+        {"natural": natural} | ({attack: pgd} if pgd else {}),
         worst_case=pgd and make_scores({"natural": natural, "robust": pgd}, 700),
         baseline={"label": "hat", "accuracy": 18.7},
         run={"method": "standard", "teacher_num_images": 200} | info,
@@ -21,8 +21,10 @@ def verdict(natural=70, pgd=45, **info):
 @pytest.mark.parametrize(
     ("case", "words"),
     [
-        ({}, '45.0% of 700 under PGD. Always answering "hat" gets 18.7%.'),
-        ({}, "even under attack"),
+        ({}, "Under attack, the model is right on at most 45.0% of 700 test images."),
+        ({}, '70.0% of 700. Always answering "hat" gets 18.7%.'),
+        ({}, "but AutoAttack has not tested it"),
+        ({"attack": "autoattack"}, "even under attack"),
         ({"natural": 20, "pgd": 9}, "do not use it"),
         ({"pgd": 20}, "only while nobody attacks it"),
         ({"pgd": None}, "has not been attacked"),

@@ -40,7 +40,7 @@ def test_a_truncated_record_of_labels_is_named(tmp_path):
     (tmp_path / "config.json").touch()  # Only a file in a work directory gets a remedy.
     (tmp_path / "label_record.json").write_text('{"labels": {')
     with pytest.raises(UserError, match=io_errors.REMEDIES["label_record.json"]):
-        StoredRun(Workdir(tmp_path), None).labels()
+        StoredRun(Workdir(tmp_path), None, None).labels()
 
 
 @pytest.mark.parametrize("part", ["record/*", "arrays/**/d/*", "arrays/_METADATA"])

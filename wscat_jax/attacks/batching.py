@@ -153,7 +153,8 @@ class Batcher:
 
     def _program(self, jitted: Any, *arguments: Any) -> Any:
         """Compiles ahead of the call, since other threads lack the caller's JAX settings."""
-        signature = jitted, *(leaf.shape for leaf in jax.tree.leaves(arguments))
+        shapes = (leaf.shape for leaf in jax.tree.leaves(arguments))
+        signature = jitted, jax.tree.structure(arguments[1:]), *shapes
         if signature not in self._programs:
             self._programs[signature] = jitted.lower(*arguments).compile()
         return self._programs[signature]

@@ -3,6 +3,7 @@
 Shapes and types are checked everywhere, and values wherever they are concrete.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -70,14 +71,19 @@ def check_threat(images: AnyArray, threat: Threat) -> None:
     check_epsilon(threat)
 
 
-def check_logits(logits_fn: LogitsFn, images: Any, labels: AnyArray) -> int:
-    """Refuses a model that gives no logits, and labels outside its classes, which it counts."""
+def trace(function: Callable[[Any], Any], images: Any) -> tuple[Any, Any]:
+    """The program of a `function` that calls a model, and the shapes of its result."""
     try:
-        traced, logits = jax.make_jaxpr(lambda x: logits_fn(x), return_shape=True)(images)
+        return jax.make_jaxpr(lambda x: function(x), return_shape=True)(images)
     except Exception as error:
         if type(error).__name__ == "TraceContextError":  # By name, so that Flax is not imported.
             raise UserError(CHANGES_STATE) from error
         raise
+
+
+def check_logits(logits_fn: LogitsFn, images: Any, labels: AnyArray) -> int:
+    """Refuses a model that gives no logits, and labels outside its classes, which it counts."""
+    traced, logits = trace(logits_fn, images)
     size, shape = images.shape[0], list(getattr(logits, "shape", ()))
     if len(shape) != 2 or shape[0] != size or not jnp.issubdtype(logits.dtype, jnp.floating):
         raise UserError(
@@ -98,7 +104,7 @@ def check_logits(logits_fn: LogitsFn, images: Any, labels: AnyArray) -> int:
     if not is_traced(labels) and not np.isin(labels, np.arange(shape[1])).all():
         raise UserError(f"The model has {shape[1]} classes: labels must be 0..{shape[1] - 1}.")
     if is_traced(jnp.zeros(()), images, *traced.consts) and _ends_in_softmax(traced.jaxpr):
-        warn(SOFTMAX.message)  # No value can be seen here, but the program can.
+        warn(SOFTMAX)  # No value can be seen here, but the program can.
     return shape[1]
 
 

@@ -1,11 +1,11 @@
 """The probe of a model's behaviour, which finds what would make an attack's figure mislead.
 
-The attacks turn its findings into warnings. An evaluation takes them through its `check_model`.
+The attacks turn its findings into warnings. An evaluation refuses the model, in `check_model`.
 """
 
 import functools
-from collections.abc import Callable, Iterable
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,52 +14,23 @@ from jax import Array
 
 from wscat_jax.attacks.criteria import Loss
 from wscat_jax.attacks.tracing import AnyArray, LogitsFn, is_traced
-from wscat_jax.utils import errors
 
-Cause = Literal[
-    "nan_logits",
-    "nan_gradient",
-    "zero_gradient",
-    "softmax",
-    "random",
-    "mixed_batch",
-    "channels_first",
-    "one_class",
-    "chance",
-    "misread",
-    "masked_gradient",
-    "unfair_sample",
-]
 # From `(images, labels)` to their logits and gradient norms. It pads its batch with copies.
 Measure = Callable[[tuple[Any, Any]], tuple[Any, Any]]
 
 
-class Finding(NamedTuple):
-    """A reason to distrust a figure. Code goes by its `cause`, and people read its `message`."""
-
-    cause: Cause
-    message: str
-
-
-SOFTMAX = Finding(
-    "softmax",
+SOFTMAX = (
     "The model ends in a softmax. Probabilities flatten the attacks' losses, so its robustness "
-    "would be overstated. Return the logits from before the softmax.",
+    "would be overstated. Return the logits from before the softmax."
 )
-RANDOM = Finding(
-    "random",
+RANDOM = (
     "The model is random: the same images gave other logits the second time. The attacks assume a "
-    "fixed model, so their result would mislead. Is the model in inference mode?",
+    "fixed model, so their result would mislead. Is the model in inference mode?"
 )
-MIXED_BATCH = Finding(
-    "mixed_batch",
+MIXED_BATCH = (
     "An image's logits depend on the other images of its batch, or on its place there, so the "
-    "result would mislead. Are batch norm and dropout in inference mode?",
+    "result would mislead. Are batch norm and dropout in inference mode?"
 )
-
-
-def warn(findings: Iterable[Finding]) -> None:
-    errors.warn(*(finding.message for finding in findings))
 
 
 @functools.cache  # The same function each time, so that it is compiled once.
@@ -91,8 +62,7 @@ def probe(
     *,
     moved: AnyArray | None = None,
     retraced: Measure | None = None,
-    all_logits: np.ndarray | None = None,
-) -> list[Finding]:
+) -> list[str]:
     """Looks at the model's outputs on the `images`, and on the first of them alone.
 
     Args:
@@ -102,7 +72,6 @@ def probe(
         moved: a point within ε of each image. Only NaN and infinity count there, since a loss may
             well be flat where an attack ends.
         retraced: runs a second trace of the model. A trace freezes any randomness.
-        all_logits: those of a larger set of images, which are judged in place of the `images`'.
     """
     clean = measure((images, labels))
     if is_traced(*clean):
@@ -111,65 +80,69 @@ def probe(
     if moved is not None:
         at_moved = jax.device_get(measure((moved, labels)))
         logits, grad_norms = jax.tree.map(_unless_broken, clean, at_moved)
-    found = _in_logits(logits if all_logits is None else all_logits)
+    found = in_logits(logits)
     if grad_norms is not None:
         found += in_gradients(grad_norms)
-    if retraced and not _agree(clean[0], retraced((images, labels))[0]):
+    if retraced and not agree(clean[0], retraced((images, labels))[0]):
         found.append(RANDOM)
-    if not _agree(measure((images[:1], labels[:1]))[0], clean[0][:1]):
+    if not agree(measure((images[:1], labels[:1]))[0], clean[0][:1]):
         found.append(MIXED_BATCH)
     return found
 
 
-def in_gradients(norms: np.ndarray) -> list[Finding]:
+def in_gradients(norms: np.ndarray) -> list[str]:
     found = []
     if (broken := ~np.isfinite(norms)).any():
         message = (
-            f"The gradient is NaN or infinite at {_count(broken)}. Attacks cannot follow it, and "
+            f"The gradient is NaN or infinite at {count(broken)}. Attacks cannot follow it, and "
             "so overstate the robustness. Look for a sqrt, a log or a division at 0."
         )
-        found.append(Finding("nan_gradient", message))
+        found.append(message)
     if not norms.all():
         message = (
-            f"Masked gradients: the loss has zero gradient at {_count(norms == 0)}, so the "
+            f"Masked gradients: the loss has zero gradient at {count(norms == 0)}, so the "
             "attacks that follow it overstate the robustness."
         )
-        found.append(Finding("zero_gradient", message))
+        found.append(message)
     return found
 
 
-def in_two_calls(logits_fn: LogitsFn, images: AnyArray) -> list[Finding]:
+def in_two_calls(logits_fn: LogitsFn, images: AnyArray) -> list[str]:
     """Tracing would freeze a model's randomness, so it is called as it is."""
     if is_traced(images) or isinstance(logits_fn, jax.stages.Wrapped):
         return []
     first, second = (logits_fn(jnp.asarray(images[:2])) for _ in range(2))
-    return [] if is_traced(first) or _agree(first, second) else [RANDOM]
+    return [] if is_traced(first) or agree(first, second) else [RANDOM]
 
 
-def in_layout(shape: tuple[int, ...]) -> list[Finding]:
+def in_layout(shape: tuple[int, ...]) -> list[str]:
     message = (
         f"Images of shape {shape} seem to have their channels first, which weakens Square. "
         "Give [B, H, W, C], and transpose inside the model."
     )
-    return [Finding("channels_first", message)] if shape[1] in (1, 3) and min(shape[2:]) > 4 else []
+    return [message] if shape[1] in (1, 3) and min(shape[2:]) > 4 else []
 
 
-def _in_logits(logits: np.ndarray) -> list[Finding]:
+def in_logits(logits: np.ndarray) -> list[str]:
     if (broken := ~np.isfinite(logits).all(axis=-1)).any():
-        message = f"The logits are NaN or infinite at {_count(broken)}. NaN counts as wrong."
-        return [Finding("nan_logits", message)]
-    return [SOFTMAX] if logits.min() >= 0 and np.allclose(logits.sum(-1), 1, atol=0.01) else []
+        message = f"The logits are NaN or infinite at {count(broken)}. NaN counts as wrong."
+        return [message]
+    return [SOFTMAX] if are_probabilities(logits) else []
+
+
+def are_probabilities(outputs: np.ndarray) -> bool:
+    return bool(outputs.min() >= 0 and np.allclose(outputs.sum(-1), 1, atol=0.01))
 
 
 def _unless_broken(at_clean: np.ndarray, at_moved: np.ndarray) -> np.ndarray:
     return np.where(np.isfinite(at_moved), at_clean, at_moved)
 
 
-def _count(flags: np.ndarray) -> str:
+def count(flags: np.ndarray) -> str:
     return f"{flags.sum()} of {len(flags)} images"
 
 
-def _agree(logits: AnyArray, others: AnyArray) -> bool:
+def agree(logits: AnyArray, others: AnyArray) -> bool:
     first, second = np.asarray(logits, np.float32), np.asarray(others, np.float32)
     size = np.abs(first[np.isfinite(first)]).max(initial=0)
     return np.allclose(first, second, rtol=0, atol=1e-3 * size + 1e-5, equal_nan=True)

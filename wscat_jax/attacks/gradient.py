@@ -15,6 +15,7 @@ from wscat_jax.attacks import checks, findings
 from wscat_jax.attacks.criteria import Loss, margin
 from wscat_jax.attacks.threat import UNIT, Bounds, Scalar, Threat
 from wscat_jax.attacks.tracing import AnyArray, LogitsFn, attack_precision, is_traced, jit_once
+from wscat_jax.utils.errors import warn
 
 NUM_STEPS = 20
 PATH_LENGTH = 2.5  # By default the steps add up to so many times ε, and so can cross the ball.
@@ -55,7 +56,7 @@ def maximize_linf(
     points = maximize(key, objective, images, threat, step_size, num_steps, init, unroll)
     if num_steps and not is_traced(points):
         is_finite = jit_once(lambda x: jnp.isfinite(_grad(objective, x)).all((1, 2, 3)), points)
-        findings.warn(findings.in_gradients(np.where(is_finite(points), 1, np.nan)))
+        warn(*findings.in_gradients(np.where(is_finite(points), 1, np.nan)))
     return points
 
 
@@ -195,7 +196,7 @@ def _attack(
 
     points = maximize(key, objective, images, threat, *options)
     if len(points) and not is_traced(points):
-        findings.warn(findings.probe(trace(), images, labels, moved=points, retraced=trace()))
+        warn(*findings.probe(trace(), images, labels, moved=points, retraced=trace()))
     return points
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from wscat_jax.attacks import gradient, search
+from wscat_jax.attacks import apgd, gradient, search
 from wscat_jax.attacks.batching import Batcher
 from wscat_jax.attacks.ensemble import MEMBERS
 from wscat_jax.attacks.search import AttackBatch
@@ -59,12 +59,14 @@ def from_function(
     return Attack(title, explanation, run, num_gradients=options.get("num_steps", 1))
 
 
-def from_search(title: str, explanation: str, member: search.Search) -> Attack:
+def from_search(
+    title: str, explanation: str, member: search.Search, *, slow: bool = True
+) -> Attack:
     """A step without a gradient is a forward pass, which is about half the work."""
     num_steps = len(member.schedule) * max(member.num_targets, 1)
     work = num_steps if member.loss else num_steps / 2
     run = functools.partial(search.run, member)
-    return Attack(title, explanation, run, slow=True, num_gradients=work)
+    return Attack(title, explanation, run, slow=slow, num_gradients=work)
 
 
 ATTACKS = {
@@ -86,6 +88,12 @@ ATTACKS = {
         gradient.cw,
         num_steps=20,
         unroll=False,
+    ),
+    "apgd_short": from_search(
+        "Short APGD-T",
+        "aims 10 adaptive steps at each of the three likeliest wrong classes.",
+        apgd.search(num_steps=10, num_targets=3),
+        slow=False,
     ),
     "apgd_ce": from_search(
         "APGD-CE", "is PGD with 100 steps, whose size adapts.", MEMBERS["apgd_ce"]
@@ -124,4 +132,4 @@ def attack_names(attacks: str | Sequence[str]) -> list[str]:
 
 def bounded(columns: Iterable[str]) -> list[str]:
     """The attacks among the `columns` that keep within ε."""
-    return [name for name in columns if name not in ("natural", "mean", "nrf")]
+    return [name for name in columns if name not in ("robust", "natural", "mean", "nrf")]

@@ -1,12 +1,16 @@
 """Finds the data's classes among those of a model that was trained elsewhere."""
 
 import logging
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from wscat_jax.data.class_names import canonical
+from wscat_jax.data.class_names import canonical, clean
+from wscat_jax.utils import files, io_errors
 from wscat_jax.utils.errors import UserError, list_some
+
+SYNSET = re.compile(r"n\d{8}")
 
 log = logging.getLogger(__name__)
 
@@ -25,22 +29,30 @@ def match(of_model: Sequence[str], of_data: Sequence[str], *, is_sorted: bool) -
     """
     by_name, count = _by_name(of_model, of_data), len(of_model)
     has_names = list(of_model) != list(map(str, range(count)))
-    numbers = [int(name) for name in of_data if name.isdecimal() and int(name) < count]
+    numbers = {name: int(name) for name in of_data if name.isdecimal() and int(name) < count}
+    is_synsets = all(map(SYNSET.fullmatch, of_data))  # ImageNet's classes are in their order.
     if len(set(by_name.values())) == len(of_data):
         logits, rule = [by_name[name] for name in of_data], "by name" if has_names else "by number"
-    elif len(set(numbers)) == len(of_data) and all(int(k) == n for k, n in by_name.items()):
-        logits, rule = numbers, "by number"
-    elif count == len(of_data) and not (is_sorted and (has_names or numbers)):
+    elif (
+        len({*(both := by_name | numbers).values()}) == len(of_data)
+        and by_name.items() <= both.items()
+    ):
+        logits = [both[name] for name in of_data]
+        rule = "by number" if both == numbers else "by name or number"
+    elif count == len(of_data) and (is_synsets or not (is_sorted and (has_names or numbers))):
         logits = list(range(count))
-        rule = "in alphabetical order, as the model names none" if is_sorted else "by their labels"
-        if has_names:
+        rule = "by their labels"
+        if is_sorted:
+            rule = "in alphabetical order" + ", as the model names none" * (not has_names)
+        if has_names and not is_synsets:
             log.warning("The model's classes have other names than the data's. Check their order.")
     else:
-        unmatched = [name for name in of_data if name not in by_name] or of_data
+        unmatched = [name for name in of_data if name not in by_name | numbers] or of_data
         raise UserError(
             f"The classes {list_some(unmatched)} of the data do not each match one of the model's "
-            f"{count}, which are {list_some(of_model, '; ')}. Call each by the model's name for "
-            "it, or by its number from 0."
+            f"{count}, which are {list_some(of_model, '; ')}. Call each by the model's whole name "
+            "for it, or by its number from 0. Or list the model's classes as the data calls them, "
+            "one in each line, and give --config.data.classes=FILE.txt."
         )
     named = {n: name for n, name in zip(logits, of_data, strict=True) if not name.isdecimal()}
     pairs = [
@@ -52,21 +64,32 @@ def match(of_model: Sequence[str], of_data: Sequence[str], *, is_sorted: bool) -
 
 
 def _by_name(of_model: Sequence[str], of_data: Sequence[str]) -> dict[str, int]:
-    """The names that fit one class: exactly, but for their spelling, or as a synonym."""
+    """The names that fit one class, but for their spelling or as a synonym.
+
+    A class that the data also names to the letter is no rival, as where it has both `a` and `A`.
+    """
 
     def plain(name: str) -> str:
         return canonical(name.replace("_", " ").replace("-", " "))
 
-    fitting = defaultdict(set)
+    fitting, literal = defaultdict(set), defaultdict(set)
     for logit, name in enumerate(of_model):
-        fitting["exact", name].add(logit)
-        fitting["plain", plain(name)].add(logit)
-        for synonym in name.split(","):  # As in ImageNet's "tench, Tinca tinca".
-            fitting["synonym", plain(synonym)].add(logit)
-    found = {
-        name: fitting["exact", name]
-        or fitting["plain", plain(name)]
-        or fitting["synonym", plain(name)]
-        for name in of_data
-    }
+        for form in (name, *name.split(",")):  # As in ImageNet's "tench, Tinca tinca".
+            fitting[plain(form)].add(logit)
+            literal[form.strip()].add(logit)
+    taken = {name: literal[name] for name in of_data if len(literal[name]) == 1}
+    whole = set(of_data) & {name for name, count in Counter(of_model).items() if count == 1}
+    taken |= {name: {logit} for logit, name in enumerate(of_model) if name in whole}
+    claimed = set().union(*taken.values())
+    found = {name: fitting[plain(name)] - (claimed - taken.get(name, set())) for name in of_data}
     return {name: min(logits) for name, logits in found.items() if len(logits) == 1}
+
+
+def stated_classes(text: str) -> tuple[str, ...]:
+    """The names that `data.classes` gives. Semicolons separate names that hold commas."""
+    if text.endswith(".txt"):
+        with io_errors.reading(path := files.user_path(text), "UTF-8 text"):
+            names = path.read_text("utf-8-sig").splitlines()
+    else:
+        names = text.split(";" if ";" in text else ",")
+    return tuple(filter(None, map(clean, names)))

@@ -3,14 +3,17 @@
 import json
 import re
 import unicodedata
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 # What people and programs write for a missing value, and the errors of a spreadsheet.
 NO_LABEL = re.compile(
-    r"-1([.,]0+)?|#?n/a|<?na>?|nan|null|none|undefined|unlabell?ed|no label|\?+|\[\]"
+    r"-1([.,]0+)?|#?n/a|<?na>?|nan|null|none|undefined|unlabell?ed|no[ _-]?label|\?+|\[\]"
     r"|#\w+(/0)?[!?]|#nv|##+|err:\d+",
     re.IGNORECASE,
 )
+# Of those, the words that could as well name a class. In a cell, programs write the others.
+DOUBTFUL_CELL = re.compile(r"none|(?i:no[ _-]?label)")
+DOUBTFUL_FOLDER = re.compile(r"none|null|nan?|undefined|no[ _-]?label", re.IGNORECASE)
 JOINERS = "\u200c\u200d"  # They are invisible, but they spell words in Persian and in emoji.
 TYPO_RATIO = 5  # A class may be a slip for a near one that has so many times its labels.
 
@@ -24,6 +27,24 @@ def clean(text: str) -> str:
 
 def is_no_label(text: str) -> bool:
     return bool(NO_LABEL.fullmatch(text))
+
+
+class DoubtfulNames:
+    """Decides whether a name such as `none` is a class. It is, if a model or a test image has it.
+
+    Attributes:
+        is_final: whether the `classes` are all that there are, as in a run that has begun.
+    """
+
+    def __init__(self, classes: Iterable[str] = (), *, is_final: bool = False) -> None:
+        self._classes, self.is_final = set(map(canonical, filter(is_no_label, classes))), is_final
+
+    def add_of_test(self, names: Iterable[str]) -> None:
+        if not self.is_final:
+            self._classes |= set(map(canonical, names))
+
+    def is_class(self, name: str) -> bool:
+        return not is_no_label(name) or canonical(name) in self._classes
 
 
 def choices(text: str, others: Collection[str]) -> list[str]:

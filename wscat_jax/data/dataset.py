@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from wscat_jax.data.hashes import short_hashes
 from wscat_jax.data.manifest import Manifest
 from wscat_jax.utils.errors import UserError, list_some
 
@@ -35,6 +36,7 @@ class Dataset(NamedTuple):
     manifest: Manifest = MappingProxyType({})  # Any files: of the training, then the test rows.
     originals: Originals | None = None  # The same rows, as files or before they were resized.
     is_test_shuffled: bool = False  # Whether the test images came in a random order.
+    unloaded_hashes: np.ndarray = np.zeros(0, np.uint64)  # Of training images that are not in it.
 
     @property
     def file_names(self) -> list[str]:
@@ -43,6 +45,12 @@ class Dataset(NamedTuple):
     @property
     def image_shape(self) -> tuple[int, ...]:
         return self.train.images.shape[1:]
+
+    def hashes(self, pixel_hashes: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """A row for each image: the hash of its pixels, and that of its original at any size."""
+        if (originals := self.originals) is None:
+            return pixel_hashes[rows, None]
+        return np.stack([pixel_hashes[rows], short_hashes(originals[i] for i in rows)], axis=1)
 
 
 def from_arrays(arrays: Mapping[str, Any]) -> Dataset:
@@ -73,6 +81,16 @@ def from_arrays(arrays: Mapping[str, Any]) -> Dataset:
     if len(names) != len(classes):
         raise UserError(f"y_train has {len(classes)} classes, but class_names {len(names)}.")
     return Dataset(train, test, tuple(names))
+
+
+def from_test_arrays(arrays: Mapping[str, Any]) -> Dataset:
+    """Checks `x_test` and `y_test` alone, which need not have every class."""
+    test = _examples(arrays, "test")
+    names = np.ravel(arrays.get("class_names", range(test.labels.max() + 1))).astype(str).tolist()
+    if not 0 <= test.labels.min() <= test.labels.max() < len(names):
+        raise UserError(f"y_test must hold class numbers from 0 to {len(names) - 1}.")
+    train = _images(np.asarray(arrays["x_train"]), "x_train") if "x_train" in arrays else ()
+    return Dataset(test.take(slice(0)), test, tuple(names), unloaded_hashes=short_hashes(train))
 
 
 def to_arrays(dataset: Dataset) -> dict[str, Any]:

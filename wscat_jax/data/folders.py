@@ -7,6 +7,7 @@ import numpy as np
 
 from wscat_jax.data import cache, image_io, ordering
 from wscat_jax.data.dataset import UNLABELED, Dataset, from_parts
+from wscat_jax.data.hashes import short_hashes
 from wscat_jax.data.manifest import Manifest, by_split, classes
 
 
@@ -39,6 +40,19 @@ def decode(manifest: Manifest, cache_name: str, side: int, shape: image_io.Shape
     labels = [[numbers[manifest[name].label] for name in group] for group in groups]
     dataset = from_parts(pixels, labels, names)
     return dataset._replace(manifest=rows, originals=paths, is_test_shuffled=True)
+
+
+def pixel_hashes(manifest: Manifest, cache_name: str, shape: image_io.Shape) -> np.ndarray:
+    """Of the images as they would be decoded to `shape`. Broken files are passed over."""
+
+    def fill(folder: Path) -> None:
+        decoded = image_io.try_decoding([entry.path for entry in manifest.values()], shape)
+        np.save(folder / "hashes", short_hashes(x for x in decoded if isinstance(x, np.ndarray)))
+
+    state = (
+        f"{name} {_file_state(e.path)}" for name, e in manifest.items() if Path(e.path).exists()
+    )
+    return cache.arrays(f"hashes of {cache_name} at {shape}", state, ["hashes"], fill)[0]
 
 
 def _file_state(path: str) -> tuple[int, ...]:

@@ -10,22 +10,24 @@ import numpy as np
 
 
 class SeenImages(NamedTuple):
-    """The images that a model, and every model that it started from, was trained on."""
+    """The images that a model, and every model that it started from, was trained on.
 
-    hashes: np.ndarray
+    Attributes:
+        hashes: of their pixels, and of their originals.
+        is_complete: whether all are on record.
+        test: a row of such hashes for each of the model's test images, in their order.
+    """
+
+    hashes: np.ndarray = np.zeros(0, np.uint64)
     is_complete: bool = True
+    test: np.ndarray = np.zeros((0, 1), np.uint64)
 
-    def union(self, other: "SeenImages") -> "SeenImages":
-        is_complete = self.is_complete and other.is_complete
-        return SeenImages(np.union1d(self.hashes, other.hashes), is_complete)
+    def union(self, earlier: "SeenImages") -> "SeenImages":
+        is_complete = self.is_complete and earlier.is_complete
+        return SeenImages(np.union1d(self.hashes, earlier.hashes), is_complete, self.test)
 
-    def warnings(self, test_hashes: np.ndarray) -> list[str]:
-        """`test_hashes` has a row for each test image, which is known if any of its hashes is."""
-        if count := np.isin(test_hashes, self.hashes).any(axis=1).sum():
-            return [
-                f"{count} of the {len(test_hashes)} test images are also among the training images "
-                "of this model, or of one that it started from. That flatters the figures."
-            ]
+    @property
+    def warnings(self) -> list[str]:
         unknown = (
             "The training images of this model, or of one that it started from, are not all on "
             "record. It may have trained on test images, which would flatter the figures."
@@ -49,6 +51,15 @@ def first_copies(hashes: np.ndarray) -> np.ndarray:
     """For each image, the row of the first that has the same hash."""
     _, first, inverse = np.unique(hashes, return_index=True, return_inverse=True)
     return first[inverse]
+
+
+def find_rows(hashes: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """The first row of `hashes` that shares one with each row of `wanted`, where there is any."""
+    rows = {
+        value: row for row, values in reversed([*enumerate(hashes.tolist())]) for value in values
+    }
+    found = (next((rows[v] for v in values if v in rows), None) for values in wanted.tolist())
+    return np.array([row for row in dict.fromkeys(found) if row is not None], int)
 
 
 def image_ids(images: np.ndarray) -> np.ndarray:

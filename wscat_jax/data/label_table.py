@@ -3,11 +3,13 @@
 import functools
 import logging
 import re
+from collections import ChainMap
 from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
 from wscat_jax.data import class_names, layout, table_rows
+from wscat_jax.data.class_names import DOUBTFUL_CELL, DoubtfulNames
 from wscat_jax.data.image_index import ImageIndex
 from wscat_jax.data.label_record import HEADER
 from wscat_jax.data.table_columns import Columns
@@ -26,13 +28,18 @@ class TableLabel(NamedTuple):
 
 
 def read(
-    table: Path, root: Path, names: Collection[str], classes: Collection[str], columns: Columns
+    table: Path,
+    root: Path,
+    names: Collection[str],
+    classes: Collection[str],
+    columns: Columns,
+    doubtful: DoubtfulNames,
 ) -> dict[str, TableLabel]:
     """The label of each image that has a row in `table`, or in a table that it brings."""
-    reader, rows = TableReader(root, names, classes), dict[str, TableLabel]()
-    for path, folder in _tables(table, root):
-        rows = reader.read(path, folder, columns) | rows
-    return rows
+    reader, tables = TableReader(root, names, classes, doubtful), _tables(table, root)
+    test_first = sorted(tables, key=lambda each: layout.split_of(each[1]) != "test")
+    found = {path: reader.read(path, folder, columns) for path, folder in test_first}
+    return dict(ChainMap(*(found[path] for path, _ in tables)))
 
 
 class TableReader:
@@ -41,7 +48,10 @@ class TableReader:
     `classes` are those of the folders and of earlier runs.
     """
 
-    def __init__(self, root: Path, names: Collection[str], classes: Collection[str]) -> None:
+    def __init__(
+        self, root: Path, names: Collection[str], classes: Collection[str], doubtful: DoubtfulNames
+    ) -> None:
+        self._doubtful = doubtful
         self._root, self._index, self._classes = root, ImageIndex(names, root), set(classes)
         self._spellings = {class_names.canonical(name): name for name in sorted(classes)}
 
@@ -53,6 +63,9 @@ class TableReader:
         find = functools.cache(functools.partial(self._index.find, folder=folder))
         header, rows = table_rows.read(table, find, columns, self._classes)
         texts = self._classes | {text for row in rows for text in row.labels}
+        of_test = (row for row in rows if any(map(_is_in_test, find(row.path))))
+        cells = {class_names.clean(text) for row in of_test for text in row.labels}
+        self._doubtful.add_of_test(text for text in cells if DOUBTFUL_CELL.fullmatch(text.lower()))
         found: dict[str, TableLabel] = {}
         problems, doubtful = [], []
         for row in rows:
@@ -64,6 +77,7 @@ class TableReader:
             label = self.single_label(row.labels, texts)
             if any(row.labels) and not label:
                 doubtful.append(f"{' and '.join(map(repr, row.labels))} in {where}")
+                self._refuse_if_unclear(row.labels, f"In {table}, {where}")
             new = TableLabel(label, table, row.number, tuple(header) == HEADER)
             first = found.get(images[0], new)
             found[images[0]] = first if first.label else new
@@ -90,12 +104,24 @@ class TableReader:
         choices = {choice for text in cleaned for choice in class_names.choices(text, texts)}
         label = choices.pop() if len(choices) == 1 else ""
         is_mark = MARKS.fullmatch(label) and label not in self._classes
-        return "" if is_mark or class_names.is_no_label(label) else label
+        return "" if is_mark or not self._doubtful.is_class(label) else label
+
+    def _refuse_if_unclear(self, labels: list[str], where: str) -> None:
+        text = class_names.clean("".join(labels))
+        if DOUBTFUL_CELL.fullmatch(text) and not self._doubtful.is_final:
+            raise UserError(
+                f"{where} has the label {text!r}, which may be a class or may mean no label. If it "
+                "is a class, rename it, or give it to an image in test/. If not, empty such cells."
+            )
 
     def _usual_spelling(self, label: str) -> str:
         if label in self._classes:
             return label
         return self._spellings.setdefault(class_names.canonical(label), label)
+
+
+def _is_in_test(name: str) -> bool:
+    return layout.split_of(name.partition("/")[0]) == "test"
 
 
 def _tables(table: Path, root: Path) -> list[tuple[Path, str]]:

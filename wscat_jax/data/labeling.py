@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from wscat_jax.data import class_names, label_record, label_table, layout
+from wscat_jax.data.class_names import DOUBTFUL_FOLDER, DoubtfulNames
 from wscat_jax.data.label_record import LabelRecord
 from wscat_jax.data.label_table import TableLabel
 from wscat_jax.data.manifest import HELD_OUT, Entry, Manifest, classes
@@ -16,14 +17,19 @@ log = logging.getLogger(__name__)
 
 
 def amend(
-    manifest: Manifest, root: Path, table: Path | None, columns: Columns, inherited: LabelRecord
+    manifest: Manifest,
+    root: Path,
+    table: Path | None,
+    columns: Columns,
+    inherited: LabelRecord,
+    doubtful: DoubtfulNames,
 ) -> Manifest:
     """`inherited` are the labels of the run that this one starts from."""
-    manifest = _with_clean_classes(manifest)
+    manifest = _with_clean_classes(manifest, doubtful)
     earlier = label_record.inherit(inherited, manifest)
     given = {name: entry.label for name, entry in earlier.items()}
     known = classes(manifest) | classes(earlier)
-    rows = label_table.read(table, root, manifest, known, columns) if table else {}
+    rows = label_table.read(table, root, manifest, known, columns, doubtful) if table else {}
     given |= {name: row.label for name, row in rows.items() if row.label}
     batches = _batch_folders(manifest, given)
     skipped = _misnamed_splits(manifest, {*given, *rows}, {*known, *given.values()})
@@ -61,9 +67,20 @@ def with_table(
     return amended
 
 
-def _with_clean_classes(manifest: Manifest) -> Manifest:
+def _with_clean_classes(manifest: Manifest, doubtful: DoubtfulNames) -> Manifest:
     cleaned = {folder: class_names.clean(folder) for folder in classes(manifest)}
-    if no_classes := sorted(filter(class_names.is_no_label, set(cleaned.values()))):
+    of_test = {cleaned[e.label] for e in manifest.values() if e.label and e.split == "test"}
+    doubtful.add_of_test(
+        name for name in of_test if name == "-1" or DOUBTFUL_FOLDER.fullmatch(name)
+    )
+    no_classes = sorted(name for name in set(cleaned.values()) if not doubtful.is_class(name))
+    for name in () if doubtful.is_final else filter(DOUBTFUL_FOLDER.fullmatch, no_classes):
+        raise UserError(
+            f"The folder {name!r} may be a class, or may hold images that have no label. If it is "
+            "a class, rename it, or give test/ a folder of that name. If not, move its images to "
+            "unlabeled/."
+        )
+    if no_classes:
         log.warning(
             "The images in folders called %s are taken as unlabelled. If that is a class, give it "
             "another name.",

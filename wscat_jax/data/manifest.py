@@ -47,12 +47,16 @@ def by_split(manifest: Manifest) -> dict[str, Manifest]:
     return dict(groups)
 
 
+def with_test(manifest: Manifest) -> Manifest:
+    """For a model that may have been trained on train/, val/ stands in for a missing test/."""
+    if by_split(manifest)["test"]:
+        return manifest
+    return {n: e._replace(split="test") if e.split == "val" else e for n, e in manifest.items()}
+
+
 def for_testing(manifest: Manifest) -> Manifest:
     """Without a test/, or a train/ to hold some out of, every labelled image is tested on."""
     train, _, validation, test = by_split(manifest).values()
-    if test:
-        return test
-    labeled = {**train, **validation}
     if any(entry.split == "train" for entry in manifest.values()):
-        return labeled
-    return {name: entry._replace(split="test") for name, entry in labeled.items()}
+        return test or {**train, **validation}
+    return test or {name: entry._replace(split="test") for name, entry in train.items()}

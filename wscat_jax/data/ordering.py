@@ -22,6 +22,8 @@ def order(dataset: Dataset) -> np.ndarray:
 
 
 def is_grouped(labels: np.ndarray) -> bool:
-    """Whether neighbours differ in class far more seldom than chance would have it."""
-    expected = (1 - np.sum((np.bincount(labels) / len(labels)) ** 2)) * (len(labels) - 1)
-    return bool(np.count_nonzero(np.diff(labels)) < expected - 5 * np.sqrt(len(labels) / 4))
+    """Whether the labels come class by class, or far more nearly so than chance would have it."""
+    counts, num_changes = np.bincount(labels), np.count_nonzero(np.diff(labels))
+    expected = (1 - np.sum((counts / len(labels)) ** 2)) * (len(labels) - 1)
+    is_sorted = 0 < num_changes < np.count_nonzero(counts)
+    return bool(is_sorted or num_changes < expected - 5 * np.sqrt(len(labels) / 4))

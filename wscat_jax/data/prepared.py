@@ -18,12 +18,16 @@ from wscat_jax.data.dataset import (
     channel_statistics,
     widest_span,
 )
-from wscat_jax.data.hashes import SeenImages, first_copies, short_hashes
-from wscat_jax.data.label_record import EMPTY, LabelRecord
-from wscat_jax.data.sources import Purpose
+from wscat_jax.data.hashes import SeenImages, find_rows, first_copies, short_hashes
+from wscat_jax.data.sources import NOTHING, Known, Purpose
 from wscat_jax.settings import DataSettings
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import UserError, list_some
+
+LEFT_OUT = {
+    "test": "Left out of the test: {} images that were also trained on.",
+    "training": "Left out of training: {} copies of test or validation images.",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +42,23 @@ class Data:
     std: tuple[float, ...] = ()
     test_images: np.ndarray | None = None  # If a model has resized them in its own way.
     class_matching: str = ""  # How the classes were matched to a model's, in words.
+
+    @classmethod
+    def of(
+        cls,
+        dataset: Dataset,
+        settings: DataSettings,
+        split: splits.Split,
+        pixel_hashes: np.ndarray,
+        first_copy: np.ndarray,
+    ) -> "Data":
+        mean, std, channels = settings.mean, settings.std, dataset.image_shape[-1]
+        if (mean or std) and not len(mean) == len(std) == channels:
+            raise UserError(
+                f"The images have {channels} channels, but data.mean has {len(mean)} values and "
+                f"data.std {len(std)}. Leave both empty to take them from the data."
+            )
+        return cls(dataset, split, pixel_hashes, first_copy[: len(dataset.train.labels)], mean, std)
 
     def with_classes(self, of_model: Sequence[str]) -> "Data":
         """The same data, labelled by the logits of a model that has these classes."""
@@ -121,19 +142,36 @@ class Data:
             return dataclasses.replace(self, test_images=None).test.images[:count]
         return [originals[row] for row in self.split.test[:count]]
 
+    def check_testable(self, *, is_external: bool = False) -> None:
+        """`is_external` says that the model was trained elsewhere, on images that are unknown."""
+        advice = "Put other images in test/CLASS/, or in x_test and y_test of an .npz file."
+        if is_external and self.is_test_held_out:
+            raise UserError(
+                f"The data has only training images, which the model may have been trained on. "
+                f"{advice} If it never saw these, rename train/ to test/."
+            )
+        if not len(self.split.test):
+            count = len(self.split.unscored) or "the labelled"
+            raise UserError(
+                f"No image is left to test on: all {count} images are among those that this model, "
+                f"or one that it learnt from, was trained on. {advice}"
+            )
+
+    @property
+    def left_out(self) -> dict[str, int]:
+        """How many test images were trained on, and how many others are copies of held-out ones."""
+        copies = len(self.pixel_hashes) - sum(map(len, self.split))
+        counts = {"test": len(self.split.unscored), "training": copies}
+        return {name: count for name, count in counts.items() if count}
+
     @functools.cached_property
     def seen_images(self) -> SeenImages:
-        return SeenImages(np.unique(self._hashes(self.training_rows)))
+        hashes = self.dataset.hashes(self.pixel_hashes, self.training_rows)
+        return SeenImages(np.unique(hashes), test=self.test_hashes)
 
     @functools.cached_property
     def test_hashes(self) -> np.ndarray:
-        return self._hashes(self.split.test)
-
-    def _hashes(self, rows: np.ndarray) -> np.ndarray:
-        """A row for each image: the hash of its pixels, and that of its original at any size."""
-        if (originals := self.dataset.originals) is None:
-            return self.pixel_hashes[rows, None]
-        return np.stack([self.pixel_hashes[rows], short_hashes(originals[i] for i in rows)], axis=1)
+        return self.dataset.hashes(self.pixel_hashes, self.split.test)
 
     @functools.cached_property
     def normalisation(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
@@ -168,7 +206,6 @@ class Data:
         held_out = " held out of the labelled images"
         sources = [f"{n} from {source}" for source, n in self.label_sources.items()]
         total = sum(self.label_sources.values())
-        copies = len(self.pixel_hashes) - sum(map(len, split))
         lines = [
             f"Classes: {len(classes)}, with their training labels: {list_some(classes)}",
             self.class_matching,
@@ -178,7 +215,7 @@ class Data:
             f"training, {len(split.validation)}{'' if self.dataset.num_validation else held_out} "
             f"for validation, {len(split.test)}{held_out if self.is_test_held_out else ''} for "
             "testing",
-            f"Left out: {copies} copies of images that are held out" if copies else "",
+            *(LEFT_OUT[name].format(count) for name, count in self.left_out.items()),
         ]
         return "\n".join(filter(None, lines))
 
@@ -189,34 +226,40 @@ def prepare(
     dataset: Dataset | None = None,
     *,
     purpose: Purpose = Purpose.TRAIN,
-    shape: tuple[int, ...] = (),
-    inherited: LabelRecord = EMPTY,
+    known: Known = NOTHING,
 ) -> Data:
-    """Loads the data set that `settings` name, unless one is given, and splits it."""
+    """Loads the data set that `settings` name, unless one is given, and splits it.
+
+    A model that gives the classes is taken to have been trained on the data's training images.
+    """
     if dataset is None:
-        dataset = sources.load(settings, purpose, shape, inherited)
+        dataset = sources.load(settings, purpose, known)
     elif settings.labels:
         raise UserError("data.labels names image files, so it cannot be used with arrays.")
     else:
         dataset = sources.resized(dataset, settings.image_size)
-    data = split_dataset(dataset, settings, seed)
-    if purpose is Purpose.TRAIN and not len(data.split.validation):
-        fraction, total = settings.validation_share, len(data.split.labeled)
-        raise splits.too_few_labels("validation", fraction, total)
-    return data
-
-
-def split_dataset(
-    dataset: Dataset, settings: DataSettings, seed: int, first_copy: np.ndarray | None = None
-) -> Data:
-    """Unless `first_copy` says otherwise, images with the same pixels are copies of one another."""
-    mean, std, channels = settings.mean, settings.std, dataset.image_shape[-1]
-    if (mean or std) and not len(mean) == len(std) == channels:
+    hashes, size, seen = hash_pixels(dataset), len(dataset.train.labels), known.seen
+    if len(dataset.test.labels):
+        rows = np.arange(size, len(hashes))
+    else:
+        rows = np.flatnonzero(dataset.train.labels != UNLABELED)
+    trained_on = [seen.hashes]
+    if purpose is not Purpose.TRAIN and len(dataset.test.labels):
+        trained_on += [hashes[: size - dataset.num_validation], dataset.unloaded_hashes]
+    has_history = len(seen.hashes) or len(dataset.unloaded_hashes)
+    of_rows = dataset.hashes(hashes, rows) if has_history else hashes[rows, None]
+    is_seen = np.isin(of_rows, np.concatenate(trained_on)).any(axis=1)
+    first_copy, earlier_test = first_copies(hashes), rows[find_rows(of_rows, seen.test)]
+    split = splits.split(dataset, settings, seed, first_copy, rows[is_seen], earlier_test)
+    if purpose is Purpose.TRAIN and not len(split.labeled):
         raise UserError(
-            f"The images have {channels} channels, but data.mean has {len(mean)} values and "
-            f"data.std {len(std)}. Leave both empty to take them from the data."
+            "Every labelled training image is also a test or a validation image, so none is left "
+            "to train on. Keep each image in one place."
         )
-    hashes = short_hashes(itertools.chain(dataset.train.images, dataset.test.images))
-    first_copy = first_copies(hashes) if first_copy is None else first_copy
-    split = splits.split(dataset, settings, seed, first_copy)
-    return Data(dataset, split, hashes, first_copy[: len(dataset.train.labels)], mean, std)
+    if purpose is Purpose.TRAIN and not len(split.validation):
+        raise splits.too_few_labels("validation", settings.validation_share, len(split.labeled))
+    return Data.of(dataset, settings, split, hashes, first_copy)
+
+
+def hash_pixels(dataset: Dataset) -> np.ndarray:
+    return short_hashes(itertools.chain(dataset.train.images, dataset.test.images))

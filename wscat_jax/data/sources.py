@@ -3,16 +3,33 @@
 import enum
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from wscat_jax.data import catalog, folders, image_io, labeling, layout
-from wscat_jax.data.dataset import Dataset, Examples, check_image_size, from_arrays
+from wscat_jax.data.class_names import DoubtfulNames
+from wscat_jax.data.dataset import (
+    Dataset,
+    Examples,
+    check_image_size,
+    from_arrays,
+    from_test_arrays,
+)
+from wscat_jax.data.hashes import SeenImages
 from wscat_jax.data.image_io import Shape
 from wscat_jax.data.label_record import EMPTY, LabelRecord
-from wscat_jax.data.manifest import FOLDERS, HELD_OUT, Manifest, by_split, classes, for_testing
+from wscat_jax.data.manifest import (
+    FOLDERS,
+    HELD_OUT,
+    Manifest,
+    by_split,
+    classes,
+    for_testing,
+    with_test,
+)
 from wscat_jax.data.table_columns import Columns
 from wscat_jax.settings import DataSettings
 from wscat_jax.utils import files
@@ -29,26 +46,29 @@ class Purpose(enum.Enum):
     TEST = enum.auto()  # Only its test images are needed, and others may be left unread.
 
 
-def load(
-    settings: DataSettings,
-    purpose: Purpose = Purpose.TRAIN,
-    shape: Shape = (),
-    inherited: LabelRecord = EMPTY,
-) -> Dataset:
-    """The data at `data.path` or, if that is empty, the data set that `data.name` names.
+class Known(NamedTuple):
+    """What a model, or an earlier run, brings to the data."""
 
-    Image files take a finished model's `shape`, and the `inherited` labels of an earlier run.
-    """
+    shape: Shape = ()  # Image files take it.
+    class_names: Sequence[str] = ()
+    has_every_class: bool = False  # If so, a doubtful name that is not among them is no class.
+    labels: LabelRecord = EMPTY
+    seen: SeenImages = SeenImages()
+
+
+NOTHING = Known()
+
+
+def load(
+    settings: DataSettings, purpose: Purpose = Purpose.TRAIN, known: Known = NOTHING
+) -> Dataset:
+    """The data at `data.path` or, if that is empty, the data set that `data.name` names."""
     name, side, (path, table) = settings.name, settings.image_size, locate(settings)
     check_image_size((side, side))
     if path and path.is_dir():
-        inherits_table = any(label.source != FOLDERS for label in inherited.values())
-        table_suffix = table.suffix if table else ".csv" if inherits_table else None
-        if purpose is Purpose.TRAIN and table_suffix is None:
-            layout.require_train_folder(path)
-        columns = Columns(settings.path_column, settings.label_column)
-        manifest = labeling.amend(layout.walk(path, table_suffix), path, table, columns, inherited)
-        return from_manifest(manifest, settings, purpose, shape)
+        manifest = read_manifest(path, table, settings, purpose, known)
+        manifest = manifest if purpose is Purpose.TRAIN else with_test(manifest)
+        return from_manifest(manifest, settings, purpose, known.shape)
     if table:
         raise UserError("data.labels names image files, so data.path must be their folder.")
     if path:
@@ -56,6 +76,20 @@ def load(
     if name == "custom":
         raise UserError("Say where your images are, with --config.data.path=FOLDER or FILE.npz.")
     return DATASETS[name](side) if name in DATASETS else catalog.load(name, side)
+
+
+def read_manifest(
+    root: Path, table: Path | None, settings: DataSettings, purpose: Purpose, known: Known
+) -> Manifest:
+    inherits_table = any(label.source != FOLDERS for label in known.labels.values())
+    table_suffix = table.suffix if table else ".csv" if inherits_table else None
+    if purpose is Purpose.TRAIN and table_suffix is None:
+        layout.require_train_folder(root)
+    names = {*known.class_names, *(label.name for label in known.labels.values())}
+    doubtful = DoubtfulNames(names, is_final=known.has_every_class)
+    columns = Columns(settings.path_column, settings.label_column)
+    walked = layout.walk(root, table_suffix)
+    return labeling.amend(walked, root, table, columns, known.labels, doubtful)
 
 
 def locate(settings: DataSettings) -> tuple[Path | None, Path | None]:
@@ -75,23 +109,30 @@ def from_manifest(
     manifest: Manifest, settings: DataSettings, purpose: Purpose, shape: Shape
 ) -> Dataset:
     """Checks that the images serve the `purpose`, and decodes those that it needs."""
-    root, cache_name = files.user_path(settings.path), ""
+    root = files.user_path(settings.path)
     if skipped := [name for name, e in manifest.items() if e.split in HELD_OUT and not e.label]:
         log.warning("Skipped, as held out but without a label: %s.", list_some(skipped))
     if purpose is Purpose.TRAIN:
         _check_classes(manifest, root, settings.labels)
-    elif purpose is Purpose.TEST:
-        manifest, cache_name = for_testing(manifest), " to test"
-    if not any(entry.label and entry.split != "val" for entry in manifest.values()):
+    needed = for_testing(manifest) if purpose is Purpose.TEST else manifest
+    if not any(entry.label and entry.split != "val" for entry in needed.values()):
         raise UserError(f"{root} has no labelled images to test on. Put them in test/CLASS/.")
-    return folders.decode(manifest, f"{root.resolve()}{cache_name}", settings.image_size, shape)
+    cache_name = f"{root.resolve()}{' to test' * (purpose is Purpose.TEST)}"
+    dataset = folders.decode(needed, cache_name, settings.image_size, shape)
+    others = {n: e for n, e in manifest.items() if n not in needed and e.split not in HELD_OUT}
+    if not others:
+        return dataset
+    hashes = folders.pixel_hashes(others, cache_name, dataset.image_shape)
+    return dataset._replace(unloaded_hashes=hashes)
 
 
 def from_npz(path: Path, side: int = 0, purpose: Purpose = Purpose.TRAIN) -> Dataset:
     arrays = files.read_npz(path)
-    if purpose is Purpose.TEST and {"x_test", "y_test"} <= set(arrays):
-        arrays = {"x_train": arrays["x_test"], "y_train": arrays["y_test"]} | arrays  # Stand-ins.
-    return resized(from_arrays(arrays), side)
+    has_test = {"x_test", "y_test"} <= set(arrays)
+    is_test_only = purpose is Purpose.TEST or (
+        purpose is not Purpose.TRAIN and "x_train" not in arrays
+    )
+    return resized((from_test_arrays if has_test and is_test_only else from_arrays)(arrays), side)
 
 
 def resized(dataset: Dataset, side: int) -> Dataset:

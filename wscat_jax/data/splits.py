@@ -11,6 +11,7 @@ from wscat_jax.settings import DataSettings
 from wscat_jax.utils.errors import UserError
 
 MAX_HELD_OUT = {"validation": 2000, "test": 10_000}
+NO_ROWS = np.zeros(0, int)
 
 log = logging.getLogger(__name__)
 
@@ -18,13 +19,14 @@ log = logging.getLogger(__name__)
 class Split(NamedTuple):
     """Disjoint rows of a data set, whose test images are numbered after its training images.
 
-    Only copies of held-out images are in none.
+    Only copies of held-out images are in none of them.
     """
 
     labeled: np.ndarray
     validation: np.ndarray
     unlabeled: np.ndarray
     test: np.ndarray  # In the order of testing. They are training images, if there are no others.
+    unscored: np.ndarray = NO_ROWS  # Test images that the model has been trained on.
 
     def visible_labels(self, labels: np.ndarray) -> np.ndarray:
         """All that training may know: `labels`, with every other row UNLABELED."""
@@ -33,17 +35,32 @@ class Split(NamedTuple):
         return visible
 
 
-def split(dataset: Dataset, settings: DataSettings, seed: int, first_copy: np.ndarray) -> Split:
+def split(
+    dataset: Dataset,
+    settings: DataSettings,
+    seed: int,
+    first_copy: np.ndarray,
+    seen: np.ndarray = NO_ROWS,
+    earlier_test: np.ndarray = NO_ROWS,
+) -> Split:
     """Keeps `data.num_labeled` labels, equally many per class, or all of them if that is 0.
 
-    `first_copy` is equal for the rows that show one image. No copy of a training image that is
-    held out is trained on. If no class has a label to spare, the validation set stays empty.
+    No copy of a test or a validation image is trained on. If no class has a label to spare, the
+    validation set stays empty.
+
+    Args:
+        dataset: the images.
+        settings: how many to hold out, and how many labels to keep.
+        seed: chooses the labels and the validation images.
+        first_copy: is equal for the rows that show one image.
+        seen: the rows that the model has been trained on already. None of them is tested on.
+        earlier_test: the rows that it has been tested on. They stay held out.
     """
     num_labeled, num_classes = settings.num_labeled, len(dataset.class_names)
     all_rows = np.arange(len(dataset.train.labels))
     test = len(all_rows) + ordering.order(dataset)
     if not len(all_rows):
-        return Split(all_rows, all_rows, all_rows, test)
+        return without_seen(Split(all_rows, all_rows, all_rows, test), seen)
     if num_labeled % num_classes:
         raise UserError(
             f"data.num_labeled is {num_labeled}, which {num_classes} classes cannot share equally. "
@@ -62,11 +79,15 @@ def split(dataset: Dataset, settings: DataSettings, seed: int, first_copy: np.nd
 
     available, validation = np.split(all_rows, [len(all_rows) - dataset.num_validation])
     available = without(available, validation)
+    test = test if len(test) else earlier_test
     if not len(test):
         rng = np.random.default_rng(0)  # Runs of every seed are tested on the same images.
         classes = shuffled_classes(available, rng)
-        test = rng.permutation(_hold_out("test", classes, settings.test_share))
-        available = without(available, test)
+        unseen_first = [rows[np.argsort(np.isin(rows, seen), stable=True)] for rows in classes]
+        drawn = _hold_out("test", unseen_first, settings.test_share)
+        test = rng.permutation(drawn[~np.isin(drawn, seen)])
+    *_, test, unscored = without_seen(Split(NO_ROWS, NO_ROWS, NO_ROWS, test), seen)
+    available, validation = without(available, test), without(validation, test)
     classes = shuffled_classes(available, np.random.default_rng(seed))
     by_class = [rows[: num_labeled // num_classes or None] for rows in classes]
     known = np.concatenate(by_class)
@@ -76,7 +97,12 @@ def split(dataset: Dataset, settings: DataSettings, seed: int, first_copy: np.nd
         validation = _hold_out("validation", by_class, settings.validation_share)
     available = without(available, validation)
     is_labeled = np.isin(available, known) if num_labeled else dataset.train.labels[available] >= 0
-    return Split(available[is_labeled], validation, available[~is_labeled], test)
+    return Split(available[is_labeled], validation, available[~is_labeled], test, unscored)
+
+
+def without_seen(split: Split, seen: np.ndarray) -> Split:
+    is_seen = np.isin(split.test, seen)
+    return split._replace(test=split.test[~is_seen], unscored=split.test[is_seen])
 
 
 def without_fraction(

@@ -36,7 +36,16 @@ class EvalCache:
 
     def length(self, name: str) -> int:
         """How many images the column holds so far."""
-        return len(self._entries.get(name, ()))
+        return len(self.saved(name))
+
+    def saved(self, name: str) -> np.ndarray:
+        return self._entries.get(name, np.zeros(0, bool))
+
+    def largest(self, name: str, number: int, *, first: int = 0) -> int:
+        """The largest `number` that has been given under this `name`, which begins at `first`."""
+        if (largest := max(int(self._entries.get(name, first)), number)) != self._entries.get(name):
+            self._save(name, np.array(largest))
+        return largest
 
     def column(self, name: str, size: int, chunk: int, measure: Measure) -> np.ndarray:
         """The values of the first `size` images. Missing ones are measured, `chunk` at a time."""
@@ -56,7 +65,7 @@ class EvalCache:
             parts = hosts.exchange(measure(rows, on_progress) if first < size else None)
             self._save(name, np.concatenate([self._entries.get(name, parts[0][:0]), *parts]))
             on_progress(0)
-        return self._entries.get(name, np.zeros(0, bool))[:size]
+        return self.saved(name)[:size]
 
     @contextlib.contextmanager
     def bar(self, title: str, names: Sequence[str], size: int) -> Iterator[OnProgress]:

@@ -5,11 +5,13 @@ the mean then follows from the spread of the runs' means and of the images' mean
 several readers and cases (Obuchowski and Rockette 1995).
 """
 
+import dataclasses
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
+from wscat_jax.attacks.registry import bounded
 from wscat_jax.data.hashes import image_ids
 from wscat_jax.evaluation.scores import epsilon_curve, percent
 from wscat_jax.report.groups import Comparison, Difference, Group
@@ -36,19 +38,58 @@ def compare(first: Group, second: Group) -> Comparison:
     if not all(rows.size for rows in indices.values()):
         raise UserError(f"{first.name} and {second.name} were not tested on the same images.")
 
+    shapes = {run.image_set.shape for run in runs if run.image_set}
+    is_alike = ours.norm == "linf" or len(set(map(math.prod, shapes))) == 1
+
     def difference(name: str, rows: np.ndarray) -> Difference:
         correct = np.array([run.outcomes[name][row] for run, row in zip(runs, rows, strict=True)])
         a, b = np.split(correct, [len(first.results)])
         accuracies = percent(a.ravel()), percent(b.ravel())
-        return Difference(name, rows.shape[1], *accuracies, *interval(a, b, paired=paired))
+        ends = interval(a, b, paired=paired)
+        return Difference(name, rows.shape[1], *accuracies, *ends, is_alike or name == "natural")
 
     # As in one run's table, a column is only ever shown beside others on the same images.
     fewest = min(indices.values(), key=np.size)
     found = [difference(name, rows) for name, rows in indices.items() if rows.size > fewest.size]
     found += [difference(name, fewest) for name in indices]
+    if robust := _robust_difference(first, second):
+        found.insert(0, robust._replace(is_comparable=is_alike))
     pair = first.results[0], second.results[0]
     rows = shared_images(pair, "natural")
     return Comparison(first, second, paired, found, rows, _curves(pair, rows))
+
+
+def _robust_difference(first: Group, second: Group) -> Difference | None:
+    """Of the headline figures. Upper bounds are compared only if they rest on the same attacks."""
+    runs = [_with_robust(run) for run in (*first.results, *second.results)]
+    if not all("robust" in run.outcomes for run in runs):
+        return None
+    is_bound = any(run.robust_kind == "upper bound" for run in runs)
+    attacks = {
+        frozenset(run.headline["attacks"] if run.headline else bounded(run.accuracy))
+        for run in runs
+    }
+    if (is_bound and len(attacks) > 1) or not (rows := shared_images(runs, "robust")).size:
+        return None
+    chances = np.array([run.outcomes["robust"][row] for run, row in zip(runs, rows, strict=True)])
+    a, b = np.split(chances, [len(first.results)])
+    low, high = interval(a, b, paired=first.seeds == second.seeds)
+    # Each run's sample for AutoAttack adds its own error. Those of a group's runs share images.
+    margins = [run.headline["sample_margins"] if run.headline else (0, 0) for run in runs]
+    of_a, of_b = (part.mean(axis=0) for part in np.split(np.array(margins), [len(a)]))
+    centre = 100 * (b.mean() - a.mean())
+    low = centre - math.hypot(centre - low, of_b[0], of_a[1])
+    high = centre + math.hypot(high - centre, of_b[1], of_a[0])
+    ends = float(max(low, -100)), float(min(high, 100))
+    return Difference("robust", rows.shape[1], 100 * a.mean(), 100 * b.mean(), *ends)
+
+
+def _with_robust(run: Results) -> Results:
+    """Without each image's chance, it goes by the images that every attack took."""
+    robust, columns = run.robust, [run.outcomes[name] for name in bounded(run.outcomes)]
+    if robust is None and run.worst_case:
+        robust = np.all([column[: run.worst_case.size] for column in columns], axis=0)
+    return run if robust is None else dataclasses.replace(run, outcomes={"robust": robust})
 
 
 def shared_images(runs: Sequence[Results], column: str) -> np.ndarray:

@@ -1,7 +1,8 @@
 """`evaluate`: attacks any classifier on a test set, and scores it."""
 
+import dataclasses
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,11 +15,12 @@ from wscat_jax.attacks.criteria import is_correct
 from wscat_jax.attacks.registry import ATTACKS, attack_names, bounded
 from wscat_jax.attacks.threat import UNIT, Bounds, Threat
 from wscat_jax.attacks.tracing import LogitsFn
+from wscat_jax.data import ordering
 from wscat_jax.data.dataset import Examples
 from wscat_jax.data.hashes import image_ids
-from wscat_jax.evaluation import forecast, model_check, nrf, scores
+from wscat_jax.evaluation import forecast, forms, gate, headline, model_check, nrf, scores
 from wscat_jax.evaluation.cache import EvalCache
-from wscat_jax.evaluation.evaluator import Evaluator
+from wscat_jax.evaluation.evaluator import Evaluator, column_names
 from wscat_jax.evaluation.identity import identify
 from wscat_jax.report import page
 from wscat_jax.results import ImageSet, ReportImages, Results, Scores
@@ -38,47 +40,61 @@ def evaluate(
     epsilon: float,
     norm: str = "linf",
     bounds: Bounds = UNIT,
-    attacks: str | Sequence[str] = ("fgsm", "pgd", "cw", "autoattack"),
+    attacks: str | Sequence[str] = ("fgsm", "pgd", "cw", "apgd_short", "autoattack"),
     seed: int = 0,
     class_names: Sequence[str] | None = None,
     num_images: int = 0,
     num_slow_images: int = 0,
+    num_pgd_images: int = 0,
     num_report_images: int = 0,
     curve_scales: Sequence[float] = CURVE_SCALES,
     batch_size: int | None = None,
     cache: str | os.PathLike[str] | None = None,
     report: str | os.PathLike[str] | None = None,
+    pictures: bool = True,
     keep_adversarial: bool = False,
+    is_shuffled: bool = False,
+    fail_under: float | None = None,
     on_partial: Callable[[Scores], object] = lambda scores: None,
 ) -> Results:
     """Measures a classifier's accuracy, clean and under attack. Call it outside `jit`.
 
     Args:
-        model: maps float images [B, H, W, C] to logits [B, K], in inference mode.
+        model: maps float images [B, H, W, C] to logits [B, K], in inference mode. It may also give
+            one logit for two classes, probabilities, or its logits among other outputs.
         images: [N, H, W, C], as floats within the `bounds`, or as uint8, which is scaled to [0, 1].
         labels: class numbers [N].
         epsilon: the attacks' radius, on the scale of the `bounds`.
         norm: the norm of that radius, "linf" or "l2".
         bounds: the lowest and the highest value of a pixel.
-        attacks: names from fgsm, pgd, cw, apgd_ce, apgd_targeted, fab_targeted, square,
-            autoattack and nrf, as a list or joined by commas.
+        attacks: names from fgsm, pgd, cw, apgd_short, apgd_ce, apgd_targeted, fab_targeted,
+            square, autoattack and nrf, as a list or joined by commas.
         seed: fixes the attacks' randomness.
         class_names: one for each logit. By default, the model's `class_names`, or else numbers.
         num_images: takes only the first so many images. 0 takes all.
         num_slow_images: a further limit for AutoAttack, its members and NRF.
+        num_pgd_images: a further limit for FGSM, PGD and CW, which holds if apgd_short runs too.
         num_report_images: how many images the curve over ε and the report's pictures take. By
             default, 128 if there is a `report`, and otherwise none.
         curve_scales: the multiples of `epsilon` at which that curve is measured, besides 0 and 1.
         batch_size: the most images in one batch. It affects only speed and memory.
         cache: an `.npz` file that keeps the outcomes, so that a stopped evaluation resumes.
         report: an `.html` file to write the report to.
+        pictures: whether the report may show any of the images.
         keep_adversarial: whether the results also hold the attacked images.
+        is_shuffled: says that the images are in a random order. Otherwise, if only some are taken
+            and they come class by class, they are shuffled, and the results name the `rows`.
+        fail_under: a percentage. The results' `gate` says whether the accuracy under AutoAttack on
+            all the images reaches it. As many are attacked as it takes to know.
         on_partial: is called with AutoAttack's scores on the images that it has finished so far.
+
+    Raises:
+        ValueError: if no true figure can be given, as for a random model, or one with no gradient.
     """
     threat = Threat(float(epsilon), tuple(map(float, bounds)), norm)  # type: ignore[arg-type]
-    test, class_names = _checked(model, images, labels, threat, class_names)
-    names = attack_names(attacks)
-    if min(num_images, num_slow_images, num_report_images, batch_size or 0, *curve_scales) < 0:
+    test, names = _checked(images, labels, threat), attack_names(attacks)
+    limits = num_images, num_slow_images, num_pgd_images, num_report_images
+    if min(*limits, batch_size or 0, *curve_scales) < 0:
         raise UserError(
             "The numbers of images, the batch size and the scales must not be negative."
         )
@@ -86,23 +102,42 @@ def evaluate(
     if report:
         files.check_target(files.user_path(report), "report")
         num_report_images = num_report_images or NUM_REPORT_IMAGES
+    sizes = {name: _limit(name, names, num_slow_images, num_pgd_images) for name in names}
+    limited = (num_images, num_report_images, *sizes.values())
+    is_sampled = fail_under is not None or any(0 < (n or 0) < len(test.labels) for n in limited)
     with jax.set_mesh(None):  # The batches lie on a mesh of their own.
-        batcher = Batcher(model, test.images.shape[1:], batch_size)
+        model, batcher, class_names = _with_logits(model, test, class_names, batch_size)
+        test, extras = test._replace(labels=test.labels.astype(np.int32)), dict[str, Any]()
+        if is_sampled and not is_shuffled and ordering.is_grouped(test.labels):
+            test = test.take(rows := ordering.shuffled(len(test.labels)))
+            extras["rows"] = rows[: num_images or None].tolist()
         identity = identify(batcher, test, threat)
         saved = EvalCache(files.run_path(cache) if cache else None, identity, seed)
         evaluator = Evaluator(batcher, test.take(slice(num_images or None)), threat, seed, saved)
-        found = model_check.check_model(model, evaluator)
-        forecast.announce(evaluator, names, num_slow_images or None, num_report_images, scales)
-        outcomes, extras = _attack(evaluator, model, names, num_slow_images or None, on_partial)
-        found += model_check.check_outcomes(evaluator, outcomes, test.labels)
+        is_attacked = bool(bounded(names)) or fail_under is not None
+        needs_gradients = bool(set(bounded(names)) - {"square"}) or fail_under is not None
+        warnings = model_check.check_model(model, evaluator, needs_gradients=needs_gradients)
+        forecast.announce(evaluator, sizes, num_report_images, scales)
+        sample_size = _fix_sample_size(evaluator, sizes)
+        outcomes = _attack(evaluator, model, sizes, on_partial, extras)
+        warnings += model_check.check_outcomes(evaluator, outcomes)
         if num_report_images:
-            extras |= _report_parts(evaluator, num_report_images, scales)
+            extras |= _report_parts(evaluator, num_report_images, scales, pictures)
+        if fail_under is not None:
+            whole = dataclasses.replace(evaluator, examples=test)
+            extras["gate"] = gate.decide(whole, fail_under, is_useful=_is_useful(evaluator))
+        natural, columns = evaluator.natural, evaluator.columns()
+        if is_attacked:
+            extras |= headline.estimate(natural, columns, sample_size)
+        if "autoattack" in outcomes:  # What any attack broke is not robust, even if it missed that.
+            size = len(outcomes["autoattack"])
+            outcomes["autoattack"] = headline.unbroken(natural, columns)[:size]
         pixels, labels = evaluator.examples
         results = Results(
             identity=identity,
             seed=seed,
             class_names=class_names,
-            warnings=[finding.message for finding in found],
+            warnings=warnings,
             adversarial=_adversarial_images(evaluator, outcomes) if keep_adversarial else {},
             image_set=ImageSet(image_ids(pixels), labels, pixels.shape[1:]),
             **scores.summarize(outcomes, evaluator.logits, labels, class_names),
@@ -113,38 +148,66 @@ def evaluate(
     return results
 
 
-def _checked(
-    model: LogitsFn, images: Any, labels: Any, threat: Threat, class_names: Sequence[str] | None
-) -> tuple[Examples, tuple[str, ...]]:
-    images, labels = np.asarray(images), np.asarray(labels)
+def _checked(images: Any, labels: Any, threat: Threat) -> Examples:
+    images = np.asarray(images)
     is_uint8 = images.dtype == np.uint8 and threat.bounds == UNIT
     checks.check_threat(to_float(images[:0]) if is_uint8 else images, threat)
     if not len(images):
         raise UserError("There are no images to evaluate on.")
-    num_classes = checks.check_logits(model, jax.ShapeDtypeStruct(images.shape, np.float32), labels)
-    if class_names is None:
-        class_names = getattr(model, "class_names", None) or list(map(str, range(num_classes)))
-    if len(class_names) != num_classes:
-        raise UserError(f"The model has {num_classes} classes, but class_names {len(class_names)}.")
-    return Examples(images, labels.astype(np.int32)), tuple(map(str, class_names))
+    return Examples(images, np.asarray(labels))
+
+
+def _with_logits(
+    model: Any, test: Examples, class_names: Sequence[str] | None, batch_size: int | None
+) -> tuple[LogitsFn, Batcher, tuple[str, ...]]:
+    """The model as a `logits_fn` that fits the labels, its batcher, and a name for each logit."""
+    names = getattr(model, "class_names", ()) or () if class_names is None else class_names
+    expected = len(names) or max(len(np.unique(test.labels)), 2)
+    model, batcher = forms.as_logits(model, test.images, expected, batch_size)
+    images = jax.ShapeDtypeStruct(test.images.shape, np.float32)
+    num_classes = checks.check_logits(model, images, test.labels)
+    if len(names) not in (0, num_classes):
+        raise UserError(f"The model has {num_classes} classes, but class_names {len(names)}.")
+    return model, batcher, tuple(map(str, names if len(names) else range(num_classes)))
+
+
+def _limit(
+    name: str, names: Sequence[str], num_slow_images: int, num_pgd_images: int
+) -> int | None:
+    if ATTACKS[name].slow:
+        return num_slow_images or None
+    return (num_pgd_images or None) if name != "apgd_short" and "apgd_short" in names else None
+
+
+def _fix_sample_size(evaluator: Evaluator, sizes: Mapping[str, int | None]) -> int:
+    """The most images that AutoAttack has been asked to take. A gate may have taken it further."""
+    asked = len(evaluator.natural[: sizes.get("autoattack", 0)])
+    so_far = evaluator.cache.length([*column_names("autoattack", 1).values()][-1])
+    return evaluator.cache.largest("sample size", asked, first=so_far)
+
+
+def _is_useful(evaluator: Evaluator) -> bool:
+    """As the verdict judges it."""
+    labels = evaluator.examples.labels
+    commonest = 100 * int(np.bincount(labels).max()) / len(labels)
+    return scores.wilson_interval(evaluator.natural)[0] > commonest
 
 
 def _attack(
     evaluator: Evaluator,
     model: LogitsFn,
-    names: Sequence[str],
-    num_slow_images: int | None,
+    sizes: Mapping[str, int | None],
     on_partial: Callable[[Scores], object],
-) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    """Each attack's outcomes, and the fields of the results that only some attacks have."""
+    extras: dict[str, Any],
+) -> dict[str, np.ndarray]:
+    """Each attack's outcomes. The fields that only some attacks have are added to the `extras`."""
 
     def on_finished(survivors: np.ndarray) -> None:
-        on_partial(scores.score({"autoattack": survivors}))
+        unbroken = headline.unbroken(survivors, evaluator.columns())
+        on_partial(scores.score({"autoattack": unbroken}))
 
     outcomes = {"natural": evaluator.natural}
-    extras: dict[str, Any] = {}
-    for name in names:
-        size = num_slow_images if ATTACKS[name].slow else None
+    for name, size in sizes.items():
         if name == "autoattack":
             stages = evaluator.stages(name, size, on_finished=on_finished)
             extras["autoattack_stages"] = {k: scores.percent(v) for k, v in stages.items()}
@@ -152,10 +215,12 @@ def _attack(
             outcomes[name] = evaluator.robust(name, size)
         elif nrf.applies(evaluator):
             outcomes[name], extras["nrf_distance"] = nrf.evaluate(evaluator, model, size)
-    return outcomes, extras
+    return outcomes
 
 
-def _report_parts(evaluator: Evaluator, num_images: int, scales: Sequence[float]) -> dict[str, Any]:
+def _report_parts(
+    evaluator: Evaluator, num_images: int, scales: Sequence[float], pictures: bool
+) -> dict[str, Any]:
     batch, batcher = evaluator.batch(slice(num_images)), evaluator.batcher
     size, epsilon = len(batch.labels), evaluator.threat.epsilon
     low, high = evaluator.threat.bounds
@@ -164,9 +229,9 @@ def _report_parts(evaluator: Evaluator, num_images: int, scales: Sequence[float]
     views = batch.images, ATTACKS["pgd"].run(batcher, batch, lambda images: None)[0]
     has_features = hasattr(batcher.model, "logits_and_features")
     report_images = ReportImages(
-        names=[f"image {row}" for row in range(size)],
+        names=[f"image {row}" for row in range(size * pictures)],
         labels=batch.labels,
-        images=[(view - low) / (high - low) for view in views],
+        images=[(view[: size * pictures] - low) / (high - low) for view in views],
         logits=[evaluator.logits_at(batch, view) for view in views],
         features=[batcher.map(_features, view) for view in views if has_features],
         confusion=scores.confusion(evaluator.logits, evaluator.examples.labels),
@@ -183,10 +248,16 @@ def _adversarial_images(evaluator: Evaluator, outcomes: scores.Outcomes) -> dict
     """Where AutoAttack missed an image that another attack broke, it takes that attack's."""
     names = bounded(outcomes)
     found = {name: evaluator.adversarial_images(name, len(outcomes[name])) for name in names}
-    for name in names if "autoattack" in names else ():
-        size = len(outcomes["autoattack"])
-        missed = outcomes["autoattack"] & ~outcomes[name][:size]
-        found["autoattack"][missed] = found[name][:size][missed]
+    for name, column in evaluator.columns().items() if "autoattack" in names else ():
+        size = len(column := column[: len(outcomes["autoattack"])])
+        missed = evaluator.robust("autoattack", size) & ~column if size else column
+        if name in ATTACKS and missed.any():
+            images = (
+                found[name]
+                if len(found.get(name, ())) >= size
+                else evaluator.adversarial_images(name, size)
+            )
+            found["autoattack"][:size][missed] = images[:size][missed]
     for name in names:
         batch = evaluator.batch(slice(len(found[name])))
         logits = evaluator.logits_at(batch, found[name])

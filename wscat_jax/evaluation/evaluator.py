@@ -12,7 +12,7 @@ from wscat_jax import losses
 from wscat_jax.attacks import findings, search
 from wscat_jax.attacks.batching import Batcher, take
 from wscat_jax.attacks.criteria import is_correct
-from wscat_jax.attacks.registry import ATTACKS
+from wscat_jax.attacks.registry import ATTACKS, bounded
 from wscat_jax.attacks.threat import Threat
 from wscat_jax.attacks.tracing import LogitsFn
 from wscat_jax.data.dataset import Examples
@@ -92,6 +92,17 @@ class Evaluator:
                     on_finished(alive)
                 if len(alive) == len(natural):
                     return stages
+
+    def columns(self) -> dict[str, np.ndarray]:
+        """What every attack within the threat has found so far, in this evaluation or an earlier.
+
+        An ensemble has a column of its own, beside those of its members.
+        """
+        found = {}
+        for name in bounded(ATTACKS):
+            for column in column_names(name, 1).values():
+                found[column] = found[name] = self.cache.saved(column)[: len(self.natural)]
+        return found
 
     def adversarial_images(self, name: str, size: int) -> np.ndarray:
         """The first images: adversarial where the attack broke them, and clean elsewhere.

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 import numpy as np
@@ -17,13 +17,13 @@ log = logging.getLogger(__name__)
 
 def announce(
     evaluator: Evaluator,
-    names: Sequence[str],
-    num_slow_images: int | None,
+    sizes: Mapping[str, int | None],
     num_curve_images: int,
     scales: Sequence[float],
 ) -> None:
-    jobs = [(name, num_slow_images if ATTACKS[name].slow else None, 1.0) for name in names]
-    jobs += [("pgd", num_curve_images, x) for x in scales if x and ("pgd", None, x) not in jobs]
+    """`sizes` limit the images of each attack."""
+    jobs = [(name, size, 1.0) for name, size in sizes.items()]
+    jobs += [("pgd", num_curve_images, x) for x in scales if x and (x != 1 or "pgd" not in sizes)]
     quick, slow = (
         sum(_gradients_left(evaluator, *job) for job in jobs if ATTACKS[job[0]].slow == is_slow)
         for is_slow in (False, True)
@@ -39,6 +39,12 @@ def announce(
             evaluator.threat.describe(),
             span if slow else f"about {longest}",
         )
+
+
+def autoattack(evaluator: Evaluator, num_survivors: int) -> str:
+    """Its time for so many images that it cannot break."""
+    work = sum(ATTACKS[member].num_gradients for member in ATTACKS["autoattack"].members)
+    return _duration(num_survivors * work * _seconds_per_gradient(evaluator))
 
 
 def _gradients_left(evaluator: Evaluator, name: str, size: int | None, scale: float) -> float:

@@ -1,45 +1,62 @@
-"""The one check of a model, which says whether its figures can be trusted."""
+"""The one check of a model, which decides whether a figure can be given.
 
-from collections.abc import Mapping
+It refuses a model on which the attacks' assumptions fail. A model that is merely bad, or that masks
+its gradients as AutoAttack is built to find, is measured, and gets a warning.
+"""
+
+from contextlib import AbstractContextManager
 
 import jax
 import numpy as np
 
 from wscat_jax.attacks import findings, registry
 from wscat_jax.attacks.batching import Batcher
-from wscat_jax.attacks.findings import Finding
-from wscat_jax.attacks.threat import Threat
+from wscat_jax.attacks.criteria import margin
 from wscat_jax.attacks.tracing import LogitsFn
-from wscat_jax.data import ordering
-from wscat_jax.data.dataset import Examples
-from wscat_jax.evaluation import scores
+from wscat_jax.evaluation import forms, scores
 from wscat_jax.evaluation.evaluator import Evaluator, measure_gradients
+from wscat_jax.utils import plugins
+from wscat_jax.utils.errors import UserError
 
-NUM_GRADIENT_IMAGES = 128
-MAX_COMPARED_IMAGES = 1000
-MAX_COMPARED_PIXELS = 2**22
-MIN_LEAD = 3  # Standard errors by which an alternative must be more accurate.
+MAX_GRADIENT_IMAGES, MIN_GRADIENT_IMAGES, MAX_GRADIENT_PIXELS = 128, 32, 2**20
 
-ONE_CLASS = Finding(
-    "one_class",
+ONE_CLASS = (
     "The model predicts one class for every image. Its robust accuracy is only that class's share "
-    "of the images.",
+    "of the images."
 )
-CHANCE = Finding(
-    "chance",
+CHANCE = (
     "The model is not clearly better than a random guess. Check its training, its normalisation "
-    "and the order of its classes.",
+    "and the order of its classes."
 )
 
 
-def check_model(model: LogitsFn, evaluator: Evaluator) -> list[Finding]:
-    """All that the model's behaviour on the clean images shows. It runs before any attack."""
+def failing_as(name: str, image_shape: tuple[int, ...]) -> AbstractContextManager[None]:
+    """Whatever a user's model raises inside becomes one line."""
+    return plugins.reported_as_user_error(
+        f"{name} fails on images of shape {image_shape}",
+        "If it takes another shape, give it an attribute image_shape = (H, W, C).",
+    )
+
+
+def check_model(model: LogitsFn, evaluator: Evaluator, *, needs_gradients: bool) -> list[str]:
+    """Refuses the model, or gives warnings, by its behaviour on the clean images."""
     logits, (all_images, all_labels) = evaluator.logits, evaluator.examples
-    images, labels, *_ = evaluator.batch(slice(NUM_GRADIENT_IMAGES))
-    found = findings.probe(measure_gradients(evaluator.batcher), images, labels, all_logits=logits)
-    if jax.tree_util.all_leaves([model]):  # A pytree's randomness would be in its leaves.
-        found += findings.in_two_calls(model, images)
-    found += findings.in_layout(all_images.shape)
+    size = MAX_GRADIENT_PIXELS // (all_images.shape[1] * all_images.shape[2])
+    rows = slice(int(np.clip(size, MIN_GRADIENT_IMAGES, MAX_GRADIENT_IMAGES)))
+    images, labels, *_ = evaluator.batch(rows)
+    check_fixed(model, evaluator.batcher, images)
+    found = [*findings.in_logits(logits), *findings.in_layout(all_images.shape)]
+    on_noise = forms.outputs(evaluator.batcher, _noise(images))
+    if needs_gradients and not np.all(np.concatenate([logits, on_noise]) == logits[0]):
+        if (saturated := forms.is_saturated(model, logits)).any():
+            raise UserError(
+                "The model gives probabilities that round to 0 or 1 at "
+                f"{findings.count(saturated)}, so no attack can follow them. Return the logits "
+                "from before the softmax or the sigmoid."
+            )
+        is_finite = np.isfinite(logits[rows]).all(axis=-1)
+        if is_finite.any():
+            found += _check_gradients(evaluator.batcher, images[is_finite], labels[is_finite])
     if len(set(logits.argmax(axis=-1))) == 1 < len(set(all_labels)):
         found.append(ONE_CLASS)
     elif scores.wilson_interval(evaluator.natural)[0] <= 100 / logits.shape[-1]:
@@ -47,68 +64,62 @@ def check_model(model: LogitsFn, evaluator: Evaluator) -> list[Finding]:
     return found
 
 
-def check_alternatives(
-    model: LogitsFn,
-    description: str,
-    alternatives: Mapping[str, LogitsFn],
-    train: Examples,
-    rows: np.ndarray,
-) -> list[Finding]:
-    """Finds a clearly more accurate way to read a model's weights. It is for whoever loads them.
-
-    Args:
-        model: as it was read.
-        description: says how it was read.
-        alternatives: the model as it is read with other flags, by those flags.
-        train: the training images.
-        rows: those of them that have labels.
-    """
-    if not alternatives:
-        return []
-    height, width = train.images.shape[1:3]
-    size = min(MAX_COMPARED_IMAGES, MAX_COMPARED_PIXELS // height // width)
-    sample = train.take(rows[ordering.shuffled(len(rows))[:size]])
-
-    def outcomes(logits_fn: LogitsFn) -> np.ndarray:
-        return Evaluator(Batcher(logits_fn, sample.images.shape[1:]), sample, Threat(0.0)).natural
-
-    as_read, others = outcomes(model), {flags: outcomes(fn) for flags, fn in alternatives.items()}
-    flags, best = max(others.items(), key=lambda other: other[1].sum())
-    if best.sum() - as_read.sum() <= MIN_LEAD * np.sqrt(np.sum(best != as_read)):
-        return []
-    message = (
-        f"The weights may be misread. As {description}, they get {as_read.mean():.1%} of "
-        f"{len(best)} training images right, but {best.mean():.1%} with {flags}. Check how it was "
-        "trained, and audit it in a new --workdir."
-    )
-    return [Finding("misread", message)]
+def check_fixed(model: LogitsFn, batcher: Batcher, images: np.ndarray) -> None:
+    """Refuses a model whose logits for an image depend on anything but that image."""
+    batch, noise = images[np.arange(forms.NUM_IMAGES) % len(images)], _noise(images)
+    first = forms.outputs(batcher, batch)
+    # Tracing would freeze a function's randomness. A pytree's would be in its leaves.
+    is_function = any(map(callable, jax.tree.leaves(model)))
+    if not findings.agree(first, forms.outputs(batcher, batch)) or (
+        is_function and findings.in_two_calls(model, images)
+    ):
+        raise UserError(findings.RANDOM)
+    noise[1::2] = batch[::2]  # Other places, among other images.
+    if not findings.agree(first[::2], forms.outputs(batcher, noise)[1::2]):
+        raise UserError(findings.MIXED_BATCH)
 
 
-def check_outcomes(
-    evaluator: Evaluator, outcomes: scores.Outcomes, all_labels: np.ndarray
-) -> list[Finding]:
-    """What shows only once the attacks have run. `all_labels` include those beyond the sample."""
+def are_few(count: int, total: int) -> bool:
+    """Whether a gradient of zero at so many images leaves the attacks enough to go by."""
+    return count < total and count <= max(2, total / 4)
+
+
+def check_outcomes(evaluator: Evaluator, outcomes: scores.Outcomes) -> list[str]:
+    """What shows only once the attacks have run."""
     found = []
     if {"fgsm", "pgd"} <= set(outcomes) and (count := _lead(outcomes["fgsm"], [outcomes["pgd"]])):
-        message = (
+        found.append(
             f"Masked gradients: the one step of FGSM beat PGD by {count} images, so PGD overstates "
             "the robustness."
         )
-        found.append(Finding("masked_gradient", message))
     if count := _lead_of_square(evaluator, outcomes):
-        message = (
+        found.append(
             f"Masked gradients: Square, which uses no gradient, beat the gradient attacks by "
             f"{count} images. The true robustness may be far lower."
         )
-        found.append(Finding("masked_gradient", message))
-    size = min(map(len, outcomes.values()))
-    if size < len(all_labels) and ordering.is_grouped(all_labels):
-        message = (
-            f"The test images come nearly class by class, so the first {size} are no fair sample. "
-            "Evaluate the model on all of them."
-        )
-        found.append(Finding("unfair_sample", message))
     return found
+
+
+def _check_gradients(batcher: Batcher, images: np.ndarray, labels: np.ndarray) -> list[str]:
+    """Large logits flatten the cross-entropy, but not the margin that the strong attacks follow."""
+    _, norms = measure_gradients(batcher)((images, labels))
+    if not np.isfinite(norms).all():
+        raise UserError(findings.in_gradients(norms)[0])
+    if not are_few(np.sum(norms == 0), len(norms)):
+        _, of_margin = batcher.map(findings.logits_and_grad_norms(margin), (images, labels))
+        if not are_few(np.sum(of_margin == 0), len(norms)):
+            raise UserError(
+                f"The model has no gradient at {findings.count(of_margin == 0)}, so the attacks "
+                "would overstate its robustness. Take any no_grad, detach, rounding or saturating "
+                "last step out of its forward pass."
+            )
+    return findings.in_gradients(norms)
+
+
+def _noise(images: np.ndarray) -> np.ndarray:
+    """Of the images' own range."""
+    shape, rng = (forms.NUM_IMAGES, *images.shape[1:]), np.random.default_rng(0)
+    return rng.uniform(images.min(), images.max(), shape).astype(np.float32)
 
 
 def _lead_of_square(evaluator: Evaluator, outcomes: scores.Outcomes) -> int:

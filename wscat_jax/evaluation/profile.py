@@ -16,7 +16,7 @@ NUM_TIMINGS = 9
 
 
 def measure(model: LogitsFn, shown: ReportImages, cache: EvalCache) -> ModelProfile:
-    image = np.asarray(shown.images[0][:1], np.float32)
+    image = np.zeros((1, *shown.images[0].shape[1:]), np.float32)
     weights: Any = as_pytree(model, image)
     leaves = jax.tree.leaves(
         weights.variables["params"] if hasattr(weights, "variables") else weights
@@ -28,7 +28,7 @@ def measure(model: LogitsFn, shown: ReportImages, cache: EvalCache) -> ModelProf
             f"latency on {jax.default_backend()}", lambda: _latency(weights, image)
         ),
         robust=shown.robust,
-        names=np.array(shown.names[:MAX_PICTURES]),
+        names=np.array(shown.names[:MAX_PICTURES], str),
         pixels=np.rint(255 * pixels).astype(np.uint8),
         predictions=np.argmax(shown.logits, axis=-1)[:, :MAX_PICTURES],
     )

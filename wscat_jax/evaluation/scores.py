@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from wscat_jax.attacks.registry import bounded
 from wscat_jax.results import Baseline, ConfidenceCurve, EpsilonCurve, Scores, accuracy_interval
 
 MEAN_OF = ("natural", "fgsm", "pgd", "cw", "autoattack")
@@ -48,13 +47,6 @@ def summarize(
     Columns of unlike sizes cannot be set side by side, so all are also scored on the images that
     they share. The mean is of those, and is there only if all five of its parts are.
     """
-    outcomes, worst_case = dict(outcomes), None
-    if attacks := bounded(outcomes):
-        size = min(len(outcomes[name]) for name in attacks)
-        robust = np.all([outcomes[name][:size] for name in attacks], axis=0)
-        worst_case = score({"natural": outcomes["natural"][:size], "robust": robust})
-        if "autoattack" in outcomes:  # What any attack broke is not robust, even if it missed that.
-            outcomes["autoattack"] = robust
     size = min(map(len, outcomes.values()))
     shared = {name: correct[:size] for name, correct in outcomes.items()}
     overall, same_images = score(outcomes), score(shared)
@@ -64,15 +56,18 @@ def summarize(
         for scores in (overall, same_images):
             scores.accuracy["mean"], scores.interval["mean"] = mean, interval
             scores.num_images["mean"] = size
-    commonest = int(np.bincount(labels).argmax())
     return overall.to_dict() | {
         "outcomes": outcomes,
         "same_images": same_images if size < len(labels) else None,
-        "worst_case": worst_case,
         "per_class": {k: _per_class(v, labels, len(class_names)) for k, v in outcomes.items()},
-        "baseline": Baseline(label=class_names[commonest], accuracy=percent(labels == commonest)),
+        "baseline": baseline(labels, class_names),
         "by_confidence": by_confidence(logits, outcomes["natural"]),
     }
+
+
+def baseline(labels: np.ndarray, class_names: Sequence[str]) -> Baseline:
+    commonest = int(np.bincount(labels).argmax())
+    return Baseline(label=class_names[commonest], accuracy=percent(labels == commonest))
 
 
 def by_confidence(logits: np.ndarray, correct: np.ndarray) -> ConfidenceCurve:
@@ -99,12 +94,15 @@ def _per_class(correct: np.ndarray, labels: np.ndarray, num_classes: int) -> lis
 
 
 def _mean_interval(columns: Sequence[np.ndarray]) -> list[float]:
-    """A Bayesian bootstrap over images. The columns share images, so they share the weights."""
-    rng, means = np.random.default_rng(0), []
+    """A Bayesian bootstrap over images. The columns share images, so they share the weights.
+
+    One further image is wrong for the lower end and right for the upper, as in Clopper and
+    Pearson's interval. So a sample whose images all agree still gets a width.
+    """
+    rng, ends = np.random.default_rng(0), []
     for _ in range(NUM_RESAMPLES):
-        weights = rng.exponential(size=len(columns[0]))
-        accuracies = [float(np.average(c, weights=weights)) for c in columns]
-        means.append(100 * harmonic_mean(accuracies))
-    low, high = np.percentile(means, [2.5, 97.5])
-    # Resampling cannot lift a column from 0, so there the upper ends of the columns stand in.
-    return [float(low), float(high or harmonic_mean([wilson_interval(c)[1] for c in columns]))]
+        weights, further = rng.exponential(size=len(columns[0])), rng.exponential()
+        sums, total = np.array(columns) @ weights, further + weights.sum()
+        ends.append([harmonic_mean(((sums + extra) / total).tolist()) for extra in (0, further)])
+    lows, highs = 100 * np.transpose(ends)
+    return [float(np.percentile(lows, 2.5)), float(np.percentile(highs, 97.5))]

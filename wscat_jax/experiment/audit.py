@@ -2,19 +2,17 @@
 
 import dataclasses
 import logging
-from collections.abc import Collection
 from pathlib import Path
 
 import jax
 import numpy as np
-from jax.tree_util import Partial
 
-from wscat_jax.attacks.tracing import LogitsFn
 from wscat_jax.data import cache
+from wscat_jax.data.class_matching import stated_classes
 from wscat_jax.data.prepared import Data
-from wscat_jax.data.sources import Purpose
-from wscat_jax.evaluation import model_check
-from wscat_jax.experiment import auto_config, resolve
+from wscat_jax.data.sources import Known, Purpose
+from wscat_jax.experiment import alternatives, auto_config, given_model, resolve
+from wscat_jax.experiment.alternatives import Stated, Variant
 from wscat_jax.experiment.migration import open_run
 from wscat_jax.experiment.resolved_run import Run
 from wscat_jax.experiment.workdir import Workdir
@@ -30,11 +28,6 @@ from wscat_jax.training import devices
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import UserError
 
-HELD_OUT = (
-    "The data has no test images of its own, so some were held out of its labelled ones. If the "
-    "model was trained on those, that flatters the figures. Put others in test/CLASS/."
-)
-
 log = logging.getLogger(__name__)
 
 
@@ -45,20 +38,33 @@ def of_model(
     workdir = Workdir(root)
     revisions = open_run(workdir).config.revisions if workdir.config.exists() else {}
     origin = source.parse(name, revisions, is_trained=True)
-    model, settings = external.load(origin, normalisation), auto_config.with_model_sizes(settings)
-    if settings.data.image_size and model.resizing:
-        raise UserError(f"{name} resizes the images itself. Leave out data.image_size.")
-    data = resolve.load_data(settings, root, purpose=Purpose.TEST)
-    images = data.test.images if settings.data.image_size else _resized_for(model, origin, data)
+    model = given_model.with_classes(external.load(origin, normalisation), settings.data.classes)
+    settings = auto_config.with_model_sizes(settings)
+    known = Known(class_names=model.class_names)
+    data = resolve.load_data(settings, root, purpose=Purpose.TEST, known=known)
+    data.check_testable(is_external=True)
+    if side := settings.data.image_size:
+        channels = model.resizing.channels if model.resizing else data.dataset.image_shape[-1]
+        model = model._replace(resizing=external.stretching(side, side, channels))
+    model = given_model.with_logits(model, data)
+    matched = data.with_classes(model.class_names)
+    given_model.check_reading(
+        model,
+        matched,
+        given_model.sample(model, matched, of_test=True),
+        is_order_stated=bool(settings.data.classes),
+        size_advice="--config.data.image_size={}",
+    )
+    images = _resized_for(model, origin, data)
     backend = getattr(model.logits_fn, "callback_backend", None) or jax.default_backend()
     sizes = auto_config.external_test_sizes(images.shape[1:], backend)
     chosen = {key: size for key, size in sizes.items() if settings.values()[key] is AUTO}
     settings = settings.updated(chosen | {"eval.theory": False})
-    run = resolve.with_data(settings, root, data, model.class_names(images.shape[1:]))
+    run = resolve.with_data(settings, root, data, model.class_names)
     run = dataclasses.replace(run, data=dataclasses.replace(run.data, test_images=images))
     commit = origin.commit()
     run = run.recording(weights=origin.absolute, revisions={name: commit} if commit else {})
-    info = _run_info(name, run, [model.describe()], [HELD_OUT] * data.is_test_held_out)
+    info = _run_info(model.name, run, [model.describe()], [])
     if backend not in ("cpu", jax.default_backend()):
         info = dataclasses.replace(info, device=f"PyTorch's {backend} device")
     return Subject(run, model.logits_fn, info, is_external=True)
@@ -73,7 +79,10 @@ def of_checkpoint(
 ) -> Subject:
     """The weights that --checkpoint names. They are stored as the work directory's model."""
     settings = auto_config.with_model_sizes(settings)
-    data = resolve.load_data(settings, root, purpose=Purpose.KNOWN_CLASSES)
+    stated = stated_classes(settings.data.classes)
+    known = Known(class_names=stated)
+    data = resolve.load_data(settings, root, purpose=Purpose.KNOWN_CLASSES, known=known)
+    data.check_testable(is_external=True)
     default = data.normalisation if data.mean or len(data.training_rows) else torch_import.CIFAR10
     mean, std = normalisation or (None, None)
     model, notes, guessed = torch_import.read(checkpoint, mean, std, architecture, default)
@@ -81,17 +90,21 @@ def of_checkpoint(
     if len(network.mean) != shape[-1]:
         raise UserError(f"{checkpoint} has {len(network.mean)} channels, but the data {shape[-1]}.")
     weights = files.fingerprint(state_dict.to_state_dict(model.variables).values())
-    run = resolve.with_data(settings, root, data, model.class_names).recording(weights=weights)
+    if stated and len(stated) != len(model.class_names):
+        raise UserError(
+            f"{checkpoint} has {len(model.class_names)} classes, but data.classes {len(stated)}."
+        )
+    run = resolve.with_data(settings, root, data, stated or model.class_names).recording(
+        weights=weights
+    )
     if model.image_shape not in ((), shape):
         warnings.append(f"The model was trained on images of {model.image_shape}, not {shape}.")
     means, stds = (", ".join(map("{:.4g}".format, part)) for part in (network.mean, network.std))
     notes.append(f"It is read as a {network.architecture}, with mean {means} and std {stds}.")
-    if len(data.split.labeled):
-        description = f"a {network.architecture} with the std {network.std}"
-        found = model_check.check_alternatives(
-            model, description, alternatives(model, guessed), data.dataset.train, data.split.labeled
-        )
-        warnings += [finding.message for finding in found]
+    if guessed:  # Otherwise it is one of our own exports, which state everything.
+        is_normalisation_stated = bool(normalisation) or "normalisation" not in guessed
+        choices = Stated(bool(architecture), is_normalisation_stated, bool(stated))
+        _check_weights(checkpoint.name, model, run.data, choices)
     info = _run_info(network.architecture, run, notes, warnings)
     with run.lock():
         run.register()
@@ -113,35 +126,24 @@ def _resized_for(model: ExternalModel, origin: source.Source, data: Data) -> np.
     return images
 
 
-def alternatives(model: Classifier, guessed: Collection[str]) -> dict[str, LogitsFn]:
-    """The model under the other usual choices of what its weights do not show, by their flags."""
-    network = model.network
-    name, channels = network.architecture, len(network.mean)
-    names, normalisations = [name], [current := (network.mean, network.std)]
-    if "activation" in guessed:
-        names.append(name.removesuffix(SILU) if name.endswith(SILU) else name + SILU)
-    if "normalisation" in guessed:
-        normalisations += [((m,) * channels, (s,) * channels) for m, s in ((0.0, 1.0), (0.5, 0.5))]
-        if channels == 3:
-            normalisations += [torch_import.CIFAR10, torch_import.DEEPMIND_NORMALISATION[10]]
-    found: dict[str, LogitsFn] = {}
-    for architecture in names:
-        variant = dataclasses.replace(model, network=network.clone(architecture=architecture))
-        for other in normalisations:
-            means, stds = (",".join(map("{:g}".format, part)) for part in other)
-            flags = [f"--config.model={architecture}"] * (architecture != name)
-            flags += [f"--config.data.mean={means} --config.data.std={stds}"] * (other != current)
-            if flags:
-                found[" ".join(flags)] = Partial(
-                    _renormalised, variant, *np.array(other, np.float32)
-                )
-    return found
-
-
-def _renormalised(model: Classifier, mean: jax.Array, std: jax.Array, x: jax.Array) -> jax.Array:
-    """The images are moved, since other constants in the network would be compiled anew."""
-    moved = (x - mean) / std * np.array(model.network.std) + np.array(model.network.mean)
-    return model.logits_and_features(moved)[0]
+def _check_weights(name: str, model: Classifier, data: Data, stated: Stated) -> None:
+    """Tries the other usual choices of what weights do not show, on training images if it can."""
+    network, labeled = model.network, data.split.labeled
+    examples, rows = (
+        (data.dataset.train, labeled)
+        if len(labeled)
+        else (data.test, np.arange(len(data.test.labels)))
+    )
+    images, labels = examples.take(
+        alternatives.sample(rows, data.dataset.image_shape, len(data.class_names))
+    )
+    own = network.architecture
+    other = own.removesuffix(SILU) if own.endswith(SILU) else own + SILU
+    changed = dataclasses.replace(model, network=network.clone(architecture=other))
+    variants = {"": Variant(model, lambda: images)}
+    variants[f"--config.model={other}"] = Variant(changed, lambda: images)
+    normalisation = network.mean, network.std
+    alternatives.check(name, variants, labels, data.class_names, normalisation, stated)
 
 
 def _run_info(model: str, run: Run, notes: list[str], warnings: list[str]) -> RunInfo:

@@ -20,21 +20,26 @@ class Defaults(NamedTuple):
     batch_size: int
     images_seen: int  # By each stage, at the cost of 32×32 pixels.
     max_epochs: int
-    test_sizes: tuple[int, int, int]  # For all attacks, for the slow ones, and for the report.
+    test_sizes: tuple[int, ...]  # The values of `TEST_SIZE_KEYS`.
     networks: tuple[str, str]  # For small images, and for photographs.
 
 
 # On a CPU a run ends within an hour, where one epoch does. A frozen teacher leaves it all to the
 # student. An accelerator sees the paper's five million images.
-CPU = Defaults(64, 60_000, 30, (1000, 64, 128), ("wrn-10-1", "photo-10-2"))
-CPU_STUDENT_ALONE = Defaults(64, 240_000, 150, (1000, 256, 128), ("wrn-10-1", "photo-16-2"))
-ACCELERATOR = Defaults(128, 5_000_000, 300, (0, 1000, 512), ("wrn-16-4", "photo-16-4"))
+CPU = Defaults(64, 60_000, 30, (1000, 64, 0, 128), ("wrn-10-1", "photo-10-2"))
+CPU_STUDENT_ALONE = Defaults(64, 240_000, 150, (1000, 256, 0, 128), ("wrn-10-1", "photo-16-2"))
+ACCELERATOR = Defaults(128, 5_000_000, 300, (0, 1000, 0, 512), ("wrn-16-4", "photo-16-4"))
 ACCELERATOR_MANY_IMAGES = ACCELERATOR._replace(networks=("wrn-28-4", "photo-28-4"))
 # For a pretrained student. On a CPU, the figures are for one that costs `CPU_VIT_COST`.
-CPU_FINETUNING = Defaults(32, 66_000, 40, (512, 16, 64), ("", ""))
-ACCELERATOR_FINETUNING = Defaults(128, 1_500_000, 40, (0, 1000, 512), ("", ""))
-CPU_LARGE_IMAGES = 256, 32, 16  # The test sizes for a user's classifier of large images.
-TEST_SIZE_KEYS = "eval.num_images", "eval.num_slow_images", "eval.num_report_images"
+CPU_FINETUNING = Defaults(32, 66_000, 40, (1000, 32, 32, 32), ("", ""))
+ACCELERATOR_FINETUNING = Defaults(128, 1_500_000, 40, (0, 1000, 0, 512), ("", ""))
+CPU_LARGE_IMAGES = 256, 32, 0, 16  # The test sizes for a user's classifier of large images.
+TEST_SIZE_KEYS = (
+    "eval.num_images",
+    "eval.num_slow_images",
+    "eval.num_pgd_images",
+    "eval.num_report_images",
+)
 
 CPU_PATCHES, CPU_BLOCKS = 5, 8  # A side's patches and the blocks of a pretrained student on a CPU.
 CPU_VIT_COST = CPU_PATCHES**2 * CPU_BLOCKS * 384**2  # That of DINOv2-small, so reduced.
@@ -76,6 +81,7 @@ def choose(settings: ExperimentSettings, data: Data) -> dict[str, Any]:
     unlabeled_fraction = len(data.split.unlabeled) / (size - len(data.split.validation))
     chosen = {
         "model": model,
+        "data.flip": False,  # A run that trains has had it chosen by `mirroring`.
         "data.crop_padding": side // (16 if settings.data.zoom else 8),
         "teacher.epochs": epochs,
         "train.epochs": epochs,
@@ -112,8 +118,8 @@ def _finetuning_defaults(
     cost = num_pixels / config.patch_size**2 * num_blocks * config.hidden_size**2 / CPU_VIT_COST
     if jax.default_backend() != "cpu":
         return ACCELERATOR_FINETUNING, 1.0
-    every, slow, report = (math.ceil(size / max(cost, 1)) for size in CPU_FINETUNING.test_sizes)
-    return CPU_FINETUNING._replace(test_sizes=(every, slow, report)), max(cost, 0.25)
+    sizes = tuple(math.ceil(size / max(cost, 1)) for size in CPU_FINETUNING.test_sizes)
+    return CPU_FINETUNING._replace(test_sizes=sizes), max(cost, 0.25)
 
 
 def _teacher_model(student: source.Source) -> str:

@@ -72,6 +72,11 @@ def read_group(name: str, runs: Sequence[Member]) -> Group:
             f"The runs in {name} differ in more than their seed: in {list_some(unlike)}. Give the "
             "folder of one run, or of one config's seeds."
         )
+    for run in (run for run in runs if run.results.is_false):
+        raise UserError(
+            f"The figures in {run.workdir.results} are false, as its warnings show. Run `wscat "
+            "evaluate` on it again."
+        )
     if _repeats(runs):
         raise UserError(f"{name} holds a seed twice, which would count as two runs. Keep one.")
     results = [open_run(run.workdir).with_outcomes(run.results) for run in runs]

@@ -1,13 +1,19 @@
 """Opens a work directory of any release as today's. No other module knows of earlier formats.
 
+A run keeps the rules for data of the format that it began with, so that its split stays the same.
+
+Under format 2, a name such as `none` was never a class, val/ never stood in for test/, and test
+images could be trained on. Results could be stored beside a warning that they are false.
+
 Two releases wrote format 1. The first stored no `outcomes.npz`, no fingerprint of the test images
 and no image shape. Neither stored the identity of a result, the images that a model had seen, or
-its labels. Both took any text for a class, and could split the copies of an image. A run that
-began under them stays `verbatim`, and gains today's files one by one as it is evaluated again.
+its labels. Both took any text for a class, and could split the copies of an image. Such a run gains
+today's files one by one as it is evaluated again.
 """
 
 import dataclasses
 import logging
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -17,14 +23,26 @@ import numpy as np
 
 from wscat_jax.attacks.criteria import is_correct
 from wscat_jax.attacks.threat import Threat
-from wscat_jax.data import label_record, labeling, layout, manifest, prepared, sources
+from wscat_jax.data import (
+    label_record,
+    labeling,
+    layout,
+    manifest,
+    ordering,
+    prepared,
+    sources,
+    splits,
+)
+from wscat_jax.data.class_names import DoubtfulNames
 from wscat_jax.data.dataset import Dataset
-from wscat_jax.data.hashes import SeenImages, image_ids
-from wscat_jax.data.label_record import EMPTY, LabelRecord
+from wscat_jax.data.hashes import first_copies, image_ids
+from wscat_jax.data.label_record import LabelRecord
 from wscat_jax.data.label_table import TableReader
+from wscat_jax.data.manifest import Manifest
 from wscat_jax.data.prepared import Data
-from wscat_jax.data.sources import Purpose
+from wscat_jax.data.sources import NOTHING, Known, Purpose
 from wscat_jax.data.table_columns import Columns
+from wscat_jax.evaluation.model_check import are_few
 from wscat_jax.experiment.stored_run import StoredRun
 from wscat_jax.experiment.workdir import StoredConfig, Workdir
 from wscat_jax.methods.registry import METHODS
@@ -41,6 +59,13 @@ MIXED_MEAN = (
     "The Mean is of columns that had different numbers of images. Run `evaluate` again for the "
     "Mean of one sample."
 )
+# The warnings that were given where today there is a refusal, or another figure.
+FALSE_FIGURE = re.compile(
+    "ends in a softmax|model is random|logits depend on the other images|gradient is NaN"
+    "|weights may be misread|are also among the training images|are no fair sample"
+    "|so some were held out of its labelled ones"
+)
+ZERO_GRADIENT = re.compile(r"zero gradient at (\d+) of (\d+) images")
 
 log = logging.getLogger(__name__)
 
@@ -54,24 +79,23 @@ def open_run(workdir: Workdir) -> StoredRun:
     stored = files.read_json(workdir.config)
     keys = stored["config"]
     keys.pop("preset_revision", None)
-    if stored.pop("format_version") == 1:
-        stored = {"test_order": "file", **stored, "verbatim": True}
+    version, is_verbatim = stored.pop("format_version"), stored.pop("verbatim", False)
+    if version < 3:
+        stored["first_format"] = 1 if is_verbatim else version
+    if version == 1:
+        stored.setdefault("test_order", "file")
         kinds = {
             source.parse(name).kind for name in (keys["model"], keys["teacher"].get("model", ""))
         }
         if source.Kind.FACTORY in kinds and keys["train"].get("optimizer") == "muon":
             keys["train"]["optimizer"] = "muon_conv"  # Its dense layers got Adam.
     config = StoredConfig(**stored)
-    return (Format1Run if config.verbatim else StoredRun)(workdir, config)
+    kind = {1: Format1Run, 2: Format2Run}.get(config.first_format, StoredRun)
+    return kind(workdir, config, open_run)
 
 
-class Format1Run(StoredRun):
-    """Works out from the run's data and its cache whatever its files lack."""
-
-    def model(self, network: Any = None) -> Classifier:
-        model = super().model(network)
-        shape = model.image_shape or self._data().dataset.image_shape
-        return dataclasses.replace(model, image_shape=shape)
+class Format2Run(StoredRun):
+    """It trains on what it began with, and is tested on what is left."""
 
     def load_data(
         self,
@@ -79,19 +103,76 @@ class Format1Run(StoredRun):
         dataset: Dataset | None = None,
         *,
         purpose: Purpose,
-        shape: tuple[int, ...] = (),
-        inherited: LabelRecord = EMPTY,
+        known: Known = NOTHING,
     ) -> Data:
+        if purpose is Purpose.TEST:
+            return super().load_data(settings, dataset, purpose=purpose, known=known)
         if dataset is None:
-            dataset = _verbatim_dataset(settings.data, purpose, shape)
+            dataset = self._dataset(settings.data, purpose, known)
         else:
             dataset = sources.resized(dataset, settings.data.image_size)
+        hashes = prepared.hash_pixels(dataset)
+        dataset, first_copy = self._as_split(dataset, hashes)
+        split = splits.split(dataset, settings.data, settings.seed, first_copy)
+        data = Data.of(dataset, settings.data, split, hashes, first_copy)
+        is_seen = np.isin(data.test_hashes, data.seen_images.union(known.seen).hashes).any(axis=1)
+        return dataclasses.replace(data, split=splits.without_seen(split, split.test[is_seen]))
+
+    def _dataset(self, settings: DataSettings, purpose: Purpose, known: Known) -> Dataset:
+        root, table = sources.locate(settings)
+        if not (root and root.is_dir()):
+            return sources.load(settings, purpose)
+        entries = self._manifest(root, table, settings, purpose, known)
+        return sources.from_manifest(entries, settings, purpose, known.shape)
+
+    def _manifest(
+        self, root: Path, table: Path | None, settings: DataSettings, purpose: Purpose, known: Known
+    ) -> Manifest:
+        names = [label.name for label in self.labels().values()]
+        known = known._replace(class_names=names, has_every_class=True)
+        return sources.read_manifest(root, table, settings, purpose, known)
+
+    def _as_split(self, dataset: Dataset, hashes: np.ndarray) -> tuple[Dataset, np.ndarray]:
+        """The data set, and the first copy of each of its images, as the split took them."""
+        size = len(dataset.train.labels)
+        return dataset, np.concatenate([first_copies(hashes[:size]), np.arange(size, len(hashes))])
+
+    def own_results(self) -> Results:
+        results = self._stored_results()
+        warnings = " ".join(results.warnings)
+        zeros = ZERO_GRADIENT.search(warnings)
+        is_flat = zeros and not are_few(*map(int, zeros.groups())) and "one class" not in warnings
+        is_false = not results.headline and bool(FALSE_FIGURE.search(warnings) or is_flat)
+        return dataclasses.replace(results, is_false=is_false)
+
+    def _stored_results(self) -> Results:
+        return super().own_results()
+
+
+class Format1Run(Format2Run):
+    """Works out from the run's data and its cache whatever its files lack."""
+
+    def model(self, network: Any = None) -> Classifier:
+        model = super().model(network)
+        shape = model.image_shape or self._data().dataset.image_shape
+        return dataclasses.replace(model, image_shape=shape)
+
+    def _manifest(
+        self, root: Path, table: Path | None, settings: DataSettings, purpose: Purpose, known: Known
+    ) -> Manifest:
+        """Any text is a class, and one table is all that amends the folders."""
+        entries = layout.walk(root, table.suffix if table else None)
+        if not table:
+            return entries
+        reader = _VerbatimReader(root, entries, manifest.classes(entries), DoubtfulNames())
+        columns = Columns(settings.path_column, settings.label_column)
+        return labeling.with_table(entries, reader.read(table, "", columns))
+
+    def _as_split(self, dataset: Dataset, hashes: np.ndarray) -> tuple[Dataset, np.ndarray]:
         labels = dataset.test.labels
-        is_by_class = np.count_nonzero(np.diff(labels)) < len(np.unique(labels))
-        if self.config.test_order == "file" and not is_by_class:
+        if self.config.test_order == "file" and len(labels) and not ordering.is_grouped(labels):
             dataset = dataset._replace(is_test_shuffled=True)
-        no_copies = np.arange(len(dataset.train.labels) + len(labels))
-        return prepared.split_dataset(dataset, settings.data, settings.seed, no_copies)
+        return dataset, np.arange(len(hashes))
 
     def has_test(self, data: Data) -> bool:
         """Without a fingerprint of its test images, it goes by the one in its cache."""
@@ -106,7 +187,8 @@ class Format1Run(StoredRun):
         if self.workdir.label_record.exists() or not settings.labels:
             return super().labels()
         try:
-            return label_record.from_manifest(sources.load(settings, self.config.purpose).manifest)
+            known = Known(has_every_class=True)
+            return label_record.from_manifest(sources.load(settings, Purpose.TRAIN, known).manifest)
         except UserError as error:
             log.warning("The labels in the earlier run's table are left out. %s", error)
             return {}
@@ -133,7 +215,7 @@ class Format1Run(StoredRun):
         image_set = ImageSet(image_ids(images), labels, images.shape[1:])
         return dataclasses.replace(results, image_set=image_set, outcomes=columns)
 
-    def _read_results(self) -> Results:
+    def _stored_results(self) -> Results:
         """The exact time that a model took to train stands in for its fingerprint."""
         results = files.read_json(self.workdir.results)
         if "identity" in results:
@@ -171,12 +253,6 @@ class Format1Run(StoredRun):
         added |= {"uses_unlabeled": bool(uses_unlabeled), "adversarial_training": adversarial}
         return added | info
 
-    def _seen_by(self, parent: str) -> SeenImages:
-        try:
-            return open_run(Workdir(files.run_path(parent))).seen_images()
-        except UserError:
-            return super()._seen_by(parent)
-
     def _is_cached(self, data: Data) -> bool:
         path = self.workdir.evaluation
         weights = jax.tree.leaves(model_file.read(self.workdir.model))
@@ -187,19 +263,6 @@ class Format1Run(StoredRun):
 class _VerbatimReader(TableReader):
     def single_label(self, labels: list[str], texts: Collection[str]) -> str:
         return "".join(labels)
-
-
-def _verbatim_dataset(settings: DataSettings, purpose: Purpose, shape: tuple[int, ...]) -> Dataset:
-    """Any text is a class, and one table is all that amends the folders."""
-    root, table = sources.locate(settings)
-    if not (root and root.is_dir()):
-        return sources.load(settings, purpose)
-    entries = layout.walk(root, table.suffix if table else None)
-    if table:
-        columns = Columns(settings.path_column, settings.label_column)
-        rows = _VerbatimReader(root, entries, manifest.classes(entries)).read(table, "", columns)
-        entries = labeling.with_table(entries, rows)
-    return sources.from_manifest(entries, settings, purpose, shape)
 
 
 def _read_if_there(path: Path) -> Json:

@@ -66,7 +66,7 @@ class Plan:
         epsilon = self._run.threat.describe()
         log.info("Student: %s, at epsilon %s%s", self.student.describe(), epsilon, start)
         log.info("Devices: %s%s", devices.describe(), ", with the images streamed" * spec.streams)
-        for warning in (*self.seen_images.warnings(data.test_hashes), *data.range_warnings):
+        for warning in (*self.seen_images.warnings, *data.range_warnings):
             log.warning("%s", warning)
 
     def compile(self) -> None:

@@ -9,15 +9,15 @@ from pathlib import Path
 
 from wscat_jax import config
 from wscat_jax.data.dataset import Dataset
-from wscat_jax.data.label_record import LabelRecord
 from wscat_jax.data.prepared import Data, prepare
-from wscat_jax.data.sources import Purpose
-from wscat_jax.experiment import auto_config, teacher_classes
+from wscat_jax.data.sources import NOTHING, Known, Purpose
+from wscat_jax.experiment import auto_config, given_teacher, mirroring
 from wscat_jax.experiment.migration import open_run
 from wscat_jax.experiment.resolved_run import Run
 from wscat_jax.experiment.stored_run import StoredRun
 from wscat_jax.experiment.workdir import OTHER_TEST, StoredConfig, Workdir
 from wscat_jax.models import model_file, source
+from wscat_jax.models.external import Normalisation
 from wscat_jax.presets import AUTO
 from wscat_jax.settings import ExperimentSettings, differences
 from wscat_jax.utils import files, plugins
@@ -34,7 +34,7 @@ def resumed(given: ExperimentSettings, explicit: Collection[str], root: Path) ->
         return given
     kept = stored.config.settings
     values = {name: value for name, value in given.values().items() if value is not AUTO}
-    if kept.teacher.method == teacher_classes.METHOD:  # It was chosen, whatever was given.
+    if kept.teacher.method == given_teacher.METHOD:  # It was chosen, whatever was given.
         del values["teacher.method"]
     settings = kept.updated({name: values[name] for name in explicit if name in values})
     if unused := differences(settings.values(), settings.values() | values):
@@ -42,17 +42,31 @@ def resumed(given: ExperimentSettings, explicit: Collection[str], root: Path) ->
     return settings
 
 
-def for_training(settings: ExperimentSettings, root: Path, dataset: Dataset | None = None) -> Run:
-    """A `dataset` takes the place of the config's."""
-    if stored := _stored(root):  # It goes by what it has stored, so it needs no teacher.
-        data = load_data(settings, root, dataset, purpose=stored.config.purpose)
-        return with_data(settings, root, data, stored.config.class_names)
+def for_training(
+    settings: ExperimentSettings,
+    root: Path,
+    dataset: Dataset | None = None,
+    normalisation: Normalisation | None = None,
+) -> Run:
+    """A `dataset` takes the place of the config's. A `normalisation` is a given classifier's."""
+    load = functools.partial(load_data, root=root, dataset=dataset)
+    if stored := _stored(root):  # It goes by what it has stored.
+        names = stored.config.class_names
+        data = load(settings, purpose=stored.config.purpose, known=Known(class_names=names))
+        run = with_data(settings, root, data, names)
+        is_labelled = run.workdir.pseudo_labels.exists() or run.workdir.model.exists()
+        if settings.teacher.method != given_teacher.METHOD or is_labelled:
+            return run
+        return dataclasses.replace(run, teacher=given_teacher.reload(run, normalisation))
     settings = auto_config.with_model_sizes(settings)
-    load = functools.partial(load_data, settings, root, dataset)
-    classifier, data, class_names = teacher_classes.load(settings, load)
-    if classifier:
-        settings = settings.updated({"teacher.method": teacher_classes.METHOD})
-    return dataclasses.replace(with_data(settings, root, data, class_names), teacher=classifier)
+    teacher, data = given_teacher.load(settings, functools.partial(load, settings), normalisation)
+    data.check_testable()
+    names = teacher.class_names if teacher else ()
+    if settings.data.flip is AUTO:
+        settings = settings.updated({"data.flip": mirroring.choose(settings, data, teacher)})
+    if teacher:
+        settings = settings.updated({"teacher.method": given_teacher.METHOD})
+    return dataclasses.replace(with_data(settings, root, data, names), teacher=teacher)
 
 
 def for_evaluation(settings: ExperimentSettings, root: Path) -> Run:
@@ -75,15 +89,19 @@ def load_data(
     dataset: Dataset | None = None,
     *,
     purpose: Purpose,
-    shape: tuple[int, ...] = (),
+    known: Known = NOTHING,
 ) -> Data:
+    """To what is `known`, it adds the labels and the images that the run or its parent has had."""
     stored = _stored(root)
     needed = ["model"] if Workdir(root).model.exists() else config.PLUGIN_KEYS
     plugins.require({key: settings.values()[key] for key in needed})
-    labels = {} if purpose is Purpose.TEST else _inherited(stored, settings.train.start_from)
+    if purpose is not Purpose.TEST:
+        settings, known = _with_history(settings, stored, known)
+    elif stored and stored.workdir.model.exists():
+        known = known._replace(seen=stored.seen_images())
     if stored:
-        return stored.load_data(settings, dataset, purpose=purpose, shape=shape, inherited=labels)
-    return prepare(settings.data, settings.seed, dataset, purpose=purpose, inherited=labels)
+        return stored.load_data(settings, dataset, purpose=purpose, known=known)
+    return prepare(settings.data, settings.seed, dataset, purpose=purpose, known=known)
 
 
 def with_data(
@@ -116,7 +134,7 @@ def _on_own_data(settings: ExperimentSettings, stored: StoredRun) -> Run:
     """Its training images may have changed, if its test images have not."""
     before, root = stored.config, stored.workdir.root
     shape = model_file.image_shape(stored.workdir.model)
-    data = load_data(settings, root, purpose=before.purpose, shape=shape)
+    data = load_data(settings, root, purpose=before.purpose, known=Known(shape, before.class_names))
     run = with_data(settings, root, data, before.class_names).recording(weights=before.weights)
     if before.data != run.config.data and stored.has_test(data):
         log.info("The training images have changed since the run. Its test images have not.")
@@ -130,8 +148,9 @@ def _on_other_test(settings: ExperimentSettings, stored: StoredRun) -> Run:
     is_old_table = settings.data.labels == before.settings.data.labels
     labels = "" if is_old_table else settings.data.labels
     settings = settings.updated({"eval.theory": False, "data.labels": labels})
-    data = load_data(settings, root, purpose=Purpose.TEST, shape=model_file.image_shape(model))
-    run = with_data(settings, root, data, model_file.class_names(model))
+    known = Known(model_file.image_shape(model), model_file.class_names(model))
+    data = load_data(settings, root, purpose=Purpose.TEST, known=known)
+    run = with_data(settings, root, data, known.class_names)
     log.info("%s", run.data.class_matching)
     workdir = Workdir(root, root / f"{OTHER_TEST}{run.data.test_fingerprint[:8]}")
     return dataclasses.replace(run, workdir=workdir).recording(
@@ -139,14 +158,22 @@ def _on_other_test(settings: ExperimentSettings, stored: StoredRun) -> Run:
     )
 
 
-def _inherited(stored: StoredRun | None, start_from: str) -> LabelRecord:
-    """Once a run has begun, it goes by its own record, which holds what it has inherited."""
-    if not start_from:
-        return {}
-    if stored and stored.workdir.label_record.exists():
-        return stored.labels()
-    parent = _stored(files.run_path(start_from))
-    return parent.labels() if parent else {}
+def _with_history(
+    settings: ExperimentSettings, stored: StoredRun | None, known: Known
+) -> tuple[ExperimentSettings, Known]:
+    """A run goes by its parent's records until it has its own. These also stand in for a table."""
+    start_from, table = settings.train.start_from, settings.data.labels
+    parent = _stored(files.run_path(start_from)) if start_from else None
+    if stored and stored.workdir.seen_images.exists():
+        known = known._replace(seen=stored.seen_images())
+    elif parent:
+        known = known._replace(seen=parent.seen_images())
+    if not (stored and stored.workdir.label_record.exists()):
+        return settings, known._replace(labels=parent.labels() if parent else {})
+    is_own_table = table and table == stored.config.settings.data.labels
+    if is_lost := is_own_table and not files.user_path(table).exists():
+        settings = settings.updated({"data.labels": ""})
+    return settings, known._replace(labels=stored.labels() if start_from or is_lost else {})
 
 
 def _stored(root: Path) -> StoredRun | None:

@@ -11,6 +11,7 @@ from wscat_jax.experiment import resolve, write_results
 from wscat_jax.experiment.plan import Plan
 from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.experiment.write_results import Subject
+from wscat_jax.models.external import Normalisation
 from wscat_jax.results import Results
 from wscat_jax.settings import ExperimentSettings
 from wscat_jax.utils import files, hosts
@@ -23,14 +24,16 @@ def train(
     root: Path,
     dataset: Dataset | None = None,
     peers: Sequence[Path] = (),
+    normalisation: Normalisation | None = None,
 ) -> Results:
     """Trains, or resumes, and then evaluates.
 
     A `dataset` takes the place of the config's. It is stored, so that later commands find it.
-    `peers` are other runs, one of which may have trained the teacher already.
+    `peers` are other runs, one of which may have trained the teacher already. A `normalisation` is
+    that of a classifier which is given as the teacher.
     """
     with hosts.together():
-        run = resolve.for_training(settings, root, dataset)
+        run = resolve.for_training(settings, root, dataset, normalisation)
         run.check_same()
         plan = None if run.workdir.model.exists() else Plan(run, peers)
     with run.lock():
@@ -49,7 +52,10 @@ def train(
 
 
 def evaluate(
-    subject: Subject, threats: Sequence[Threat] = (), adversarial_path: Path | None = None
+    subject: Subject,
+    threats: Sequence[Threat] = (),
+    adversarial_path: Path | None = None,
+    fail_under: float | None = None,
 ) -> list[tuple[Workdir, Results]]:
     """The results under each threat, or else the run's own, with the place of their files.
 
@@ -68,7 +74,9 @@ def evaluate(
                 epsilon = (threat or run.threat).describe()
                 log.info("Radius %d of %d: epsilon %s", number, len(others), epsilon)
             scales = () if threat and len(others) > 1 else CURVE_SCALES
-            results = write_results.evaluate_run(subject, threat, adversarial_path, scales)
+            results = write_results.evaluate_run(
+                subject, threat, adversarial_path, scales, fail_under
+            )
             found.append((run.workdir.at(threat) if threat else run.workdir, results))
         if len(found) > 1 and hosts.is_leader():
             write_results.write_curve([results for _, results in found], run.workdir)

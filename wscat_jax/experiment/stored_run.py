@@ -3,16 +3,15 @@
 import dataclasses
 import logging
 import shlex
+from collections.abc import Callable
 from typing import Any
-
-import numpy as np
 
 from wscat_jax.data import prepared
 from wscat_jax.data.dataset import Dataset
 from wscat_jax.data.hashes import SeenImages
-from wscat_jax.data.label_record import EMPTY, Label, LabelRecord
+from wscat_jax.data.label_record import Label, LabelRecord
 from wscat_jax.data.prepared import Data
-from wscat_jax.data.sources import Purpose
+from wscat_jax.data.sources import NOTHING, Known, Purpose
 from wscat_jax.experiment.workdir import StoredConfig, Workdir
 from wscat_jax.models import Classifier, model_file, source
 from wscat_jax.results import ImageSet, ModelProfile, Results, RunInfo
@@ -21,7 +20,7 @@ from wscat_jax.utils import files, plugins
 from wscat_jax.utils.errors import UserError
 
 OUTCOME_PREFIX, PROFILE_PREFIX = "correct_", "profile_"
-UNKNOWN_IMAGES = SeenImages(np.zeros(0, np.uint64), is_complete=False)
+UNKNOWN_IMAGES = SeenImages(is_complete=False)
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +31,7 @@ class StoredRun:
 
     workdir: Workdir
     config: StoredConfig
+    _open: Callable[[Workdir], "StoredRun"]  # Opens another run, such as its parent.
 
     def check_finished(self) -> None:
         root, origin = self.workdir.root, self.config.weights
@@ -58,7 +58,7 @@ class StoredRun:
             plugins.trust([network])
             factory = network if callable(network) else plugins.load("model", network)
             plugins.trust(objects={stored.name: factory})
-        elif given.absolute != stored.absolute:
+        elif files.public_name(given.absolute) != files.public_name(stored.name):
             raise UserError(f"The model of {root} is {stored.name}, not {given.name}.")
         return model_file.read(self.workdir.model)
 
@@ -68,13 +68,10 @@ class StoredRun:
         dataset: Dataset | None = None,
         *,
         purpose: Purpose,
-        shape: tuple[int, ...] = (),
-        inherited: LabelRecord = EMPTY,
+        known: Known = NOTHING,
     ) -> Data:
         """`prepared.prepare`, by the rules that the run began with."""
-        return prepared.prepare(
-            settings.data, settings.seed, dataset, purpose=purpose, shape=shape, inherited=inherited
-        )
+        return prepared.prepare(settings.data, settings.seed, dataset, purpose=purpose, known=known)
 
     def has_test(self, data: Data) -> bool:
         """Whether these are the test images that the run has had."""
@@ -91,19 +88,26 @@ class StoredRun:
 
     def seen_images(self) -> SeenImages:
         if self.workdir.seen_images.exists():
-            arrays = files.read_arrays(self.workdir.seen_images)
-            return SeenImages._make(map(arrays.get, SeenImages._fields))
+            return SeenImages(**files.read_arrays(self.workdir.seen_images))  # type: ignore[arg-type]
         try:
-            data, parent = self._data(), self.config.settings.train.start_from
+            data = self._data()
         except UserError:
             return UNKNOWN_IMAGES
         seen = data.seen_images._replace(is_complete=data.fingerprint == self.config.data)
-        return seen.union(self._seen_by(parent)) if parent else seen
+        return seen.union(self.seen_by_parent())
+
+    def seen_by_parent(self) -> SeenImages:
+        if not (parent := self.config.settings.train.start_from):
+            return SeenImages()
+        try:
+            return self._open(Workdir(files.run_path(parent))).seen_images()
+        except UserError:
+            return UNKNOWN_IMAGES
 
     def results(self) -> Results:
         """The results without their outcomes. Those of a model that was replaced are refused."""
         workdir, main = self.workdir, dataclasses.replace(self, workdir=self.workdir.main)
-        results = self._read_results()
+        results = self.own_results()
         is_nested = not workdir.is_main and main.workdir.results.exists()
         if is_nested and results.identity.model != main.results().identity.model:
             raise UserError(
@@ -117,18 +121,20 @@ class StoredRun:
         arrays = files.read_arrays(self.workdir.outcomes)
         shape = tuple(arrays["image_shape"])
         images = ImageSet(arrays["images"], arrays["labels"], shape, arrays.get("originals"))
-        parts = [arrays.get(PROFILE_PREFIX + name) for name in ModelProfile._fields]
-        profile = None if parts[0] is None else ModelProfile._make(parts)
+        shown = [arrays.get(PROFILE_PREFIX + name) for name in ModelProfile._fields]
+        profile = None if shown[0] is None else ModelProfile._make(shown)
         columns = (name for name in arrays if name.startswith(OUTCOME_PREFIX))
         outcomes = {name.removeprefix(OUTCOME_PREFIX): arrays[name] for name in columns}
-        return dataclasses.replace(results, image_set=images, outcomes=outcomes, profile=profile)
+        parts: dict[str, Any] = {"image_set": images, "outcomes": outcomes, "profile": profile}
+        return dataclasses.replace(results, robust=arrays.get("robust"), **parts)
 
-    def _read_results(self) -> Results:
+    def own_results(self) -> Results:
+        """As they are stored, whichever model they are of."""
         return Results.from_dict(files.read_json(self.workdir.results))
 
     def _data(self) -> Data:
-        data = self.load_data(self.config.settings, purpose=self.config.purpose)
-        return data.with_classes(self.config.class_names) if self.config.class_names else data
-
-    def _seen_by(self, parent: str) -> SeenImages:
-        return UNKNOWN_IMAGES
+        names, has_record = self.config.class_names, self.workdir.seen_images.exists()
+        seen = self.seen_images() if has_record else self.seen_by_parent()
+        known = Known(class_names=names, seen=seen)
+        data = self.load_data(self.config.settings, purpose=self.config.purpose, known=known)
+        return data.with_classes(names) if names else data

@@ -17,7 +17,10 @@ def initial_variables(parent: StoredRun, network: AnyNetwork, data: Data) -> Var
     """The parent's weights, fitted to the classes of `data`. A new class starts from zeros."""
     parent.check_finished()
     root, path = parent.workdir.root, parent.workdir.model
-    if (name := model_file.architecture(path)) != network.architecture:
+    name = parent.config.settings.model
+    if parent.config.weights:  # An audit's config does not name its network.
+        name = model_file.architecture(path)
+    if name != network.architecture:
         raise UserError(
             f"train.start_from is a run of {name}, but this is one of {network.architecture}. "
             f"Give --config.model={name}."

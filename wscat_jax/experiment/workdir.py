@@ -27,7 +27,7 @@ class StoredConfig(NamedTuple):
     test: str | None = None  # A fingerprint of the test images.
     test_order: str = "shuffled"  # Or "file".
     weights: str | None = None  # For an audit: a fingerprint of the weights, or the model's name.
-    verbatim: bool = False  # Whether any text is a class, and copies of an image count apart.
+    first_format: int = files.WORKDIR_VERSION  # A run keeps the rules for data that it began with.
     revisions: Mapping[str, str] = {}  # The commit of each model that came from the hub.
     class_names: Sequence[str] = ()  # Those of a model from elsewhere, which the data's match.
 

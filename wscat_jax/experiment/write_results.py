@@ -46,7 +46,7 @@ class Subject(NamedTuple):
     run: Run
     model: Any
     info: RunInfo
-    seen: SeenImages = SeenImages(np.zeros(0, np.uint64))
+    seen: SeenImages = SeenImages()
     is_external: bool = False  # Whether the model stays where it is, outside the work directory.
 
     @classmethod
@@ -63,11 +63,13 @@ def evaluate_run(
     other_threat: Threat | None = None,
     adversarial_path: Path | None = None,
     curve_scales: Sequence[float] = CURVE_SCALES,
+    fail_under: float | None = None,
 ) -> Results:
     """All hosts attack, and the leader writes."""
     run, seed = subject.run, subject.run.settings.seed
     threat = other_threat or run.threat
     workdir = run.workdir.at(other_threat) if other_threat else run.workdir
+    run.data.check_testable(is_external=bool(run.config.weights))
     # All that is needed is read first, so that a damaged file is named before the attacks.
     epochs = history.read(workdir.history)
     pseudo = files.read_arrays(workdir.pseudo_labels) if workdir.pseudo_labels.exists() else {}
@@ -91,6 +93,8 @@ def evaluate_run(
         curve_scales=curve_scales,
         cache=cache,
         keep_adversarial=bool(adversarial_path),
+        is_shuffled=True,
+        fail_under=fail_under,
         on_partial=write_partial,
         **{name: value for name, value in vars(run.settings.eval).items() if name != "theory"},
     )
@@ -102,8 +106,7 @@ def evaluate_run(
     )
     _write(results, workdir)
     _offer_more_images(results, subject)
-    if workdir.is_main:
-        _remove_outdated(workdir)
+    _remove_outdated(workdir, results)
     if adversarial_path:
         _write_adversarial(results, run, adversarial_path)
     return results
@@ -122,7 +125,8 @@ def is_up_to_date(run: Run) -> bool:
     results, model = open_run(run.workdir).results(), model_file.read(run.workdir.model)
     batcher = Batcher(model, run.data.dataset.image_shape, run.settings.eval.batch_size)
     identity = identify(batcher, run.data.test, run.threat)
-    return (results.identity, results.info.eval) == (identity, vars(run.settings.eval))
+    is_same = (results.identity, results.info.eval) == (identity, vars(run.settings.eval))
+    return is_same and not results.is_false
 
 
 def _with_run(
@@ -136,13 +140,15 @@ def _with_run(
     """Adds what `evaluate` cannot know: the model's training, its teacher and the images' names."""
     run, model, info, seen, is_external = subject
     data, teacher_warnings = run.data, _teacher_warnings(run) if pseudo else []
-    warnings = [*seen.warnings(data.test_hashes), *data.range_warnings, *teacher_warnings]
+    warnings = [*seen.warnings, *data.range_warnings, *teacher_warnings]
     if predictions := pseudo_labels.test_predictions(pseudo):
-        info = _with_teacher_score(
-            info, predictions.outcomes(data.test_hashes[:, 0], data.test.labels)
-        )
+        hashes, labels = data.test_hashes[:, 0], data.test.labels
+        if run.settings.teacher.method == "classifier":  # It may have trained on any in train/.
+            is_new = ~np.isin(hashes, data.pixel_hashes[: len(data.dataset.train.labels)])
+            hashes, labels = hashes[is_new], labels[is_new]
+        info = _with_teacher_score(info, predictions.outcomes(hashes, labels))
     assert results.report_images and results.image_set
-    shown = results.report_images._replace(names=data.test_names(len(results.report_images.labels)))
+    shown = results.report_images._replace(names=data.test_names(len(results.report_images.names)))
     originals = short_hashes(data.test_originals(results.num_images["natural"]))
     is_other_radius = is_other_threat and results.identity.threat.norm == run.threat.norm
     own_epsilon = run.threat.epsilon if is_other_radius and not is_external else None
@@ -150,7 +156,10 @@ def _with_run(
     return dataclasses.replace(
         results,
         run=dataclasses.replace(
-            info, eval=dataclasses.asdict(run.settings.eval), own_epsilon=own_epsilon
+            info.without_paths(),
+            eval=dataclasses.asdict(run.settings.eval),
+            own_epsilon=own_epsilon,
+            left_out=data.left_out or None,
         ),
         warnings=[*warnings, *info.warnings, *results.warnings],
         theory=_theory(run, model, results, cache) if has_theory else None,
@@ -164,7 +173,7 @@ def _offer_more_images(results: Results, subject: Subject) -> None:
     run, total = subject.run, len(subject.run.data.test.labels)
     if min(results.num_images.values()) < total:
         flags = (
-            f"--workdir={run.workdir.root}" + f" --model={subject.info.model}" * subject.is_external
+            f"--workdir={run.workdir.root}" + f" --model={run.config.weights}" * subject.is_external
         )
         flags += f" --config.data.path={run.settings.data.path}" * (not run.workdir.is_main)
         log.info("%s", MORE_IMAGES.format(total, flags))
@@ -176,22 +185,36 @@ def _write(results: Results, workdir: Workdir) -> None:
     outcomes = {OUTCOME_PREFIX + name: column for name, column in results.outcomes.items()}
     images = {"images": ids, "labels": labels, "image_shape": shape, "originals": originals}
     shown = {PROFILE_PREFIX + name: part for name, part in results.profile._asdict().items()}
-    files.write_arrays(workdir.outcomes, images | outcomes | shown)
+    robust = {} if results.robust is None else {"robust": results.robust}
+    files.write_arrays(workdir.outcomes, images | outcomes | shown | robust)
     files.write_json(workdir.results, results.to_dict() | {"verdict": verdicts.verdict(results)})
     workdir.partial_results.unlink(missing_ok=True)
 
 
-def _remove_outdated(workdir: Workdir) -> None:
-    """Removes an earlier model's results in the nested folders. Their caches check themselves."""
-    for folder in (folder for start in NESTED for folder in workdir.root.glob(f"{start}*")):
-        if not (other := Workdir.of_results(folder)).results.exists():
-            continue
-        try:
-            open_run(other).results()
-        except UserError:
-            curve = workdir.curve_table, workdir.curve_page
-            for path in (other.results, other.outcomes, other.report, *curve):
-                path.unlink(missing_ok=True)
+def _remove_outdated(workdir: Workdir, results: Results) -> None:
+    """Removes an earlier model's results from the run's other folders. Caches check themselves."""
+    nested = (folder for start in NESTED for folder in workdir.root.glob(f"{start}*"))
+    folders = [workdir.main, *map(Workdir.of_results, nested)]
+    outdated = [
+        other for other in folders if other.results.exists() and _is_outdated(other, results)
+    ]
+    for other in outdated:
+        for path in (other.results, other.outcomes, other.report):
+            path.unlink(missing_ok=True)
+    for other in folders if outdated else ():
+        other.curve_table.unlink(missing_ok=True)
+        other.curve_page.unlink(missing_ok=True)
+
+
+def _is_outdated(other: Workdir, current: Results) -> bool:
+    try:
+        theirs = open_run(other).own_results().identity.model
+        if theirs.outputs:
+            return theirs != current.identity.model
+        open_run(other).results()  # The oldest results are known only by the main ones.
+    except UserError:
+        return not other.is_main
+    return False
 
 
 def _write_adversarial(results: Results, run: Run, path: Path) -> None:

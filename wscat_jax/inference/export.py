@@ -26,7 +26,7 @@ def to_onnx(classifier: Classifier) -> bytes:
         raise UserError("Export to ONNX needs the `onnx` extra: pip install '.[onnx]'.") from error
     logging.getLogger("onnx_ir").setLevel(logging.ERROR)  # It warns of shapes that it then infers.
     onnxruntime.set_default_logger_severity(3)  # And this, of constants that it drops.
-    name, shape = classifier.network.architecture, classifier.image_shape
+    name, shape = files.public_name(classifier.network.architecture), classifier.image_shape
     trial = np.random.default_rng(0).random((3, *shape), np.float32)
     with jax.default_matmul_precision("float32"):
         expected = jax.jit(classifier)(trial)

@@ -5,6 +5,7 @@ from pathlib import Path
 from wscat_jax.utils.errors import UserError
 
 CONFIG, WEIGHTS, PREPROCESSOR = "config.json", "model.safetensors", "preprocessor_config.json"
+INDEX = f"{WEIGHTS}.index.json"  # Of weights in several files.
 
 
 def cached(name: str, file: str, revision: str | None) -> Path | None:

@@ -1,6 +1,7 @@
 """`model.safetensors`: a classifier's weights, and all else that is needed to use them.
 
 A ResNet or a ViT is stored as a PyTorch state dict. A user's network keeps Flax's layouts.
+A ViT's names get a prefix, since `transformers` would load it and give its head another token.
 """
 
 import dataclasses
@@ -22,13 +23,15 @@ from wscat_jax.models.vit import Vit, VitConfig
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import UserError
 
+VIT_PREFIX = "mean_pooled."
+
 
 def metadata(classifier: Classifier, *, normalises: bool = False) -> dict[str, str]:
     """`normalises` is whether the file's own graph applies `mean` and `std`."""
     network = classifier.network
     fields = {
         "format_version": str(files.FORMAT_VERSION),
-        "architecture": network.architecture,
+        "architecture": files.public_name(network.architecture),
         "mean": json.dumps(network.mean),
         "std": json.dumps(network.std),
         "class_names": json.dumps(classifier.class_names),
@@ -64,7 +67,8 @@ def to_bytes(classifier: Classifier) -> bytes:
         flat = traverse_util.flatten_dict(classifier.variables, sep="/")
         weights = {path: np.array(value, np.float32, order="C") for path, value in flat.items()}
     else:
-        weights = state_dict.to_state_dict(classifier.variables)
+        prefix = VIT_PREFIX * isinstance(classifier.network, Vit)
+        weights = {prefix + k: v for k, v in state_dict.to_state_dict(classifier.variables).items()}
     return safetensors.numpy.save(weights, metadata(classifier))
 
 
@@ -94,6 +98,7 @@ def read(path: Path) -> Classifier:
     network: AnyNetwork
     if "config" in stored:
         network = Vit(name, len(names), mean, std, VitConfig(**json.loads(stored["config"])))
+        weights = {key.removeprefix(VIT_PREFIX): value for key, value in weights.items()}
     else:
         network = build_network(name, len(names), (mean, std), shape)
     if isinstance(network, CustomNetwork):

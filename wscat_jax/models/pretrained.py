@@ -51,6 +51,10 @@ def read_network(source: Source) -> Vit:
         if given.get("hidden_act", "gelu") != "gelu":
             raise ValueError(f"its activation is {given['hidden_act']}, and not gelu")
         names = {field.name for field in dataclasses.fields(VitConfig)} & set(given)
+        for key in names & {"image_size", "patch_size"}:  # Each may be a height and a width.
+            if len(sides := set(np.ravel(given[key]).tolist())) != 1:
+                raise ValueError(f"its {key} is {given[key]}, which is not square")
+            given[key] = sides.pop()
         config = VitConfig(**CONFIG_DEFAULTS[model_type] | {key: given[key] for key in names})
         return Vit(source.name, 0, *_normalisation(source, model_type), config)
 
@@ -62,10 +66,10 @@ def is_vit(source: Source) -> bool:
 def load(source: Source, dtype: DTypeLike = np.float32) -> Encoder:
     """All of the model, but for any head that was saved with it. Its products take `dtype`."""
     network = read_network(source).clone(dtype=dtype)
-    prefix, path = f"{network.config.model_type}.", source.file(hub.WEIGHTS)
+    prefix, paths = f"{network.config.model_type}.", source.weight_files()
     with _refusing(source):
-        stored = safetensors.flax.load_file(path)
-        weights = {key.removeprefix(prefix): np.asarray(value) for key, value in stored.items()}
+        stored = (item for path in paths for item in safetensors.flax.load_file(path).items())
+        weights = {key.removeprefix(prefix): np.asarray(value) for key, value in stored}
         used = {key: weights[key] for key in state_dict.names(network) if key in weights}
         params = state_dict.from_state_dict(network, used)["params"]
         return Encoder(network, {"params": network.cast(params, dtype)})

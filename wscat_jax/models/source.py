@@ -1,5 +1,6 @@
 """What a model's name stands for. No other module tells a model's kind by its name."""
 
+import contextlib
 import enum
 import json
 from collections.abc import Mapping
@@ -51,6 +52,20 @@ class Source(NamedTuple):
             return hub.fetch(self.name, name, self.commit())
         return files.user_path(self.name) / name
 
+    def weight_files(self) -> list[Path]:
+        """The one file, or else the shards that an index lists."""
+        with contextlib.suppress(hub.MissingFile):
+            if not self._has(hub.INDEX) or self._has(hub.WEIGHTS):
+                return [self.file(hub.WEIGHTS)]
+        shards = json.loads(self.file(hub.INDEX).read_bytes())["weight_map"].values()
+        return [self.file(Path(shard).name) for shard in sorted(set(shards))]
+
+    def _has(self, name: str) -> bool:
+        """Without the network."""
+        if self.kind is Kind.HUB:
+            return bool(hub.cached(self.name, name, self.commit()))
+        return self.file(name).exists()
+
     def commit(self) -> str | None:
         if self.kind is not Kind.HUB:
             return None
@@ -70,7 +85,7 @@ class Source(NamedTuple):
         except (FileNotFoundError, hub.MissingFile):
             return {}
         except UserError:
-            if not hub.cached(self.name, hub.WEIGHTS, self.commit()):
+            if not (self._has(hub.WEIGHTS) or self._has(hub.INDEX)):
                 raise
             return {}
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import hashlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -14,7 +14,7 @@ import numpy as np
 from flax import struct
 from jax import Array
 
-from wscat_jax.utils import gpus
+from wscat_jax.utils import gpus, plugins
 from wscat_jax.utils.callback import numpy_callback
 from wscat_jax.utils.errors import UserError
 
@@ -37,13 +37,17 @@ class _Module:
         self.device, self._dtype = like.device, like.dtype
         self._mean, self._std = (self._tensor(np.reshape(x, (-1, 1, 1))) for x in (mean, std))
         self._last: tuple[np.ndarray, Any, Any] | None = None  # Images, inputs and logits.
-        self.num_classes = functools.cache(self._count_classes)
+        self._layers = list(module.modules())
+        self.layout = functools.cache(self._find_layout)
+        self.check_gradient = functools.cache(self._try_gradient)
+        self.takes_one = functools.cache(self._try_one)
 
     def run(self, method: Callable[..., Any], allow_tf32: bool, *arguments: Any) -> Any:
         """Calls one of the methods below. Only one call runs at a time."""
 
         def call() -> Any:
-            with contextlib.nullcontext() if allow_tf32 else self._without_tf32():
+            precision = contextlib.nullcontext() if allow_tf32 else self._without_tf32()
+            with precision, self._in_inference_mode():
                 return method(*arguments)
 
         return _THREAD.submit(call).result()
@@ -82,6 +86,21 @@ class _Module:
         return sum(saved.values())
 
     @contextlib.contextmanager
+    def _in_inference_mode(self) -> Iterator[None]:
+        """The user may go on training the module between two calls."""
+        modes = [layer.training for layer in self._layers]
+        if not any(modes):
+            yield
+            return
+        self.module.eval()
+        try:
+            yield
+        finally:
+            self.module.train(modes[0])
+            for layer, mode in zip(self._layers, modes, strict=True):
+                layer.training = mode
+
+    @contextlib.contextmanager
     def _without_tf32(self) -> Iterator[None]:
         cudnn, matmul = self._torch.backends.cudnn, self._torch.backends.cuda.matmul
         with contextlib.ExitStack() as restore:
@@ -100,19 +119,50 @@ class _Module:
         return self._last
 
     def _forward(self, images: Any) -> Any:
+        """Its outputs that may be logits, side by side."""
+        outputs = jax.tree.leaves(self._outputs(images))
+        return outputs[0] if len(outputs) == 1 else self._torch.cat(outputs, dim=1)
+
+    def _outputs(self, images: Any) -> Any:
+        """The module's output, with None for whatever is not some numbers for each image."""
         normalised = (images.permute(0, 3, 1, 2) - self._mean) / self._std
-        output = self.module(normalised.to(self._dtype).contiguous())
-        logits = getattr(output, "logits", output)  # As the models of `transformers` return them.
-        if not self._torch.is_tensor(logits) or logits.ndim != 2:
-            found = tuple(logits.shape) if self._torch.is_tensor(logits) else type(logits).__name__
-            raise UserError(f"The module must return one tensor of logits [B, K], not {found}.")
-        return logits.float()
+        output, size = self.module(normalised.to(self._dtype).contiguous()), len(images)
+        if isinstance(output, Mapping):
+            output = output["logits"] if "logits" in output else dict(output)
+
+        def as_rows(leaf: Any) -> Any:
+            is_float = self._torch.is_tensor(leaf) and leaf.is_floating_point()
+            fits = is_float and leaf.ndim in (1, 2) and len(leaf) == size
+            return leaf.float().reshape(size, -1) if fits else None
+
+        return jax.tree.map(as_rows, getattr(output, "logits", output))
 
     def _tensor(self, array: Any) -> Any:
         return self._torch.from_numpy(np.array(array, np.float32)).to(self.device)
 
-    def _count_classes(self, image_shape: tuple[int, ...]) -> int:
-        return self.run(self.logits, False, np.zeros((2, *image_shape))).shape[1]
+    def _find_layout(self, image_shape: tuple[int, ...], size: int = 2) -> Any:
+        """The output's structure, with the width of each array."""
+
+        def widths() -> Any:
+            with self._torch.no_grad():
+                outputs = self._outputs(self._tensor(np.zeros((size, *image_shape))))
+            return jax.tree.map(lambda output: output.shape[1], outputs)
+
+        if not jax.tree.leaves(layout := self.run(widths, False)):
+            raise UserError("The module must return logits [B, K], but returns no such tensor.")
+        return layout
+
+    def _try_one(self, image_shape: tuple[int, ...]) -> bool:
+        """Whether it takes a batch of one image, which a `squeeze()` would spoil."""
+        with contextlib.suppress(Exception):
+            return bool(self._find_layout(image_shape, 1) == self.layout(image_shape))
+        return False
+
+    def _try_gradient(self, image_shape: tuple[int, ...]) -> None:
+        """Outside any callback, so that an error comes as the module raised it."""
+        cotangent = np.ones((2, sum(jax.tree.leaves(self.layout(image_shape)))))
+        with plugins.reported_as_user_error("The module's gradient fails", ""):
+            self.run(self.grad, False, np.zeros((2, *image_shape), np.float32), cotangent)
 
 
 @struct.dataclass(eq=False)
@@ -122,9 +172,14 @@ class TorchModel:
     runner: _Module = struct.field(pytree_node=False)
     digest: np.ndarray
 
-    def __call__(self, images: Any) -> Array:
+    def __call__(self, images: Any) -> Any:
         precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
-        return _logits(self.runner, precision == "tensorfloat32", jnp.asarray(images, jnp.float32))
+        batch, size = jnp.asarray(images, jnp.float32), len(images)
+        if size == 1 and not self.runner.takes_one(batch.shape[1:]):
+            batch = jnp.concatenate([batch, batch])
+        joined = _logits(self.runner, precision == "tensorfloat32", batch)[:size]
+        widths, structure = jax.tree.flatten(self.runner.layout(batch.shape[1:]))
+        return jax.tree.unflatten(structure, jnp.split(joined, np.cumsum(widths)[:-1], axis=1))
 
     @property
     def callback_backend(self) -> str:
@@ -151,7 +206,8 @@ def from_torch(
 ) -> TorchModel:
     """A PyTorch classifier as a `logits_fn`, which every attack and `evaluate` can take.
 
-    PyTorch runs it, on the device where its weights lie. It is put in inference mode.
+    PyTorch runs it, on the device where its weights lie. It is in inference mode for each call, and
+    is otherwise left as it is.
 
     Args:
         module: maps images [B, C, H, W] to logits [B, K], or to an object with `logits`.
@@ -165,11 +221,11 @@ def from_torch(
     digest = hashlib.sha256()
     for tensor in itertools.chain(module.parameters(), module.buffers()):
         digest.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy())
-    return TorchModel(_Module(module.eval(), mean, std), np.frombuffer(digest.digest(), np.uint8))
+    return TorchModel(_Module(module, mean, std), np.frombuffer(digest.digest(), np.uint8))
 
 
 def _call(runner: _Module, method: Callable[..., Any], allow_tf32: bool, images: Array) -> Array:
-    shape = images.shape[0], runner.num_classes(images.shape[1:])
+    shape = images.shape[0], sum(jax.tree.leaves(runner.layout(images.shape[1:])))
     return numpy_callback(functools.partial(runner.run, method, allow_tf32), shape, images)
 
 
@@ -179,6 +235,7 @@ def _logits(runner: _Module, allow_tf32: bool, images: Array) -> Array:
 
 
 def _logits_fwd(runner: _Module, allow_tf32: bool, images: Array) -> tuple[Array, Array]:
+    runner.check_gradient(images.shape[1:])
     return _call(runner, runner.logits_for_grad, allow_tf32, images), images
 
 

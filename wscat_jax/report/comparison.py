@@ -7,6 +7,12 @@ from wscat_jax.report.groups import Comparison, Group, varying_keys
 from wscat_jax.report.text import join_names, paragraphs
 from wscat_jax.utils.keys import format_value
 
+VERDICTS = {1: "B is better", 0: "within the noise", -1: "B is worse"}
+UNLIKE_SIZES = (
+    "There is no verdict under attack: the models take images of different sizes, and one L2 "
+    "radius changes each pixel of a larger image less."
+)
+
 
 def as_text(comparison: Comparison, form: str) -> str:
     table = tables.layout(
@@ -57,7 +63,7 @@ def _rows(comparison: Comparison, form: str) -> list[dict[str, str]]:
                 "B": f"{diff.second:.2f}",
                 "B - A": f"{diff.second - diff.first:+.2f}",
                 **(ends if form == "csv" else {"95% interval": " to ".join(ends.values())}),
-                "Verdict": {1: "B is better", 0: "within the noise", -1: "B is worse"}[diff.sign],
+                "Verdict": VERDICTS[diff.sign] if diff.is_comparable else "none",
             }
         )
     return rows
@@ -84,7 +90,8 @@ def _introduction(comparison: Comparison) -> list[str]:
 
 def _conclusion(comparison: Comparison) -> list[str]:
     """Each column is judged on its largest sample."""
-    columns, sentences = comparison.on_most_images(), []
+    columns = [diff for diff in comparison.on_most_images() if diff.is_comparable]
+    sentences = [UNLIKE_SIZES] * (len(columns) < len(comparison.on_most_images()))
     counts = [len(group.seeds) for group in (comparison.first, comparison.second)]
     noise = "noise" if min(counts) > 1 else "the test images' noise"
     for sign, word in ((1, "better"), (-1, "worse")):

@@ -42,6 +42,7 @@ class Difference(NamedTuple):
     second: float
     low: float
     high: float
+    is_comparable: bool = True  # Whether both were attacked alike.
 
     @property
     def title(self) -> str:
@@ -49,8 +50,8 @@ class Difference(NamedTuple):
 
     @property
     def sign(self) -> int:
-        """0 where the interval holds 0."""
-        return (self.low > 0) - (self.high < 0)
+        """0 where the interval holds 0, or says nothing."""
+        return ((self.low > 0) - (self.high < 0)) * self.is_comparable
 
 
 class Comparison(NamedTuple):

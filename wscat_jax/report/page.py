@@ -35,7 +35,7 @@ def render(
                 for images, logits in zip(shown.images, shown.logits, strict=True)
             ],
         }
-        for n, label in enumerate(shown.labels[:NUM_PICTURES])
+        for n, label in enumerate(shown.labels[: min(NUM_PICTURES, len(shown.names))])
     ]
     return fill(
         "page.html",

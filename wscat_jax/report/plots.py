@@ -60,15 +60,20 @@ def learning_curves(history: Sequence[Mapping[str, Any]]) -> str:
 
 @styled
 def epsilon_curves(
-    curves: Mapping[str, EpsilonCurve], epsilon: float | None, title: str = "PGD accuracy"
+    curves: Mapping[str, EpsilonCurve],
+    epsilon: float | None,
+    title: str = "PGD accuracy",
+    bands: Mapping[str, Sequence[Sequence[float]]] | None = None,
 ) -> str:
-    """Each curve by its name, in the band of its intervals. A line marks `epsilon`."""
+    """Each curve by its name, in its band, which is Wilson's by default. A line marks `epsilon`."""
     figure = Figure(figsize=(9, 2.6))
     axes, lines, names = figure.subplots(), [], list(curves)
-    for curve in curves.values():
+    for name, curve in curves.items():
         lines += axes.plot(curve["epsilon"], curve["pgd"], "o-", clip_on=False)
         intervals = [accuracy_interval(percent, curve["num_images"]) for percent in curve["pgd"]]
-        axes.fill_between(curve["epsilon"], *np.transpose(intervals), alpha=0.15)
+        axes.fill_between(
+            curve["epsilon"], *np.transpose(bands[name] if bands else intervals), alpha=0.15
+        )
         axes.set_xticks(curve["epsilon"], map(format_epsilon, curve["epsilon"]))
     if epsilon is not None:
         lines.append(axes.axvline(epsilon, color="grey", linestyle=":"))
@@ -84,7 +89,9 @@ def per_class(results: Results, names: Sequence[str]) -> str:
     figure = Figure(figsize=(9, 3))
     axes = figure.subplots()
     shown = [
-        name for name in ("natural", "pgd", "autoattack") if counts.get(name) == counts["natural"]
+        name
+        for name in ("natural", "pgd", "apgd_short", "autoattack")
+        if counts.get(name) == counts["natural"]
     ]
     width = 0.8 / len(shown)
     for n, name in enumerate(shown):

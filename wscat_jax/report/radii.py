@@ -24,7 +24,12 @@ def render(results: Sequence[Results]) -> str:
         title=f"How accurate is {results[0].info.model} as the attack grows?",
         explanation=_explanation(results[0]),
         warnings=dict.fromkeys(warning for run in results for warning in run.warnings),
-        curve=plots.epsilon_curves({"Robust": curve}, None, "accuracy"),
+        curve=plots.epsilon_curves(
+            {"Robust": curve},
+            None,
+            "accuracy",
+            {"Robust": [s.interval["robust"] for _, s in worst]},
+        ),
         rows=_rows(results, "html"),
     )
 
@@ -51,6 +56,7 @@ def _rows(results: Sequence[Results], form: str) -> list[dict[str, str]]:
                 "Natural": f"{scores.accuracy['natural']:.2f}",
                 "Robust": f"{scores.accuracy['robust']:.2f}",
                 **({"Low": low, "High": high} if is_csv else {"95% interval": f"{low} to {high}"}),
+                "Robust is": run.robust_kind,
             }
         )
     return [{header: cell for header, cell in row.items() if cell} for row in rows]

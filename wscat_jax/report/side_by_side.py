@@ -14,6 +14,7 @@ from wscat_jax.utils.keys import format_epsilon
 
 MAX_PICTURES = 6  # For each of the two models.
 EXPLANATIONS = {
+    "robust": "is the share that withstands every attack. From a sample, it is an estimate.",
     "natural": "is the accuracy on the images as they are.",
     **{name: attack.explanation for name, attack in ATTACKS.items()},
 }
@@ -51,7 +52,7 @@ def _explain(threat: Threat) -> str:
 def _model_row(letter: str, run: Results) -> dict[str, str]:
     assert run.profile and run.image_set
     return {
-        "Model": f"{letter}: {run.info.model}",
+        "Model": f"{letter}: {run.info.without_paths().model}",
         "Input": " × ".join(map(str, run.image_set.shape[:2])),
         "Parameters": f"{run.profile.num_parameters:,}"
         if run.profile.num_parameters

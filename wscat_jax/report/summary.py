@@ -26,10 +26,13 @@ def conditions(results: Results) -> str:
 def provenance(run: RunInfo) -> list[str]:
     """What the model has learnt from besides the run's own images, or how it was read."""
     own_epsilon = None if run.own_epsilon is None else format_epsilon(run.own_epsilon)
+    left_out = run.left_out or {}
     notes = {
         "Outside data was used, through the pretrained model {}.": run.outside_data,
         "It started from the weights of {}.": run.started_from,
         "The run's own epsilon is {}.": own_epsilon,
+        "{} test images are not scored, since they were also trained on.": left_out.get("test"),
+        "{} copies of held-out images were not trained on.": left_out.get("training"),
     }
     return [*(note.format(value) for note, value in notes.items() if value), *(run.reading or ())]
 
@@ -50,13 +53,26 @@ def blocks(results: Results) -> list[tuple[str, list[tuple[str, ...]]]]:
         accuracy, heading = f"{sample.accuracy[name]:.2f}", TITLES.get(name, name)
         return heading, accuracy, interval, str(sample.size), notes.get(name, "")
 
-    return [
+    found = [
         (
             f"On the first {sample.size}:" if number else "",
             [row(sample, name) for name in titles(sample.accuracy)],
         )
         for number, sample in enumerate(results.samples())
     ]
+    if results.worst_case:
+        notes["robust"] = describe_robust(results)
+        found[0][1].insert(0, row(results.worst_case, "robust"))
+    return found
+
+
+def describe_robust(results: Results) -> str:
+    if results.headline and results.robust_kind == "estimate":
+        attacked, total = results.headline["num_in_sample"], results.headline["num_survivors"]
+        return f"an estimate: AutoAttack took {attacked} of {total} survivors"
+    if results.robust_kind == "measured":
+        return "under every attack that has run"
+    return "an upper bound, for lack of AutoAttack"
 
 
 def as_text(results: Results) -> str:

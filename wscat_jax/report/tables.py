@@ -13,6 +13,7 @@ from wscat_jax.report import paper
 from wscat_jax.report.groups import Group, varying_keys
 from wscat_jax.report.text import TITLES, as_csv, paragraphs, printable, titles
 from wscat_jax.results import Results
+from wscat_jax.utils.files import public_name
 from wscat_jax.utils.keys import format_value
 
 FORMATS = ("markdown", "csv", "latex")
@@ -42,6 +43,7 @@ def render(groups: Sequence[Group], form: str) -> str:
             **_description(entry),
             "Images": images,
             **{title: " ± ".join(figures.get(name, ())) for name, title in columns.items()},
+            "Robust is": _robust_kind(entry) * ("robust" in figures),
             "Warnings": ", ".join(f"warning {1 + warnings.index(text)}" for text in entry.warnings),
         }
         for entry in entries
@@ -86,6 +88,12 @@ def _description(entry: _Entry) -> dict[str, str]:
     }
 
 
+def _robust_kind(entry: _Entry) -> str:
+    """That of the seed which says the least."""
+    kinds = {results.robust_kind for results in entry.results}
+    return next((kind for kind in ("upper bound", "estimate", "measured") if kind in kinds), "")
+
+
 def _threat(entry: _Entry) -> Threat:
     return entry.results[0].identity.threat if entry.results else Threat(paper.EPSILON)
 
@@ -97,7 +105,7 @@ def _csv_row(
     (images, main), *smaller = entry.samples
     slow_images, slow = smaller[-1] if smaller else ("", {})
     keys = dict.fromkeys(key for other in entries for key in other.settings)
-    row = _description(entry) | {key: str(entry.settings.get(key, "")) for key in keys}
+    row = _description(entry) | {key: public_name(str(entry.settings.get(key, ""))) for key in keys}
     row["Attack epsilon"] = str(_threat(entry).epsilon)
     if any(_threat(other).norm != "linf" for other in entries):
         row["Attack norm"] = _threat(entry).norm
@@ -107,13 +115,18 @@ def _csv_row(
         for name, title in columns.items():
             mean, std, *_ = *figures.get(name, ()), "", ""
             row |= {title + suffix: mean, f"{title}{suffix} sd": std}
-    return row | {"Warnings": " ".join(entry.warnings)}
+    return row | {
+        "Robust is": _robust_kind(entry) * bool(row["Robust"]),
+        "Warnings": " ".join(entry.warnings),
+    }
 
 
 def _entries(groups: Sequence[Group]) -> Iterator[_Entry]:
     for group in groups:
         first, run = group.results[0], group.results[0].info
-        name = paper.PaperRow(run.dataset, run.model, run.method, supervised=not run.num_unlabeled)
+        name = paper.PaperRow(
+            run.dataset, public_name(run.model), run.method, supervised=not run.num_unlabeled
+        )
         peers = [other.keys for other in groups if other.results[0].info.dataset == run.dataset]
         shown = [key for key in varying_keys(peers) if key in group.keys]
         settings = {key: group.keys[key] for key in shown if key not in ("method", "model")}
@@ -126,11 +139,16 @@ def _entries(groups: Sequence[Group]) -> Iterator[_Entry]:
 
 
 def _samples(seeds: Sequence[Results]) -> list[tuple[str, Figures]]:
+    if any(results.is_false for results in seeds):  # Its warnings say why.
+        return [("", {})]
     samples: list[tuple[str, Figures]] = []
+    worst = [results.worst_case for results in seeds]
     for scores in zip(*(results.samples() for results in seeds), strict=True):
         values: dict[str, list[Any]] = {
             name: [of_seed.accuracy.get(name) for of_seed in scores] for name in scores[0].accuracy
         }
+        if all(of_seed and of_seed.size == scores[0].size for of_seed in worst):
+            values["robust"] = [of_seed and of_seed.accuracy["robust"] for of_seed in worst]
         if not samples:
             values["epoch_seconds"] = [results.info.epoch_seconds for results in seeds]
         figures = {name: _mean_and_std(v) for name, v in values.items() if None not in v}

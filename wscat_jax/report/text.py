@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Sequence
 from wscat_jax.attacks.registry import ATTACKS, bounded
 
 TITLES = {
+    "robust": "Robust",
     "natural": "Natural",
     **{name: ATTACKS[name].title for name in bounded(ATTACKS)},
     "mean": "Mean",

@@ -2,8 +2,6 @@
 
 import math
 
-from wscat_jax.attacks.registry import bounded
-from wscat_jax.report.text import join_names, titles
 from wscat_jax.results import Baseline, Results, RunInfo
 
 GOOD_ENOUGH = 90  # Percent. From here on, the mistakes on clean images are not the main limit.
@@ -25,17 +23,16 @@ def teacher_score(accuracy: float, num_images: int | None) -> str:
 
 def _quality(results: Results, baseline: Baseline) -> str:
     worst, size = results.worst_case, results.num_images["natural"]
-    text = f"The model is right on {results.accuracy['natural']:.1f}% of {size} test images"
+    natural = f"{results.accuracy['natural']:.1f}% of {size}"
+    text = f"The model is right on {natural} test images"
     if worst:
-        # AutoAttack's column is the worst case already.
-        names = ["autoattack"] if "autoattack" in results.accuracy else bounded(results.accuracy)
-        attacks = "the worst case of " * (len(names) > 1) + join_names([*titles(names).values()])
-        natural, robust = (f"{worst.accuracy[name]:.1f}%" for name in ("natural", "robust"))
-        if worst.size < size:
-            text += f". Of the first {worst.size}, it is right on {natural}, and on {robust}"
-        else:
-            text += f", and on {robust} of {size}"
-        text += f" under {attacks}"
+        qualifier = {"estimate": "an estimated ", "upper bound": "at most "}.get(
+            results.robust_kind, ""
+        )
+        text = (
+            f"Under attack, the model is right on {qualifier}{worst.accuracy['robust']:.1f}% of "
+            f"{worst.size} test images. Without an attack, it is right on {natural}"
+        )
     text += f'. Always answering "{baseline["label"]}" gets {baseline["accuracy"]:.1f}%. '
     if results.interval["natural"][0] <= baseline["accuracy"]:
         return text + "The model is not clearly better than that, so do not use it."
@@ -43,6 +40,8 @@ def _quality(results: Results, baseline: Baseline) -> str:
         return text + "The model is clearly better than that, but it has not been attacked."
     if worst.interval["robust"][0] <= baseline["accuracy"]:
         return text + "The model is clearly better than that only while nobody attacks it."
+    if results.robust_kind == "upper bound":
+        return text + "The model is clearly better than that, but AutoAttack has not tested it."
     return text + "The model is clearly better than that, even under attack."
 
 

@@ -8,38 +8,56 @@ import numpy as np
 from wscat_jax.attacks.batching import Batcher
 from wscat_jax.data import image_io
 from wscat_jax.data.dataset import Originals
-from wscat_jax.models import external
 from wscat_jax.models.classifier import probabilities
 from wscat_jax.models.external import ExternalModel
 from wscat_jax.teachers import inference
 from wscat_jax.teachers.interface import Images, PreparedTeacher, TeacherInputs
 from wscat_jax.utils.errors import UserError
 
+MAX_SIDE = 1024
+ADVICE = (
+    "Give it an attribute image_shape = (H, W, C) or, with --model, give --config.data.image_size."
+)
+
 
 def classifier(inputs: TeacherInputs) -> PreparedTeacher:
-    model = inputs.classifier or external.load(inputs.source)
+    model = inputs.classifier
+    assert model
 
-    def predict(images: Images, rows: np.ndarray) -> np.ndarray:
-        shape = input_shape(model, images.originals, images.pixels.shape[-1])
-        batcher = Batcher(model.logits_fn, shape)
-
-        def of_chunk(chunk: np.ndarray) -> np.ndarray:
-            originals = [images.originals[row] for row in chunk]
-            return batcher.map(probabilities, np.stack([*resized(model, originals, shape)]))
-
-        return inference.in_chunks("labelling", of_chunk, rows)
+    def of_rows(images: Images, rows: np.ndarray) -> np.ndarray:
+        return predict(model, [images.originals[row] for row in rows], images.pixels.shape[-1])
 
     resizing = f", which {model.resizing.description}" if model.resizing else ""
     return PreparedTeacher(
         f"the classifier {model.name}{resizing}. It brings outside data",
-        functools.partial(inference.pseudo_label, inputs, predict, outside_data=model.name),
+        functools.partial(inference.pseudo_label, inputs, of_rows, outside_data=model.name),
     )
+
+
+def predict(
+    model: ExternalModel, originals: Originals, channels: int, *, mirror: bool = False
+) -> np.ndarray:
+    """The class probabilities. The data has so many `channels`."""
+    shape = input_shape(model, originals, channels)
+    batcher = Batcher(model.logits_fn, shape)
+
+    def of_chunk(rows: np.ndarray) -> np.ndarray:
+        pixels = np.stack([*resized(model, [originals[row] for row in rows], shape)])
+        return batcher.map(probabilities, pixels[:, :, ::-1] if mirror else pixels)
+
+    return inference.in_chunks("labelling", of_chunk, np.arange(len(originals)))
 
 
 def input_shape(model: ExternalModel, originals: Originals, channels: int) -> tuple[int, ...]:
     """The shape in which the model gets the first image. The data has so many `channels`."""
-    resize, channels, _ = model.resizing or (np.asarray, channels, "")
-    return next(image_io.transform(originals[:1], channels, resize)).shape  # type: ignore[arg-type]
+    resize, channels, *_ = model.resizing or (np.asarray, channels)
+    shape = next(image_io.transform(originals[:1], channels, resize)).shape  # type: ignore[arg-type]
+    if shape[0] * shape[1] > MAX_SIDE**2:
+        raise UserError(
+            f"{model.name} would get images of {shape[0]} x {shape[1]} pixels, which is past the "
+            f"limit of {MAX_SIDE} x {MAX_SIDE}. {ADVICE}"
+        )
+    return shape
 
 
 def resized(
@@ -51,7 +69,6 @@ def resized(
         if image.shape != shape:
             raise UserError(
                 f"The images have several sizes, such as {shape[:2]} and {image.shape[:2]}, and "
-                f"{model.name} does not bring them to one. Give it an attribute image_shape = "
-                "(H, W, C) or, with --model, give --config.data.image_size."
+                f"{model.name} does not bring them to one. {ADVICE}"
             )
         yield image

@@ -15,7 +15,7 @@ from wscat_jax.data.dataset import Originals
 from wscat_jax.models.pretrained import Encoder
 from wscat_jax.teachers import inference
 from wscat_jax.utils import files, io_errors
-from wscat_jax.utils.pixels import to_float
+from wscat_jax.utils.pixels import resize, to_float
 
 SIDE = 224
 CPU_BATCH_SIZE = 4  # For each device.
@@ -26,7 +26,7 @@ def encode(encoder: Encoder, originals: Originals, rows: np.ndarray) -> np.ndarr
 
     The cache goes by an image's content, so a file that moves to a class's folder is still known.
     """
-    side = SIDE - SIDE % encoder.network.config.patch_size
+    side = _side(encoder)
     cpu_batch_size = CPU_BATCH_SIZE * jax.local_device_count()
     batcher = Batcher(
         encoder, (side, side, 3), cpu_batch_size if jax.default_backend() == "cpu" else None
@@ -47,6 +47,14 @@ def encode(encoder: Encoder, originals: Originals, rows: np.ndarray) -> np.ndarr
 
     with _cache(encoder) as cache:
         return inference.in_chunks("encoding", functools.partial(of_chunk, cache), rows)
+
+
+def stretched(encoder: Encoder, image: np.ndarray) -> np.ndarray:
+    return resize(image, (_side(encoder),) * 2)
+
+
+def _side(encoder: Encoder) -> int:
+    return SIDE - SIDE % encoder.network.config.patch_size
 
 
 def _of_pixels(encoder: Encoder, pixels: Array) -> Array:

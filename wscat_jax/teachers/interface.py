@@ -29,7 +29,7 @@ class TeacherInputs(NamedTuple):
     num_classes: int
     seed: int
     source: Source  # Of its pretrained model, if it has one.
-    classifier: ExternalModel | None  # That model, if it is loaded already.
+    classifier: ExternalModel | None  # That model, if it is a trained classifier.
     stage: Callable[[str], Stage]  # Sets up the training of the teacher's network by a method.
     encoder_dtype: DTypeLike = np.float32  # Of a frozen encoder's products.
 

@@ -19,7 +19,7 @@ from wscat_jax.utils import io_errors
 from wscat_jax.utils.errors import UserError, gibibytes
 
 FORMAT_VERSION = 1  # Of every stored file but config.json.
-WORKDIR_VERSION = 2  # Of config.json, which stands for the whole work directory.
+WORKDIR_VERSION = 3  # Of config.json, which stands for the whole work directory.
 
 
 def user_path(text: str | os.PathLike[str]) -> Path:
@@ -50,6 +50,11 @@ def in_bucket(path: str | os.PathLike[str]) -> bool:
 
 def absolute(path: Path) -> Path:
     return path if in_bucket(path) else path.resolve()
+
+
+def public_name(name: str) -> str:
+    """An absolute path's last part, for a file that may be shared. Other names stay as they are."""
+    return Path(name).name if Path(name).is_absolute() or in_bucket(name) else name
 
 
 def refresh_listing(folder: Path) -> None:

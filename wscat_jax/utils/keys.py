@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from wscat_jax.utils.errors import UserError, check_choice
+from wscat_jax.utils.files import public_name
 
 METHOD_SECTION = "method_settings"  # Holds the keys that a user's method declares.
 
@@ -35,7 +36,7 @@ def format_epsilon(epsilon: float) -> str:
 
 def format_value(name: str, value: Any) -> str:
     """The value of the config key `name`, for people to read."""
-    return format_epsilon(value) if name == "epsilon" else str(value)
+    return format_epsilon(value) if name == "epsilon" else public_name(str(value))
 
 
 def split_names(text: str) -> list[str]:

@@ -15,7 +15,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-from wscat_jax.utils.errors import UserError
+from wscat_jax.utils.errors import UserError, is_out_of_memory
 
 _LIBRARY_PATHS = (*sysconfig.get_paths().values(), str(Path(__file__).parents[1]), "<")
 _trusted: ContextVar[Mapping[str, Any]] = ContextVar("trusted")  # An object, or None to import it.
@@ -86,10 +86,12 @@ def reported_as_user_error(what: str, advice: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         frames = traceback.extract_tb(error.__traceback__)
         user_frames = [frame for frame in frames if not frame.filename.startswith(_LIBRARY_PATHS)]
         location = ""
         if user_frames:
             location = f" ({Path(user_frames[-1].filename).name}, line {user_frames[-1].lineno})"
         cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-        raise UserError(f"{what}: {cause}{location}. {advice}") from error
+        raise UserError(f"{what}: {cause}{location}. {advice}".rstrip()) from error

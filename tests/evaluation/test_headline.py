@@ -1,0 +1,159 @@
+"""The one figure of robustness, and the gate on it."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import wscat_jax
+from benchmarks.headline import coverage, wrong_passes
+from tests.support import attack_that, linear_problem, truly_robust
+from wscat_jax.attacks.registry import ATTACKS
+from wscat_jax.evaluation import headline
+from wscat_jax.report import summary, verdicts
+from wscat_jax.results import accuracy_interval
+
+MODEL, IMAGES, LABELS = linear_problem(size=400)
+ROWS = np.arange(400)
+
+
+def estimate(short, autoattack, sample_size=None):
+    columns = {"apgd_short": np.array(short, bool), "autoattack": np.array(autoattack, bool)}
+    size = len(autoattack) if sample_size is None else sample_size
+    return headline.estimate(np.ones(len(short), bool), columns, size)
+
+
+def measure(**options):
+    return wscat_jax.evaluate(MODEL, IMAGES, LABELS, epsilon=0.01, batch_size=16, **options)
+
+
+@pytest.fixture
+def attacks_break(monkeypatch):
+    """Sets the rows that the short attack and AutoAttack break. Gives those that Square gets."""
+    attacked = []
+
+    def square(rows):
+        attacked.extend(rows)
+        return rows < 0
+
+    def set_rows(short, autoattack):
+        for name in ("fgsm", "pgd", "apgd_targeted", "fab_targeted"):
+            monkeypatch.setitem(ATTACKS, name, attack_that(lambda rows: rows < 0))
+        monkeypatch.setitem(ATTACKS, "apgd_short", attack_that(lambda rows: short[rows]))
+        monkeypatch.setitem(ATTACKS, "apgd_ce", attack_that(lambda rows: autoattack[rows]))
+        monkeypatch.setitem(ATTACKS, "square", attack_that(square)._replace(slow=True))
+        return attacked
+
+    return set_rows
+
+
+def test_it_is_the_product_of_two_shares():
+    found = estimate([1, 0] * 50, [1, 0, 0, 0, 1, 1, 1, 0])
+    assert found["worst_case"].accuracy["robust"] == 50 * 3 / 4
+    assert found["worst_case"].num_images == {"natural": 100, "robust": 100}
+    assert (found["headline"]["kind"], found["headline"]["num_in_sample"]) == ("estimate", 4)
+
+
+def test_it_is_measured_if_autoattack_saw_every_survivor_and_a_bound_if_it_saw_none():
+    found = estimate([1] * 4 + [0] * 6, [1, 1, 0, 1])
+    assert found["headline"]["kind"] == "measured"
+    assert found["worst_case"].interval["robust"] == accuracy_interval(30, 10)
+    for sample in ([], [0, 0]):
+        found = estimate([0, 0, 1, 1], sample)
+        assert (found["headline"]["kind"], found["worst_case"].accuracy["robust"]) == (
+            "upper bound",
+            50,
+        )
+
+
+def test_what_a_gate_found_beyond_the_sample_only_caps_it():
+    def robust(beyond):
+        return estimate([1] * 100, [1, 1, 1, 0, *beyond], 4)["worst_case"].accuracy["robust"]
+
+    assert (robust([1] * 60), robust([0] * 10), robust([0] * 60)) == (75, 75, 39)
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=100)
+@given(st.lists(st.tuples(st.booleans(), st.booleans()), min_size=1, max_size=30), st.data())
+def test_it_never_exceeds_what_nothing_broke(outcomes, data):
+    short, autoattack = np.transpose(outcomes)
+    seen = data.draw(st.integers(0, len(short)))
+    found = estimate(short, autoattack[:seen], data.draw(st.integers(0, seen)))
+    robust, (low, high) = (part["robust"] for part in [*found["worst_case"].to_dict().values()][:2])
+    unbroken = short & (autoattack | (np.arange(len(short)) >= seen))
+    assert 0 <= low <= robust <= high <= 100
+    assert robust <= 100 * unbroken.mean() + 1e-9
+    assert 100 * found["robust"].mean() == pytest.approx(robust)
+    assert not found["robust"][~unbroken].any()
+
+
+@pytest.mark.parametrize("missed", [0, 1 / 3])
+def test_its_interval_covers_both_samplings(missed):
+    found = coverage(713, 32, 0.5, missed, trials=300)
+    assert found["covered %"] > 92
+    assert found["width"] < (35 if missed else 16)
+
+
+def test_the_short_attack_is_a_default_and_finds_the_truth_of_a_linear_model():
+    results = wscat_jax.evaluate(MODEL, IMAGES, LABELS, epsilon=0.04, attacks="apgd_short")
+    truth = truly_robust(MODEL, IMAGES, LABELS, 0.04)
+    np.testing.assert_array_equal(results.outcomes["apgd_short"], truth)
+    assert f"at most {100 * truth.mean():.1f}% of 400" in verdicts.verdict(results)[0]
+    assert "apgd_short" in wscat_jax.evaluate.__kwdefaults__["attacks"]
+
+
+def test_an_image_that_was_broken_once_stays_broken(attacks_break, tmp_path):
+    attacks_break(ROWS < 0, ROWS % 40 > 0)
+    first = measure(attacks="autoattack", num_slow_images=80, cache=tmp_path / "cache.npz")
+    later = measure(attacks="fgsm", cache=tmp_path / "cache.npz", fail_under=50)
+    assert (first.worst_case.accuracy["robust"], later.accuracy["fgsm"]) == (2.5, 100)
+    assert later.worst_case == first.worst_case
+    assert not later.gate["passed"]
+    assert summary.blocks(later)[0][1][0][:2] == ("Robust", "2.50")
+
+
+def test_pgd_takes_fewer_images_only_beside_the_short_attack(attacks_break):
+    attacks_break(ROWS < 0, ROWS < 0)
+    sizes = measure(attacks="pgd,apgd_short", num_pgd_images=32).num_images
+    assert sizes == {"natural": 400, "pgd": 32, "apgd_short": 400}
+    assert measure(attacks="pgd", num_pgd_images=32).num_images["pgd"] == 400
+
+
+def test_the_gate_goes_by_all_images_and_not_by_the_first(attacks_break):
+    broken = np.concatenate([ROWS[:64] < 23, ROWS[64:] % 2 == 0])
+    attacked = attacks_break(broken, broken)
+    results = measure(attacks="apgd_short", num_images=64, fail_under=58)
+    assert results.accuracy["apgd_short"] > 64
+    assert not results.gate["passed"]
+    assert "at most 52.25% of the 400" in results.gate["reason"]
+    assert not attacked
+
+
+@pytest.mark.parametrize(("threshold", "passed"), [(20, True), (75, True), (75.1, False)])
+def test_the_gate_attacks_as_many_as_it_takes(threshold, passed, attacks_break):
+    attacked = attacks_break(ROWS < 0, ROWS % 4 == 1)
+    results = measure(attacks="", fail_under=threshold)
+    assert results.gate["passed"] == passed
+    assert (len(attacked) < 40) == (threshold == 20)
+    assert results.headline["kind"] == ("upper bound" if threshold == 20 else "measured")
+
+
+def test_the_gate_fails_as_soon_as_too_many_are_broken(attacks_break):
+    attacked = attacks_break(ROWS < 0, ROWS % 4 == 1)
+    assert not measure(attacks="", fail_under=99).gate["passed"]
+    assert 0 < len(attacked) < 40
+
+
+@pytest.mark.parametrize(("total", "needed"), [(60, 59), (100, 80), (100, 20)])
+def test_the_gate_seldom_passes_wrongly(total, needed):
+    assert wrong_passes(total, needed) < 1e-3
+
+
+def test_the_gate_never_passes_a_model_that_is_not_to_be_used():
+    options = {"epsilon": 0.01, "attacks": "fgsm", "fail_under": 0}
+    constant = wscat_jax.evaluate(lambda x: 0 * MODEL(x) + np.arange(4), IMAGES, LABELS, **options)
+    one_image = wscat_jax.evaluate(MODEL, IMAGES[:1], LABELS[:1], **options)
+    assert constant.accuracy["fgsm"] == 100 * np.mean(LABELS == 3)
+    for results in (constant, one_image):
+        assert "do not use it" in verdicts.verdict(results)[0]
+        assert not results.gate["passed"]

@@ -1,0 +1,131 @@
+"""A model is measured exactly whatever its form, or is refused if no true figure can be given."""
+
+import collections
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import wscat_jax
+from tests.support import linear_problem, truly_robust
+from wscat_jax.evaluation import misreading
+from wscat_jax.utils.errors import UserError
+
+MODEL, IMAGES, LABELS = linear_problem(size=64)
+BINARY, BINARY_IMAGES, BINARY_LABELS = linear_problem(num_classes=2, size=64)
+RNG = np.random.default_rng(0)
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # They belong in the results.
+
+
+def measure(model, images=IMAGES, labels=LABELS, **options):
+    options = {"attacks": "apgd_short", "batch_size": 64} | options
+    return wscat_jax.evaluate(model, images, labels, epsilon=0.04, **options)
+
+
+def flat(images):
+    return images.reshape(len(images), -1)
+
+
+def one_logit(images):
+    return BINARY(images) @ jnp.array([[-1.0], [1.0]])
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x: {"logits": MODEL(x), "aux": -MODEL(x)},
+        lambda x: {"features": flat(x), "out": MODEL(x)},
+        lambda x: types.SimpleNamespace(logits=MODEL(x)),
+        lambda x: (MODEL(x), flat(x)),
+        lambda x: (x.sum(), flat(x), MODEL(x)),
+        lambda x: jax.nn.softmax(5 * MODEL(x)),
+        lambda x: (jax.nn.softmax(MODEL(x)), flat(x)),
+        lambda x: jnp.pad(MODEL(x), ((0, 0), (0, 2)), constant_values=-jnp.inf),
+        lambda x: 1e4 * MODEL(x),
+    ],
+)
+def test_an_unusual_form_is_measured_exactly(model):
+    truth = truly_robust(MODEL, IMAGES, LABELS, 0.04)
+    assert 0 < truth.sum() < 64
+    np.testing.assert_array_equal(measure(model).outcomes["apgd_short"], truth)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [one_logit, lambda x: one_logit(x).squeeze() / 50, lambda x: jax.nn.sigmoid(one_logit(x) / 2)],
+)
+def test_one_number_stands_for_two_classes(model):
+    outcomes = measure(model, BINARY_IMAGES, BINARY_LABELS).outcomes["apgd_short"]
+    truth = truly_robust(BINARY, BINARY_IMAGES, BINARY_LABELS, 0.04)
+    np.testing.assert_array_equal(outcomes, truth)
+
+
+@pytest.mark.parametrize(
+    ("model", "cause"),
+    [
+        (lambda x: jax.nn.softmax(1000 * MODEL(x)), "round to 0 or 1"),
+        (lambda x: jax.lax.stop_gradient(MODEL(x)), "no gradient at 64 of 64"),
+        (lambda x: MODEL(jnp.round(255 * x) / 255), "no gradient at 64 of 64"),
+        (lambda x: MODEL(x + jnp.sqrt(0 * x)), "gradient is NaN or infinite at 64 of 64"),
+        (lambda x: MODEL(x) + RNG.normal(size=4), "is random"),
+        (lambda x: MODEL(x - x.mean(axis=0)), "other images of its batch"),
+        (lambda x: MODEL(x) + jax.random.normal(jax.random.key(0), (len(x), 4)), "its place"),
+        (lambda x: {"a": MODEL(x), "b": -MODEL(x)}, "logits alone"),
+    ],
+)
+def test_a_model_that_breaks_the_attacks_assumptions_is_refused(model, cause, tmp_path):
+    with pytest.raises(UserError, match=cause):
+        measure(model, report=tmp_path / "report.html")
+    assert not (tmp_path / "report.html").exists()
+
+
+def test_a_bad_or_constant_model_gets_its_figure():
+    for constant in (np.array([0, 0, 0, 1.0]), np.arange(4.0)):
+        results = measure(lambda x, c=constant: jnp.tile(c, (len(x), 1)))
+        assert results.accuracy["apgd_short"] == 100 * np.mean(LABELS == 3)
+        assert "one class" in " ".join(results.warnings)
+    assert "random guess" in " ".join(measure(lambda x: jnp.sin(100 * MODEL(x))).warnings)
+
+
+def test_masking_that_autoattack_is_built_for_is_measured_and_mentioned(short_square):
+    def flat_at_a_few(x):
+        is_flat = (x[:, :1, :1] < 0.01) & (x[:, 1:2, :1] < 0.5)
+        return MODEL(jnp.where(is_flat, jax.lax.stop_gradient(x), x))
+
+    def misleading(x):
+        return 2 * jax.lax.stop_gradient(MODEL(x)) - MODEL(x)
+
+    assert "zero gradient at" in " ".join(measure(flat_at_a_few).warnings)
+    assert "Square, which uses" in " ".join(measure(misleading, attacks="pgd,square").warnings)
+
+
+def test_only_images_that_come_by_class_are_reordered_for_a_sample():
+    by_class = np.argsort(LABELS, stable=True)
+    images, labels = IMAGES[by_class], LABELS[by_class]
+    results = measure(MODEL, images, labels, num_images=20)
+    assert len(set(labels[results.rows])) > 2
+    truth = truly_robust(MODEL, images, labels, 0.04)[results.rows]
+    np.testing.assert_array_equal(results.outcomes["apgd_short"], truth)
+    assert measure(MODEL, images, labels).rows is measure(MODEL, num_images=20).rows is None
+
+
+def find(predicted, labels, num_classes=12):
+    return misreading.find({"": predicted}, labels, num_classes)
+
+
+def test_another_order_of_the_classes_is_found():
+    labels, order = np.arange(60) % 12, np.argsort(list(map(str, range(12))))
+    found = find(np.argsort(order)[labels], labels)
+    assert (found.order.tolist(), found.accuracy) == (order.tolist(), 1)
+
+
+def test_a_model_that_is_merely_bad_is_not_taken_to_be_misread():
+    uneven, rng = np.repeat([0, 1, 2], [20, 140, 40]), np.random.default_rng(0)
+    assert not find(np.zeros(200, int), uneven, 3)
+    assert not find(np.where(uneven == 1, 0, uneven), uneven, 3)
+    sizes = [(2, 12), (3, 30), (12, 24), (12, 200)] * 50
+    guesses = (find(*rng.integers(k, size=(2, n)), k) for k, n in sizes)
+    assert collections.Counter(map(bool, guesses))[True] <= 2
