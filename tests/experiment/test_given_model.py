@@ -153,6 +153,16 @@ def test_photographs_that_nothing_resizes_are_refused_at_once(tmp_path):
         audit("plain", tmp_path / "images")
 
 
+def not_differentiable():
+    return lambda x: jax.lax.while_loop(lambda y: y.sum() < -1e9, jnp.abs, _by_level(x))
+
+
+def test_an_error_in_the_gradient_takes_one_line(data):
+    with pytest.raises(UserError, match=r"Cannot attack .*while_loop") as error:
+        audit("not_differentiable", data)
+    assert "\n" not in str(error.value)
+
+
 def test_no_radius_keeps_the_figure_of_an_earlier_model(data, monkeypatch):
     audit("plain", data, "--epsilon=0.001,0.002,0.003")
     monkeypatch.setattr(f"{__name__}.GAIN", [2])

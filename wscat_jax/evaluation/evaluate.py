@@ -115,7 +115,7 @@ def evaluate(
         saved = EvalCache(files.run_path(cache) if cache else None, identity, seed)
         evaluator = Evaluator(batcher, test.take(slice(num_images or None)), threat, seed, saved)
         is_attacked = bool(bounded(names)) or fail_under is not None
-        needs_gradients = bool(set(bounded(names)) - {"square"}) or fail_under is not None
+        needs_gradients = is_attacked or bool(num_report_images)
         warnings = model_check.check_model(model, evaluator, needs_gradients=needs_gradients)
         forecast.announce(evaluator, sizes, num_report_images, scales)
         sample_size = _fix_sample_size(evaluator, sizes)
@@ -248,16 +248,11 @@ def _adversarial_images(evaluator: Evaluator, outcomes: scores.Outcomes) -> dict
     """Where AutoAttack missed an image that another attack broke, it takes that attack's."""
     names = bounded(outcomes)
     found = {name: evaluator.adversarial_images(name, len(outcomes[name])) for name in names}
-    for name, column in evaluator.columns().items() if "autoattack" in names else ():
-        size = len(column := column[: len(outcomes["autoattack"])])
-        missed = evaluator.robust("autoattack", size) & ~column if size else column
-        if name in ATTACKS and missed.any():
-            images = (
-                found[name]
-                if len(found.get(name, ())) >= size
-                else evaluator.adversarial_images(name, size)
-            )
-            found["autoattack"][:size][missed] = images[:size][missed]
+    others = evaluator.columns() if "autoattack" in names else {}
+    for name in filter(others.__contains__, ATTACKS):
+        column = others[name][: len(outcomes["autoattack"])]
+        if len(rows := np.flatnonzero(others["autoattack"][: len(column)] & ~column)):
+            found["autoattack"][rows] = evaluator.adversarial_images(name, len(column))[rows]
     for name in names:
         batch = evaluator.batch(slice(len(found[name])))
         logits = evaluator.logits_at(batch, found[name])

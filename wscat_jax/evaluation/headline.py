@@ -38,19 +38,12 @@ def estimate(natural: np.ndarray, columns: Columns, sample_size: int) -> dict[st
     it found beyond them only caps the figure, since a gate stops where it does for a reason.
     """
     alive, first, size = unbroken(natural, columns), survivors(natural, columns), len(natural)
-    num_attacked, kind = len(columns.get("autoattack", ())), "estimate"
-    if not alive[num_attacked:].any():
-        sample_size, kind = size, "measured"
-    elif not first[: (sample_size := min(sample_size, num_attacked))].any():
-        partial = [
-            v for k, v in columns.items() if not k.startswith("autoattack") and len(v) < size
-        ]
-        sample_size, kind = max(map(len, partial), default=0), "upper bound"
+    kind, sample_size = _kind_and_sample(alive, first, columns, sample_size)
     in_sample = alive[:sample_size][first[:sample_size]]
     second = percent(in_sample) if len(in_sample) else 100.0
-    robust = (
-        min(first.sum() * second / size, percent(alive)) if kind != "measured" else percent(alive)
-    )
+    robust = percent(alive)
+    if kind != "measured":
+        robust = min(first.sum() * second / size, robust)
     margins = np.zeros(2)
     if len(in_sample):
         unseen = 1 - len(in_sample) / first.sum()
@@ -73,3 +66,16 @@ def estimate(natural: np.ndarray, columns: Columns, sample_size: int) -> dict[st
         sample_margins=margins.tolist(),
     )
     return {"worst_case": worst_case, "headline": headline, "robust": chances}
+
+
+def _kind_and_sample(
+    alive: np.ndarray, first: np.ndarray, columns: Columns, sample_size: int
+) -> tuple[str, int]:
+    """Where AutoAttack saw no survivor, the sample is that of the other attacks."""
+    num_attacked = len(columns.get("autoattack", ()))
+    if not alive[num_attacked:].any():
+        return "measured", len(alive)
+    if first[: min(sample_size, num_attacked)].any():
+        return "estimate", min(sample_size, num_attacked)
+    sizes = (len(column) for name, column in columns.items() if not name.startswith("autoattack"))
+    return "upper bound", max((size for size in sizes if size < len(alive)), default=0)

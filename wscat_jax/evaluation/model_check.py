@@ -12,6 +12,7 @@ import numpy as np
 from wscat_jax.attacks import findings, registry
 from wscat_jax.attacks.batching import Batcher
 from wscat_jax.attacks.criteria import margin
+from wscat_jax.attacks.threat import UNIT, Bounds
 from wscat_jax.attacks.tracing import LogitsFn
 from wscat_jax.evaluation import forms, scores
 from wscat_jax.evaluation.evaluator import Evaluator, measure_gradients
@@ -44,9 +45,9 @@ def check_model(model: LogitsFn, evaluator: Evaluator, *, needs_gradients: bool)
     size = MAX_GRADIENT_PIXELS // (all_images.shape[1] * all_images.shape[2])
     rows = slice(int(np.clip(size, MIN_GRADIENT_IMAGES, MAX_GRADIENT_IMAGES)))
     images, labels, *_ = evaluator.batch(rows)
-    check_fixed(model, evaluator.batcher, images)
+    check_fixed(model, evaluator.batcher, images, evaluator.threat.bounds)
     found = [*findings.in_logits(logits), *findings.in_layout(all_images.shape)]
-    on_noise = forms.outputs(evaluator.batcher, _noise(images))
+    on_noise = forms.outputs(evaluator.batcher, _noise(images, evaluator.threat.bounds))
     if needs_gradients and not np.all(np.concatenate([logits, on_noise]) == logits[0]):
         if (saturated := forms.is_saturated(model, logits)).any():
             raise UserError(
@@ -64,9 +65,11 @@ def check_model(model: LogitsFn, evaluator: Evaluator, *, needs_gradients: bool)
     return found
 
 
-def check_fixed(model: LogitsFn, batcher: Batcher, images: np.ndarray) -> None:
+def check_fixed(
+    model: LogitsFn, batcher: Batcher, images: np.ndarray, bounds: Bounds = UNIT
+) -> None:
     """Refuses a model whose logits for an image depend on anything but that image."""
-    batch, noise = images[np.arange(forms.NUM_IMAGES) % len(images)], _noise(images)
+    batch, noise = images[np.arange(forms.NUM_IMAGES) % len(images)], _noise(images, bounds)
     first = forms.outputs(batcher, batch)
     # Tracing would freeze a function's randomness. A pytree's would be in its leaves.
     is_function = any(map(callable, jax.tree.leaves(model)))
@@ -116,10 +119,9 @@ def _check_gradients(batcher: Batcher, images: np.ndarray, labels: np.ndarray) -
     return findings.in_gradients(norms)
 
 
-def _noise(images: np.ndarray) -> np.ndarray:
-    """Of the images' own range."""
-    shape, rng = (forms.NUM_IMAGES, *images.shape[1:]), np.random.default_rng(0)
-    return rng.uniform(images.min(), images.max(), shape).astype(np.float32)
+def _noise(images: np.ndarray, bounds: Bounds) -> np.ndarray:
+    shape = forms.NUM_IMAGES, *images.shape[1:]
+    return np.random.default_rng(0).uniform(*bounds, shape).astype(np.float32)
 
 
 def _lead_of_square(evaluator: Evaluator, outcomes: scores.Outcomes) -> int:

@@ -25,7 +25,7 @@ from wscat_jax.results import RunInfo
 from wscat_jax.settings import ExperimentSettings
 from wscat_jax.teachers.classifier import input_shape, resized
 from wscat_jax.training import devices
-from wscat_jax.utils import files
+from wscat_jax.utils import files, plugins
 from wscat_jax.utils.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -56,6 +56,9 @@ def of_model(
         size_advice="--config.data.image_size={}",
     )
     images = _resized_for(model, origin, data)
+    with plugins.reported_as_user_error(f"Cannot attack {model.name}", ""):
+        batch = jax.ShapeDtypeStruct((2, *images.shape[1:]), np.float32)
+        jax.eval_shape(jax.grad(lambda x: model.logits_fn(x).sum()), batch)
     backend = getattr(model.logits_fn, "callback_backend", None) or jax.default_backend()
     sizes = auto_config.external_test_sizes(images.shape[1:], backend)
     chosen = {key: size for key, size in sizes.items() if settings.values()[key] is AUTO}

@@ -6,6 +6,7 @@ import numpy as np
 
 from wscat_jax.data import image_io, ordering
 from wscat_jax.data.prepared import Data
+from wscat_jax.methods import registry
 from wscat_jax.models import pretrained, source
 from wscat_jax.models.external import ExternalModel
 from wscat_jax.settings import ExperimentSettings
@@ -28,6 +29,9 @@ def choose(settings: ExperimentSettings, data: Data, teacher: ExternalModel | No
         return True
     if settings.teacher.method != "frozen":  # Those presets set it, whatever the teacher's model.
         return False
+    has_teacher = registry.find(settings.method).teacher and len(data.split.unlabeled)
+    if not has_teacher or settings.data.pseudo_labels:  # No model is loaded just for this.
+        return True
     data = data.with_classes(teacher.class_names) if teacher else data
     rows = np.flatnonzero(data.known_labels >= 0)
     if len(rows) < 2:  # The teacher's own answers stand in for the labels.
@@ -35,8 +39,6 @@ def choose(settings: ExperimentSettings, data: Data, teacher: ExternalModel | No
     rows = rows[ordering.shuffled(len(rows))[:MAX_LABELS]]
     labels, channels = data.known_labels[rows], data.dataset.image_shape[-1]
     originals = [data.originals[row] for row in rows[:NUM_IMAGES]]
-    if not originals:
-        return True
     if teacher:
         plain, mirrored = (
             predict(teacher, originals, channels, mirror=mirror).argmax(axis=-1)
