@@ -172,14 +172,27 @@ def measure(lower: Callable[[], Any]) -> dict[str, Any]:
         compiled = lower().compile()
     except jax.errors.JaxRuntimeError as error:
         return {"error": str(error).partition("\n")[0][:200]}
-    text = compiled.as_text()
-    counts = collections.Counter(re.findall(r" ([a-z-]+?)(?:-start)?\(%", text))
-    in_loops = re.findall(rf" (?:{'|'.join(COLLECTIVES)})(?:-start)?\(%.*/while/body", text)
-    return {
-        "gib": round(memory.compiled_bytes(compiled) / 2**30, 2),
-        "collectives": {name: counts[name] for name in COLLECTIVES if counts[name]},
-        "collectives_in_loops": len(in_loops),
-    }
+    gib = round(memory.compiled_bytes(compiled) / 2**30, 2)
+    return {"gib": gib, "collectives": dict(collectives(compiled.as_text()))}
+
+
+def collectives(text: str) -> collections.Counter[str]:
+    """How often one call of the program runs each. A loop's count for each of its turns."""
+    bodies = dict(re.findall(r"^(?:ENTRY )?%(\S+) [^\n]*\{\n(.*?)^\}", text, re.M | re.S))
+
+    @functools.cache
+    def count(name: str) -> collections.Counter[str]:
+        found = re.findall(rf" ({'|'.join(COLLECTIVES)})(?:-start)?\(%", bodies[name])
+        counts = collections.Counter(found)
+        for line in bodies[name].splitlines():
+            turns = re.search(r'"known_trip_count":\{"n":"(\d+)"', line)
+            for inner in re.findall(r"(?:body|calls|to_apply)=%([\w.-]+)", line):
+                counts.update(
+                    {k: n * int(turns[1] if turns else 1) for k, n in count(inner).items()}
+                )
+        return counts
+
+    return count(re.findall(r"^ENTRY %(\S+)", text, re.M)[0])
 
 
 def main() -> int:

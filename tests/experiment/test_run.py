@@ -108,10 +108,11 @@ def test_somebody_elses_files_and_newer_formats_are_refused(finished, tiny_flags
         main.run(["train", f"--workdir={finished}", *tiny_flags])
 
 
-def test_a_pytorch_checkpoint_is_audited_but_never_over_a_run(folder_run, folder_command, tmp_path):
-    copy = shutil.copytree(folder_run, tmp_path / "run")
+@pytest.mark.slow
+def test_a_pytorch_checkpoint_is_audited_but_never_over_a_run(unbroken, tiny_flags, tmp_path):
+    copy = shutil.copytree(unbroken, tmp_path / "run")
     weights = shutil.copy(copy / "model.safetensors", tmp_path / "theirs.safetensors")
-    command = ["evaluate", f"--checkpoint={weights}", *folder_command[1:]]
+    command = ["evaluate", f"--checkpoint={weights}", *tiny_flags]
     main.run([*command, f"--workdir={tmp_path / 'audit'}"])
     audit, own = read_results(tmp_path / "audit"), read_results(copy)
     assert audit["method"] == "external"

@@ -104,7 +104,7 @@ def test_the_practitioners_loop(encoded, tmp_path, monkeypatch, caplog):
     with pytest.raises(ValueError, match=f"data differs.* add --config.train.start_from={first}"):
         main.run([*command, f"--workdir={first}"])
     main.run([*command, f"--workdir={second}", f"--config.train.start_from={first}"])
-    assert encoded == [80, 8]
+    assert encoded == [20, 20, 60, 8]  # The labelled, their mirror images, the rest, the test.
     sources = files.read_json(second / "training.json")["label_sources"]
     assert sources == {"class folders": 28, str(table): 2}
     assert wscat_jax.load(second).class_names == ("dark", "dim", "light")

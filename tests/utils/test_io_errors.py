@@ -113,6 +113,6 @@ def test_a_run_is_evaluated_after_an_unlabelled_image_is_added(
     assert read_results(run) == read_results(folder_run)
     with pytest.raises(UserError, match="training data differs"):
         main.run(["train", *command])
-    shutil.copy(data / "unlabeled/new.png", data / "train/=1+1")  # Now others are held out.
-    with pytest.raises(UserError, match="training data differs"):
-        main.run(["evaluate", *command])
+    shutil.copy(data / "unlabeled/new.png", data / "train/=1+1")  # It keeps its test images.
+    main.run(["evaluate", *command])
+    assert read_results(run)["identity"] == read_results(folder_run)["identity"]

@@ -134,7 +134,6 @@ class Vit(nn.Module):
 
         def heads(role: str, x: Array) -> Array:
             x = self._dense(f"{name}.attention.{role}", x, width, self.config.qkv_bias)
-            x = x if self.portable else _through_matrix(x)
             return x.reshape(-1, x.shape[1], num_heads, width // num_heads).swapaxes(1, 2)
 
         scores = heads("query", queries) @ heads("key", tokens).swapaxes(2, 3)
@@ -156,9 +155,15 @@ class Vit(nn.Module):
         return self._dense(f"{name}.mlp.weights_out", nn.silu(gate) * x, config.hidden_size)
 
     def _dense(self, name: str, x: Array, width: int, use_bias: bool = True) -> Array:
-        """Of tokens [B, T, D], as one matrix product."""
+        """Of tokens [B, T, D], as one matrix product.
+
+        For a GPU, XLA would fuse a transposition into that product or into its gradient's, and then
+        fail to tile it. So a barrier stands on either side.
+        """
         layer = _Dense(width, use_bias, self.dtype, name=name)
-        return layer(x.reshape(-1, x.shape[-1])).reshape(-1, x.shape[1], width)
+        has_barrier = jax.default_backend() == "gpu" and not self.portable
+        barrier: Any = lax.optimization_barrier if has_barrier else lambda matrix: matrix
+        return barrier(layer(barrier(x.reshape(-1, x.shape[-1])))).reshape(-1, x.shape[1], width)
 
     def _norm(self, name: str, x: Array) -> Array:
         return nn.LayerNorm(self.config.layer_norm_eps, use_fast_variance=False, name=name)(x)
@@ -204,16 +209,6 @@ def _matmul(inputs: Array, kernel: Array, dtype: DTypeLike) -> Array:
     if jnp.dtype(dtype) == jnp.bfloat16 and jax.default_backend() == "cpu":
         return cpu_matmul.matmul(inputs, kernel.astype(dtype))
     return inputs.astype(dtype) @ kernel.astype(dtype)
-
-
-def _through_matrix(x: Array) -> Array:
-    """The same `x`, whose gradient is stored as a plain matrix before it is multiplied.
-
-    For a GPU, XLA would fuse the heads' transposition into that product, and then fail to tile it.
-    """
-    if jax.default_backend() != "gpu":
-        return x
-    return lax.optimization_barrier(x.reshape(-1, x.shape[-1])).reshape(x.shape)
 
 
 def _unfused(x: Array) -> Array:
