@@ -50,7 +50,7 @@ def wrong_passes(total: int, needed: int) -> float:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=2000)
+    parser.add_argument("--trials", type=int, default=1000)
     trials = parser.parse_args().trials
     cases = [(*sizes, *rest) for sizes in SIZES for rest in itertools.product(ACCURACIES, MISSED)]
     names = "images", "sample", "accuracy", "missed"

@@ -130,7 +130,8 @@ def pretend(unbroken, directory, settings, correct=None):
     if correct is not None:
         arrays = files.read_arrays(workdir.outcomes) | {"correct_natural": np.arange(101) < 90}
         del arrays["correct_pgd"]
-        files.write_arrays(workdir.outcomes, arrays | {"correct_cw": np.arange(101) < correct})
+        arrays |= dict.fromkeys(("correct_cw", "robust"), np.arange(101) < correct)
+        files.write_arrays(workdir.outcomes, arrays)
 
 
 @pytest.mark.parametrize(
@@ -213,15 +214,15 @@ def test_compare_says_whether_a_difference_is_more_than_noise(unbroken, tmp_path
 
     words = compare("low", "<b>high")
     assert "train.beta (0.05 and 1.0)" in words
-    assert "B is better than A by more than noise in CW. In Robust and Natural the diff" in words
+    assert "B is better than A by more than noise in Robust and CW. In Natural the diff" in words
     assert "3 paired seeds" in words
     html = (tmp_path / "comparison.html").read_text()
     assert "<b>" not in html
     assert html.count('class="chart"') == 3
     monkeypatch.setattr(sweeps.comparison, "render", lambda *args: "")
-    _, row = table(main.run(["compare", "<b>high", "low", "--format=csv"]))
+    row, _, _ = table(main.run(["compare", "<b>high", "low", "--format=csv"]))
     assert float(row["Low"]) < float(row["B - A"]) == round(-2000 / 101, 2) < float(row["High"]) < 0
-    assert "In Natural and CW the difference is within" in compare("low", "erratic")
+    assert "In Robust, Natural and CW the difference is within" in compare("low", "erratic")
     assert "With one run of A and B" in compare("low/1", "erratic/1")
     for arguments, message in (
         ("low far", "attacked at epsilon"),
