@@ -1,6 +1,7 @@
 """The results of an evaluation, the identity of what they measure, and their form in JSON."""
 
 import dataclasses
+import functools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self, TypedDict
@@ -15,10 +16,15 @@ OUTPUT_TOLERANCE = 1e-3  # Relative. Devices round otherwise, by far less than t
 
 def accuracy_interval(percent: float, num_images: int) -> list[float]:
     """Wilson's 95% interval, in percent. It keeps a width at 0% and at 100%."""
+    return list(_wilson(round(percent * num_images / 100), num_images))
+
+
+@functools.cache
+def _wilson(count: int, total: int) -> tuple[float, ...]:
     from scipy import stats  # It takes a second to import, which `predict` need not wait for.
 
-    test = stats.binomtest(round(percent * num_images / 100), num_images)
-    return [100 * float(end) for end in test.proportion_ci(method="wilson")]
+    ends = stats.binomtest(count, total).proportion_ci(method="wilson")
+    return tuple(100 * float(end) for end in ends)
 
 
 @dataclasses.dataclass(frozen=True)
