@@ -93,17 +93,15 @@ def probe(
 def in_gradients(norms: np.ndarray) -> list[str]:
     found = []
     if (broken := ~np.isfinite(norms)).any():
-        message = (
+        found.append(
             f"The gradient is NaN or infinite at {count(broken)}. Attacks cannot follow it, and "
             "so overstate the robustness. Look for a sqrt, a log or a division at 0."
         )
-        found.append(message)
     if not norms.all():
-        message = (
+        found.append(
             f"Masked gradients: the loss has zero gradient at {count(norms == 0)}, so the "
             "attacks that follow it overstate the robustness."
         )
-        found.append(message)
     return found
 
 
@@ -125,8 +123,7 @@ def in_layout(shape: tuple[int, ...]) -> list[str]:
 
 def in_logits(logits: np.ndarray) -> list[str]:
     if (broken := ~np.isfinite(logits).all(axis=-1)).any():
-        message = f"The logits are NaN or infinite at {count(broken)}. NaN counts as wrong."
-        return [message]
+        return [f"The logits are NaN or infinite at {count(broken)}. NaN counts as wrong."]
     return [SOFTMAX] if are_probabilities(logits) else []
 
 

@@ -125,7 +125,9 @@ def evaluate(
             extras |= _report_parts(evaluator, num_report_images, scales, pictures)
         if fail_under is not None:
             whole = dataclasses.replace(evaluator, examples=test)
-            extras["gate"] = gate.decide(whole, fail_under, is_useful=_is_useful(evaluator))
+            baseline = scores.baseline(evaluator.examples.labels, class_names)["accuracy"]
+            beats_baseline = scores.wilson_interval(evaluator.natural)[0] > baseline
+            extras["gate"] = gate.decide(whole, fail_under, beats_baseline=beats_baseline)
         natural, columns = evaluator.natural, evaluator.columns()
         if is_attacked:
             extras |= headline.estimate(natural, columns, sample_size)
@@ -184,13 +186,6 @@ def _fix_sample_size(evaluator: Evaluator, sizes: Mapping[str, int | None]) -> i
     asked = len(evaluator.natural[: sizes.get("autoattack", 0)])
     so_far = evaluator.cache.length([*column_names("autoattack", 1).values()][-1])
     return evaluator.cache.largest("sample size", asked, first=so_far)
-
-
-def _is_useful(evaluator: Evaluator) -> bool:
-    """As the verdict judges it."""
-    labels = evaluator.examples.labels
-    commonest = 100 * int(np.bincount(labels).max()) / len(labels)
-    return scores.wilson_interval(evaluator.natural)[0] > commonest
 
 
 def _attack(

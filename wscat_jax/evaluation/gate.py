@@ -21,9 +21,9 @@ MIN_STEP = 8  # Survivors between two looks.
 log = logging.getLogger(__name__)
 
 
-def decide(evaluator: Evaluator, threshold: float, *, is_useful: bool) -> Gate:
+def decide(evaluator: Evaluator, threshold: float, *, beats_baseline: bool) -> Gate:
     """The `evaluator` has all the test images, and the `threshold` is in percent."""
-    if not is_useful:
+    if not beats_baseline:
         reason = "the model is not clearly better than always answering the commonest class"
         return Gate(threshold=threshold, passed=False, reason=reason)
     natural, size = evaluator.natural, len(evaluator.natural)

@@ -4,8 +4,6 @@ It refuses a model on which the attacks' assumptions fail. A model that is merel
 its gradients as AutoAttack is built to find, is measured, and gets a warning.
 """
 
-from contextlib import AbstractContextManager
-
 import jax
 import numpy as np
 
@@ -16,7 +14,6 @@ from wscat_jax.attacks.threat import UNIT, Bounds
 from wscat_jax.attacks.tracing import LogitsFn
 from wscat_jax.evaluation import forms, scores
 from wscat_jax.evaluation.evaluator import Evaluator, measure_gradients
-from wscat_jax.utils import plugins
 from wscat_jax.utils.errors import UserError
 
 MAX_GRADIENT_IMAGES, MIN_GRADIENT_IMAGES, MAX_GRADIENT_PIXELS = 128, 32, 2**20
@@ -29,14 +26,6 @@ CHANCE = (
     "The model is not clearly better than a random guess. Check its training, its normalisation "
     "and the order of its classes."
 )
-
-
-def failing_as(name: str, image_shape: tuple[int, ...]) -> AbstractContextManager[None]:
-    """Whatever a user's model raises inside becomes one line."""
-    return plugins.reported_as_user_error(
-        f"{name} fails on images of shape {image_shape}",
-        "If it takes another shape, give it an attribute image_shape = (H, W, C).",
-    )
 
 
 def check_model(model: LogitsFn, evaluator: Evaluator, *, needs_gradients: bool) -> list[str]:

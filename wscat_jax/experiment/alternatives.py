@@ -69,9 +69,7 @@ def check(
         batcher = Batcher(logits_fn, images.shape[1:])
         for more, renormalise in _renormalisations(normalisation, images.shape[1:]).items():
             both = f"{flags} {more}".strip()
-            chunks = progress.chunks(
-                f"checking, reading {len(predictions) + 1}", images, batcher.capacity
-            )
+            chunks = progress.chunks("checking preprocessing", images, batcher.capacity)
             parts = (batcher.map(_predict, renormalise(x).astype(np.float32)) for x in chunks)
             predictions[both] = np.concatenate([*parts])
             if (flags and stated.variant) or (more and stated.normalisation):

@@ -11,12 +11,13 @@ from wscat_jax.data import image_io
 from wscat_jax.data.class_matching import stated_classes
 from wscat_jax.data.dataset import MAX_SIDE, Originals
 from wscat_jax.data.prepared import Data
-from wscat_jax.evaluation import forms, model_check
+from wscat_jax.evaluation import forms
 from wscat_jax.experiment import alternatives
 from wscat_jax.experiment.alternatives import Stated, Variant
 from wscat_jax.models import external
 from wscat_jax.models.external import ExternalModel
 from wscat_jax.teachers.classifier import input_shape, resized
+from wscat_jax.utils import plugins
 from wscat_jax.utils.errors import UserError
 
 
@@ -35,7 +36,10 @@ def with_logits(model: ExternalModel, data: Data) -> ExternalModel:
     originals = data.test_originals(forms.NUM_IMAGES)
     shape, names = input_shape(model, originals, data.dataset.image_shape[-1]), model.class_names
     images = np.stack([*resized(model, originals, shape)])
-    with model_check.failing_as(model.name, shape):
+    with plugins.reported_as_user_error(
+        f"{model.name} fails on images of shape {shape}",
+        "If it takes another shape, give it an attribute image_shape = (H, W, C).",
+    ):
         logits_fn, _ = forms.as_logits(model.logits_fn, images, len(names or data.class_names))
     count = _num_logits(logits_fn, shape)
     if names and len(names) != count:
