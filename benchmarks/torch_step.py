@@ -12,10 +12,10 @@ from torch_model import WideResNet
 from torch_vit import VisionTransformer
 
 from wscat_jax.methods import Settings
-from wscat_jax.methods.robust import HEAD_WIDTH
 from wscat_jax.models import Classifier
 from wscat_jax.models.cpu_matmul import has_bfloat16
 from wscat_jax.models.vit import Vit
+from wscat_jax.objectives import HEAD_WIDTH
 from wscat_jax.training.optimizers import MAX_GRAD_NORM
 
 Model = WideResNet | VisionTransformer

@@ -1,4 +1,4 @@
-"""WSCAT's regulariser in a Flax NNX training loop of your own."""
+"""WSCAT in a Flax NNX training loop of your own."""
 
 from importlib import resources
 
@@ -8,7 +8,7 @@ import optax
 from flax import nnx
 from jax import Array
 
-from wscat_jax import attacks, losses
+from wscat_jax import objectives
 
 EPSILON = 0.1
 
@@ -27,23 +27,10 @@ class Model(nnx.Module):
 
 
 def loss(model: Model, key: Array, images: Array, labels: Array) -> Array:
-    logits, features = model(images)
-    z = model.clean_head(features)
-
-    def regularizer(model: Model, points: Array) -> Array:
-        adv_logits, adv_features = model(points)
-        z_adv = model.adv_head(adv_features)
-        return losses.wscat_regularizer(logits, adv_logits, z, z_adv, beta=0.05)
-
-    def objective(points: Array) -> Array:
-        # In training mode a pass changes the model: its batch statistics and its dropout's count.
-        # NNX forbids that inside the attack's own gradient, so there a clone takes its place.
-        return regularizer(nnx.clone(model), points)
-
-    adversarial = attacks.maximize_linf(
-        key, objective, images, epsilon=EPSILON, step_size=EPSILON / 2, num_steps=3
-    )
-    return (losses.cross_entropy(logits, labels) + 5 * regularizer(model, adversarial)).mean()
+    heads = model.clean_head, model.adv_head
+    return objectives.wscat(key, model, images, labels, epsilon=EPSILON, heads=heads, num_steps=3)[
+        0
+    ]
 
 
 @nnx.jit

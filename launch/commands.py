@@ -15,9 +15,10 @@ from ml_collections import ConfigDict
 
 from wscat_jax import config, presets
 from wscat_jax.attacks import checks
-from wscat_jax.attacks.registry import attack_names, bounded
+from wscat_jax.attacks.registry import bounded
 from wscat_jax.attacks.threat import NORMS, Threat
-from wscat_jax.experiment import audit, groups, resolve, run, sweeps
+from wscat_jax.attacks.variants import attack_names
+from wscat_jax.experiment import audit, dry_run, groups, resolve, run, sweeps
 from wscat_jax.experiment.migration import open_run
 from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.experiment.write_results import Subject
@@ -39,7 +40,11 @@ log = logging.getLogger("wscat_jax")
 
 def train(args: Namespace) -> str:
     settings = _settings(args)
-    results = run.train(settings, args.workdir, normalisation=_stated_normalisation(args, settings))
+    normalisation = _stated_normalisation(args, settings)
+    resolve.mention_unread([settings], args.overrides)
+    if args.dry_run:
+        return dry_run.describe({args.workdir: settings}, normalisation)
+    results = run.train(settings, args.workdir, normalisation=normalisation)
     return _summary(results, args.workdir)
 
 
@@ -72,7 +77,8 @@ def predict(args: Namespace) -> str:
 
 
 def export(args: Namespace) -> str:
-    _check_out(args.out, "--out")
+    if args.format != "pytorch":
+        _check_out(args.out, "--out")
     exporting.export(_model(args), args.format, args.out)
     return f"Wrote {args.out}"
 
@@ -84,9 +90,7 @@ def sweep(args: Namespace) -> str:
     configs = [config.update(copy.deepcopy(base), args.overrides | values) for values in choices]
     frozen = _frozen(configs, [config.flatten(keys) for keys in configs])
     explicit = flags.explicit_keys(args.config, args.overrides | grid)
-    return sweeps.run_all(
-        map(sweeps.of_grid, choices, frozen), explicit, seeds, args.workdir, args.format
-    )
+    return _run_all(args, map(sweeps.of_grid, choices, frozen), explicit)
 
 
 def reproduce(args: Namespace) -> str:
@@ -97,8 +101,7 @@ def reproduce(args: Namespace) -> str:
             presets.supervised(keys)
         configs.append(config.update(keys, {"model": row.model, **args.overrides}))
     frozen = _frozen(configs, [args.overrides])
-    sweep_configs, explicit = map(sweeps.of_row, frozen), config.explicit_keys("", args.overrides)
-    return sweeps.run_all(sweep_configs, explicit, flags.seeds(args), args.workdir, args.format)
+    return _run_all(args, map(sweeps.of_row, frozen), config.explicit_keys("", args.overrides))
 
 
 def tables(args: Namespace) -> str:
@@ -112,6 +115,13 @@ def compare(args: Namespace) -> str:
     ]
     _check_out(args.out, "--out")
     return comparison.as_text(sweeps.compare(*both, page=args.out), args.format)
+
+
+def _run_all(args: Namespace, configs: Iterable[sweeps.SweepConfig], explicit: set[str]) -> str:
+    seeds = flags.seeds(args)
+    return sweeps.run_all(
+        configs, explicit, seeds, args.workdir, args.format, is_dry_run=args.dry_run
+    )
 
 
 def _short_names(paths: Sequence[Path]) -> list[str]:

@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 
 from wscat_jax import config
 from wscat_jax.settings import KEYS
-from wscat_jax.utils import files, keys
+from wscat_jax.utils import files, keys, numbers
 from wscat_jax.utils.errors import UserError, check_choice
 
 PACKAGED = {path.stem: path for path in sorted(Path(__file__).parents[1].glob("configs/[!_]*.py"))}
@@ -104,7 +104,7 @@ def run_path(text: str) -> Path:
 
 
 def radius(text: str) -> float:
-    return keys.number(text) + 0.0  # Never -0.
+    return numbers.number(text) + 0.0  # Never -0.
 
 
 def radii(text: str) -> list[float]:

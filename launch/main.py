@@ -52,7 +52,7 @@ def parser() -> argparse.ArgumentParser:
     train = add(commands.train, "train or resume, then evaluate")
     evaluate = add(commands.evaluate, "attack a trained model and write its report")
     predict = add(commands.predict, "print path,label,confidence for image files")
-    exporter = add(commands.export, "write the model as one file")
+    exporter = add(commands.export, "write the model for use without JAX")
     sweep = add(commands.sweep, "run a grid of config keys over seeds")
     reproduce = add(commands.reproduce, "run a named sweep: the rows of a table")
     table = add(commands.tables, "print mean ± std over finished runs")
@@ -70,6 +70,12 @@ def parser() -> argparse.ArgumentParser:
         cluster.add_argument("--coordinator", metavar="HOST:PORT", help="address of process 0")
         cluster.add_argument("--num-processes", type=int, metavar="N", help="number of hosts")
         cluster.add_argument("--process-id", type=int, metavar="I", help="number of this host")
+    for command in (train, sweep, reproduce):
+        command.add_argument(
+            "--dry-run",
+            action="store_true",
+            help="print the resolved config and the runs, and stop",
+        )
     for command in (predict, exporter):
         command.add_argument(
             "--config.model",
@@ -109,7 +115,13 @@ def parser() -> argparse.ArgumentParser:
     )
     predict.add_argument("images", type=flags.path, nargs="+", metavar="IMAGE_OR_FOLDER")
     exporter.add_argument("--format", choices=export.FORMATS, required=True)
-    exporter.add_argument("--out", type=flags.path, required=True, metavar="FILE")
+    exporter.add_argument(
+        "--out",
+        type=flags.path,
+        required=True,
+        metavar="PATH",
+        help="a file or, for pytorch, a folder",
+    )
     sweep.add_argument("--config", required=True, help="NAME or FILE.py, then :METHOD or :PRESET")
     sweep.add_argument(
         "--grid",

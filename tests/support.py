@@ -19,11 +19,11 @@ from wscat_jax.attacks.threat import Threat
 from wscat_jax.data import sources
 from wscat_jax.experiment.migration import open_run
 from wscat_jax.experiment.workdir import Workdir
-from wscat_jax.methods.robust import init_heads
 from wscat_jax.models import state_dict
 from wscat_jax.models.architectures import MODELS
 from wscat_jax.models.classifier import shapes_of
 from wscat_jax.models.vit import Vit, VitConfig
+from wscat_jax.objectives import init_heads
 from wscat_jax.results import Identity, ModelFingerprint, Results, RunInfo, Scores
 from wscat_jax.settings import DataSettings
 from wscat_jax.training import history

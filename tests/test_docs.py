@@ -65,6 +65,18 @@ def test_the_nnx_examples_train_a_robust_model_and_attack_it(example, monkeypatc
 
 
 @pytest.mark.slow
+def test_the_linen_example_trains_on_all_devices(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    names = runpy.run_path(str(ROOT / "examples/linen_training.py"), run_name="__main__")
+    del sys.modules["nnx_training"]
+    assert names["natural"] > 0.9
+
+
+def test_the_citation_has_the_packages_version():
+    assert f"\nversion: {wscat_jax.__version__}\n" in (ROOT / "CITATION.cff").read_text()
+
+
+@pytest.mark.slow
 def test_the_librarys_snippets_run(monkeypatch, one_device):
     linear, images, labels = linear_problem()
 
@@ -75,7 +87,7 @@ def test_the_librarys_snippets_run(monkeypatch, one_device):
     monkeypatch.setattr(wscat_jax, "fit", mock.create_autospec(wscat_jax.fit))
     monkeypatch.setattr(wscat_jax, "load", mock.create_autospec(wscat_jax.load, return_value=model))
     names = {"x_train": images, "y_train": labels, "images": images, "labels": labels}
-    names["key"] = jax.random.key(0)
+    names |= {"key": jax.random.key(0), "forward": lambda x: (linear(x), linear(x))}
     for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs/library.md").read_text(), re.S):
         exec(code, names)
     assert names["robust_accuracy"] == truly_robust(linear, images, labels, 8 / 255).mean()

@@ -11,7 +11,7 @@ LAYERS = [
     "utils",
     "losses settings",
     "models data attacks",
-    "results",
+    "results objectives",
     "report",
     "methods",
     "training",
@@ -46,7 +46,16 @@ def test_the_tests_mirror_the_folders():
         assert list((ROOT / "tests" / package.parent.name).glob("test_*.py")), package
 
 
-def test_the_losses_the_attacks_and_evaluate_load_no_framework():
-    script = "import sys; from wscat_jax import attacks, evaluate, losses; print(*sys.modules)"
-    loaded = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).split()
-    assert not {"flax", "orbax", "tensorflow_datasets", "ml_collections"} & set(loaded)
+def test_the_core_loads_only_jax_optax_and_chex_and_evaluate_loads_no_framework():
+    imports = (
+        "import chex, optax",
+        "from wscat_jax import attacks, losses, objectives",
+        "from wscat_jax import evaluate",
+    )
+    script = "import sys" + "".join(f"; {line}; print(*sys.modules)" for line in imports)
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True)
+    base, core, more = (
+        {name.split(".")[0] for name in line.split()} for line in printed.splitlines()
+    )
+    assert core - base - sys.stdlib_module_names == {"wscat_jax"}
+    assert not {"flax", "orbax", "tensorflow_datasets", "ml_collections"} & more

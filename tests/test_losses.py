@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -159,11 +161,49 @@ def test_arrays_on_a_meshs_explicit_axes_give_the_values_of_one_device(spec):
             np.testing.assert_allclose(one, expected, rtol=1e-4, atol=1e-5)
 
 
-def test_one_hot_labels_for_a_contrastive_loss_are_refused_with_the_fix():
-    with pytest.raises(ValueError, match="argmax"):
-        losses.supervised_contrastive(normal(0, 4, 3), normal(1, 4, 3), np.eye(4))
+@pytest.mark.parametrize("loss", CONTRASTS[:2])
+def test_unlabelled_images_do_not_attract_and_soft_labels_weigh_the_positives(loss):
+    run, labels = functools.partial(jax.jit(loss), *normal(0, 2, 5, 3)), np.array([0, 0, -1, -1, 1])
+    np.testing.assert_allclose(run(labels), run(np.array([0, 0, 7, 8, 1])), rtol=1e-6)
+    np.testing.assert_allclose(run(jax.nn.one_hot(labels, 2)), run(labels), rtol=1e-6)
+    apart, together, even = run(np.arange(5)), run(np.zeros(5, int)), run(np.full((5, 2), 0.5))
+    own, others = 1, 8 if loss is CONTRASTS[0] else 4
+    expected = (own * apart + (own + others) * together) / (2 * own + others)
+    np.testing.assert_allclose(even, expected, rtol=1e-4)
+
+
+EVERY_LOSS = {
+    "cross_entropy": lambda a, b, y, **k: losses.cross_entropy(a, y, label_smoothing=0.1, **k),
+    "kl_divergence": lambda a, b, y, **k: losses.kl_divergence(a, b, **k),
+    "regularizer": lambda a, b, y, **k: losses.wscat_regularizer(a, b, a, b, beta=1, **k),
+    **{loss.__name__: loss for loss in CONTRASTS},
+}
+
+
+@pytest.mark.parametrize("loss", EVERY_LOSS.values(), ids=EVERY_LOSS)
+def test_leading_axes_and_vmap_are_separate_batches_and_where_drops_rows(loss):
+    (a, b), y = normal(0, 2, 2, 6, 3), np.arange(12).reshape(2, 6) % 3
+    where = np.array([[1, 1, 0, 1, 0, 1], [0, 1, 1, 1, 1, 0]], bool)
+    kept = [array[where].reshape(2, 4, *array.shape[2:]) for array in (a, b, y)]
+    expected = jax.jit(jax.vmap(loss))(*kept)
+    a[~where] = np.nan
+    values, pull = jax.vjp(jax.jit(lambda a, b: loss(a, b, y, where=where)), a, b)
+    np.testing.assert_allclose(values[where], expected.ravel(), rtol=1e-4, atol=1e-5)
+    assert not values[~where].any()
+    for grad in pull(np.ones_like(values)):
+        assert np.isfinite(grad).all() and not grad[~where].any()
+
+
+@pytest.mark.parametrize("name", ["cross_entropy", "kl_divergence"])
+def test_masked_classes_count_as_absent_and_one_row_needs_no_batch(name):
+    run = jax.jit(jax.value_and_grad(EVERY_LOSS[name], argnums=(0, 1)))
+    logits = normal(0, 2, 3)
+    value, grads = run(*np.pad(logits, ((0, 0), (0, 2)), constant_values=-np.inf), 1)
+    expected, slopes = run(*logits, 1)
+    np.testing.assert_allclose(value, expected, rtol=1e-5)
+    np.testing.assert_allclose(grads, np.pad(slopes, ((0, 0), (0, 2))), atol=1e-6)
 
 
 def test_a_label_that_is_no_class_gives_nan_and_an_unlabelled_image_zero():
-    values = losses.cross_entropy(np.zeros((4, 10)), np.array([9, 10, -1, -2]))
+    values = losses.cross_entropy(np.zeros((4, 10)), np.array([9, 10, -1, -2]), label_smoothing=0.1)
     np.testing.assert_allclose(values, [np.log(10), np.nan, 0, np.nan], rtol=1e-6)

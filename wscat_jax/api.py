@@ -63,7 +63,9 @@ def fit(
     plugins.trust(config.plugin_names(config.flatten(keys)), objects)
     if not progress.log.hasHandlers():
         progress.show_messages()
-    frozen = resolve.resumed(config.freeze(keys), config.explicit_keys(preset, stated), root)
+    explicit = config.explicit_keys(preset, stated)
+    frozen = resolve.resumed(config.freeze(keys), explicit, root)
+    resolve.mention_unread([frozen], explicit)
     run.train(frozen, root, dataset)
     return load(root, model=model or frozen.model)
 

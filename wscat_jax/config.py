@@ -10,8 +10,8 @@ from flax import traverse_util
 from ml_collections import ConfigDict
 
 from wscat_jax import presets
-from wscat_jax.attacks import checks
-from wscat_jax.attacks.registry import ATTACKS, attack_names
+from wscat_jax.attacks import checks, variants
+from wscat_jax.attacks.registry import ATTACKS
 from wscat_jax.attacks.threat import NORMS, Threat
 from wscat_jax.methods import METHODS, registry
 from wscat_jax.models import source
@@ -22,7 +22,7 @@ from wscat_jax.utils import keys, plugins
 from wscat_jax.utils.errors import UserError, check_choice
 from wscat_jax.utils.plugins import is_plugin
 
-PLUGIN_KEYS = ("method", "model", "teacher.model")  # These may name a user's own code.
+PLUGIN_KEYS = ("method", "model", "teacher.model", "eval.attacks")  # They may name a user's code.
 _REGISTRIES: dict[str, Collection[str]] = {
     "method": METHODS,
     "teacher.method": TEACHERS,
@@ -115,7 +115,7 @@ def check(config: ConfigDict) -> None:
             if source.parse(value, is_trained=is_encoder).kind is source.Kind.BUILT_IN:
                 find_trunk(value)
         elif name == "eval.attacks":
-            attack_names(value)
+            variants.attack_names(value)
         elif name in _REGISTRIES:
             check_choice(name, value, _REGISTRIES[name])
         elif name == "epsilon":
@@ -135,6 +135,8 @@ def freeze(config: ConfigDict) -> ExperimentSettings:
     check(config)
     frozen = ExperimentSettings().updated(flatten(config))
     name = frozen.method
+    if not plugins.is_untrusted(frozen.eval.attacks):  # One that cannot be imported fails now.
+        variants.find(frozen.eval.attacks, Threat(frozen.epsilon, norm=frozen.norm))
     if plugins.is_untrusted(name):
         return frozen
     values = registry.method_settings(name, registry.find(name), frozen.method_settings)

@@ -57,8 +57,8 @@ class Identity:
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
-        threat = stored["threat"] | {"bounds": tuple(stored["threat"]["bounds"])}
-        return cls(ModelFingerprint(**stored["model"]), stored["images"], Threat(**threat))
+        threat = Threat.plain(**{"norm": "linf", **stored["threat"]})
+        return cls(ModelFingerprint(**stored["model"]), stored["images"], threat)
 
 
 class Baseline(TypedDict):
@@ -176,6 +176,8 @@ class RunInfo(_JsonValue):
     pseudo_label_accuracy: float | None = None
     relabeled_accuracy: float | None = None
     label_sources: Mapping[str, int] | None = None
+    num_extra: int | None = None
+    unread_keys: Sequence[str] | None = None
     outside_data: str | None = None
     started_from: str | None = None
     reading: Sequence[str] | None = None
@@ -232,6 +234,7 @@ class Results(Scores):
     by_confidence: ConfidenceCurve | None = None
     epsilon_curve: EpsilonCurve | None = None
     theory: Mapping[str, Any] | None = None
+    versions: Mapping[str, str] | None = None
     run: RunInfo | None = None
     # These stay out of the JSON.
     is_false: bool = dataclasses.field(default=False, repr=False)  # As an old one's warnings show.

@@ -54,6 +54,9 @@ class DataSettings:
         (), "Standard deviation of each channel. By default, the data's.", above=0
     )
     pseudo_labels: str = key("", "An .npz file of pseudo-labels, in place of a teacher.")
+    extra: str = key(
+        "", "An .npz file of further images for the student, with the arrays image and label."
+    )
     device_gib: float = key(
         2.0, "GiB of training images to keep on each device. More are streamed.", may_change=True
     )
@@ -107,6 +110,9 @@ class TrainSettings:
     )
     unlabeled_share: float = key(
         0.92, "Fraction of each batch that is unlabelled.", below=1, automatic=True
+    )
+    extra_share: float = key(
+        0.7, "Fraction of each of the student's batches that comes from data.extra.", below=1
     )
     validate_every: int = key(
         1, "Epochs between validations. The last epoch is always validated.", above=0
@@ -174,7 +180,8 @@ class EvalSettings:
 
     attacks: str = key(
         "fgsm,pgd,cw,apgd_short,autoattack,nrf",
-        "Attacks to run, joined by commas.",
+        "Attacks to run, joined by commas. They may have parameters, as in pgd(num_steps=100), or "
+        "be your package.module:name.",
         may_change=True,
     )
     num_images: int = key(

@@ -17,7 +17,7 @@ KEY = jax.random.key(0)
 EPSILON = 0.04
 MODEL, IMAGES, LABELS = linear_problem(num_classes=2)
 ROBUST = truly_robust(MODEL, IMAGES, LABELS, EPSILON)
-ATTACKS = {name: getattr(attacks, name) for name in attacks.__all__ if name != "maximize_linf"}
+ATTACKS = {name: getattr(attacks, name) for name in attacks.__all__ if "maximize" not in name}
 ATTACKS["square"] = partial(attacks.square, num_queries=1500)
 every_attack = pytest.mark.parametrize("name", ATTACKS)
 each_door = pytest.mark.parametrize("name", ["pgd", "apgd_ce"])  # The others go through these two.

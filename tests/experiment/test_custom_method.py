@@ -10,9 +10,9 @@ import jax
 import numpy as np
 import pytest
 
-from examples import mart
+from examples import ikl, mart
 from launch import main
-from tests.support import SETTINGS, LinearCase, epochs, read_settings, signal_at
+from tests.support import SETTINGS, LinearCase, assert_same_run, epochs, read_settings, signal_at
 from wscat_jax import methods
 from wscat_jax.experiment.plan import Plan
 from wscat_jax.training.method_checks import CONTRACT
@@ -43,6 +43,7 @@ hard = returning(lambda one: methods.Outcome(one.logits.sum(), {}, (one,)))._rep
     teacher="standard"
 )
 unfrozen = mart.mart._replace(settings=Unfrozen)
+forgetful = mart.mart._replace(init_state=ikl.init_state)
 untaught = mart.mart._replace(teacher="mean-teacher")
 
 
@@ -58,7 +59,8 @@ def test_marts_loss_is_the_papers():
 
 
 @pytest.mark.parametrize(
-    "given", [f"{MART} --config.train.soft_labels=true", "--config.train.weight_perturbation=0.01"]
+    "given",
+    [f"{MART} --config.train.soft_labels=true", f"{MART} --config.train.weight_perturbation=0.01"],
 )
 def test_an_option_that_a_method_uses_is_accepted(given, tiny_flags, tmp_path, monkeypatch):
     monkeypatch.setattr(Plan, "compile", mock.Mock(side_effect=KeyboardInterrupt))
@@ -95,6 +97,18 @@ def test_it_resumes_with_its_stored_settings(tiny_flags, tmp_path, monkeypatch, 
     assert last["loss"] == pytest.approx(last["ce"] + 0.5 * last["kl"])
 
 
+@pytest.mark.slow
+def test_a_methods_state_is_checkpointed(unbroken, tiny_flags, tmp_path, monkeypatch, no_report):
+    taught = [*tiny_flags, f"--config.data.pseudo_labels={unbroken}/pseudo_labels.npz"]
+    command = ["train", *taught, "--config.method=examples.ikl:ikl"]
+    with monkeypatch.context() as patch, pytest.raises(Interrupted):
+        signal_at(patch, signal.SIGTERM, 11)
+        main.run([*command, f"--workdir={tmp_path / 'stopped'}"])
+    for name in ("stopped", "whole"):
+        main.run([*command, f"--workdir={tmp_path / name}"])
+    assert_same_run(tmp_path / "stopped", tmp_path / "whole")
+
+
 @pytest.mark.parametrize(
     ("given", "message"),
     [
@@ -111,8 +125,10 @@ def test_it_resumes_with_its_stored_settings(tiny_flags, tmp_path, monkeypatch, 
         (f"--config.method={__name__}:clashing", "may not be called epoch"),
         (f"--config.method={__name__}:short", f"4 were given. {CONTRACT}"),
         (f"--config.method={__name__}:unfrozen", "@dataclass(frozen=True)"),
-        (f"{MART} --config.train.weight_perturbation=0.01", "ignores train.weight_perturbation"),
-        ("--config.method=standard --config.train.weight_perturbation=0.01", "standard ignores"),
+        (
+            f"--config.method={__name__}:forgetful",
+            "gives float32[10, 10], but its Outcome's state is None",
+        ),
         (
             f"--config.method={__name__}:hard --config.train.soft_labels=1",
             "ignores train.soft_labels",

@@ -38,6 +38,7 @@ def test_a_sweep_shares_its_teacher_and_resumes(unbroken, tiny_flags, tmp_path, 
     assert float(rows[0]["CW"]) == round(read_results(unbroken)["accuracy"]["cw"], 2)
     assert (tmp_path / "sweep.csv").read_text() == f"{printed}\n"
     assert (tmp_path / "sweep.html").read_text().count('class="chart"') == 3
+    assert [path.read_bytes()[:4] for path in tmp_path.glob("sweep_*.pdf")] == [b"%PDF"] * 3
     monkeypatch.setattr(run, "train", None)
     assert main.run(command) == printed
     with pytest.raises(UserError, match=r"beta is 0\.05 there"):

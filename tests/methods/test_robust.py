@@ -5,10 +5,13 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from examples import mart
 from tests.support import REFERENCE, LinearCase, relative_error
-from wscat_jax import losses, methods
+from wscat_jax import losses, methods, objectives
 from wscat_jax.attacks import gradient
+from wscat_jax.methods import METHODS
 from wscat_jax.models import state_dict
+from wscat_jax.training import weight_perturbation
 from wscat_jax.training.step import forward_pass
 
 KEY = jax.random.key(0)
@@ -25,10 +28,12 @@ def test_the_step_matches_the_authors(kind, method, reference_model, monkeypatch
     }
     seen, maximize = {}, gradient.maximize
 
-    def attack_from_the_stored_start(key, objective, images, threat, **options):
+    def attack_from_the_stored_start(key, objective, images, threat, step_size, num_steps, *_):
         seen["gradient"] = jax.grad(objective)(stored["start"])
-        seen["points"] = maximize(key, objective, images, threat, init=stored["start"], **options)
-        return stored[f"{kind}.adversarial"]
+        seen["points"] = maximize(
+            key, objective, images, threat, step_size, num_steps, stored["start"], False
+        )
+        return jax.numpy.copy(stored[f"{kind}.adversarial"])
 
     def loss(params):
         forward = functools.partial(forward_pass, reference_model.network, {}, KEY)
@@ -87,21 +92,31 @@ def test_only_the_attack_takes_the_clean_batchs_statistics():
         assert case.given_statistics == given
 
 
-def test_weight_perturbation_takes_the_gradient_at_the_worst_nearby_weights(monkeypatch):
-    monkeypatch.setattr(gradient, "maximize", lambda key, objective, x, threat, **_: x / 2)
-    case = LinearCase()
+@pytest.mark.parametrize("method", [METHODS["wscat"], METHODS["standard"], mart.mart])
+def test_weight_perturbation_moves_up_the_loss_and_attacks_only_once(method):
+    case, starts = LinearCase(), []
+    params = {"model": case.weights, "heads": objectives.init_heads(KEY, 4)}
+    settings = methods.Settings(own=mart.MartSettings())
 
-    def measure(weights, size):
-        def loss(weights):
-            return case.outcome("wscat", weights, weight_perturbation=size).loss
+    def halve(key, objective, images, **options):
+        starts.append(key)
+        return images / 2
 
-        return jax.jit(jax.value_and_grad(loss))(weights)
+    def loss_fn(params, context):
+        return method.loss(settings, context, params, case.batch).loss, None
 
-    plain, slope = measure(case.weights, 0.0)
-    moved = case.weights + 0.05 * np.linalg.norm(case.weights) * slope / np.linalg.norm(slope)
-    perturbed, expected = measure(case.weights, 0.05), measure(moved, 0.0)
-    assert perturbed[0] > plain
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), perturbed, expected)
+    def perturbed(params):
+        moved, replaying = weight_perturbation.perturb(loss_fn, params, context, 0.05)
+        return moved, loss_fn(moved, replaying)[0]
+
+    context = methods.Context(case.forward, None, 1.0, None, maximize=halve)
+    moved, loss = jax.jit(perturbed)(params)
+    assert len(starts) == method.adversarial
+    plain = jax.jit(jax.value_and_grad(lambda params: loss_fn(params, context)[0]))
+    before, slope = plain(params)[0], plain(params)[1]["model"]
+    expected = case.weights + 0.05 * np.linalg.norm(case.weights) * slope / np.linalg.norm(slope)
+    np.testing.assert_allclose(moved["model"], expected, atol=1e-5)
+    assert before < float(loss) == pytest.approx(float(plain(moved)[0]), rel=1e-5)
 
 
 @pytest.mark.parametrize("contrast", ["release", "paper"])

@@ -52,13 +52,17 @@ def test_class_names_stay_text_on_the_page(unbroken, num_features):
 
 @pytest.mark.filterwarnings("error")
 def test_a_chinese_class_name_is_drawn_as_text_without_a_warning():
-    chart = base64.b64decode(plots.confusion(np.eye(2, dtype=int), ["帽子", "鞋"]).split(",")[1])
+    chart = base64.b64decode(
+        str(plots.confusion(np.eye(2, dtype=int), ["帽子", "鞋"])).split(",")[1]
+    )
     assert ">帽子<" in chart.decode()
 
 
 def test_only_losses_are_plotted_as_losses():
     epoch = {"stage": "student", "epoch": 1, "loss": 2.0, "kl": 1.0, "slow_average_won": 1.0}
-    chart = base64.b64decode(plots.learning_curves([epoch | {"val_natural": 50}]).split(",")[1])
+    chart = base64.b64decode(
+        str(plots.learning_curves([epoch | {"val_natural": 50}])).split(",")[1]
+    )
     assert (b">kl<" in chart, b"slow_average_won" in chart) == (True, False)
 
 

@@ -1,5 +1,6 @@
 import csv
 import io
+import re
 
 from tests.support import make_results, make_scores
 from wscat_jax.report import paper, tables
@@ -54,6 +55,14 @@ def test_names_stay_text_in_every_format():
     assert r"a\_b" in latex
     assert r"c\&d" in latex
     assert r"71.00 $\pm$ 1.41" in latex
+
+
+def test_latex_has_the_best_of_like_rows_in_bold_and_only_signs_that_it_can_set():
+    runs = run(70, method="[é]"), run(80, method="帽"), run(90, method="c", num_images=50)
+    text = tables.render(list(map(group, runs)), "latex")
+    assert re.findall(r"\\textbf{(.*?)}", text) == ["80.00"]
+    assert r"{[}\'{e}]" in text and "(U+5E3D)" in text and text.isascii()
+    assert "% Data: cifar10" in text
 
 
 def test_the_papers_figures_are_copied_right(shared):

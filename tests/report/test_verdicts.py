@@ -33,6 +33,7 @@ def verdict(natural=70, pgd=45, attack="pgd", **info):
         ({"uses_unlabeled": False}, "use the unlabelled ones"),
         ({"natural": 95}, "What limits it is the attack"),
         ({"teacher_accuracy": 90}, "falls short of its teacher"),
+        ({"natural": 25, "teacher_accuracy": 47}, "What limits it most is its training"),
         ({"teacher_accuracy": 75}, "use custom:finetune"),
         ({"teacher_accuracy": 75, "outside_data": "x"}, "Next, label the first images"),
         ({"teacher_accuracy": 90, **TEACHER_ON_TEST}, "is right on 75.0% of 512 test"),

@@ -8,6 +8,7 @@ import optax
 import pytest
 from flax.traverse_util import flatten_dict
 
+from examples import ikl
 from tests.support import SETTINGS, assert_trees_equal, digits_arrays, relative_error
 from wscat_jax import methods, models
 from wscat_jax.methods import schedules
@@ -230,6 +231,25 @@ def test_muon_decays_every_matrix_but_the_heads(name, decayed):
     )
     moved = {path for path, update in flatten_dict(updates).items() if update.any()}
     assert moved == {("model", layer, "kernel") for layer in decayed}
+
+
+def test_a_methods_state_and_its_perturbed_weights_are_the_same_on_any_number_of_devices():
+    def second_step(num_devices, weight_perturbation):
+        spec = recipe_for("standard", TINY, weight_perturbation=weight_perturbation)
+        loss = dataclasses.replace(SETTINGS, own=ikl.IklSettings(), attack_steps=1)
+        spec = dataclasses.replace(spec, method=ikl.ikl, loss=loss)
+        state = init_state(spec, jax.random.key(0))
+        for rows in np.arange(32).reshape(2, num_devices, -1):
+            step = compile_train_step(spec)
+            state, metrics = jax.device_get(step(state, *step_inputs("ikl"), rows, NUM_STEPS))
+        return state.method_state, metrics["loss"]
+
+    (sums, loss), (of_four, loss_of_four) = second_step(1, 0.05), second_step(4, 0.05)
+    counts = [np.bincount(part, minlength=10) for part in step_inputs("ikl")[2][:32].reshape(2, 16)]
+    np.testing.assert_allclose(sums.sum(axis=1), (0.99 * counts[0] + counts[1]) / 16, atol=1e-6)
+    np.testing.assert_allclose(of_four, sums, atol=1e-5)
+    assert loss_of_four == pytest.approx(float(loss), rel=1e-3)
+    assert loss > second_step(1, 0.0)[1] + 0.01
 
 
 def test_the_slow_average_has_its_own_decay():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from wscat_jax.utils.keys import format_epsilon
+from wscat_jax.utils.numbers import format_epsilon
 
 
 @pytest.mark.parametrize(

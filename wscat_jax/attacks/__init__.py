@@ -16,7 +16,7 @@ Example:
 """
 
 from wscat_jax.attacks.ensemble import apgd_ce, apgd_targeted, autoattack, fab_targeted, square
-from wscat_jax.attacks.gradient import cw, fgsm, maximize_linf, pgd
+from wscat_jax.attacks.gradient import cw, fgsm, maximize_l2, maximize_linf, pgd
 
 __all__ = [
     "apgd_ce",
@@ -25,6 +25,7 @@ __all__ = [
     "cw",
     "fab_targeted",
     "fgsm",
+    "maximize_l2",
     "maximize_linf",
     "pgd",
     "square",

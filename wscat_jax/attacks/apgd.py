@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from wscat_jax import losses
-from wscat_jax.attacks.criteria import is_correct, logit_of, margin
+from wscat_jax.attacks.criteria import is_correct, logit_of, margin, unmasked
 from wscat_jax.attacks.search import UNTARGETED, AttackBatch, Search, StepResult, select
 from wscat_jax.attacks.tracing import LogitsFn
 
@@ -75,7 +75,7 @@ def _init(batch: AttackBatch) -> State:
 
 def _step(logits_fn: LogitsFn, batch: AttackBatch, state: State, entry: Array) -> StepResult:
     def objective(points: Array) -> tuple[Array, tuple[Array, Array]]:
-        logits = logits_fn(points).astype(jnp.float32)
+        logits = unmasked(logits_fn(points))
         loss = jnp.where(
             batch.targets == UNTARGETED,
             losses.cross_entropy(logits, batch.labels),

@@ -65,7 +65,7 @@ class Batcher:
         mesh = Mesh(devices, ("batch",))
         self._sharded = NamedSharding(mesh, PartitionSpec("batch"))
         self._replicated = NamedSharding(mesh, PartitionSpec())
-        self._logits_fn, self._image_shape = logits_fn, image_shape
+        self.logits_fn, self._image_shape = logits_fn, image_shape
         self._models: dict[int, LogitsFn] = {}
         self._weights: dict[int, tuple[Any, Array]] = {}
         self._programs: dict[tuple[Any, ...], Any] = {}
@@ -162,7 +162,7 @@ class Batcher:
     def _model(self, size: int) -> LogitsFn:
         if size not in self._models:
             images = jax.ShapeDtypeStruct((size, *self._image_shape), np.float32)
-            model = as_pytree(self._logits_fn, images)
+            model = as_pytree(self.logits_fn, images)
             self._models[size] = jax.tree.map(self._on_devices, model)
         return self._models[size]
 

@@ -3,12 +3,14 @@
 Shapes and types are checked everywhere, and values wherever they are concrete.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from wscat_jax.attacks.findings import SOFTMAX
@@ -18,7 +20,8 @@ from wscat_jax.utils.errors import UserError, check_choice, warn
 
 CHANGES_STATE = (
     "The model changes its own state when it is called, as batch norm and dropout do in training "
-    "mode. Call model.eval() before you attack it."
+    "mode. Call model.eval() before you attack it. To train it, give an objective the module "
+    "itself."
 )
 
 
@@ -34,17 +37,15 @@ def check_epsilon(threat: Threat) -> None:
 
 def check_threat(images: AnyArray, threat: Threat) -> None:
     """Refuses arrays that are no images, and images or an ε that do not fit the bounds."""
-    bounds = threat.bounds
-    if is_traced(*jax.tree.leaves(bounds)):  # It is a batch of an evaluation, which has checked it.
+    if is_traced(*jax.tree.leaves(threat.bounds)):  # As in an evaluation, which has checked them.
         return
-    if np.shape(bounds) != (2,) or not -np.inf < bounds[0] < bounds[1] < np.inf:
-        raise UserError(f"bounds is {bounds}, but must be two finite numbers, the lower first.")
     if not isinstance(images, AnyArray) or images.ndim != 4:
         raise UserError(
             f"Images must be an array [B, H, W, C], not {_describe(images)}. Add the axes that are "
             "missing, as in x[..., None] or x[:, :, None, None], and drop them inside the model."
         )
-    low, high = bounds
+    lows, highs = _check_bounds(threat.bounds, images.shape[-1])
+    low, high = lows.min(), highs.max()
     advice = (
         "Divide 0..255 pixels by 255 and move any normalisation inside the model, or give "
         "bounds=(low, high)."
@@ -55,14 +56,17 @@ def check_threat(images: AnyArray, threat: Threat) -> None:
         )
     if not is_traced(images) and images.size:
         values = np.asarray(images)
-        lowest, highest = float(values.min()), float(values.max())
-        ends = np.array(bounds).astype(images.dtype).astype(float)  # As the images round them.
+        lowest, highest = (f(values, axis=(0, 1, 2)).astype(float) for f in (np.min, np.max))
+        ends = np.array([lows, highs]).astype(images.dtype).astype(float)  # As the images round.
         slack = ROUNDING * max(1, -low, high)
-        if not min(low, ends[0]) - slack <= lowest <= highest <= max(high, ends[1]) + slack:
+        floor, ceiling = np.minimum(lows, ends[0]) - slack, np.maximum(highs, ends[1]) + slack
+        for c in np.flatnonzero(~((floor <= lowest) & (highest <= ceiling))):
+            channel = f" in channel {c}" * (len(lowest) > 1)
             raise UserError(
-                f"Images must lie in [{low:g}, {high:g}], but span [{lowest:g}, {highest:g}]. "
-                + advice
+                f"Images must lie in [{lows[c]:g}, {highs[c]:g}], but span [{lowest[c]:g}, "
+                f"{highest[c]:g}]{channel}. {advice}"
             )
+        lowest, highest = lowest.min(), highest.max()
         if lowest < highest <= low + (high - low) / 200:
             warn(
                 f"The images span only [{lowest:g}, {highest:g}] of [{low:g}, {high:g}], so "
@@ -71,17 +75,45 @@ def check_threat(images: AnyArray, threat: Threat) -> None:
     check_epsilon(threat)
 
 
+def _check_bounds(bounds: Any, channels: int) -> tuple[np.ndarray, np.ndarray]:
+    """The lowest and the highest value of each channel."""
+    with contextlib.suppress(TypeError, ValueError):
+        lows, highs = (np.broadcast_to(np.squeeze(end), channels).astype(float) for end in bounds)
+        if np.all((-np.inf < lows) & (lows < highs) & (highs < np.inf)):
+            return lows, highs
+    raise UserError(
+        f"bounds is {bounds}, but must be two finite numbers, the lower first. Either may also be "
+        f"an array with one for each of the {channels} channels."
+    )
+
+
 def trace(function: Callable[[Any], Any], images: Any) -> tuple[Any, Any]:
     """The program of a `function` that calls a model, and the shapes of its result."""
-    try:
+    with _explained():
         return jax.make_jaxpr(lambda x: function(x), return_shape=True)(images)
+
+
+def as_constant(objective: Callable[[Array], Array], images: Any) -> Callable[[Array], Array]:
+    """Stops the gradient to what `objective` closes over, so that no ascent is differentiated."""
+    with _explained():
+        converted, closed_over = jax.closure_convert(lambda x: objective(x), jnp.asarray(images))
+    constants = lax.stop_gradient(closed_over)
+    return lambda points: converted(points, *constants)
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
     except Exception as error:
         if type(error).__name__ == "TraceContextError":  # By name, so that Flax is not imported.
             raise UserError(CHANGES_STATE) from error
         raise
 
 
-def check_logits(logits_fn: LogitsFn, images: Any, labels: AnyArray) -> int:
+def check_logits(
+    logits_fn: LogitsFn, images: Any, labels: AnyArray, *, takes_soft: bool = False
+) -> int:
     """Refuses a model that gives no logits, and labels outside its classes, which it counts."""
     traced, logits = trace(logits_fn, images)
     size, shape = images.shape[0], list(getattr(logits, "shape", ()))
@@ -96,12 +128,13 @@ def check_logits(logits_fn: LogitsFn, images: Any, labels: AnyArray) -> int:
             f"logits_fn must return logits [B, K] of at least two classes, but returns "
             f"{_describe(logits)}. For a single logit z, give jnp.hstack([-z, z]) / 2."
         )
-    if jnp.shape(labels) != (size,):
+    is_soft = takes_soft and list(jnp.shape(labels)) == shape
+    if jnp.shape(labels) != (size,) and not is_soft:
         raise UserError(
             f"Labels must be class numbers [{size}], not {_describe(labels)}. For one-hot "
             "labels, give labels.argmax(axis=-1)."
         )
-    if not is_traced(labels) and not np.isin(labels, np.arange(shape[1])).all():
+    if not (is_soft or is_traced(labels)) and not np.isin(labels, np.arange(shape[1])).all():
         raise UserError(f"The model has {shape[1]} classes: labels must be 0..{shape[1] - 1}.")
     if is_traced(jnp.zeros(()), images, *traced.consts) and _ends_in_softmax(traced.jaxpr):
         warn(SOFTMAX)  # No value can be seen here, but the program can.

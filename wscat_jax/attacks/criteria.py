@@ -7,11 +7,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+MASK_GAP = 100
+
 Loss = Callable[[Array, Array], Array]  # From logits and labels to one value per image.
 
 
 def logit_of(logits: Array, classes: Array) -> Array:
     return jnp.sum(logits, axis=-1, where=jax.nn.one_hot(classes, logits.shape[-1], dtype=bool))
+
+
+def unmasked(logits: Array) -> Array:
+    """In float32, with a finite logit far below the others for each that -inf has masked."""
+    is_masked, logits = jnp.isneginf(logits), logits.astype(jnp.float32)
+    lowest = jnp.min(logits, axis=-1, keepdims=True, where=~is_masked, initial=jnp.inf)
+    return jnp.where(is_masked, jax.lax.stop_gradient(lowest) - MASK_GAP, logits)
 
 
 def margin(logits: Array, labels: Array) -> Array:

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from wscat_jax.attacks.criteria import is_correct, logit_of, margin
+from wscat_jax.attacks.criteria import is_correct, logit_of, margin, unmasked
 from wscat_jax.attacks.search import AttackBatch, Search, StepResult, select
 from wscat_jax.attacks.threat import LINF, UNIT, Bounds, Norm, sign
 from wscat_jax.attacks.tracing import LogitsFn
@@ -61,7 +61,7 @@ def _init(batch: AttackBatch) -> Array:
 
 def _step(logits_fn: LogitsFn, batch: AttackBatch, point: Array, index: Array) -> StepResult:
     def negative_gap(points: Array) -> tuple[Array, Array]:
-        logits = logits_fn(points).astype(jnp.float32)
+        logits = unmasked(logits_fn(points))
         gap = logit_of(logits, batch.labels) - logit_of(logits, batch.targets)
         return -gap.sum(), gap[:, None, None, None]
 

@@ -122,7 +122,7 @@ def in_layout(shape: tuple[int, ...]) -> list[str]:
 
 
 def in_logits(logits: np.ndarray) -> list[str]:
-    if (broken := ~np.isfinite(logits).all(axis=-1)).any():
+    if (broken := ~np.isfinite(logits.max(axis=-1))).any():  # Some classes may be masked by -inf.
         return [f"The logits are NaN or infinite at {count(broken)}. NaN counts as wrong."]
     return [SOFTMAX] if are_probabilities(logits) else []
 

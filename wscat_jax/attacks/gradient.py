@@ -23,16 +23,17 @@ PATH_LENGTH = 2.5  # By default the steps add up to so many times ε, and so can
 
 def maximize_linf(
     key: Array,
-    objective: Callable[[Array], Array],
+    objective: Callable[[Array], Any],
     images: AnyArray,
     *,
     epsilon: Scalar,
-    step_size: Scalar,
-    num_steps: int,
+    step_size: Scalar | None = None,
+    num_steps: int = NUM_STEPS,
     init: AnyArray | None = None,
     unroll: bool | None = None,
     bounds: Bounds = UNIT,
-) -> Array:
+    has_aux: bool = False,
+) -> Any:
     """Ascends `objective` by signed steps, within `epsilon` of `images` and inside `bounds`.
 
     Args:
@@ -41,23 +42,44 @@ def maximize_linf(
         objective: maps images to a scalar, or to one value per image, which are summed.
         images: floats [B, H, W, C].
         epsilon: the L∞ radius, on the scale of the images.
-        step_size: how far each pixel moves in a step.
+        step_size: how far each pixel moves in a step. By default, 2.5 `epsilon` / `num_steps`.
         num_steps: how many steps to take.
         init: the images to start from, which are projected first. By default, uniform in the box.
         unroll: whether to write the steps out in place of a compiled loop. By default, only on
             the CPU, where the gradient of a stock convolution is far slower inside a loop.
-        bounds: the lowest and the highest value of a pixel.
+        bounds: the lowest and the highest value of a pixel. Each may have one for each channel.
+        has_aux: whether `objective` gives a pair, of its value and anything else.
 
     Returns:
-        The last iterate, in the type of `images`. No gradient flows through it.
+        The last iterate, in the type of `images`. No gradient flows through it. With `has_aux`, a
+        pair of that iterate and of what else `objective` gives for it.
     """
-    threat = Threat(epsilon, bounds)
-    checks.check_threat(images, threat)
-    points = maximize(key, objective, images, threat, step_size, num_steps, init, unroll)
-    if num_steps and not is_traced(points):
-        is_finite = jit_once(lambda x: jnp.isfinite(_grad(objective, x)).all((1, 2, 3)), points)
-        warn(*findings.in_gradients(np.where(is_finite(points), 1, np.nan)))
-    return points
+    options = step_size, num_steps, init, unroll
+    return _maximize_checked(key, objective, images, Threat(epsilon, bounds), has_aux, *options)
+
+
+def maximize_l2(
+    key: Array,
+    objective: Callable[[Array], Any],
+    images: AnyArray,
+    *,
+    epsilon: Scalar,
+    step_size: Scalar | None = None,
+    num_steps: int = NUM_STEPS,
+    init: AnyArray | None = None,
+    unroll: bool | None = None,
+    bounds: Bounds = UNIT,
+    has_aux: bool = False,
+) -> Any:
+    """`maximize_linf` in L2: each image moves by `step_size` along its gradient.
+
+    By default it starts at distance `epsilon`, in a random direction.
+    """
+    options, threat = (step_size, num_steps, init, unroll), Threat(epsilon, bounds, "l2")
+    return _maximize_checked(key, objective, images, threat, has_aux, *options)
+
+
+MAXIMIZERS = {"linf": maximize_linf, "l2": maximize_l2}
 
 
 def fgsm(
@@ -95,6 +117,7 @@ def pgd(
 ) -> Array:
     """Ascent on the cross-entropy from a random start (Madry et al. 2018).
 
+    `labels` may also be probabilities [B, K].
     With a `target`, which is one class or one for each image, it descends that class's
     cross-entropy instead, and `labels` are not read. `step_size` defaults to 2.5 `epsilon` /
     `num_steps`, which is 1/255 for 20 steps at ε = 8/255. `norm` is "linf" or "l2". The other
@@ -167,6 +190,24 @@ def maximize(
     return in_input_dtype(points)
 
 
+def _maximize_checked(
+    key: Array,
+    objective: Callable[[Array], Any],
+    images: AnyArray,
+    threat: Threat,
+    has_aux: bool,
+    *options: Any,
+) -> Any:
+    """The `options` are those of `maximize`."""
+    checks.check_threat(images, threat)
+    value = checks.as_constant((lambda x: objective(x)[0]) if has_aux else objective, images)
+    points = maximize(key, value, images, threat, *options)
+    if not is_traced(points):
+        is_finite = jit_once(lambda x: jnp.isfinite(_grad(value, x)).all((1, 2, 3)), points)
+        warn(*findings.in_gradients(np.where(is_finite(points), 1, np.nan)))
+    return (points, objective(points)[1]) if has_aux else points
+
+
 def _likelihood(logits: Array, targets: Array) -> Array:
     return -losses.cross_entropy(logits, targets)
 
@@ -182,7 +223,7 @@ def _attack(
 ) -> Array:
     """`maximize` on the model's `loss`, with checks before and after. The `options` are its own."""
     checks.check_threat(images, threat)
-    checks.check_logits(logits_fn, images, labels)
+    checks.check_logits(logits_fn, images, labels, takes_soft=loss is not margin)
     classes, step = jnp.asarray(labels), findings.logits_and_grad_norms(loss)
 
     def objective(points: Array) -> Array:

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,8 +13,8 @@ from wscat_jax.attacks.batching import Batcher
 from wscat_jax.attacks.ensemble import MEMBERS
 from wscat_jax.attacks.search import AttackBatch
 from wscat_jax.attacks.tracing import LogitsFn
-from wscat_jax.utils import keys
-from wscat_jax.utils.errors import check_choice
+
+OTHER_COLUMNS = "robust", "natural", "mean", "nrf"  # Those of no attack within ε.
 
 
 class Attack(NamedTuple):
@@ -121,15 +121,6 @@ ATTACKS = {
 }
 
 
-def attack_names(attacks: str | Sequence[str]) -> list[str]:
-    """The checked names. Natural accuracy is always measured, so "natural" is dropped."""
-    given = keys.split_names(attacks) if isinstance(attacks, str) else attacks
-    names = [name for name in given if name != "natural"]
-    for name in names:
-        check_choice("attack", name, ATTACKS)
-    return names
-
-
 def bounded(columns: Iterable[str]) -> list[str]:
     """The attacks among the `columns` that keep within ε."""
-    return [name for name in columns if name not in ("robust", "natural", "mean", "nrf")]
+    return [name for name in columns if name not in OTHER_COLUMNS]

@@ -27,7 +27,7 @@ class AttackBatch(NamedTuple):
     labels: Any  # int32 [B]
     targets: Any  # int32 [B], or UNTARGETED
     seeds: Any  # uint32 [B, 2]. Each image has its own randomness, whatever batch it is in.
-    threat: Threat  # Its numbers are float32 [B, 1, 1, 1].
+    threat: Threat  # Its ε is float32 [B, 1, 1, 1], and its bounds are [B, 1, 1, C].
 
     def keys(self) -> Array:
         keys = jax.random.wrap_key_data(self.seeds, impl="threefry2x32")
@@ -75,7 +75,8 @@ def make_batch(
         targets=xp.full(size, UNTARGETED, np.int32),
         seeds=xp.stack([xp.full(size, seed, np.uint32), ids], axis=1),
         threat=jax.tree.map(
-            lambda number: xp.full((size, 1, 1, 1), number, np.float32), threat.widened_for(images)
+            lambda number: xp.zeros((size, 1, 1, 1), np.float32) + xp.asarray(number, np.float32),
+            threat.widened_for(images),
         ),
     )
 

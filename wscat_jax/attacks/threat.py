@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from wscat_jax.utils.keys import format_epsilon
+from wscat_jax.attacks.tracing import is_traced
+from wscat_jax.utils.numbers import format_epsilon
 
 Scalar = float | Array
-Bounds = tuple[float, float]  # The lowest and the highest value of a pixel.
+Bounds = tuple[Any, Any]  # The lowest and the highest value of a pixel, or of each channel.
 
 UNIT = (0.0, 1.0)
 ROUNDING = 1e-6  # The float32 error that is tolerated in a pixel of size 1.
@@ -95,11 +97,18 @@ NORMS = {"linf": LINF, "l2": L2}
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Threat:
-    """The points that an attack may use. Its numbers are scalars, or [B, 1, 1, 1] for a batch."""
+    """The points that an attack may use. Its numbers broadcast against the images."""
 
     epsilon: Any
     bounds: tuple[Any, Any] = UNIT
     norm: str = dataclasses.field(default="linf", metadata={"static": True})
+
+    @classmethod
+    def plain(cls, epsilon: Any, bounds: Bounds, norm: str) -> "Threat":
+        """A threat of floats and tuples, which can be hashed, compared and stored as JSON."""
+        ends = (np.squeeze(end).astype(float).tolist() for end in bounds)
+        low, high = (tuple(end) if isinstance(end, list) else end for end in ends)
+        return cls(float(epsilon), (low, high), norm)
 
     @property
     def ball(self) -> Norm:
@@ -107,7 +116,7 @@ class Threat:
 
     @property
     def largest_epsilon(self) -> float:
-        return self.ball.largest_epsilon * (self.bounds[1] - self.bounds[0])
+        return self.ball.largest_epsilon * float(np.subtract(*self.bounds[::-1]).max())
 
     def describe(self) -> str:
         """The radius as the field writes it. Without a norm, it is one in L∞."""
@@ -120,8 +129,9 @@ class Threat:
         Inside `jit`, an image beyond the bounds cannot be refused. It then widens them for itself,
         so that no pixel is pulled further than ε.
         """
-        low = images.min(axis=(1, 2, 3), keepdims=True).clip(None, self.bounds[0])
-        high = images.max(axis=(1, 2, 3), keepdims=True).clip(self.bounds[1], None)
+        low, high = (end if is_traced(end) else np.asarray(end) for end in self.bounds)
+        low = images.min(axis=(1, 2), keepdims=True).clip(None, low.astype(images.dtype))
+        high = images.max(axis=(1, 2), keepdims=True).clip(high.astype(images.dtype), None)
         return dataclasses.replace(self, bounds=(low, high))
 
     def random_start(self, key: Array, images: Array) -> Array:

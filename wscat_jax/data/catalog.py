@@ -54,6 +54,10 @@ def load(name: str, side: int = 0, num_classes: int | None = None) -> Dataset:
     return from_parts(images, labels, class_names)._replace(is_test_shuffled=is_shuffled)
 
 
+def is_prepared(name: str) -> bool:
+    return _builder(name).is_prepared()
+
+
 Example = tuple[int, Callable[[int], Any], int]  # Its label, its split's reader, and its index.
 
 

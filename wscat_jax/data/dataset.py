@@ -62,8 +62,8 @@ def from_arrays(arrays: Mapping[str, Any]) -> Dataset:
         log.warning(
             "Skipped the arrays %s. Only these are read: %s.", list_some(unused), list_some(KEYS)
         )
-    train = _examples(arrays, "train")
-    test = _examples(arrays, "test") if has_test else train.take(slice(0))
+    train = checked_examples(arrays, "x_train", "y_train")
+    test = checked_examples(arrays, "x_test", "y_test") if has_test else train.take(slice(0))
     if train.images.shape[1:] != test.images.shape[1:]:
         raise UserError(
             f"Images in x_train have shape {train.images.shape[1:]}, "
@@ -85,7 +85,7 @@ def from_arrays(arrays: Mapping[str, Any]) -> Dataset:
 
 def from_test_arrays(arrays: Mapping[str, Any]) -> Dataset:
     """Checks `x_test` and `y_test` alone, which need not have every class."""
-    test = _examples(arrays, "test")
+    test = checked_examples(arrays, "x_test", "y_test")
     names = np.ravel(arrays.get("class_names", range(test.labels.max() + 1))).astype(str).tolist()
     if not 0 <= test.labels.min() <= test.labels.max() < len(names):
         raise UserError(f"y_test must hold class numbers from 0 to {len(names) - 1}.")
@@ -141,11 +141,11 @@ def widest_span(images: np.ndarray) -> int:
     return int((brightest - darkest).max())
 
 
-def _examples(arrays: Mapping[str, np.ndarray], part: str) -> Examples:
-    images = _images(np.asarray(arrays[f"x_{part}"]), f"x_{part}")
-    labels = _labels(np.asarray(arrays[f"y_{part}"]), f"y_{part}")
+def checked_examples(arrays: Mapping[str, np.ndarray], x: str, y: str) -> Examples:
+    """Of the arrays that are named `x` and `y`."""
+    images, labels = _images(np.asarray(arrays[x]), x), _labels(np.asarray(arrays[y]), y)
     if len(images) != len(labels):
-        raise UserError(f"x_{part} has {len(images)} images, but y_{part} {len(labels)} labels.")
+        raise UserError(f"{x} has {len(images)} images, but {y} {len(labels)} labels.")
     return Examples(images, labels)
 
 

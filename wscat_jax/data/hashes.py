@@ -44,7 +44,7 @@ def digest(image: str | np.ndarray) -> bytes:
 
 
 def short_hashes(images: Iterable[str | np.ndarray]) -> np.ndarray:
-    return np.array([int.from_bytes(digest(image)[:8]) for image in images], np.uint64)
+    return np.fromiter((int.from_bytes(digest(image)[:8]) for image in images), np.uint64)
 
 
 def first_copies(hashes: np.ndarray) -> np.ndarray:

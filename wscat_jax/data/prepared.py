@@ -199,7 +199,7 @@ class Data:
         return [warning] if span < 255 / 10 else []
 
     def describe(self) -> str:
-        split, names, (mean, std) = self.split, self.class_names, self.normalisation
+        split, names = self.split, self.class_names
         height, width, channels = self.dataset.image_shape
         counts = np.bincount(self.dataset.train.labels[split.labeled], minlength=len(names))
         classes = [f"{name} ({count})" for name, count in zip(names, counts, strict=True)]
@@ -210,7 +210,7 @@ class Data:
             f"Classes: {len(classes)}, with their training labels: {list_some(classes)}",
             self.class_matching,
             f"Labels: {total}, of which {list_some(sources)}" if sources else "",
-            f"Images: {height} x {width}, channels {channels}, mean {mean}, std {std}",
+            f"Images: {height} x {width}, channels {channels}",
             f"Split: {len(split.labeled)} labelled and {len(split.unlabeled)} unlabelled for "
             f"training, {len(split.validation)}{'' if self.dataset.num_validation else held_out} "
             f"for validation, {len(split.test)}{held_out if self.is_test_held_out else ''} for "

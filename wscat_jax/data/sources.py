@@ -35,6 +35,8 @@ from wscat_jax.settings import DataSettings
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import UserError, list_some
 
+IMAGENET32 = "imagenet_resized/32x32"
+
 log = logging.getLogger(__name__)
 
 
@@ -76,6 +78,11 @@ def load(
     if name == "custom":
         raise UserError("Say where your images are, with --config.data.path=FOLDER or FILE.npz.")
     return DATASETS[name](side) if name in DATASETS else catalog.load(name, side)
+
+
+def needs_download(settings: DataSettings) -> bool:
+    name = {"imagenet32": IMAGENET32}.get(settings.name, settings.name)
+    return not settings.path and name not in ("digits", "custom") and not catalog.is_prepared(name)
 
 
 def read_manifest(
@@ -168,5 +175,5 @@ def _digits(side: int) -> Dataset:
 # Any other name is looked up in tensorflow-datasets.
 DATASETS: dict[str, Callable[[int], Dataset]] = {
     "digits": _digits,
-    "imagenet32": functools.partial(catalog.load, "imagenet_resized/32x32", num_classes=100),
+    "imagenet32": functools.partial(catalog.load, IMAGENET32, num_classes=100),
 }

@@ -41,6 +41,14 @@ class EvalCache:
     def saved(self, name: str) -> np.ndarray:
         return self._entries.get(name, np.zeros(0, bool))
 
+    def names(self, prefix: str) -> list[str]:
+        return [name for name in self._entries if name.startswith(prefix)]
+
+    def restart(self, name: str) -> None:
+        """Empties a column. What it held is kept, under a name that begins with its own."""
+        if name in self._entries:
+            self._save(f"{name}: earlier {len(self.names(name))}", self._entries.pop(name))
+
     def largest(self, name: str, number: int, *, first: int = 0) -> int:
         """The largest `number` that has been given under this `name`, which begins at `first`."""
         if (largest := max(int(self._entries.get(name, first)), number)) != self._entries.get(name):

@@ -9,24 +9,26 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from wscat_jax.attacks import checks
+from wscat_jax.attacks import checks, variants
 from wscat_jax.attacks.batching import Batcher
 from wscat_jax.attacks.criteria import is_correct
-from wscat_jax.attacks.registry import ATTACKS, attack_names, bounded
+from wscat_jax.attacks.registry import ATTACKS, Attack, bounded
 from wscat_jax.attacks.threat import UNIT, Bounds, Threat
 from wscat_jax.attacks.tracing import LogitsFn
+from wscat_jax.attacks.user_attack import UserAttack
 from wscat_jax.data import ordering
 from wscat_jax.data.dataset import Examples
 from wscat_jax.data.hashes import image_ids
 from wscat_jax.evaluation import forecast, forms, gate, headline, model_check, nrf, scores
 from wscat_jax.evaluation.cache import EvalCache
-from wscat_jax.evaluation.evaluator import Evaluator, column_names
+from wscat_jax.evaluation.evaluator import Evaluator
 from wscat_jax.evaluation.identity import identify
 from wscat_jax.report import page
 from wscat_jax.results import ImageSet, ReportImages, Results, Scores
 from wscat_jax.utils import files, hosts
 from wscat_jax.utils.errors import UserError
 from wscat_jax.utils.pixels import to_float
+from wscat_jax.utils.version import versions
 
 CURVE_SCALES = (0.25, 0.5, 0.75, 1.5, 2)
 NUM_REPORT_IMAGES = 128
@@ -40,7 +42,7 @@ def evaluate(
     epsilon: float,
     norm: str = "linf",
     bounds: Bounds = UNIT,
-    attacks: str | Sequence[str] = ("fgsm", "pgd", "cw", "apgd_short", "autoattack"),
+    attacks: variants.Requested = ("fgsm", "pgd", "cw", "apgd_short", "autoattack"),
     seed: int = 0,
     class_names: Sequence[str] | None = None,
     num_images: int = 0,
@@ -66,9 +68,11 @@ def evaluate(
         labels: class numbers [N].
         epsilon: the attacks' radius, on the scale of the `bounds`.
         norm: the norm of that radius, "linf" or "l2".
-        bounds: the lowest and the highest value of a pixel.
+        bounds: the lowest and the highest value of a pixel, or of each channel.
         attacks: names from fgsm, pgd, cw, apgd_short, apgd_ce, apgd_targeted, fab_targeted,
-            square, autoattack and nrf, as a list or joined by commas.
+            square, autoattack and nrf, as a list or joined by commas. A name may state other
+            parameters, as "pgd(num_steps=100, num_restarts=10)" does. A dict, by itself or in the
+            list, names functions of your own that have the signature of `attacks.pgd`.
         seed: fixes the attacks' randomness.
         class_names: one for each logit. By default, the model's `class_names`, or else numbers.
         num_images: takes only the first so many images. 0 takes all.
@@ -91,8 +95,9 @@ def evaluate(
     Raises:
         ValueError: if no true figure can be given, as for a random model, or one with no gradient.
     """
-    threat = Threat(float(epsilon), tuple(map(float, bounds)), norm)  # type: ignore[arg-type]
-    test, names = _checked(images, labels, threat), attack_names(attacks)
+    test = _checked(images, labels, Threat(epsilon, bounds, norm))
+    threat = Threat.plain(epsilon, bounds, norm)
+    chosen = variants.find(attacks, threat)
     limits = num_images, num_slow_images, num_pgd_images, num_report_images
     if min(*limits, batch_size or 0, *curve_scales) < 0:
         raise UserError(
@@ -102,7 +107,7 @@ def evaluate(
     if report:
         files.check_target(files.user_path(report), "report")
         num_report_images = num_report_images or NUM_REPORT_IMAGES
-    sizes = {name: _limit(name, names, num_slow_images, num_pgd_images) for name in names}
+    sizes = {name: _limit(name, chosen, num_slow_images, num_pgd_images) for name in chosen}
     limited = (num_images, num_report_images, *sizes.values())
     is_sampled = fail_under is not None or any(0 < (n or 0) < len(test.labels) for n in limited)
     with jax.set_mesh(None):  # The batches lie on a mesh of their own.
@@ -113,14 +118,20 @@ def evaluate(
             extras["rows"] = rows[: num_images or None].tolist()
         identity = identify(batcher, test, threat)
         saved = EvalCache(files.run_path(cache) if cache else None, identity, seed)
-        evaluator = Evaluator(batcher, test.take(slice(num_images or None)), threat, seed, saved)
-        is_attacked = bool(bounded(names)) or fail_under is not None
+        examples = test.take(slice(num_images or None))
+        evaluator = Evaluator(batcher, examples, threat, seed, saved, chosen)
+        own = [attack.run for attack in chosen.values() if isinstance(attack.run, UserAttack)]
+        for attack in own:  # Its code may have changed, which no identity shows.
+            saved.restart(evaluator.column_names(attack.name)[attack.name])
+            attack.keeps_images = keep_adversarial
+        is_attacked = bool(bounded(chosen)) or fail_under is not None
         needs_gradients = is_attacked or bool(num_report_images)
         warnings = model_check.check_model(model, evaluator, needs_gradients=needs_gradients)
         forecast.announce(evaluator, sizes, num_report_images, scales)
         sample_size = _fix_sample_size(evaluator, sizes)
         outcomes = _attack(evaluator, model, sizes, on_partial, extras)
         warnings += model_check.check_outcomes(evaluator, outcomes)
+        warnings += [warning for attack in own for warning in attack.warnings()]
         if num_report_images:
             extras |= _report_parts(evaluator, num_report_images, scales, pictures)
         if fail_under is not None:
@@ -140,6 +151,7 @@ def evaluate(
             seed=seed,
             class_names=class_names,
             warnings=warnings,
+            versions=versions(),
             adversarial=_adversarial_images(evaluator, outcomes) if keep_adversarial else {},
             image_set=ImageSet(image_ids(pixels), labels, pixels.shape[1:]),
             **scores.summarize(outcomes, evaluator.logits, labels, class_names),
@@ -152,7 +164,7 @@ def evaluate(
 
 def _checked(images: Any, labels: Any, threat: Threat) -> Examples:
     images = np.asarray(images)
-    is_uint8 = images.dtype == np.uint8 and threat.bounds == UNIT
+    is_uint8 = images.dtype == np.uint8 and all(map(np.array_equal, threat.bounds, UNIT))
     checks.check_threat(to_float(images[:0]) if is_uint8 else images, threat)
     if not len(images):
         raise UserError("There are no images to evaluate on.")
@@ -174,17 +186,18 @@ def _with_logits(
 
 
 def _limit(
-    name: str, names: Sequence[str], num_slow_images: int, num_pgd_images: int
+    name: str, chosen: Mapping[str, Attack], num_slow_images: int, num_pgd_images: int
 ) -> int | None:
-    if ATTACKS[name].slow:
+    if chosen[name].slow:
         return num_slow_images or None
-    return (num_pgd_images or None) if name != "apgd_short" and "apgd_short" in names else None
+    is_limited = variants.family(name) in ("fgsm", "pgd", "cw") and "apgd_short" in chosen
+    return (num_pgd_images or None) if is_limited else None
 
 
 def _fix_sample_size(evaluator: Evaluator, sizes: Mapping[str, int | None]) -> int:
     """The most images that AutoAttack has been asked to take. A gate may have taken it further."""
     asked = len(evaluator.natural[: sizes.get("autoattack", 0)])
-    so_far = evaluator.cache.length([*column_names("autoattack", 1).values()][-1])
+    so_far = evaluator.cache.length([*evaluator.column_names("autoattack").values()][-1])
     return evaluator.cache.largest("sample size", asked, first=so_far)
 
 
@@ -218,7 +231,7 @@ def _report_parts(
 ) -> dict[str, Any]:
     batch, batcher = evaluator.batch(slice(num_images)), evaluator.batcher
     size, epsilon = len(batch.labels), evaluator.threat.epsilon
-    low, high = evaluator.threat.bounds
+    low, high = map(np.float32, evaluator.threat.bounds)
     robust = np.stack([evaluator.robust("pgd", size, scale) for scale in scales])
     curve = scores.epsilon_curve([scale * epsilon for scale in scales], robust)
     views = batch.images, ATTACKS["pgd"].run(batcher, batch, lambda images: None)[0]
@@ -244,7 +257,7 @@ def _adversarial_images(evaluator: Evaluator, outcomes: scores.Outcomes) -> dict
     names = bounded(outcomes)
     found = {name: evaluator.adversarial_images(name, len(outcomes[name])) for name in names}
     others = evaluator.columns() if "autoattack" in names else {}
-    for name in filter(others.__contains__, ATTACKS):
+    for name in filter(others.__contains__, {**ATTACKS, **evaluator.attacks}):
         column = others[name][: len(outcomes["autoattack"])]
         if len(rows := np.flatnonzero(others["autoattack"][: len(column)] & ~column)):
             found["autoattack"][rows] = evaluator.adversarial_images(name, len(column))[rows]

@@ -2,17 +2,17 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
 from wscat_jax import losses
-from wscat_jax.attacks import findings, search
+from wscat_jax.attacks import findings, search, variants
 from wscat_jax.attacks.batching import Batcher, take
 from wscat_jax.attacks.criteria import is_correct
-from wscat_jax.attacks.registry import ATTACKS, bounded
+from wscat_jax.attacks.registry import ATTACKS, Attack, bounded
 from wscat_jax.attacks.threat import Threat
 from wscat_jax.attacks.tracing import LogitsFn
 from wscat_jax.data.dataset import Examples
@@ -20,6 +20,7 @@ from wscat_jax.evaluation.cache import EvalCache, OnProgress
 from wscat_jax.utils.pixels import to_float
 
 BATCHES_PER_SAVE = 8  # For the quick attacks. The slow ones save after every batch.
+OTHER = "attack "  # Begins the cache's columns of the attacks that are not in the table.
 
 
 @dataclasses.dataclass
@@ -31,6 +32,16 @@ class Evaluator:
     threat: Threat
     seed: int = 0
     cache: EvalCache = dataclasses.field(default_factory=EvalCache)
+    attacks: Mapping[str, Attack] = dataclasses.field(default_factory=dict)  # Those asked for.
+
+    def attack(self, name: str) -> Attack:
+        return self.attacks.get(name) or variants.by_name(name, self.threat)
+
+    def column_names(self, name: str, scale: float = 1) -> dict[str, str]:
+        """The cache's column for each member of the attack `name`, at `scale` times ε."""
+        column = OTHER * (name not in ATTACKS) + _title(name, scale)
+        members = self.attack(name).members
+        return {member: f"{column}: {member}" for member in members} or {name: column}
 
     @functools.cached_property
     def logits(self) -> np.ndarray:
@@ -73,8 +84,8 @@ class Evaluator:
         stop loses little work, and the first images are finished first. Each time that the last
         member has done more images, `on_finished` gets its survivors.
         """
-        attack, natural = ATTACKS[name], self.natural[:size]
-        title, columns = _title(name, scale), column_names(name, scale)
+        attack, natural = self.attack(name), self.natural[:size]
+        title, columns = _title(name, scale), self.column_names(name, scale)
         batches = jax.process_count() * (1 if attack.slow else BATCHES_PER_SAVE)
         wanted, stages, (*_, last) = batches * self.batcher.capacity, {}, columns.values()
         with self.cache.bar(title, list(columns.values()), len(natural)) as on_progress:
@@ -98,11 +109,13 @@ class Evaluator:
 
         An ensemble has a column of its own, beside those of its members.
         """
-        found = {}
-        for name in bounded(ATTACKS):
-            for column in column_names(name, 1).values():
-                found[column] = found[name] = self.cache.saved(column)[: len(self.natural)]
-        return found
+        found = {
+            name.removeprefix(OTHER): self.cache.saved(name) for name in self.cache.names(OTHER)
+        }
+        for name in bounded({**ATTACKS, **self.attacks}):
+            for column in self.column_names(name).values():
+                found[column.removeprefix(OTHER)] = found[name] = self.cache.saved(column)
+        return {name: column[: len(self.natural)] for name, column in found.items()}
 
     def adversarial_images(self, name: str, size: int) -> np.ndarray:
         """The first images: adversarial where the attack broke them, and clean elsewhere.
@@ -134,18 +147,12 @@ class Evaluator:
         return survivors
 
     def _run(self, member: str, batch: search.AttackBatch, on_progress: OnProgress) -> Any:
-        return ATTACKS[member].run(self.batcher, batch, on_progress)
+        return self.attack(member).run(self.batcher, batch, on_progress)
 
 
 def measure_gradients(batcher: Batcher) -> findings.Measure:
     """The identity, the check and the forecast share this one compiled program."""
     return functools.partial(batcher.map, findings.logits_and_grad_norms(losses.cross_entropy))
-
-
-def column_names(name: str, scale: float) -> dict[str, str]:
-    """The cache's column for each member of the attack `name`, at `scale` times ε."""
-    title = _title(name, scale)
-    return {member: f"{title}: {member}" for member in ATTACKS[name].members} or {name: title}
 
 
 def _title(name: str, scale: float) -> str:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from wscat_jax.attacks.registry import ATTACKS
-from wscat_jax.evaluation.evaluator import Evaluator, column_names, measure_gradients
+from wscat_jax.evaluation.evaluator import Evaluator, measure_gradients
 
 MIN_SECONDS = 60  # A shorter evaluation is not announced.
 
@@ -25,7 +25,11 @@ def announce(
     jobs = [(name, size, 1.0) for name, size in sizes.items()]
     jobs += [("pgd", num_curve_images, x) for x in scales if x and (x != 1 or "pgd" not in sizes)]
     quick, slow = (
-        sum(_gradients_left(evaluator, *job) for job in jobs if ATTACKS[job[0]].slow == is_slow)
+        sum(
+            _gradients_left(evaluator, *job)
+            for job in jobs
+            if evaluator.attack(job[0]).slow == is_slow
+        )
         for is_slow in (False, True)
     )
     quick += len(evaluator.natural[:num_curve_images]) * ATTACKS["pgd"].num_gradients  # Pictures.
@@ -49,9 +53,9 @@ def autoattack(evaluator: Evaluator, num_survivors: int) -> str:
 
 def _gradients_left(evaluator: Evaluator, name: str, size: int | None, scale: float) -> float:
     """If every image that is classified correctly survives."""
-    correct, columns = evaluator.natural[:size], column_names(name, scale).items()
+    correct, columns = evaluator.natural[:size], evaluator.column_names(name, scale).items()
     left = {member: correct[evaluator.cache.length(column) :].sum() for member, column in columns}
-    return sum(count * ATTACKS[member].num_gradients for member, count in left.items())
+    return sum(count * evaluator.attack(member).num_gradients for member, count in left.items())
 
 
 def _seconds_per_gradient(evaluator: Evaluator) -> float:

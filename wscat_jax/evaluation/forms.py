@@ -13,13 +13,13 @@ from jax import Array
 
 from wscat_jax.attacks import checks, findings, search
 from wscat_jax.attacks.batching import Batcher
+from wscat_jax.attacks.criteria import unmasked
 from wscat_jax.attacks.threat import Threat
 from wscat_jax.attacks.tracing import LogitsFn
 from wscat_jax.utils.pixels import to_float
 
 NUM_IMAGES = 8  # That show what the numbers are.
 MIN_PROBABILITY = 1e-30  # The gradient of the log of a smaller one may overflow.
-MASK_GAP = 100  # How far below the others a logit of -inf is put.
 OF_THE_MODEL = ("callback_backend", "class_names", "max_batch_size", "num_parameters")
 
 log = logging.getLogger(__name__)
@@ -135,9 +135,7 @@ def _undo_sigmoid(halves: Array, batch_size: int) -> Array:
 
 
 def _unmask(logits: Array, _: int) -> Array:
-    is_masked = jnp.isneginf(logits)
-    lowest = jnp.min(logits, axis=-1, keepdims=True, where=~is_masked, initial=jnp.inf)
-    return jnp.where(is_masked, jax.lax.stop_gradient(lowest) - MASK_GAP, logits)
+    return unmasked(logits)
 
 
 def outputs(batcher: Batcher, images: np.ndarray) -> np.ndarray:

@@ -57,7 +57,7 @@ def estimate(natural: np.ndarray, columns: Columns, sample_size: int) -> dict[st
     chances = alive.astype(float)  # They add up to the figure.
     if (num_unknown := alive[sample_size:].sum()) > 0:
         chances[sample_size:] *= (robust * size / 100 - in_sample.sum()) / num_unknown
-    attacks = [name for name, column in columns.items() if ":" not in name and len(column)]
+    attacks = [name for name, column in columns.items() if ": " not in name and len(column)]
     headline = Headline(
         kind=kind,
         attacks=attacks,

@@ -19,7 +19,8 @@ def identify(batcher: Batcher, test: Examples, threat: Threat) -> Identity:
 
     The norms of its input gradients count too, since they decide what an attack finds.
     """
-    rng, shape, (low, high) = np.random.default_rng(0), test.images.shape[1:], threat.bounds
+    rng, shape = np.random.default_rng(0), test.images.shape[1:]
+    low, high = map(np.asarray, threat.bounds)
     colours, noise = rng.random((NUM_PROBES, 1, 1, shape[-1])), rng.random((NUM_PROBES, *shape))
     contrast = np.linspace(0.1, 1, NUM_PROBES).reshape(-1, 1, 1, 1)
     probes = low + (high - low) * (colours + contrast * (noise - colours))

@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from wscat_jax.attacks.threat import Threat
+from wscat_jax.experiment import unread_keys
 from wscat_jax.experiment.migration import open_run
 from wscat_jax.experiment.workdir import Workdir
+from wscat_jax.methods import METHODS
 from wscat_jax.report.groups import Group, varying_keys
 from wscat_jax.results import Results
 from wscat_jax.settings import shapes_training
@@ -95,7 +97,12 @@ def _read(workdir: Workdir, epsilon: float | None) -> Member:
             f"Run `wscat evaluate --workdir={workdir.root} --epsilon={epsilon!r}` first."
         )
     values = sorted(stored.settings.values().items())
-    keys = {name: value for name, value in values if shapes_training(name) and name != "seed"}
+    unread = results.info.unread_keys or ()
+    if stored.settings.method in METHODS:  # Older runs have no record of them.
+        unread = unread_keys.find(stored.settings)
+    keys = {
+        name: v for name, v in values if shapes_training(name) and name not in ("seed", *unread)
+    }
     keys |= {"method": results.info.method, "model": results.info.model}
     return Member(workdir, results, keys | {"data": stored.data, "weights": stored.weights})
 

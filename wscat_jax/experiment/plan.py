@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from wscat_jax import teachers
-from wscat_jax.experiment import teacher_cache, time_budget, warm_start
+from wscat_jax.data.hashes import SeenImages
+from wscat_jax.experiment import teacher_cache, time_budget, unread_keys, warm_start
 from wscat_jax.experiment.migration import open_run
 from wscat_jax.experiment.resolved_run import Run
 from wscat_jax.experiment.stages import make_stage, stage_seed, with_pseudo_labels
@@ -47,26 +48,45 @@ class Plan:
         self._encoder_dtype = devices.compute_dtype(run.settings.precision, is_vit=True)
         self._sources = [run.source(run.settings.model)]  # Of every model that the run takes.
         self.student = make_stage("student", run.settings, run)
+        if extra := self.student.extra:
+            self.seen_images = self.seen_images.union(SeenImages(extra.hashes[extra.rows]))
         if path := run.settings.train.start_from:
             self._start_from(open_run(Workdir(files.run_path(path))))
         self.teacher = self._prepare_teacher(peers)
         self._encoder = self._prepare_distillation()
 
-    def revisions(self) -> dict[str, str]:
-        """The commit of each pretrained model that came from the hub."""
-        return {model.name: commit for model in self._sources if (commit := model.commit())}
+    def recorded(self, run: Run) -> Run:
+        """The run, with the commit of each model from the hub and a fingerprint of `data.extra`."""
+        commits = {model.name: commit for model in self._sources if (commit := model.commit())}
+        extra = self.student.extra.fingerprint if self.student.extra else None
+        return run.recording(revisions={**commits, **run.config.revisions}, extra=extra)
+
+    def describe(self) -> list[str]:
+        spec, parent = self.student.spec, self._inherited.get("started_from")
+        changes = [
+            f"shifts of up to {spec.step.crop_padding} pixels",
+            f"zoom of up to {spec.step.zoom:.0%}" if spec.step.zoom else "",
+            f"colour jitter of up to {spec.step.jitter:.0%}" if spec.step.jitter else "",
+            "and mirroring (data.flip)" if spec.step.flip else "no mirroring",
+        ]
+        start = f", from the weights of {parent}" if parent else ""
+        return [
+            f"Normalisation: mean {spec.network.mean}, std {spec.network.std}",
+            f"Augmentation: {', '.join(filter(None, changes))}",
+            *([f"Teacher: {self.teacher.description}"] if self.teacher else []),
+            f"Student: {self.student.describe()}, at epsilon {self._run.threat.describe()}{start}",
+            f"Devices: {devices.describe()}{', with the images streamed' * spec.streams}",
+        ]
+
+    def describe_length(self) -> str:
+        stages = filter(None, [self.teacher and self.teacher.stage, self.student])
+        steps = " and ".join(f"{stage.num_steps:,} of the {stage.name}" for stage in stages)
+        return f"Steps: {steps}" + f", to be scaled to {self._minutes:g} min" * bool(self._minutes)
 
     def announce(self) -> None:
-        spec, data, parent = self.student.spec, self._run.data, self._inherited.get("started_from")
-        mirroring = "and mirroring (data.flip)" if spec.step.flip else "no mirroring"
-        log.info("Augmentation: shifts of up to %d pixels, %s", spec.step.crop_padding, mirroring)
-        if self.teacher:
-            log.info("Teacher: %s", self.teacher.description)
-        start = f", from the weights of {parent}" if parent else ""
-        epsilon = self._run.threat.describe()
-        log.info("Student: %s, at epsilon %s%s", self.student.describe(), epsilon, start)
-        log.info("Devices: %s%s", devices.describe(), ", with the images streamed" * spec.streams)
-        for warning in (*self.seen_images.warnings, *data.range_warnings):
+        for line in self.describe():
+            log.info("%s", line)
+        for warning in (*self.seen_images.warnings, *self._run.data.range_warnings):
             log.warning("%s", warning)
 
     def compile(self) -> None:
@@ -104,6 +124,7 @@ class Plan:
         warnings = [*fields.pop("warnings", ()), *history.overfitting_warnings(state.history)]
         epoch_seconds = np.diff([0, *(epoch["seconds"] for epoch in state.history)])
         sources = [fields.pop("outside_data", ""), pseudo.outside_data if pseudo else ""]
+        sources += [run.settings.data.extra] if student.extra else []
         pretrained_names = [model.name for model in self._sources if model.is_pretrained]
         return model, RunInfo(
             method=student.method_name,
@@ -119,6 +140,8 @@ class Plan:
             validation_num_images=len(student.validation.labels),
             label_sources=run.data.label_sources or None,
             outside_data=_join_sources([*sources, *pretrained_names]),
+            num_extra=len(student.extra.rows) if student.extra else None,
+            unread_keys=unread_keys.find(run.settings),
             warnings=warnings,
             **run.data.counts,
             **fields,
@@ -239,6 +262,6 @@ class Plan:
 
 
 def _join_sources(sources: Sequence[str | None]) -> str | None:
-    """Each pretrained model once. A source may itself be such a list."""
+    """Each pretrained model or file once. A source may itself be such a list."""
     names = (name for source in sources if source for name in source.split(" and "))
     return " and ".join(dict.fromkeys(names)) or None

@@ -55,7 +55,7 @@ class Run:
             return
         before, root = open_run(self.workdir).config, self.workdir.root
         causes = differences(before.settings.values(), self.settings.values())
-        if before.data != self.config.data:
+        if (before.data, before.extra) != (self.config.data, self.config.extra):
             causes.append("its training data differs")
         if before.weights != self.config.weights:
             causes.append("its model came from elsewhere")

@@ -36,12 +36,14 @@ def train(
         run = resolve.for_training(settings, root, dataset, normalisation)
         run.check_same()
         plan = None if run.workdir.model.exists() else Plan(run, peers)
+        if plan:
+            run = plan.recorded(run)
+            run.check_same()
     with run.lock():
         log.info("%s", run.data.describe())
         if plan:  # A step that proves too large is refused before the directory is registered.
             plan.announce()
             plan.compile()
-            run = run.recording(revisions={**plan.revisions(), **run.config.revisions})
         run.register()
         if dataset and hosts.is_leader():
             files.update_arrays(run.workdir.data, to_arrays(dataset))

@@ -7,7 +7,7 @@ import math
 import jax
 import numpy as np
 
-from wscat_jax.data import splits
+from wscat_jax.data import extra, splits
 from wscat_jax.data.dataset import Examples
 from wscat_jax.data.prepared import Data
 from wscat_jax.evaluation.evaluator import validate
@@ -36,8 +36,6 @@ def make_stage(name: str, settings: ExperimentSettings, run: Run) -> Stage:
     steps_per_epoch = math.ceil(len(data.training_rows) / train.batch_size)
     budgeted = files.read_json(workdir.steps)["steps"] if workdir.steps.exists() else {}
     network, start = _network(run.source(settings.model), settings.num_blocks, data)
-    streams = images.nbytes > settings.data.device_gib * 2**30
-    spec = dataclasses.replace(StepSpec.of(network, method, settings), streams=streams)
     held_out = train.pseudo_validation if method.teacher else 0
     if not len(data.split.validation):
         held_out = held_out or PSEUDO_VALIDATION
@@ -47,12 +45,17 @@ def make_stage(name: str, settings: ExperimentSettings, run: Run) -> Stage:
             f"{len(data.training_rows)} images are too few to train and validate on. Put more in "
             "unlabeled/."
         )
+    more = _extra(settings, data, np.concatenate([data.split.labeled, unlabeled]))
+    streams = bool(more) or images.nbytes > settings.data.device_gib * 2**30
+    spec = dataclasses.replace(StepSpec.of(network, method, settings), streams=streams)
     sampler = Sampler(
         data.split.labeled,
         unlabeled,
         batch_size=train.batch_size,
         unlabeled_fraction=train.unlabeled_share if method.teacher or method.uses_unlabeled else 0,
         seed=seed,
+        extra=len(images) + more.rows if more else None,
+        extra_fraction=train.extra_share,
     )
     stage = Stage(
         name=name,
@@ -76,11 +79,20 @@ def make_stage(name: str, settings: ExperimentSettings, run: Run) -> Stage:
         later_margin=train.later_margin,
         paths=workdir.stage_paths(name),
         start=start,
+        extra=more,
     )
     stage.check()
-    if settings.method not in registry.METHODS or train.weight_perturbation:
+    if settings.method not in registry.METHODS:
         method_checks.check(stage, with_options=not workdir.config.exists())  # A run may resume.
     return stage
+
+
+def _extra(settings: ExperimentSettings, data: Data, trained_on: np.ndarray) -> extra.Extra | None:
+    if not (settings.data.extra and settings.train.extra_share):
+        return None
+    held_out = np.setdiff1d(data.pixel_hashes, data.pixel_hashes[trained_on])
+    path, shape = files.run_path(settings.data.extra), data.dataset.image_shape
+    return extra.load(path, shape, len(data.class_names), held_out)
 
 
 def _network(source: Source, num_blocks: int, data: Data) -> tuple[AnyNetwork, Variables | None]:

@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 from wscat_jax import methods
 from wscat_jax.evaluation import differences
-from wscat_jax.experiment import groups, resolve, run, write_results
+from wscat_jax.experiment import dry_run, groups, resolve, run, write_results
 from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.report import comparison, paper, tables
 from wscat_jax.report.groups import Comparison, Group
@@ -76,6 +76,8 @@ def run_all(
     seeds: Sequence[int],
     root: Path,
     form: str,
+    *,
+    is_dry_run: bool = False,
 ) -> str:
     """Trains what is not finished, a seed at a time. Writes the sweep's table and page.
 
@@ -86,6 +88,9 @@ def run_all(
     for seed, (folder, config) in itertools.product(seeds, unique.items()):
         workdir, settings = root / folder / f"seed{seed}", config.settings.updated({"seed": seed})
         runs[workdir] = resolve.resumed(settings, {*explicit, "seed"}, workdir)
+    resolve.mention_unread(list(runs.values()), explicit)
+    if is_dry_run:
+        return dry_run.describe(runs)
     failures = _train(runs, root)
     if not (done := [workdir for workdir in runs if workdir not in failures]):
         raise next(iter(failures.values()))
@@ -95,15 +100,19 @@ def run_all(
         name: [workdir for workdir in done if workdir.parent == root / folder]
         for name, folder, _ in unique.values()
     }
-    page = _page(
+    parts = _page_parts(
         [
             groups.read_group(name, groups.read_runs(workdirs))
             for name, workdirs in members.items()
             if workdirs
         ]
     )
-    files.write_bytes(root / "sweep.html", page.encode())
-    log.info("sweep.csv and sweep.html are in %s", root)
+    files.write_bytes(root / "sweep.html", comparison.render(parts).encode())
+    for name in comparison.CHARTS:
+        (root / f"sweep_{name}.pdf").unlink(missing_ok=True)
+        if chart := parts.get(name):
+            files.write_bytes(root / f"sweep_{name}.pdf", chart.pdf())
+    log.info("sweep.csv, sweep.html and its plots as PDF are in %s", root)
     table = tables.render(table_rows, form)
     if failures:
         names = list_some(list(map(str, failures)))
@@ -114,7 +123,7 @@ def run_all(
 def compare(first: Group, second: Group, *, page: Path) -> Comparison:
     """Compares two groups of runs, and writes their `page`."""
     found = differences.compare(first, second)
-    files.write_bytes(page, comparison.render([first, second], [found]).encode())
+    files.write_bytes(page, comparison.render(comparison.parts([first, second], [found])).encode())
     log.info("The page is %s", page)
     return found
 
@@ -149,7 +158,7 @@ def _is_finished(settings: ExperimentSettings, root: Path) -> bool:
     return write_results.is_up_to_date(existing)
 
 
-def _page(all_groups: Sequence[Group]) -> str:
+def _page_parts(all_groups: Sequence[Group]) -> dict[str, Any]:
     """Each group is set against the first one that was attacked alike, on the same images."""
     baselines: list[Group] = []
     comparisons = []
@@ -160,4 +169,4 @@ def _page(all_groups: Sequence[Group]) -> str:
                 break
         else:
             baselines.append(group)
-    return comparison.render(all_groups, comparisons)
+    return comparison.parts(all_groups, comparisons)

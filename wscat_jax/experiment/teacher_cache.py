@@ -21,7 +21,7 @@ SHARED = (
     "weight_decay",
     "label_smoothing",
 )
-STUDENT_KEYS = ["epsilon", "norm"] + [
+STUDENT_KEYS = ["epsilon", "norm", "data.extra"] + [
     name for name, key in KEYS.items() if key.section == "train" and key.field not in SHARED
 ]
 

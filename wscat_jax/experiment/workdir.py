@@ -30,6 +30,7 @@ class StoredConfig(NamedTuple):
     first_format: int = files.WORKDIR_VERSION  # A run keeps the rules for data that it began with.
     revisions: Mapping[str, str] = {}  # The commit of each model that came from the hub.
     class_names: Sequence[str] = ()  # Those of a model from elsewhere, which the data's match.
+    extra: str | None = None  # A fingerprint of `data.extra`.
 
     @property
     def settings(self) -> ExperimentSettings:

@@ -1,7 +1,6 @@
-"""A trained classifier as one file that is used without JAX."""
+"""A trained classifier in a form that is used without JAX."""
 
 import logging
-from collections.abc import Callable
 from pathlib import Path
 
 import jax
@@ -9,10 +8,13 @@ import numpy as np
 
 from wscat_jax.inference.portable import portable
 from wscat_jax.models import Classifier, model_file
+from wscat_jax.models.custom_model import CustomNetwork
+from wscat_jax.models.vit import Vit
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import UserError
 from wscat_jax.utils.plugins import reported_as_user_error
 
+FORMATS = "safetensors", "onnx", "pytorch"
 ONNX_OPSET = 21  # The newest that onnxruntime 1.20 loads.
 
 
@@ -51,11 +53,25 @@ def to_onnx(classifier: Classifier) -> bytes:
     return content
 
 
-FORMATS: dict[str, Callable[[Classifier], bytes]] = {
-    "safetensors": model_file.to_bytes,
-    "onnx": to_onnx,
-}
+def write_pytorch(classifier: Classifier, folder: Path) -> None:
+    """`model.py`, whose `load()` gives a module for images in [0, 1], and its weights."""
+    if isinstance(classifier.network, CustomNetwork):
+        raise UserError("A network of your own cannot be written for PyTorch. Try --format=onnx.")
+    kind = "vit" if isinstance(classifier.network, Vit) else "resnet"
+    code = Path(__file__).with_name(f"pytorch_{kind}.py").read_bytes()
+    module, weights = folder / "model.py", folder / "model.safetensors"
+    if folder.is_file():
+        raise UserError(f"{folder} is a file. For PyTorch, give --out the name of a folder.")
+    is_export = module.is_file() and module.read_bytes().startswith(code.splitlines()[0])
+    if (module.exists() or weights.exists()) and not is_export:
+        raise UserError(f"{folder} holds another model's files. Give --out another folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    files.write_bytes(module, code)
+    files.write_bytes(weights, model_file.to_bytes(classifier))
 
 
 def export(classifier: Classifier, form: str, path: Path) -> None:
-    files.write_bytes(path, FORMATS[form](classifier))
+    if form == "pytorch":
+        write_pytorch(classifier, path)
+    else:
+        files.write_bytes(path, (to_onnx if form == "onnx" else model_file.to_bytes)(classifier))

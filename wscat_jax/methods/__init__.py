@@ -15,7 +15,7 @@ Example:
 
 from wscat_jax.methods.interface import Batch, Context, Method, Outcome, Params, Pass, Settings
 from wscat_jax.methods.registry import METHODS
-from wscat_jax.methods.robust import attack
+from wscat_jax.methods.robust import attack, wscat
 from wscat_jax.utils.keys import setting
 
 __all__ = [
@@ -29,4 +29,5 @@ __all__ = [
     "Settings",
     "attack",
     "setting",
+    "wscat",
 ]

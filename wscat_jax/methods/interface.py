@@ -27,7 +27,6 @@ class Settings:
     attack_step_share: float = TrainSettings.attack_step_share
     attack_statistics: str = TrainSettings.attack_statistics
     epsilon_ramp: float = TrainSettings.epsilon_ramp
-    weight_perturbation: float = TrainSettings.weight_perturbation
     consistency_cost: float = TeacherSettings.consistency_cost
     threshold: float = TeacherSettings.threshold
     own: Any = None  # The settings that the method declares for itself, if it has any.
@@ -67,12 +66,16 @@ class Context(NamedTuple):
         average: the averaged weights of the network.
         progress: from 0 to 1 over the training.
         axis_name: the device axis to gather or average over, or None on one device.
+        state: the method's own, as the last step left it.
+        maximize: the attack's ascent, which `attack` calls as it would `attacks.maximize_linf`.
     """
 
     forward: Callable[..., Pass]
     average: Any
     progress: Array
     axis_name: str | None
+    state: Any = None
+    maximize: Callable[..., Array] | None = None
 
 
 class Outcome(NamedTuple):
@@ -82,11 +85,13 @@ class Outcome(NamedTuple):
         loss: a scalar, whose mean over the devices is the loss of the whole batch.
         metrics: more such scalars, which are logged for each epoch.
         passes: those that update the running statistics, in order.
+        state: the method's own, for the next step. Its floats are averaged over the devices.
     """
 
     loss: Array
     metrics: dict[str, Array]
     passes: tuple[Pass, ...]
+    state: Any = None
 
 
 class Method(NamedTuple):
@@ -99,6 +104,8 @@ class Method(NamedTuple):
         uses_unlabeled: whether batches hold unlabelled images even though it has no teacher.
         settings: a frozen dataclass of `setting`s. The loss finds their values in `settings.own`.
         init_heads: `init_heads(key, num_features)` gives `params["heads"]`, which is trained too.
+        init_state: `init_state(num_classes, num_features)` gives the first `context.state`, a
+            pytree of arrays. It is checkpointed, and no gradient reaches it.
         schedule: of the learning rate and the weight average. It is not for use from outside.
     """
 
@@ -108,4 +115,5 @@ class Method(NamedTuple):
     uses_unlabeled: bool = False
     settings: type | None = None
     init_heads: Callable[[Array, int], Any] | None = None
+    init_state: Callable[[int, int], Any] | None = None
     schedule: Callable[[float, ArrayLike], schedules.Schedule] = schedules.one_cycle

@@ -2,19 +2,20 @@
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 
 from wscat_jax import losses
 from wscat_jax.data import randaugment
 from wscat_jax.methods import schedules
 from wscat_jax.methods.interface import Batch, Context, Outcome, Params, Settings
+from wscat_jax.objectives import masked_mean
 
 
 def standard_loss(settings: Settings, context: Context, params: Params, batch: Batch) -> Outcome:
     clean = context.forward(params["model"], batch.images)
     targets = batch.labels if batch.soft_labels is None else batch.soft_labels
     values = losses.cross_entropy(clean.logits, targets, label_smoothing=settings.label_smoothing)
-    ce = _masked_mean(values, batch.labels >= 0, context.axis_name)
+    ce = masked_mean(values, batch.labels >= 0, context.axis_name)
     return Outcome(ce, {"ce": ce}, (clean,))
 
 
@@ -22,10 +23,10 @@ def mean_teacher_loss(
     settings: Settings, context: Context, params: Params, batch: Batch
 ) -> Outcome:
     """Cross-entropy where there are labels. Elsewhere, agreement with the averaged network."""
-    ce, metrics, (clean,) = standard_loss(settings, context, params, batch)
+    ce, metrics, (clean,), _ = standard_loss(settings, context, params, batch)
     target = lax.stop_gradient(context.forward(context.average, batch.images).logits)
     distance = jnp.mean((jax.nn.softmax(clean.logits) - jax.nn.softmax(target)) ** 2, axis=-1)
-    consistency = _masked_mean(distance, batch.labels < 0, context.axis_name)
+    consistency = masked_mean(distance, batch.labels < 0, context.axis_name)
     weight = settings.consistency_cost * schedules.consistency_ramp(context.progress)
     return Outcome(ce + weight * consistency, {**metrics, "consistency": consistency}, (clean,))
 
@@ -45,16 +46,8 @@ def fixmatch_loss(settings: Settings, context: Context, params: Params, batch: B
     targets = jnp.where(unlabeled, probs.argmax(axis=-1), batch.labels)
     values = losses.cross_entropy(trained.logits, targets)
     metrics = {
-        "ce": _masked_mean(values, ~unlabeled, context.axis_name),
-        "consistency": _masked_mean(confident * values, unlabeled, context.axis_name),
-        "confident": _masked_mean(confident, unlabeled, context.axis_name),
+        "ce": masked_mean(values, ~unlabeled, context.axis_name),
+        "consistency": masked_mean(confident * values, unlabeled, context.axis_name),
+        "confident": masked_mean(confident, unlabeled, context.axis_name),
     }
     return Outcome(metrics["ce"] + metrics["consistency"], metrics, (trained,))
-
-
-def _masked_mean(values: Array, mask: Array, axis_name: str | None) -> Array:
-    """A value whose mean over the devices is the mean of all masked rows, however they fall."""
-    count = jnp.sum(mask, dtype=jnp.float32)
-    if axis_name is not None:
-        count = lax.pmean(count, axis_name)
-    return jnp.sum(values, where=mask) / jnp.where(count > 0, count, 1)

@@ -1,38 +1,31 @@
 """Finds a method by its name, and the values of the settings that it declares."""
 
 import dataclasses
-import functools
 from collections.abc import Mapping
 from typing import Any
 
+from wscat_jax import objectives
 from wscat_jax.methods import natural, robust, schedules
 from wscat_jax.methods.interface import Method
 from wscat_jax.utils import keys, plugins
 from wscat_jax.utils.errors import UserError, check_choice
 from wscat_jax.utils.plugins import is_plugin
 
-
-def _robust(positives: robust.Positives | None, teacher: str | None = None) -> Method:
-    loss = functools.partial(robust.robust_loss, positives=positives)
-    init_heads = robust.init_heads if positives else None
-    return Method(loss, adversarial=True, teacher=teacher, init_heads=init_heads)
-
-
 METHODS = {
     "standard": Method(natural.standard_loss),
     "pgd_at": Method(robust.pgd_at_loss, adversarial=True),
-    "trades": _robust(None),
-    "wscat_sup": _robust(robust.predicted_class),
+    "trades": Method(robust.trades_loss, adversarial=True),
+    "wscat_sup": robust.wscat(teacher=None),
     "mean_teacher": Method(
         natural.mean_teacher_loss, uses_unlabeled=True, schedule=schedules.mean_teacher_cosine
     ),
     "fixmatch": Method(natural.fixmatch_loss, uses_unlabeled=True),
-    "rst": _robust(None, teacher="standard"),
+    "rst": Method(robust.trades_loss, adversarial=True, teacher="standard"),
     "uat": Method(robust.pgd_at_loss, adversarial=True, teacher="standard"),
-    "wscat": _robust(robust.predicted_class, teacher="mean_teacher"),
-    "wscat_fixed": _robust(robust.stored_label, teacher="mean_teacher"),
-    "wscat_self": _robust(robust.other_view, teacher="mean_teacher"),
-    "wscat_std": _robust(robust.predicted_class, teacher="standard"),
+    "wscat": robust.wscat(),
+    "wscat_fixed": robust.wscat(objectives.stored_label),
+    "wscat_self": robust.wscat(objectives.other_view),
+    "wscat_std": robust.wscat(teacher="standard"),
 }
 DEFINED_BY_TEACHER = ("rst", "wscat_std")  # With another teacher, each would be another method.
 

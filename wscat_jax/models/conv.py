@@ -13,8 +13,10 @@ def conv(inputs: Array, kernel: Array, stride: int) -> Array:
 
 
 def conv_padded_after(inputs: Array, kernel: Array, stride: int) -> Array:
-    """A 3×3 kernel at stride 2 as TensorFlow pads it, with no zeros before the first pixel."""
-    return padded_conv(inputs, kernel, (stride, stride), (0, 1))
+    """As TensorFlow pads: a 3×3 kernel at stride 2 has no zeros before an even side."""
+    return lax.conv_general_dilated(
+        inputs, kernel, (stride, stride), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
+    )
 
 
 def padded_conv(

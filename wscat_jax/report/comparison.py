@@ -1,12 +1,14 @@
 """Groups of runs side by side: their differences as a table, in words, and on a page."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from wscat_jax.report import group_plots, page, side_by_side, tables
 from wscat_jax.report.groups import Comparison, Group, varying_keys
 from wscat_jax.report.text import join_names, paragraphs
 from wscat_jax.utils.keys import format_value
 
+CHARTS = "overview", "differences", "curves"
 VERDICTS = {1: "B is better", 0: "within the noise", -1: "B is worse"}
 UNLIKE_SIZES = (
     "There is no verdict under attack: the models take images of different sizes, and one L2 "
@@ -25,8 +27,13 @@ def as_text(comparison: Comparison, form: str) -> str:
     )
 
 
-def render(groups: Sequence[Group], comparisons: Sequence[Comparison]) -> str:
+def render(page_parts: Mapping[str, Any]) -> str:
     """One page that needs no other file."""
+    return page.fill("comparison.html", title="Runs side by side", **page_parts)
+
+
+def parts(groups: Sequence[Group], comparisons: Sequence[Comparison]) -> dict[str, Any]:
+    """What the page shows. Those named in `CHARTS` are its plots."""
     sections = [
         {
             "title": f"{comparison.second.name} against {comparison.first.name}",
@@ -40,9 +47,7 @@ def render(groups: Sequence[Group], comparisons: Sequence[Comparison]) -> str:
     for group in groups:
         for warning in group.warnings:
             warned.setdefault(warning, []).append(group.name)
-    return page.fill(
-        "comparison.html",
-        title="Runs side by side",
+    return dict(
         warnings=[f"For {join_names(names)}: {warning}" for warning, names in warned.items()],
         overview=group_plots.overview(groups),
         differences=comparisons and group_plots.differences(comparisons),

@@ -10,14 +10,14 @@ from matplotlib.ticker import MaxNLocator
 
 from wscat_jax.report import text
 from wscat_jax.report.groups import Comparison, Group
-from wscat_jax.report.plots import as_url, styled
+from wscat_jax.report.plots import Chart, styled
 
 CURVES: dict[str, Any] = {"val_natural": ("Natural", "-"), "val_cw": ("CW", "--")}
 MARKERS = "osD^v"  # They tell groups apart once the ten colours are used up.
 
 
 @styled
-def overview(groups: Sequence[Group]) -> str:
+def overview(groups: Sequence[Group]) -> Chart:
     """The test accuracies on the left, and the students' validation curves on the right."""
     figure = Figure(figsize=(9, 3.8 + 0.1 * len(groups)))
     left, right = figure.subplots(1, 2)
@@ -30,11 +30,11 @@ def overview(groups: Sequence[Group]) -> str:
     columns = int(np.clip(100 // (8 + max(map(len, names))), 1, len(names)))
     handles = [Line2D([], [], **style) for style in styles]
     figure.legend(handles, names, loc="outside lower center", ncols=columns)
-    return as_url(figure)
+    return Chart(figure)
 
 
 @styled
-def differences(comparisons: Sequence[Comparison]) -> str:
+def differences(comparisons: Sequence[Comparison]) -> Chart:
     found = [
         {diff.title: diff for diff in comparison.on_most_images()} for comparison in comparisons
     ]
@@ -54,7 +54,7 @@ def differences(comparisons: Sequence[Comparison]) -> str:
     panels[0].set_yticks(range(len(names)), names)
     panels[0].set_ylim(len(names) - 0.5, -0.5)
     figure.supxlabel("difference in points, with its 95% interval", fontsize="medium")
-    return as_url(figure)
+    return Chart(figure)
 
 
 def _accuracies(axes: Any, groups: Sequence[Group], styles: Sequence[dict[str, Any]]) -> None:

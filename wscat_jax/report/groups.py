@@ -27,10 +27,11 @@ class Group(NamedTuple):
 
 
 def varying_keys(configs: Sequence[Mapping[str, Any]]) -> list[str]:
-    names = dict.fromkeys(name for keys in configs for name in keys)
-    return [
-        name for name in names if any(keys.get(name) != configs[0].get(name) for keys in configs)
-    ]
+    """A config that lacks a key does not read it, and so agrees with any value."""
+    values: dict[str, list[Any]] = {}
+    for name, value in (item for keys in configs for item in keys.items()):
+        values.setdefault(name, []).append(value)
+    return [name for name, (first, *others) in values.items() if any(v != first for v in others)]
 
 
 class Difference(NamedTuple):

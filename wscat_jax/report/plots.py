@@ -1,10 +1,10 @@
-"""The page's charts. Each is returned as a data URL, so that the page needs no other file."""
+"""The page's charts. As text, each is a data URL, so that the page needs no other file."""
 
 import base64
 import io
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib import colormaps, style
@@ -14,7 +14,7 @@ from matplotlib.ticker import MaxNLocator
 
 from wscat_jax.report.text import TITLES
 from wscat_jax.results import ConfidenceCurve, EpsilonCurve, Results, accuracy_interval
-from wscat_jax.utils.keys import format_epsilon
+from wscat_jax.utils.numbers import format_epsilon
 
 MAX_NAMED_CLASSES = 20
 BOOKKEEPING = ("format_version", "stage", "epoch", "step", "seconds")
@@ -27,6 +27,7 @@ _STYLE = {
     "figure.constrained_layout.use": True,
     "font.size": 9,
     "legend.frameon": False,
+    "pdf.fonttype": 42,  # Publishers refuse the default, Type 3.
     "svg.fonttype": "none",  # Text stays text, and the browser finds the glyphs of any script.
     "svg.hashsalt": "wscat",
     "text.parse_math": False,
@@ -34,8 +35,26 @@ _STYLE = {
 styled = style.context(_STYLE, after_reset=True)
 
 
+class Chart(NamedTuple):
+    figure: Figure
+
+    def __str__(self) -> str:
+        return _encode("svg+xml", self._saved("svg", {"Date": None}))
+
+    def pdf(self) -> bytes:
+        return self._saved("pdf", {"CreationDate": None}).getvalue()
+
+    @styled
+    def _saved(self, form: str, metadata: dict[str, None]) -> io.BytesIO:
+        buffer = io.BytesIO()
+        with warnings.catch_warnings():  # In SVG, Matplotlib only measures the text.
+            warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not")
+            self.figure.savefig(buffer, format=form, metadata=metadata)
+        return buffer
+
+
 @styled
-def learning_curves(history: Sequence[Mapping[str, Any]]) -> str:
+def learning_curves(history: Sequence[Mapping[str, Any]]) -> Chart:
     stages = list(dict.fromkeys(epoch["stage"] for epoch in history))
     figure = Figure(figsize=(9, 2.4 * len(stages)))
     for stage, (left, right) in zip(
@@ -55,7 +74,7 @@ def learning_curves(history: Sequence[Mapping[str, Any]]) -> str:
             axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
             axes.legend(loc="center left", bbox_to_anchor=(1, 0.5))
         right.set_ylim(0, 102)
-    return as_url(figure)
+    return Chart(figure)
 
 
 @styled
@@ -64,7 +83,7 @@ def epsilon_curves(
     epsilon: float | None,
     title: str = "PGD accuracy",
     bands: Mapping[str, Sequence[Sequence[float]]] | None = None,
-) -> str:
+) -> Chart:
     """Each curve by its name, in its band, which is Wilson's by default. A line marks `epsilon`."""
     figure = Figure(figsize=(9, 2.6))
     axes, lines, names = figure.subplots(), [], list(curves)
@@ -80,11 +99,11 @@ def epsilon_curves(
         names.append(f"ε = {format_epsilon(epsilon)}")
     axes.set(xlabel="ε", ylabel=f"{title}, %", ylim=(0, 100))
     figure.legend(lines, names, loc="outside upper center", ncols=len(names))
-    return as_url(figure)
+    return Chart(figure)
 
 
 @styled
-def per_class(results: Results, names: Sequence[str]) -> str:
+def per_class(results: Results, names: Sequence[str]) -> Chart:
     accuracy, counts = results.per_class or {}, results.num_images
     figure = Figure(figsize=(9, 3))
     axes = figure.subplots()
@@ -101,11 +120,11 @@ def per_class(results: Results, names: Sequence[str]) -> str:
     axes.set(ylabel="accuracy, %", ylim=(0, 100))
     _name_classes(axes, names)
     figure.legend(loc="outside upper center", ncols=len(shown))
-    return as_url(figure)
+    return Chart(figure)
 
 
 @styled
-def confusion(counts: np.ndarray, names: Sequence[str]) -> str:
+def confusion(counts: np.ndarray, names: Sequence[str]) -> Chart:
     """Each cell is shaded by its fraction of the true class."""
     figure = Figure(figsize=(9, np.clip(2 + 0.25 * len(names), 3, 7)))
     axes = figure.subplots()
@@ -118,11 +137,11 @@ def confusion(counts: np.ndarray, names: Sequence[str]) -> str:
             colour = "white" if fractions[row, column] > 0.6 else "black"
             axes.text(column, row, counts[row, column], color=colour, ha="center", va="center")
     axes.set(xlabel="predicted class", ylabel="true class")
-    return as_url(figure)
+    return Chart(figure)
 
 
 @styled
-def by_confidence(curve: ConfidenceCurve) -> str:
+def by_confidence(curve: ConfidenceCurve) -> Chart:
     figure = Figure(figsize=(9, 2.8))
     axes = figure.subplots()
     axes.plot(curve["kept"], curve["accuracy"], "o-", ms=4, clip_on=False)
@@ -130,11 +149,11 @@ def by_confidence(curve: ConfidenceCurve) -> str:
         text, point = f"{curve['confidence'][n]:.2f}", (curve["kept"][n], curve["accuracy"][n])
         axes.annotate(text, point, (0, -13), textcoords="offset points", ha="center")
     axes.set(xlabel="images kept, %", ylabel="their accuracy, %", xlim=(0, 102), ylim=(0, 100))
-    return as_url(figure)
+    return Chart(figure)
 
 
 @styled
-def embeddings(features: Sequence[np.ndarray], labels: np.ndarray, names: Sequence[str]) -> str:
+def embeddings(features: Sequence[np.ndarray], labels: np.ndarray, names: Sequence[str]) -> Chart:
     """Clean and attacked features, normalised, on the clean ones' two principal components."""
     units = [
         np.nan_to_num(z / (np.linalg.norm(z, axis=1, keepdims=True) + 1e-12)) for z in features
@@ -155,11 +174,11 @@ def embeddings(features: Sequence[np.ndarray], labels: np.ndarray, names: Sequen
         axes.set(title=title, xticks=[], yticks=[])
     if len(names) <= MAX_NAMED_CLASSES:
         figure.legend(dots, names, loc="outside right center")
-    return as_url(figure)
+    return Chart(figure)
 
 
 @styled
-def pseudo_labels(probabilities: np.ndarray, names: Sequence[str]) -> str:
+def pseudo_labels(probabilities: np.ndarray, names: Sequence[str]) -> Chart:
     figure = Figure(figsize=(9, 2.8))
     balance, confidence = figure.subplots(1, 2)
     balance.bar(range(len(names)), np.bincount(probabilities.argmax(axis=1), minlength=len(names)))
@@ -167,7 +186,7 @@ def pseudo_labels(probabilities: np.ndarray, names: Sequence[str]) -> str:
     _name_classes(balance, names)
     confidence.hist(probabilities.max(axis=1), bins=20, range=(0, 1))
     confidence.set(title="Confidence", xlabel="probability of the pseudo-label", ylabel="images")
-    return as_url(figure)
+    return Chart(figure)
 
 
 def image_url(image: np.ndarray) -> str:
@@ -185,14 +204,6 @@ def _name_classes(axes: Any, names: Sequence[str]) -> None:
         axes.set_xticks(range(len(names)), names, rotation=40, ha="right")
     else:
         axes.set_xticks(range(len(names)), names)
-
-
-def as_url(figure: Figure) -> str:
-    buffer = io.BytesIO()
-    with warnings.catch_warnings():  # Matplotlib only measures the text, and the browser draws it.
-        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-        figure.savefig(buffer, format="svg", metadata={"Date": None})
-    return _encode("svg+xml", buffer)
 
 
 def _encode(kind: str, buffer: io.BytesIO) -> str:

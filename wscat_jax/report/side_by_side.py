@@ -10,7 +10,7 @@ from wscat_jax.report import plots
 from wscat_jax.report.groups import Comparison
 from wscat_jax.report.text import TITLES, titles
 from wscat_jax.results import Results
-from wscat_jax.utils.keys import format_epsilon
+from wscat_jax.utils.numbers import format_epsilon
 
 MAX_PICTURES = 6  # For each of the two models.
 EXPLANATIONS = {

@@ -5,7 +5,7 @@ from tabulate import tabulate
 from wscat_jax.report.text import TITLES, paragraphs, printable, titles
 from wscat_jax.report.verdicts import verdict
 from wscat_jax.results import Results, RunInfo, Scores
-from wscat_jax.utils.keys import format_epsilon
+from wscat_jax.utils.numbers import format_epsilon
 
 HEADERS = ("", "Accuracy %", "95% interval", "Images", "")
 
@@ -28,7 +28,8 @@ def provenance(run: RunInfo) -> list[str]:
     own_epsilon = None if run.own_epsilon is None else format_epsilon(run.own_epsilon)
     left_out = run.left_out or {}
     notes = {
-        "Outside data was used, through the pretrained model {}.": run.outside_data,
+        "Outside data was used, through {}.": run.outside_data,
+        "It also trained on {:,} further labelled images.": run.num_extra,
         "It started from the weights of {}.": run.started_from,
         "The run's own epsilon is {}.": own_epsilon,
         "{} test images are not scored, since they were also trained on.": left_out.get("test"),

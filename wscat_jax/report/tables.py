@@ -1,22 +1,25 @@
 """The table of many runs: mean and standard deviation over seeds, above the paper's figures."""
 
+import itertools
 import math
 import re
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tabulate import tabulate
 
 from wscat_jax.attacks.threat import Threat
-from wscat_jax.report import paper
+from wscat_jax.report import latex, paper
 from wscat_jax.report.groups import Group, varying_keys
-from wscat_jax.report.text import TITLES, as_csv, paragraphs, printable, titles
+from wscat_jax.report.text import TITLES, as_csv, paragraphs, titles
 from wscat_jax.results import Results
 from wscat_jax.utils.files import public_name
 from wscat_jax.utils.keys import format_value
 
 FORMATS = ("markdown", "csv", "latex")
+EPOCH_SECONDS, PAPER = "Epoch s", "the paper"
+CAPTION_COLUMNS = "Data", "Model", "Labelled", "Unlabelled", "Attack epsilon"
 
 Figures = Mapping[str, tuple[str, ...]]  # By column: the mean and, of several seeds, the std.
 
@@ -34,7 +37,7 @@ class _Entry(NamedTuple):
 def render(groups: Sequence[Group], form: str) -> str:
     entries = list(_entries(groups))
     attacks = [name for group in groups for name in group.results[0].accuracy]
-    columns = titles([*TITLES, *attacks]) | {"epoch_seconds": "Epoch s"}
+    columns = titles([*TITLES, *attacks]) | {"epoch_seconds": EPOCH_SECONDS}
     if form == "csv":
         return layout([_csv_row(entry, columns, entries) for entry in entries], form)
     warnings = list(dict.fromkeys(warning for entry in entries for warning in entry.warnings))
@@ -49,7 +52,11 @@ def render(groups: Sequence[Group], form: str) -> str:
         for entry in entries
         for images, figures in entry.samples
     ]
-    return layout(rows, form, [f"Warning {n}: {text}" for n, text in enumerate(warnings, 1)])
+    notes = [f"Warning {n}: {text}" for n, text in enumerate(warnings, 1)]
+    if form == "latex":
+        _mark_best(rows, columns.values())
+        notes = [*_take_constants(rows), *notes]
+    return layout(rows, form, notes)
 
 
 def layout(rows: Sequence[Mapping[str, str]], form: str, notes: Sequence[str] = ()) -> str:
@@ -59,9 +66,7 @@ def layout(rows: Sequence[Mapping[str, str]], form: str, notes: Sequence[str] = 
     if form == "csv":
         return as_csv([headers, *cells])
     if form == "latex":
-        table = tabulate(cells, headers, "latex_booktabs", disable_numparse=True)
-        comments = (f"% {printable(note)}" for note in notes)
-        return "\n".join([table.replace("±", r"$\pm$"), *comments])
+        return latex.table(headers, cells, notes)
 
     def escaped(text: str) -> str:
         return re.sub(r"([\\|<*`\[])", r"\\\1", text)
@@ -72,6 +77,33 @@ def layout(rows: Sequence[Mapping[str, str]], form: str, notes: Sequence[str] = 
     return "\n\n".join([table, *paragraphs(map(escaped, notes))])
 
 
+def _mark_best(rows: Sequence[dict[str, str]], columns: Iterable[str]) -> None:
+    """Rows compete only on the same data and number of images, under the same threat."""
+    rivals: dict[tuple[str, ...], list[dict[str, str]]] = {}
+    for column, row in itertools.product(columns, rows):
+        if row[column]:
+            key = column, row["Data"], row["Attack epsilon"], row["Images"]
+            rivals.setdefault(key, []).append(row)
+    for (column, *_), group in rivals.items():
+        means = [float(row[column].split()[0]) for row in group]
+        best = min(means) if column == EPOCH_SECONDS else max(means)
+        for row, mean in zip(group, means, strict=True):
+            if mean == best and len(group) > 1:
+                row[column] = latex.Bold(row[column])
+
+
+def _take_constants(rows: Sequence[dict[str, str]]) -> list[str]:
+    """A page is narrow, so what describes several rows alike is left to their caption."""
+    notes = []
+    for column in CAPTION_COLUMNS if len(rows) > 1 else ():
+        first, *others = {row[column] for row in rows} - {""} or {""}
+        if first and not others and all(row[column] for row in rows if row["Source"] != PAPER):
+            notes.append(f"{column}: {first}")
+            for row in rows:
+                row[column] = ""
+    return notes
+
+
 def _description(entry: _Entry) -> dict[str, str]:
     count, run = len(entry.results), entry.results[0].info if entry.results else None
     is_trained = run and run.train_seconds is not None
@@ -80,7 +112,7 @@ def _description(entry: _Entry) -> dict[str, str]:
         "Model": entry.name.model,
         "Method": entry.name.method,
         "Settings": " ".join(f"{k}={format_value(k, v)}" for k, v in entry.settings.items()),
-        "Source": f"{count} run{'s' * (count > 1)}" if count else "the paper",
+        "Source": f"{count} run{'s' * (count > 1)}" if count else PAPER,
         "Labelled": str(run.num_labeled) if run and is_trained else "",
         "Unlabelled": str(run.num_unlabeled * run.uses_unlabeled) if run and is_trained else "",
         "Outside data": (run and run.outside_data) or "",

@@ -5,6 +5,7 @@ import math
 from wscat_jax.results import Baseline, Results, RunInfo
 
 GOOD_ENOUGH = 90  # Percent. From here on, the mistakes on clean images are not the main limit.
+UNDERTRAINED = 0.7  # Of its teacher's accuracy. Robustness alone costs a student less than that.
 MIN_SHIFT = 10  # Points. Choosing the best epoch, on pseudo-labels too, may explain a smaller gap.
 
 
@@ -82,11 +83,17 @@ def _advice(natural: float, run: RunInfo) -> str:
         return f"What limits it is the attack. Next, {longer}, or choose a wider model."
     if not (run.num_unlabeled and run.uses_unlabeled):
         more = "use the unlabelled ones, with wscat" if run.num_unlabeled else "add unlabelled ones"
-        limit = f"It is limited to what {run.num_labeled} labelled images can teach."
+        count = run.num_labeled + (run.num_extra or 0)
+        limit = f"It is limited to what {count} labelled images can teach."
         return f"{limit} Next, {more}, or {longer}."
     teacher_accuracy, score = _teacher(run)
     if teacher_accuracy is None:
         return f"No teacher's accuracy is known, so the limit is unclear. Next, {longer}."
+    if natural < UNDERTRAINED * teacher_accuracy:
+        return (
+            f"What limits it most is its training: it is far behind its teacher, which is {score}. "
+            f"Next, {longer}, or lower epsilon."
+        )
     if 100 - teacher_accuracy < teacher_accuracy - natural:
         return (
             f"It falls short of its teacher, which is {score}. Robustness costs accuracy, the more "

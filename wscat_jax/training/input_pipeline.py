@@ -20,7 +20,7 @@ Batches = Iterator[tuple[Any, np.ndarray]]  # The step's `images`, and this host
 
 
 class Sampler:
-    """Labelled rows cycle through reshuffled passes. Unlabelled ones are drawn with replacement.
+    """Labelled rows cycle through reshuffled passes. Others are drawn with replacement.
 
     A batch depends on the seed and the step alone, so resuming is exact.
     """
@@ -33,8 +33,13 @@ class Sampler:
         batch_size: int,
         unlabeled_fraction: float,
         seed: int,
+        extra: np.ndarray | None = None,
+        extra_fraction: float = 0,
     ) -> None:
-        self.batch_size = batch_size
+        self.batch_size, self.extra, self.num_extra = batch_size, extra, 0
+        if extra is not None:  # The rest of the batch keeps a row of each kind.
+            self.num_extra = max(1, min(round(batch_size * extra_fraction), batch_size - 2))
+        batch_size -= self.num_extra
         rounded = (
             max(1, int(batch_size * unlabeled_fraction + 1e-9)) if len(labeled) else batch_size
         )
@@ -46,7 +51,7 @@ class Sampler:
         self._permutation = functools.lru_cache(maxsize=2)(self._shuffle)
 
     def rows(self, step: int) -> np.ndarray:
-        """The global batch of `step`: `num_labeled` labelled rows, then the unlabelled ones."""
+        """The global batch of `step`: its labelled rows, its unlabelled ones, then any extra."""
         positions = step * self.num_labeled + np.arange(self.num_labeled)
         passes, offsets = np.divmod(positions, len(self.labeled))
         labeled = [
@@ -54,7 +59,8 @@ class Sampler:
         ]
         rng = np.random.default_rng([self._seed, 1, step])
         unlabeled = rng.choice(self.unlabeled, self.num_unlabeled)
-        return np.concatenate([*labeled, unlabeled]).astype(np.int32)
+        extra = [] if self.extra is None else [rng.choice(self.extra, self.num_extra)]
+        return np.concatenate([*labeled, unlabeled, *extra]).astype(np.int32)
 
     def _shuffle(self, number: int) -> np.ndarray:
         return np.random.default_rng([self._seed, 0, number]).permutation(self.labeled)
@@ -80,6 +86,19 @@ class FlatImages:
         return self.rows[which][:, : math.prod(self.shape)].reshape(-1, *self.shape)
 
 
+class Joined:
+    """Two arrays whose rows are numbered as if they were concatenated, which would copy them."""
+
+    def __init__(self, first: np.ndarray, second: np.ndarray) -> None:
+        self._first, self._second = first, second
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        is_second = rows >= len(self._first)
+        taken = self._first[np.where(is_second, 0, rows)]
+        taken[is_second] = self._second[rows[is_second] - len(self._first)]
+        return taken
+
+
 def resident(images: np.ndarray, batches: Iterable[np.ndarray]) -> Batches:
     """Copies all images to each device once. After that the host sends only row numbers."""
     on_devices = devices.replicate(FlatImages.of(images))
@@ -87,7 +106,7 @@ def resident(images: np.ndarray, batches: Iterable[np.ndarray]) -> Batches:
         yield on_devices, devices.shard(rows)
 
 
-def streamed(images: np.ndarray, batches: Iterable[np.ndarray]) -> Batches:
+def streamed(images: np.ndarray | Joined, batches: Iterable[np.ndarray]) -> Batches:
     """Reads only this host's share of each batch, from memory or a mapped file, ahead of time."""
     reading: collections.deque[Future[tuple[Any, np.ndarray]]] = collections.deque()
     with ThreadPoolExecutor(PREFETCH_BATCHES) as pool:

@@ -26,7 +26,16 @@ from wscat_jax.utils.errors import Interrupted, UserError
 PREFETCH_STEPS = 4  # How far the host runs ahead of the devices, which therefore never wait for it.
 STEPS_PER_POLL = 32  # How often, within an epoch, the hosts agree on whether to save or to stop.
 # The fields of `TrainState` that change, as a checkpoint names them.
-STORED_FIELDS = ("step", "params", "opt_state", "average", "batch_stats", "table", "slow_average")
+STORED_FIELDS = (
+    "step",
+    "params",
+    "opt_state",
+    "average",
+    "batch_stats",
+    "table",
+    "slow_average",
+    "method_state",
+)
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +90,7 @@ class _Loop:
             state = TrainState._make([*map(arrays["state"].get, STORED_FIELDS), state[-1]])
             self.best, self.loop_state = arrays["best"], LoopState(**loop_state)
             log.info("Resuming the %s at step %d.", stage.name, self.loop_state.step)
-        self.state, self._key, self._labels = devices.replicate((state, key, stage.labels))
+        self.state, self._key, self._labels = devices.replicate((state, key, stage.step_labels))
 
     def run(self, history: HistoryLog | None, caught: list[int]) -> None:
         """Trains to the end, or until a signal is `caught`, and then saves."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,16 +29,12 @@ def check(stage: Stage, *, with_options: bool) -> None:
     spec, replace = stage.spec, dataclasses.replace
     with reported_as_user_error(f"The method {stage.method_name} cannot be used", CONTRACT):
         program = _trace(stage, spec)
-    options = {
-        "weight_perturbation=0": replace(spec, loss=replace(spec.loss, weight_perturbation=0))
-    }
-    if spec.method.teacher:
-        options["soft_labels=false"] = replace(spec, step=replace(spec.step, soft_labels=False))
-    for flag, without in options.items():
-        if with_options and without != spec and _trace(stage, without) == program:
+    if with_options and spec.method.teacher and spec.step.soft_labels:
+        without = replace(spec, step=replace(spec.step, soft_labels=False))
+        if _trace(stage, without) == program:
             raise UserError(
-                f"The method {stage.method_name} ignores train.{flag.partition('=')[0]}. Give "
-                f"--config.train.{flag}, or choose a method that uses it."
+                f"The method {stage.method_name} ignores train.soft_labels. Give "
+                "--config.train.soft_labels=false, or choose a method that uses it."
             )
 
 
@@ -66,4 +63,11 @@ def _checked_loss(spec: StepSpec, num_steps: int, pixels: Array, soft_labels: Ar
         raise TypeError(f"a metric may not be called {taken[0]}")
     if not outcome.passes or not all(isinstance(item, methods.Pass) for item in outcome.passes):
         raise TypeError("its passes are not a tuple of at least one Pass")
+    before, after = map(_shapes, (state.method_state, outcome.state))
+    if before != after:
+        raise TypeError(f"its init_state gives {before}, but its Outcome's state is {after}")
     return outcome.loss
+
+
+def _shapes(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: f"{jnp.result_type(leaf)}{list(jnp.shape(leaf))}", tree)

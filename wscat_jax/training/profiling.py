@@ -32,7 +32,7 @@ def profile_step(stage: Stage, seconds: float) -> StepTiming:
     key = jax.random.key(0)
     state = stage.init_state(key)
     length = np.int32(stage.num_steps)
-    state, key, labels, length = devices.replicate((state, key, stage.labels, length))
+    state, key, labels, length = devices.replicate((state, key, stage.step_labels, length))
     step, ((images, rows),) = compile_train_step(stage.spec), stage.batches([0])
     arguments = key, images, labels, rows, length
     needed = memory.compiled_bytes(step.lower(state, *arguments).compile())

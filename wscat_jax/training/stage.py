@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from wscat_jax.data.dataset import Examples
+from wscat_jax.data.extra import Extra
 from wscat_jax.models import Classifier
 from wscat_jax.models.network import Variables
 from wscat_jax.training import input_pipeline, memory
@@ -40,17 +41,24 @@ class Stage(NamedTuple):
     validate_every: int  # Epochs.
     later_margin: float
     paths: StagePaths
+    extra: Extra | None = None  # Its rows are numbered after those of `images`.
     pseudo_label_probs: np.ndarray | None = None  # The first value of that field of the state.
     start: Variables | None = None  # The network's first variables, if they are not random.
     teacher_features: np.ndarray | None = None
     distillation_head: np.ndarray | None = None  # Its first value, if that is not the identity.
     setup_seconds: float = 0.0  # Spent on compiling and timing it. They count as training time.
 
+    @property
+    def step_labels(self) -> np.ndarray:
+        """One for each row that the sampler may draw."""
+        return np.append(self.labels, self.extra.examples.labels) if self.extra else self.labels
+
     def describe(self) -> str:
+        sampler = self.sampler
+        extra = f", and {sampler.num_extra} from data.extra" if self.extra else ""
         return (
             f"{self.method_name} with {self.spec.network.architecture}, in batches of "
-            f"{self.sampler.num_labeled} labelled and {self.sampler.num_unlabeled} unlabelled "
-            "images"
+            f"{sampler.num_labeled} labelled and {sampler.num_unlabeled} unlabelled images{extra}"
         )
 
     def init_state(self, key: jax.Array) -> TrainState:
@@ -66,8 +74,12 @@ class Stage(NamedTuple):
         return Classifier(network, variables, self.class_names)
 
     def batches(self, steps: Iterable[int]) -> input_pipeline.Batches:
+        rows = map(self.sampler.rows, steps)
+        if self.extra:
+            joined = input_pipeline.Joined(self.images, self.extra.examples.images)
+            return input_pipeline.streamed(joined, rows)
         source = input_pipeline.streamed if self.spec.streams else input_pipeline.resident
-        return source(self.images, map(self.sampler.rows, steps))
+        return source(self.images, rows)
 
     def check(self) -> None:
         """Refuses what would fail at the first step, without running or compiling it."""

@@ -34,6 +34,7 @@ class StepSettings:
     optimizer: str = TrainSettings.optimizer
     learning_rate: float = TrainSettings.learning_rate
     weight_decay: float = TrainSettings.weight_decay
+    weight_perturbation: float = TrainSettings.weight_perturbation
     slow_average: float = TrainSettings.slow_average
     label_temperature: float = TrainSettings.label_temperature
     soft_labels: bool = TrainSettings.soft_labels
@@ -85,6 +86,7 @@ class TrainState(NamedTuple):
     batch_stats: Any
     pseudo_label_probs: Any = None  # [N, K], if the pseudo-labels are soft or may change.
     slow_ema_params: Any = None
+    method_state: Any = None
     teacher_features: Any = None  # [N, D], for feature distillation. They never change.
 
     def ema_variables(self) -> Variables:
@@ -110,6 +112,9 @@ def first_state(
         params["distillation_head"] = jnp.eye(features.shape[-1], teacher_features.shape[-1])
     opt_state = spec.optimizer(num_steps=1).init(params)  # It is the same for any length.
     state = TrainState(jnp.int32(0), params, opt_state, params["model"], variables["batch_stats"])
+    if spec.method.init_state:
+        own = spec.method.init_state(spec.network.num_classes, features.shape[-1])
+        state = state._replace(method_state=jax.tree.map(jnp.asarray, own))
     slow_ema_params = state.ema_params if spec.step.slow_average else None
     return state._replace(slow_ema_params=slow_ema_params, teacher_features=teacher_features)
 

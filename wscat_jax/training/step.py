@@ -11,8 +11,9 @@ from jax.typing import ArrayLike
 
 from wscat_jax import methods
 from wscat_jax.data import augment
-from wscat_jax.methods import schedules
+from wscat_jax.methods import robust, schedules
 from wscat_jax.models.classifier import AnyNetwork
+from wscat_jax.training import weight_perturbation
 from wscat_jax.training.devices import AXIS
 from wscat_jax.training.state import StepSettings, StepSpec, TrainState
 from wscat_jax.utils.pixels import to_float
@@ -48,7 +49,9 @@ def make_context(
     # All passes of a step drop the same units, so that the attack climbs the loss that is trained.
     key = jax.random.fold_in(batch.keys[0], 2**31)
     forward = functools.partial(forward_pass, network, state.batch_stats, key)
-    return methods.Context(forward, state.ema_params, state.step / num_steps, axis_name)
+    progress = state.step / num_steps
+    context = methods.Context(forward, state.ema_params, progress, axis_name, state.method_state)
+    return context._replace(maximize=robust.maximizer(spec.loss, context))
 
 
 def train_step(
@@ -60,23 +63,31 @@ def train_step(
     rows: Array,
     num_steps: Array,
 ) -> tuple[TrainState, dict[str, Array]]:
-    """One of a run's `num_steps` steps, on this device's `rows` of the uint8 training `images`."""
+    """One of a run's `num_steps` steps, on this device's `rows` of the uint8 training `images`.
+
+    The rows of `data.extra` lie past the end of the pseudo-labels and of the teacher's features.
+    """
     pixels = images if spec.streams else images[rows]
     batch = make_batch(spec.step, state, key, pixels, labels[rows], rows)
     context = make_context(spec, state, batch, num_steps)
 
-    def loss_fn(params: methods.Params) -> tuple[Array, methods.Outcome]:
-        if not spec.loss.weight_perturbation:  # A small move would be lost in rounded weights.
-            params = params | {"model": spec.network.cast(params["model"], spec.dtype)}
+    def loss_fn(params: methods.Params, context: methods.Context) -> tuple[Array, methods.Outcome]:
+        params = params | {"model": spec.network.cast(params["model"], spec.dtype)}
         outcome = spec.method.loss(spec.loss, context, params, batch)
         if state.teacher_features is not None:
-            targets, weight = state.teacher_features[rows], spec.step.feature_distillation
+            targets = jnp.take(state.teacher_features, rows, axis=0, mode="fill", fill_value=0)
+            weight = spec.step.feature_distillation
             outcome = _with_distillation(outcome, params["distillation_head"], targets, weight)
         return outcome.loss, outcome
 
-    grads, outcome = jax.grad(loss_fn, has_aux=True)(state.params)
+    params = state.params
+    if size := spec.step.weight_perturbation:
+        ramp = schedules.linear_ramp(context.progress, spec.loss.epsilon_ramp)
+        params, context = weight_perturbation.perturb(loss_fn, params, context, ramp * size)
+    grads, outcome = jax.grad(loss_fn, has_aux=True)(params, context)
     grads, metrics = lax.pmean((grads, {"loss": outcome.loss, **outcome.metrics}), AXIS)
     state = _apply_updates(spec, state, grads, outcome.passes, num_steps)
+    state = state._replace(method_state=jax.tree.map(_agreed, outcome.state))
     if state.pseudo_label_probs is not None and spec.step.relabel_rate:
         logits = context.forward(state.ema_params, to_float(pixels), state.batch_stats).logits
         unlabeled = labels[rows] < 0
@@ -99,7 +110,8 @@ def make_batch(
     if state.pseudo_label_probs is None:
         return batch
     known = jax.nn.one_hot(labels, state.pseudo_label_probs.shape[-1])
-    targets = jnp.where(labels[:, None] < 0, state.pseudo_label_probs[rows], known)
+    pseudo_labels = jnp.take(state.pseudo_label_probs, rows, axis=0, mode="clip")
+    targets = jnp.where(labels[:, None] < 0, pseudo_labels, known)
     soft_labels = targets if settings.soft_labels else None
     return batch._replace(labels=targets.argmax(axis=-1), soft_labels=soft_labels)
 
@@ -112,6 +124,12 @@ def _augment(settings: StepSettings, key: Array, pixels: Array) -> Array:
     if settings.jitter:
         image = augment.jitter(jax.random.fold_in(key, 3), image, max_change=settings.jitter)
     return image
+
+
+def _agreed(value: Array) -> Array:
+    """One value for all devices, in its own type."""
+    combine = lax.pmean if jnp.issubdtype(jnp.result_type(value), jnp.inexact) else lax.pmax
+    return combine(value, AXIS)
 
 
 def _with_distillation(
@@ -164,8 +182,9 @@ def relabel(
     rows, unlabeled, logits = lax.all_gather((rows, unlabeled, logits), AXIS, tiled=True)
     predictions = jax.nn.softmax(logits)
     moves = unlabeled & (predictions.max(axis=-1) >= settings.relabel_threshold)
-    moved = probs[rows] + settings.relabel_rate * moves[:, None] * (predictions - probs[rows])
-    return probs.at[rows].set(moved), moves.mean()
+    before = jnp.take(probs, rows, axis=0, mode="clip")
+    moved = before + settings.relabel_rate * moves[:, None] * (predictions - before)
+    return probs.at[rows].set(moved, mode="drop"), moves.mean()
 
 
 @functools.lru_cache(maxsize=16)

@@ -1,0 +1,345 @@
+"""Adversarial training in one call: each objective attacks a batch, and gives the loss to descend.
+
+They are pure functions for your own loop, under `jit`, `grad`, `pmap` and `shard_map`. Besides
+its own arguments, each takes these `options`:
+
+    norm: of the radius, "linf" by default or "l2".
+    bounds: the lowest and the highest value of a pixel, (0, 1) by default.
+    num_steps: of the attack, 10 by default.
+    step_size: 2.5 ε / `num_steps` by default.
+    state: a model's changing state, such as Linen's batch statistics. `forward(images, state)`
+        then gives `(outputs, new_state)`. The attack's passes leave it as it is.
+    where: booleans [B], the images that count.
+    axis_name: the device axis that the batch is spread over. The loss is then that of the whole
+        batch, and one key gives the same attack on any number of devices.
+    attack_forward: `attack_forward(images, clean_outputs)` takes the place of `forward` in the
+        attack, for example to run the model in inference mode there.
+    maximize: takes the place of `attacks.maximize_linf` or `maximize_l2`.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from wscat_jax import losses
+from wscat_jax.attacks.gradient import MAXIMIZERS
+from wscat_jax.attacks.threat import UNIT, Bounds, Scalar
+from wscat_jax.utils.errors import UserError, check_choice
+
+__all__ = [
+    "Aux",
+    "init_heads",
+    "linear_heads",
+    "other_view",
+    "pgd_at",
+    "predicted_class",
+    "stored_label",
+    "trades",
+    "wscat",
+]
+
+HEAD_WIDTH = 256
+
+Head = Callable[[Array], Array]
+Metrics = dict[str, Array]
+Positives = Callable[[Array, Array], Array]  # From the clean logits and the labels, to labels.
+Regularizer = Callable[[Any, Any], tuple[Array, Metrics]]  # Of the clean and the attacked outputs.
+
+
+class Aux(NamedTuple):
+    """What an objective returns beside its loss.
+
+    Attributes:
+        adversarial: the attacked images. No gradient flows through them.
+        metrics: the loss's parts, before their weights: "ce", and "kl" and "con" where it has them.
+        outputs: what `forward` gave for the clean images, unless the objective is `pgd_at`, and
+            then for the attacked ones.
+        state: the model's state after those passes, if one was given.
+    """
+
+    adversarial: Array
+    metrics: Metrics
+    outputs: tuple[Any, ...]
+    state: Any = None
+
+
+def predicted_class(logits: Array, labels: Array) -> Array:
+    """WSCAT's positives: the images that the model now puts in one class."""
+    return jnp.argmax(logits, axis=-1)
+
+
+def stored_label(logits: Array, labels: Array) -> Array:
+    """The images of one label or pseudo-label. A soft label counts as its likeliest class."""
+    if jnp.ndim(labels) == 1:
+        return labels
+    return jnp.where(labels.any(axis=-1), labels.argmax(axis=-1), -1)
+
+
+def other_view(logits: Array, labels: Array) -> Array:
+    """Only the image's own other view."""
+    return jnp.full(len(logits), -1)
+
+
+def init_heads(key: Array, num_features: int) -> dict[str, Any]:
+    """The parameters of the paper's two projections, initialised as PyTorch's linear layers are."""
+    bound = num_features**-0.5
+    weights = jax.random.uniform(
+        key, (2, num_features + 1, HEAD_WIDTH), minval=-bound, maxval=bound
+    )
+    return {
+        name: {"kernel": head[1:], "bias": head[0]}
+        for name, head in zip(("clean", "adv"), weights, strict=True)
+    }
+
+
+def linear_heads(params: dict[str, Any]) -> tuple[Head, Head]:
+    """The `heads` of `wscat`, from the parameters that `init_heads` gives."""
+
+    def project(name: str, features: Array) -> Array:
+        return features @ params[name]["kernel"] + params[name]["bias"]
+
+    return functools.partial(project, "clean"), functools.partial(project, "adv")
+
+
+def wscat(
+    key: Array,
+    forward: Callable[..., Any],
+    images: Array,
+    labels: Array,
+    *,
+    epsilon: Scalar,
+    robust_weight: float = 5.0,
+    beta: float = 0.05,
+    label_smoothing: float = 0.0,
+    temperature: float = 0.07,
+    heads: tuple[Head, Head] | None = None,
+    positives: Positives = predicted_class,
+    contrast: Callable[..., Array] = losses.supervised_contrastive,
+    **options: Any,
+) -> tuple[Array, Aux]:
+    """CE(x) + λ·R(x'), where x' maximises R = KL(x ‖ x') + β·Con within ε of the images x.
+
+    Args:
+        key: draws the attack's start.
+        forward: maps images to `(logits, features)`, [B, K] and [B, D]. It may be an NNX module.
+        images: floats [B, H, W, C].
+        labels: integers [B], or probabilities [B, K]. An image labelled -1 counts only in R.
+        epsilon: the attack's radius.
+        robust_weight: λ.
+        beta: β.
+        label_smoothing: of the cross-entropy. The paper's is 0.1.
+        temperature: of Con.
+        heads: two functions, which project the clean and the attacked features before Con.
+        positives: `positives(clean_logits, labels)` gives the labels by which images attract.
+        contrast: Con. It is the release's by default, and `losses.contrastive_shift` the paper's.
+        **options: those that all objectives take. The module explains them.
+
+    Returns:
+        The mean loss of the batch, and an `Aux`.
+
+    Example:
+        >>> def loss(weights, key, images, labels):
+        ...     def forward(images):
+        ...         features = images.reshape(len(images), -1)
+        ...         return features @ weights, features
+        ...     return wscat(key, forward, images, labels, epsilon=8 / 255)
+        >>> key, labels = jax.random.key(0), jnp.array([0, 1, 2, -1])
+        >>> images = jax.random.uniform(key, (4, 2, 2, 3))
+        >>> grad, aux = jax.jit(jax.grad(loss, has_aux=True))(jnp.eye(12, 3), key, images, labels)
+        >>> grad.shape, aux.adversarial.shape, sorted(aux.metrics)
+        ((12, 3), (4, 2, 2, 3), ['ce', 'con', 'kl'])
+
+    Reference:
+        Zhang, Wu and Yang, Weakly Supervised Contrastive Adversarial Training, CVPR 2025.
+    """
+    step = _Step(key, forward, images, labels, epsilon, label_smoothing, **options)
+    shared: dict[str, Any] = {"temperature": temperature, "axis_name": step.axis_name}
+    shared |= {} if step.where is None else {"where": step.where}
+
+    def regularizer(clean: Any, attacked: Any) -> tuple[Array, Metrics]:
+        z_clean, z_adv = _features(clean), _features(attacked)
+        if heads:
+            z_clean, z_adv = heads[0](z_clean), heads[1](z_adv)
+        views = z_clean, z_adv, positives(clean[0], labels)
+        total = losses.wscat_regularizer(
+            clean[0], attacked[0], *views, beta=beta, contrast=contrast, **shared
+        )
+        # The two parts are only logged. The compiler computes them once for both uses.
+        kl = losses.kl_divergence(attacked[0], clean[0], where=step.where)
+        return total, {"kl": kl, "con": contrast(*views, **shared)}
+
+    return _regularized(step, regularizer, robust_weight)
+
+
+def trades(
+    key: Array,
+    forward: Callable[..., Any],
+    images: Array,
+    labels: Array,
+    *,
+    epsilon: Scalar,
+    robust_weight: float = 5.0,
+    label_smoothing: float = 0.0,
+    **options: Any,
+) -> tuple[Array, Aux]:
+    """CE(x) + λ·KL(x ‖ x'), where x' maximises that KL. It is `wscat` with β = 0.
+
+    The arguments are those of `wscat`, but `forward` may give the logits alone.
+
+    Example:
+        >>> images, labels = jnp.full((2, 1, 1, 2), 0.5), jnp.array([0, 1])
+        >>> loss, aux = trades(jax.random.key(0), lambda x: x[:, 0, 0], images, labels, epsilon=0.2)
+        >>> print(f"{aux.metrics['ce']:.3f} {aux.metrics['kl']:.3f} {loss:.2f}")
+        0.693 0.020 0.79
+
+    Reference:
+        Zhang et al., Theoretically Principled Trade-off between Robustness and Accuracy, ICML 2019.
+    """
+    step = _Step(key, forward, images, labels, epsilon, label_smoothing, **options)
+
+    def regularizer(clean: Any, attacked: Any) -> tuple[Array, Metrics]:
+        kl = losses.kl_divergence(_logits(attacked), _logits(clean), where=step.where)
+        return kl, {"kl": kl}
+
+    return _regularized(step, regularizer, robust_weight)
+
+
+def pgd_at(
+    key: Array,
+    forward: Callable[..., Any],
+    images: Array,
+    labels: Array,
+    *,
+    epsilon: Scalar,
+    label_smoothing: float = 0.0,
+    **options: Any,
+) -> tuple[Array, Aux]:
+    """CE(x'), where x' maximises the cross-entropy of the label, or a soft label's likeliest class.
+
+    The arguments are those of `wscat`, but `forward` may give the logits alone.
+
+    Example:
+        >>> images, labels = jnp.full((1, 1, 1, 2), 0.5), jnp.array([0])
+        >>> loss, aux = pgd_at(jax.random.key(0), lambda x: x[:, 0, 0], images, labels, epsilon=0.2)
+        >>> [f"{value:.3f}" for value in (*aux.adversarial.ravel(), loss)]
+        ['0.300', '0.700', '0.913']
+
+    Reference:
+        Madry et al., Towards Deep Learning Models Resistant to Adversarial Attacks, ICLR 2018.
+    """
+    step = _Step(key, forward, images, labels, epsilon, label_smoothing, **options)
+
+    def objective(attacked: Any) -> Array:
+        logits = _logits(attacked)
+        return losses.cross_entropy(logits, stored_label(logits, labels), where=step.where)
+
+    adversarial = step.attack(objective)
+    attacked, state = step.run(adversarial, step.state)
+    metrics = step.over_devices({"ce": step.cross_entropy(attacked)})
+    return metrics["ce"], Aux(adversarial, metrics, (attacked,), state)
+
+
+def masked_mean(values: Array, mask: Array | None, axis_name: str | None) -> Array:
+    """A value whose mean over the devices is the mean of all masked rows, however they fall."""
+    if mask is None:
+        return jnp.mean(values)
+    count = jnp.sum(mask, dtype=jnp.float32)
+    if axis_name is not None:
+        count = lax.pmean(count, axis_name)
+    return jnp.sum(values, where=mask) / jnp.where(count > 0, count, 1)
+
+
+class _Step(NamedTuple):
+    """The arguments that all objectives share."""
+
+    key: Array
+    forward: Callable[..., Any]
+    images: Array
+    labels: Array
+    epsilon: Scalar
+    label_smoothing: float
+    norm: str = "linf"
+    bounds: Bounds = UNIT
+    num_steps: int = 10
+    step_size: Scalar | None = None
+    state: Any = None
+    where: Array | None = None
+    axis_name: str | None = None
+    attack_forward: Callable[[Array, Any], Any] | None = None
+    maximize: Callable[..., Array] | None = None
+
+    def run(self, images: Array, state: Any) -> tuple[Any, Any]:
+        return (self.forward(images), None) if state is None else self.forward(images, state)
+
+    def attack(self, objective: Callable[[Any], Array], clean: Any = None) -> Array:
+        """The images that raise the mean `objective` of their outputs."""
+
+        def outputs(points: Array) -> Any:
+            if self.attack_forward:
+                return self.attack_forward(points, clean)
+            # An NNX module changes itself in each pass, so the attack gets a copy of the pytree.
+            copy = self._replace(forward=jax.tree.map(lambda leaf: leaf, self.forward))
+            return copy.run(points, self.state)[0]
+
+        check_choice("norm", self.norm, MAXIMIZERS)
+        return (self.maximize or MAXIMIZERS[self.norm])(
+            self.keys(),
+            lambda points: objective(outputs(points)).mean(),
+            self.images,
+            epsilon=self.epsilon,
+            step_size=self.step_size,
+            num_steps=self.num_steps,
+            bounds=self.bounds,
+        )
+
+    def keys(self) -> Array:
+        """One for each image, by its place in the batch of all devices."""
+        if jax.random.key_data(self.key).ndim > 1:
+            return self.key
+        size = len(self.images)
+        first = 0 if self.axis_name is None else size * lax.axis_index(self.axis_name)
+        return jax.vmap(jax.random.fold_in, (None, 0))(self.key, first + jnp.arange(size))
+
+    def cross_entropy(self, outputs: Any) -> Array:
+        """The mean over the labelled images."""
+        logits, smoothing = _logits(outputs), self.label_smoothing
+        mask = (stored_label(logits, self.labels) != -1) & self.counts()
+        values = losses.cross_entropy(logits, self.labels, label_smoothing=smoothing, where=mask)
+        return masked_mean(values, mask, self.axis_name)
+
+    def counts(self) -> Any:
+        return True if self.where is None else jnp.asarray(self.where, bool)
+
+    def mean(self, values: Array) -> Array:
+        return masked_mean(values, None if self.where is None else self.counts(), self.axis_name)
+
+    def over_devices(self, scalars: Any) -> Any:
+        return scalars if self.axis_name is None else lax.pmean(scalars, self.axis_name)
+
+
+def _regularized(step: _Step, regularizer: Regularizer, weight: float) -> tuple[Array, Aux]:
+    clean, state = step.run(step.images, step.state)
+    fixed = lax.stop_gradient(clean)
+    adversarial = step.attack(lambda attacked: regularizer(fixed, attacked)[0], fixed)
+    attacked, state = step.run(adversarial, state)
+    robust, parts = jax.tree.map(step.mean, regularizer(clean, attacked))
+    ce = step.cross_entropy(clean)
+    loss, metrics = step.over_devices((ce + weight * robust, {"ce": ce, **parts}))
+    return loss, Aux(adversarial, metrics, (clean, attacked), state)
+
+
+def _logits(outputs: Any) -> Array:
+    return outputs[0] if isinstance(outputs, tuple | list) else outputs
+
+
+def _features(outputs: Any) -> Array:
+    if not (isinstance(outputs, tuple | list) and all(hasattr(x, "shape") for x in outputs[:2])):
+        raise UserError(
+            "For wscat, forward must give (logits, features). If it gives a new state too, as a "
+            "Linen model with batch norm does, pass state= and write forward(images, state)."
+        )
+    return outputs[1]
