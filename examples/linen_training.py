@@ -32,9 +32,9 @@ def loss(params: Any, stats: Any, key: Array, images: Array, labels: Array) -> A
         variables = {"params": params["model"], **stats}
         return Model().apply(variables, images, train=True, mutable=["batch_stats"])
 
-    heads = objectives.linear_heads(params["heads"])
+    options: Any = {"heads": objectives.linear_heads(params["heads"]), "num_steps": 3}
     return objectives.wscat(
-        key, forward, images, labels, epsilon=EPSILON, heads=heads, state=stats, axis_name="batch"
+        key, forward, images, labels, epsilon=EPSILON, state=stats, axis_name="batch", **options
     )
 
 
@@ -48,13 +48,13 @@ def step(state: Any, key: Array, images: Array, labels: Array) -> tuple[Any, Arr
 
 def train() -> Any:
     (images, labels), rng = jax.device_get(digits("train")), np.random.default_rng(0)
-    model_key, heads_key, *keys = jax.random.split(jax.random.key(0), 402)
+    model_key, heads_key, *keys = jax.random.split(jax.random.key(0), 302)
     stats = dict(Model().init(model_key, images[:1]))
     params = {"model": stats.pop("params"), "heads": objectives.init_heads(heads_key, WIDTH)}
     state = params, stats, OPTIMIZER.init(params)
     for number, key in enumerate(keys, 1):
         rows = rng.choice(len(labels), (jax.local_device_count(), 32))
-        state, value = step(state, key, images[rows], labels[rows])
+        state, value = jax.block_until_ready(step(state, key, images[rows], labels[rows]))
         if number % 100 == 0:
             print(f"step {number}: loss {value:.3f}")
     return {"params": state[0]["model"], **state[1]}

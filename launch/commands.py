@@ -41,10 +41,11 @@ log = logging.getLogger("wscat_jax")
 def train(args: Namespace) -> str:
     settings = _settings(args)
     normalisation = _stated_normalisation(args, settings)
-    resolve.mention_unread([settings], args.overrides)
     if args.dry_run:
-        return dry_run.describe({args.workdir: settings}, normalisation)
-    results = run.train(settings, args.workdir, normalisation=normalisation)
+        return dry_run.describe({args.workdir: settings}, args.overrides, normalisation)
+    results = run.train(
+        settings, args.workdir, normalisation=normalisation, explicit=args.overrides
+    )
     return _summary(results, args.workdir)
 
 

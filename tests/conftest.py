@@ -1,4 +1,4 @@
-"""All tests run on four CPU devices, and share one cache of compiled programs."""
+"""All tests run on four CPU devices, and share a cache of compiled programs with later runs."""
 
 import logging
 import os
@@ -85,6 +85,13 @@ def _caches(once):
     os.environ["XDG_CACHE_HOME"] = str(once("cache", lambda path: None))
     os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
     main.set_up()
+    jax.config.update("jax_compilation_cache_dir", str(ROOT / ".pytest_cache/jax"))
+
+
+@pytest.fixture(autouse=True)
+def _keep_small_programs():
+    """Most of the tests' time goes to compiling those. The command line does not keep them."""
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 @pytest.fixture(autouse=True)

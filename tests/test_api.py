@@ -7,6 +7,7 @@ from wscat_jax.utils import files
 from wscat_jax.utils.errors import UserError
 
 
+@pytest.mark.slow
 def test_fit_gives_arrays_the_run_of_the_command_line(unbroken, tmp_path):
     settings = read_settings(unbroken).values()
     arrays, names = digits_arrays(), tuple("abcdefghij")

@@ -65,8 +65,7 @@ def fit(
         progress.show_messages()
     explicit = config.explicit_keys(preset, stated)
     frozen = resolve.resumed(config.freeze(keys), explicit, root)
-    resolve.mention_unread([frozen], explicit)
-    run.train(frozen, root, dataset)
+    run.train(frozen, root, dataset, explicit=explicit)
     return load(root, model=model or frozen.model)
 
 

@@ -54,6 +54,7 @@ def test_a_factory_is_evaluated_on_bare_class_folders_or_one_part(below, tmp_pat
         main.run(["evaluate", f"--workdir={tmp_path / 'run'}"])
 
 
+@pytest.mark.slow
 def test_several_radii_give_a_curve_and_the_gate_takes_the_worst(
     tmp_path, no_report, capsys, short_square
 ):
@@ -113,6 +114,7 @@ def test_timms_resizing_takes_the_shorter_side_and_then_the_centre(monkeypatch):
     assert external.load(parse("timm:model")).resizing.apply(image).shape == (8, 8, 3)
 
 
+@pytest.mark.slow
 def test_a_run_is_evaluated_on_other_images_and_in_another_norm(finished, tmp_path, no_report):
     before = {path: path.read_bytes() for path in finished.glob("[!.]*.*")}
     arrays = digits_arrays()

@@ -16,6 +16,7 @@ from tests.support import REFERENCE, read_results, write_folders
 from wscat_jax import config
 from wscat_jax.experiment import resolve
 from wscat_jax.experiment.plan import Plan
+from wscat_jax.models import load_wide_resnet, torch_import
 from wscat_jax.utils import files, plugins
 from wscat_jax.utils.errors import UserError
 
@@ -94,6 +95,7 @@ def audit(factory, data, *more):
         ("stale", "--config.data.image_size=8", "image_size=16"),
     ],
 )
+@pytest.mark.slow
 def test_a_misread_model_is_refused_and_a_stated_flag_holds(factory, flag, wrong, data):
     with pytest.raises(UserError, match=re.escape(f"but 100.0% with {flag}. Check")):
         audit(factory, data)
@@ -163,6 +165,7 @@ def test_an_error_in_the_gradient_takes_one_line(data):
     assert "\n" not in str(error.value)
 
 
+@pytest.mark.slow
 def test_no_radius_keeps_the_figure_of_an_earlier_model(data, monkeypatch):
     audit("plain", data, "--epsilon=0.001,0.002,0.003")
     monkeypatch.setattr(f"{__name__}.GAIN", [2])
@@ -175,6 +178,7 @@ def test_no_radius_keeps_the_figure_of_an_earlier_model(data, monkeypatch):
     assert len((data.parent / "run/epsilon_curve.csv").read_text().splitlines()) == 3
 
 
+@pytest.mark.slow
 def test_there_is_no_verdict_in_l2_between_two_sizes(data):
     for side in (8, 16):
         audit("plain", data, "--config.norm=l2", f"--config.data.image_size={side}")
@@ -236,3 +240,16 @@ def test_weights_whose_normalisation_is_guessed_wrongly_are_refused(cifar_test, 
     with pytest.raises(UserError, match=r"read wrongly.*--config\.data\.std=0\.5,0\.5,0\.5"):
         main.run(command)
     assert not (tmp_path / "wrong").exists()
+
+
+@pytest.mark.slow
+def test_weights_whose_activation_is_guessed_wrongly_are_refused(cifar_test, tmp_path):
+    checkpoint, images = REFERENCE / "wrn-10-1.safetensors", cifar_test[0]
+    mean, std = torch_import.CIFAR10
+    model = load_wide_resnet(checkpoint, mean=mean, std=std, architecture="wrn-10-1-silu")
+    files.write_arrays(
+        tmp_path / "data.npz", {"x_test": images, "y_test": model(images).argmax(-1)}
+    )
+    command = ["evaluate", "--config=custom", f"--config.data.path={tmp_path / 'data.npz'}"]
+    with pytest.raises(UserError, match=r"100\.0% with --config\.model=wrn-10-1-silu\."):
+        main.run([*command, f"--checkpoint={checkpoint}", f"--workdir={tmp_path / 'run'}"])

@@ -23,6 +23,7 @@ def table(text):
     return list(csv.DictReader(io.StringIO(text)))
 
 
+@pytest.mark.slow
 def test_a_sweep_shares_its_teacher_and_resumes(unbroken, tiny_flags, tmp_path, monkeypatch):
     monkeypatch.setattr(page, "render", lambda *args: "")
     shutil.copytree(unbroken, tmp_path / "earlier/seed1")
@@ -163,6 +164,7 @@ def test_runs_under_other_attacks_get_their_own_rows(unbroken, finished, no_repo
     assert [(row["Runs"], row["Images"]) for row in rows] == [("1", "101"), ("1", "20")]
 
 
+@pytest.mark.slow
 def test_reproduce_skips_finished_runs(unbroken, tiny_flags, tmp_path, monkeypatch):
     train = mock.Mock(
         side_effect=lambda settings, root, *_, **__: pretend(unbroken, root, settings)
@@ -178,7 +180,7 @@ def test_reproduce_skips_finished_runs(unbroken, tiny_flags, tmp_path, monkeypat
 
 
 def test_a_run_that_diverges_does_not_stop_the_others(unbroken, tiny_flags, tmp_path, monkeypatch):
-    def train(settings, root, peers):
+    def train(settings, root, peers, explicit):
         pretend(unbroken, root, settings)
         if settings.train.beta == 1:
             raise UserError("The loss turned NaN.")

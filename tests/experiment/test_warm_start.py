@@ -44,6 +44,7 @@ def test_images_that_the_parent_saw_are_known_at_any_size(unbroken, tmp_path):
         train(tmp_path / "run", **keys, **{"data.image_size": 7})
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_parents_test_images_and_outlives_it(tmp_path):
     data = write_folders(tmp_path / "images", {"train/a": 20, "train/b": 20, "unlabeled": 20})
     keys = {"data.path": data, "model": "tiny", "method": "standard", "train.epochs": 1}

@@ -84,7 +84,7 @@ def test_a_run_keeps_to_its_revision_when_the_model_changes(mirror, tmp_path, mo
         tmp_path / "run",
     )
     run = resolve.for_training(settings, root)
-    revisions = Plan(run).revisions()
+    revisions = Plan(run).checked(run).config.revisions
     assert revisions == {NAME: OLD}
     with run.lock():
         run.recording(revisions=revisions).register()

@@ -74,6 +74,7 @@ def test_the_saved_model_is_the_best_epoch_and_gives_the_logged_figures(unbroken
         ("slow_average=0.999", [10.0, 9.0, 20.0, 30.0, 29.0, 28.0], 3),
     ],
 )
+@pytest.mark.slow
 def test_the_best_network_stays_the_best_across_a_resume(
     flag, marks, best, tiny_flags, tmp_path, monkeypatch
 ):
@@ -107,6 +108,7 @@ def test_killed_while_saving_in_both_stages_it_ends_as_the_unbroken_run(
     assert_same_run(tmp_path, unbroken)
 
 
+@pytest.mark.slow
 def test_signals_save_first_in_the_middle_of_an_epoch(unbroken, tiny_flags, tmp_path, monkeypatch):
     command = ["train", f"--workdir={tmp_path}", *tiny_flags]
     for number, stage, step in ((signal.SIGINT, "teacher", 13), (signal.SIGTERM, "student", 11)):

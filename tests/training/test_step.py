@@ -51,16 +51,18 @@ def flat(tree):
 
 
 @functools.cache
-def first_step(method, num_devices, precision):
-    spec = recipe_for(method, precision=precision)
+def first_step(method, num_devices, precision, network):
+    spec = recipe_for(method, network, precision=precision)
     start, step = init_state(spec, jax.random.key(0)), compile_train_step(spec)
     rows = np.arange(16).reshape(num_devices, -1)
     return jax.device_get(step(start, *step_inputs(method), rows, NUM_STEPS))
 
 
 @pytest.mark.parametrize("method", ["wscat", "mean_teacher"])
-def test_one_and_four_devices_take_the_same_step(method):
-    (one, one_metrics), (four, four_metrics) = (first_step(method, n, "float32") for n in (1, 4))
+@pytest.mark.parametrize("network", [TINY, pytest.param(NETWORK, marks=pytest.mark.slow)])
+def test_one_and_four_devices_take_the_same_step(method, network):
+    steps = (first_step(method, n, "float32", network) for n in (1, 4))
+    (one, one_metrics), (four, four_metrics) = steps
     for name, value in one_metrics.items():
         np.testing.assert_allclose(four_metrics[name], value, atol=1e-4, rtol=0)
     for part in ("opt_state", "batch_stats"):
@@ -72,7 +74,7 @@ def test_one_and_four_devices_take_the_same_step(method):
     [("wscat", 190, 0.91), ("wscat", 3000, 0.995), ("mean_teacher", 10, 0.99)],
 )
 def test_the_weight_average_moves_towards_the_new_weights(method, number, decay):
-    spec = recipe_for(method)
+    spec = recipe_for(method, TINY)
     start, other = (init_state(spec, jax.random.key(seed)) for seed in (0, 1))
     start = start._replace(step=np.int32(number), ema_params=other.ema_params)
     rows = np.arange(16).reshape(4, 4)
@@ -132,17 +134,19 @@ def test_streamed_images_give_the_step_of_resident_ones():
     streamed = list(input_pipeline.streamed(images, batches))
     for (pixels, rows), batch in zip(streamed, batches, strict=True):
         assert_trees_equal((pixels.reshape(16, 8, 8, 1), rows.ravel()), (images[batch], batch))
-    spec, (pixels, rows) = recipe_for("mean_teacher", streams=True), streamed[0]
+    spec, (pixels, rows) = recipe_for("mean_teacher", TINY, streams=True), streamed[0]
     start, step = init_state(spec, jax.random.key(0)), compile_train_step(spec)
     _, figures = step(start, key, pixels, labels, rows, NUM_STEPS)
-    assert figures["loss"] == pytest.approx(first_step("mean_teacher", 4, "float32")[1]["loss"])
+    assert figures["loss"] == pytest.approx(
+        first_step("mean_teacher", 4, "float32", TINY)[1]["loss"]
+    )
 
 
 @pytest.mark.slow
 def test_the_accelerators_step_gives_nearly_the_float32_loss(monkeypatch):
-    _, full = first_step("wscat", 1, "float32")
+    _, full = first_step("wscat", 1, "float32", NETWORK)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    state, half = first_step("wscat", 1, "bfloat16")
+    state, half = first_step("wscat", 1, "bfloat16", NETWORK)
     assert {leaf.dtype.name for leaf in jax.tree.leaves(state)} == {"float32", "int32"}
     assert 0 < abs(half["loss"] / full["loss"] - 1) < 0.03
 

@@ -1,11 +1,11 @@
 """Checks runs as `train` would, and describes them. It writes nothing to their work directories."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from wscat_jax.data import sources
-from wscat_jax.experiment import resolve
+from wscat_jax.experiment import resolve, unread_keys
 from wscat_jax.experiment.plan import Plan
 from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.models.external import Normalisation
@@ -16,7 +16,9 @@ from wscat_jax.utils import keys
 
 
 def describe(
-    runs: Mapping[Path, ExperimentSettings], normalisation: Normalisation | None = None
+    runs: Mapping[Path, ExperimentSettings],
+    explicit: Collection[str],
+    normalisation: Normalisation | None = None,
 ) -> str:
     """The first config in full, how the others differ from it, and the list of the runs.
 
@@ -29,6 +31,8 @@ def describe(
             continue
         settings, plan = _resolved(given, root, normalisation)
         if signature not in checked:
+            if not Workdir(root).model.exists():
+                unread_keys.mention(settings, explicit)
             values = settings.values()
             changed = {k: v for k, v in values.items() if k not in first or first[k] != v}
             heading = f"{root} differs from that in:" if first else f"The config of {root}:"
@@ -50,7 +54,7 @@ def _resolved(
     lines = run.data.describe().splitlines()
     if not run.workdir.model.exists():
         plan = Plan(run)
-        plan.recorded(run).check_same()
+        plan.checked(run)
         lines += [*plan.describe(), plan.describe_length()]
     return run.settings, lines
 

@@ -55,11 +55,13 @@ class Plan:
         self.teacher = self._prepare_teacher(peers)
         self._encoder = self._prepare_distillation()
 
-    def recorded(self, run: Run) -> Run:
+    def checked(self, run: Run) -> Run:
         """The run, with the commit of each model from the hub and a fingerprint of `data.extra`."""
         commits = {model.name: commit for model in self._sources if (commit := model.commit())}
         extra = self.student.extra.fingerprint if self.student.extra else None
-        return run.recording(revisions={**commits, **run.config.revisions}, extra=extra)
+        run = run.recording(revisions={**commits, **run.config.revisions}, extra=extra)
+        run.check_same()
+        return run
 
     def describe(self) -> list[str]:
         spec, parent = self.student.spec, self._inherited.get("started_from")

@@ -11,7 +11,7 @@ from wscat_jax import config
 from wscat_jax.data.dataset import Dataset
 from wscat_jax.data.prepared import Data, prepare
 from wscat_jax.data.sources import NOTHING, Known, Purpose
-from wscat_jax.experiment import auto_config, given_teacher, mirroring, unread_keys
+from wscat_jax.experiment import auto_config, given_teacher, mirroring
 from wscat_jax.experiment.migration import open_run
 from wscat_jax.experiment.resolved_run import Run
 from wscat_jax.experiment.stored_run import StoredRun
@@ -40,20 +40,6 @@ def resumed(given: ExperimentSettings, explicit: Collection[str], root: Path) ->
     if unused := differences(settings.values(), settings.values() | values):
         log.warning("%s keeps the config that it began with: %s.", root, list_some(unused, "; "))
     return settings
-
-
-def mention_unread(configs: Sequence[ExperimentSettings], explicit: Collection[str]) -> None:
-    """Names the `explicit` keys that a method will not read."""
-    found: dict[str, set[str]] = {}
-    for settings in configs:
-        if not plugins.is_untrusted(settings.method):
-            found.setdefault(settings.method, set(explicit)).intersection_update(
-                unread_keys.find(settings)
-            )
-    for method, names in found.items():
-        if names:
-            message = "With this config, %s does not read %s, which therefore changes nothing."
-            log.warning(message, method, list_some(sorted(names)))
 
 
 def for_training(

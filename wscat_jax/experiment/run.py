@@ -1,13 +1,13 @@
 """Runs one config in one work directory, from its data to its report."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from wscat_jax.attacks.threat import Threat
 from wscat_jax.data.dataset import Dataset, to_arrays
 from wscat_jax.evaluation.evaluate import CURVE_SCALES
-from wscat_jax.experiment import resolve, write_results
+from wscat_jax.experiment import resolve, unread_keys, write_results
 from wscat_jax.experiment.plan import Plan
 from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.experiment.write_results import Subject
@@ -25,24 +25,24 @@ def train(
     dataset: Dataset | None = None,
     peers: Sequence[Path] = (),
     normalisation: Normalisation | None = None,
+    explicit: Collection[str] = (),
 ) -> Results:
     """Trains, or resumes, and then evaluates.
 
     A `dataset` takes the place of the config's. It is stored, so that later commands find it.
     `peers` are other runs, one of which may have trained the teacher already. A `normalisation` is
-    that of a classifier which is given as the teacher.
+    that of a classifier which is given as the teacher. `explicit` are the keys that the user gave.
     """
     with hosts.together():
         run = resolve.for_training(settings, root, dataset, normalisation)
         run.check_same()
         plan = None if run.workdir.model.exists() else Plan(run, peers)
-        if plan:
-            run = plan.recorded(run)
-            run.check_same()
+        run = plan.checked(run) if plan else run
     with run.lock():
         log.info("%s", run.data.describe())
         if plan:  # A step that proves too large is refused before the directory is registered.
             plan.announce()
+            unread_keys.mention(run.settings, explicit)
             plan.compile()
         run.register()
         if dataset and hosts.is_leader():

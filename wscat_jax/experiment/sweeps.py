@@ -88,10 +88,9 @@ def run_all(
     for seed, (folder, config) in itertools.product(seeds, unique.items()):
         workdir, settings = root / folder / f"seed{seed}", config.settings.updated({"seed": seed})
         runs[workdir] = resolve.resumed(settings, {*explicit, "seed"}, workdir)
-    resolve.mention_unread(list(runs.values()), explicit)
     if is_dry_run:
-        return dry_run.describe(runs)
-    failures = _train(runs, root)
+        return dry_run.describe(runs, explicit)
+    failures = _train(runs, explicit, root)
     if not (done := [workdir for workdir in runs if workdir not in failures]):
         raise next(iter(failures.values()))
     table_rows = groups.table_rows(groups.read_runs(done))
@@ -128,7 +127,9 @@ def compare(first: Group, second: Group, *, page: Path) -> Comparison:
     return found
 
 
-def _train(runs: Mapping[Path, ExperimentSettings], root: Path) -> dict[Path, UserError]:
+def _train(
+    runs: Mapping[Path, ExperimentSettings], explicit: Collection[str], root: Path
+) -> dict[Path, UserError]:
     """A run that fails, as by diverging, does not keep the others from their turn."""
     finished = {workdir for workdir in runs if _is_finished(runs[workdir], workdir)}
     known = sorted({*runs, *(path.parent for path in files.find(root, "config.json"))})
@@ -140,7 +141,7 @@ def _train(runs: Mapping[Path, ExperimentSettings], root: Path) -> dict[Path, Us
             continue
         peers = [other for other in known if other.name == workdir.name]
         try:
-            run.train(settings, workdir, peers=peers)
+            run.train(settings, workdir, peers=peers, explicit=explicit)
         except UserError as error:
             if not Workdir(workdir).config.exists():  # It is a mistake in its config or its data.
                 raise

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import logging
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -18,6 +20,15 @@ LOSS_KEYS = {
     if key.section in ("train", "teacher") and hasattr(methods.Settings, key.field)
 }
 PSEUDO_LABEL_KEYS = ("train.soft_labels", "train.relabel_rate", "train.pseudo_validation")
+
+
+log = logging.getLogger(__name__)
+
+
+def mention(settings: ExperimentSettings, explicit: Collection[str]) -> None:
+    """Names the `explicit` keys that change nothing."""
+    if names := [name for name in find(settings) if name in explicit]:
+        log.warning("With this config, %s does not read %s.", settings.method, ", ".join(names))
 
 
 def find(settings: ExperimentSettings) -> list[str]:
