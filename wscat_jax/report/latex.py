@@ -8,6 +8,7 @@ from tabulate import tabulate
 
 from wscat_jax.report.text import printable
 
+MAX_LINE = 32  # A cell of more characters is wrapped.
 RULES = "".join(rf"\providecommand{{\{name}rule}}{{\hline}}" for name in ("top", "mid", "bottom"))
 SYMBOLS = {
     **{sign: rf"\{sign}" for sign in "&%$#_{}"},
@@ -43,6 +44,8 @@ def table(headers: Sequence[str], cells: Sequence[Sequence[str]], notes: Sequenc
 
 def _cell(text: str) -> str:
     escaped = re.sub(r"[^\w ]|[^ -~]|_", lambda found: _escape(found[0]), printable(text))
+    if len(text) > MAX_LINE and " " in text:
+        return rf"\parbox[t]{{5cm}}{{\raggedright {escaped}\strut}}"
     return rf"\textbf{{{escaped}}}" if isinstance(text, Bold) else escaped
 
 
