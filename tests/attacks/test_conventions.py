@@ -64,6 +64,12 @@ def test_each_channel_keeps_its_own_bounds(attack):
         attack(KEY, model, images + np.float32([0, 0.1, 0]), labels, epsilon=1, bounds=BOUNDS)
 
 
+def test_bounds_may_be_jax_arrays_that_jit_closes_over():
+    bounds = jax.device_put(tuple(end.reshape(1, 1, 1, 3) for end in BOUNDS))
+    climb = functools.partial(attacks.maximize_linf, KEY, jnp.sum, epsilon=4, bounds=bounds)
+    np.testing.assert_array_equal(jax.jit(climb)(np.zeros((1, 1, 1, 3), np.float32)), bounds[1])
+
+
 def test_an_evaluation_takes_bounds_by_channel_and_resumes(tmp_path):
     model, pixels, labels = linear_problem(shape=(4, 2, 3))
     options = {"bounds": (-MEAN, 1 - MEAN), "epsilon": 0.05, "cache": tmp_path / "cache.npz"}

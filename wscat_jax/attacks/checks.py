@@ -78,7 +78,8 @@ def check_threat(images: AnyArray, threat: Threat) -> None:
 def _check_bounds(bounds: Any, channels: int) -> tuple[np.ndarray, np.ndarray]:
     """The lowest and the highest value of each channel."""
     with contextlib.suppress(TypeError, ValueError):
-        lows, highs = (np.broadcast_to(np.squeeze(end), channels).astype(float) for end in bounds)
+        ends = (np.asarray(end, float).squeeze() for end in bounds)
+        lows, highs = (np.broadcast_to(end, channels) for end in ends)
         if np.all((-np.inf < lows) & (lows < highs) & (highs < np.inf)):
             return lows, highs
     raise UserError(

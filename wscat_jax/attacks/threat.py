@@ -106,7 +106,7 @@ class Threat:
     @classmethod
     def plain(cls, epsilon: Any, bounds: Bounds, norm: str) -> "Threat":
         """A threat of floats and tuples, which can be hashed, compared and stored as JSON."""
-        ends = (np.squeeze(end).astype(float).tolist() for end in bounds)
+        ends = (np.asarray(end, float).squeeze().tolist() for end in bounds)
         low, high = (tuple(end) if isinstance(end, list) else end for end in ends)
         return cls(float(epsilon), (low, high), norm)
 

@@ -21,7 +21,6 @@ LOSS_KEYS = {
 }
 PSEUDO_LABEL_KEYS = ("train.soft_labels", "train.relabel_rate", "train.pseudo_validation")
 
-
 log = logging.getLogger(__name__)
 
 
@@ -39,7 +38,7 @@ def find(settings: ExperimentSettings) -> list[str]:
         own = keys.build(method.settings, settings.method_settings) if method.settings else None
         loss = dataclasses.replace(keys.gather(methods.Settings, settings, train), own=own)
     teacher = METHODS.get(settings.teacher.method or method.teacher) if method.teacher else None
-    read = _fields_read(method, loss)
+    read = _fields_read(method, loss, bool(method.teacher and train.soft_labels))
     read |= _fields_read(teacher, methods.Settings()) if teacher else set()
     read |= {"epsilon_ramp"} if train.weight_perturbation else set()
     relabels = method.teacher and train.relabel_rate
@@ -59,7 +58,9 @@ def find(settings: ExperimentSettings) -> list[str]:
 
 
 @functools.cache
-def _fields_read(method: methods.Method, settings: methods.Settings) -> frozenset[str]:
+def _fields_read(
+    method: methods.Method, settings: methods.Settings, is_soft: bool = False
+) -> frozenset[str]:
     """Traces the loss around a stand-in for the network. If that fails, all count as read."""
     read: set[str] = set()
 
@@ -80,6 +81,7 @@ def _fields_read(method: methods.Method, settings: methods.Settings) -> frozense
         state = method.init_state and method.init_state(size, size)
         context = methods.Context(forward, {}, jnp.float32(0), None, state)
         batch = methods.Batch(images, jnp.arange(len(images)), jax.random.split(key, len(images)))
+        batch = batch._replace(soft_labels=jnp.eye(len(images), size) if is_soft else None)
         method.loss(Watched(**vars(settings)), context, params, batch)
 
     try:
