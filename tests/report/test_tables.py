@@ -3,7 +3,7 @@ import io
 import re
 
 from tests.support import make_results, make_scores
-from wscat_jax.report import paper, tables
+from wscat_jax.report import latex, paper, tables
 from wscat_jax.report.groups import Group
 
 
@@ -51,10 +51,10 @@ def test_names_stay_text_in_every_format():
     runs = [group(run(70, dataset="=a_b|c&d"), run(72, dataset="=a_b|c&d"))]
     assert cells(*runs)[0]["Data"] == "'=a_b|c&d"
     assert r"=a_b\|c&d" in tables.render(runs, "markdown")
-    latex = tables.render(runs, "latex")
-    assert r"a\_b" in latex
-    assert r"c\&d" in latex
-    assert r"71.00 $\pm$ 1.41" in latex
+    tex = tables.render(runs, "latex")
+    assert r"a\_b" in tex
+    assert r"c\&d" in tex
+    assert r"71.00 $\pm$ 1.41" in tex
 
 
 def test_latex_has_the_best_of_like_rows_in_bold_and_only_signs_that_it_can_set():
@@ -63,6 +63,12 @@ def test_latex_has_the_best_of_like_rows_in_bold_and_only_signs_that_it_can_set(
     assert re.findall(r"\\textbf{(.*?)}", text) == ["80.00"]
     assert r"{[}\'{e}]" in text and "(U+5E3D)" in text and text.isascii()
     assert "% Data: cifar10" in text
+
+
+def test_a_long_latex_cell_is_wrapped_between_its_words():
+    word = "data.path=" + 30 * "x"
+    text = latex.table(["Settings"], [[f"{word} seed=1 *"]], [])
+    assert rf"\begin{{tabular}}[t]{{@{{}}l@{{}}}}{word}\\seed=1 {{*}}\end{{tabular}}" in text
 
 
 def test_the_papers_figures_are_copied_right(shared):

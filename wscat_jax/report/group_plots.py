@@ -26,7 +26,7 @@ def overview(groups: Sequence[Group]) -> Chart:
     ]
     _accuracies(left, groups, styles)
     _curves(right, groups, styles)
-    names = [_label(group.name) for group in groups]
+    names = [label(group.name) for group in groups]
     columns = int(np.clip(100 // (8 + max(map(len, names))), 1, len(names)))
     handles = [Line2D([], [], **style) for style in styles]
     figure.legend(handles, names, loc="outside lower center", ncols=columns)
@@ -50,7 +50,7 @@ def differences(comparisons: Sequence[Comparison]) -> Chart:
             axes.plot([diff.low, diff.high], [row, row], color=colour)
             axes.plot(diff.second - diff.first, row, "o", color=colour, ms=5)
         axes.set_title(title)
-    names = [_label(diff.second.name, 40) for diff in comparisons]
+    names = [label(diff.second.name, 40) for diff in comparisons]
     panels[0].set_yticks(range(len(names)), names)
     panels[0].set_ylim(len(names) - 0.5, -0.5)
     figure.supxlabel("difference in points, with its 95% interval", fontsize="medium")
@@ -89,7 +89,7 @@ def _curves(axes: Any, groups: Sequence[Group], styles: Sequence[dict[str, Any]]
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
 
 
-def _label(name: str, width: int = 90) -> str:
-    """A long path keeps its end."""
-    label = text.printable(name)
-    return label if len(label) <= width else f"…{label[1 - width :]}"
+def label(name: str, width: int = 90) -> str:
+    """A group's name in a chart. A long path keeps its end."""
+    shown = text.printable(name)
+    return shown if len(shown) <= width else f"…{shown[1 - width :]}"

@@ -1,6 +1,6 @@
 """Tables for LaTeX, which compile without any package, and take booktabs' rules if it is loaded."""
 
-import re
+import textwrap
 import unicodedata
 from collections.abc import Sequence
 
@@ -12,9 +12,7 @@ MAX_LINE = 32  # A cell of more characters is wrapped.
 RULES = "".join(rf"\providecommand{{\{name}rule}}{{\hline}}" for name in ("top", "mid", "bottom"))
 SYMBOLS = {
     **{sign: rf"\{sign}" for sign in "&%$#_{}"},
-    **{
-        sign: f"{{{sign}}}" for sign in "[*"
-    },  # At the start of a row, they would belong to the last.
+    **{sign: f"{{{sign}}}" for sign in "[*"},  # At a row's start, they would belong to the last.
     **{sign: f"${sign}$" for sign in "<>|"},
     "\\": r"\textbackslash{}",
     "^": r"\^{}",
@@ -43,9 +41,10 @@ def table(headers: Sequence[str], cells: Sequence[Sequence[str]], notes: Sequenc
 
 
 def _cell(text: str) -> str:
-    escaped = re.sub(r"[^\w ]|[^ -~]|_", lambda found: _escape(found[0]), printable(text))
-    if len(text) > MAX_LINE and " " in text:
-        return rf"\parbox[t]{{5cm}}{{\raggedright {escaped}\strut}}"
+    lines = textwrap.wrap(printable(text), MAX_LINE, break_long_words=False, break_on_hyphens=False)
+    escaped = r"\\".join("".join(map(_escape, line)) for line in lines)
+    if len(lines) > 1:
+        return rf"\begin{{tabular}}[t]{{@{{}}l@{{}}}}{escaped}\end{{tabular}}"
     return rf"\textbf{{{escaped}}}" if isinstance(text, Bold) else escaped
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from wscat_jax.attacks.registry import ATTACKS
 from wscat_jax.attacks.threat import Threat
-from wscat_jax.report import plots
+from wscat_jax.report import group_plots, plots
 from wscat_jax.report.groups import Comparison
 from wscat_jax.report.text import TITLES, titles
 from wscat_jax.results import Results
@@ -33,7 +33,10 @@ def parts(comparison: Comparison) -> dict[str, Any]:
         found["models"] = list(map(_model_row, "AB", pair))
         found["pictures"] = _disagreements(pair, comparison.rows)
     if comparison.curves:
-        curves = dict(zip("AB", comparison.curves, strict=True))
+        curves = {
+            f"{letter}: {group_plots.label(group.name, 40)}": curve
+            for letter, group, curve in zip("AB", comparison[:2], comparison.curves, strict=True)
+        }
         found["curves"] = plots.epsilon_curves(curves, pair[0].epsilon)
         found["num_curve_images"] = comparison.curves[0]["num_images"]
     return found
