@@ -40,10 +40,10 @@ class Start(NamedTuple):
 
 
 def _model(name: str, rng: np.random.Generator) -> tuple[AnyNetwork, Any, StepSettings]:
-    """A pretrained one has the size and the optimiser of `custom:finetune`, and a random head."""
+    """A pretrained one is that of a short `custom:finetune` run, with a random head."""
     if not (student := source.parse(name)).is_pretrained:
         return Network(name, 10, *CIFAR10), None, StepSettings()
-    side, num_blocks = auto_config.finetuning_size(student)
+    side, num_blocks = auto_config.finetuning_size(student, is_short=True)
     network, variables = pretrained.for_finetuning(student, 10, (side, side, 3), num_blocks)
     head = variables["params"]["fc"]
     head["kernel"] = rng.normal(0, 0.02, head["kernel"].shape).astype(np.float32)

@@ -123,11 +123,17 @@ def test_a_local_student_under_a_classifier_needs_no_download(finetuned, tmp_pat
     assert epochs(tmp_path)[0]["distillation"] > 0
 
 
-@pytest.mark.parametrize(("backend", "expected"), [("cpu", (70, 8)), ("gpu", (224, 0))])
-def test_the_student_is_small_on_a_cpu(backend, expected, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("backend", "minutes", "expected"),
+    [("cpu", 0, (98, 8)), ("cpu", 13, (98, 8)), ("cpu", 12, (70, 8)), ("gpu", 1, (224, 0))],
+)
+def test_the_student_is_small_on_a_cpu_and_smaller_for_few_minutes_on_its_four_cores(
+    backend, minutes, expected, tmp_path, monkeypatch
+):
     (tmp_path / "config.json").write_text('{"model_type": "dinov2"}')
     monkeypatch.setattr(jax, "default_backend", lambda: backend)
-    keys = config.update(flags.load_config("custom:finetune"), {"model": str(tmp_path)})
+    given = {"model": str(tmp_path), "train.minutes": minutes}
+    keys = config.update(flags.load_config("custom:finetune"), given)
     chosen = auto_config.with_model_sizes(config.freeze(keys))
     assert (chosen.data.image_size, chosen.num_blocks) == expected
 

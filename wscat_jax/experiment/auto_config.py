@@ -31,7 +31,7 @@ CPU_STUDENT_ALONE = Defaults(64, 240_000, 150, (1000, 256, 0, 128), ("wrn-10-1",
 ACCELERATOR = Defaults(128, 5_000_000, 300, (0, 1000, 0, 512), ("wrn-16-4", "photo-16-4"))
 ACCELERATOR_MANY_IMAGES = ACCELERATOR._replace(networks=("wrn-28-4", "photo-28-4"))
 # For a pretrained student. On a CPU, the figures are for one that costs `CPU_VIT_COST`.
-CPU_FINETUNING = Defaults(32, 66_000, 40, (1000, 32, 32, 32), ("", ""))
+CPU_FINETUNING = Defaults(32, 34_000, 40, (1000, 32, 32, 32), ("", ""))
 ACCELERATOR_FINETUNING = Defaults(128, 1_500_000, 40, (0, 1000, 0, 512), ("", ""))
 CPU_LARGE_IMAGES = 256, 32, 0, 16  # The test sizes for a user's classifier of large images.
 TEST_SIZE_KEYS = (
@@ -41,8 +41,10 @@ TEST_SIZE_KEYS = (
     "eval.num_report_images",
 )
 
-CPU_PATCHES, CPU_BLOCKS = 5, 8  # A side's patches and the blocks of a pretrained student on a CPU.
+CPU_PATCHES, CPU_BLOCKS = 7, 8  # A side's patches and the blocks of a pretrained student on a CPU.
 CPU_VIT_COST = CPU_PATCHES**2 * CPU_BLOCKS * 384**2  # That of DINOv2-small, so reduced.
+# A time budget of fewer minutes, summed over the cores, gets a student of half that cost.
+SHORT_CORE_MINUTES, SHORT_PATCHES = 50, 5
 ACCELERATOR_SIDE = 224
 
 
@@ -50,17 +52,20 @@ def with_model_sizes(settings: ExperimentSettings) -> ExperimentSettings:
     """Chooses the keys that follow from a pretrained student, before the images are read."""
     unset = [name for name in ("data.image_size", "num_blocks") if settings.values()[name] is AUTO]
     student = source.parse(settings.model or "")
-    side, num_blocks = finetuning_size(student) if unset and student.is_pretrained else (0, 0)
+    side, num_blocks = 0, 0
+    if unset and student.is_pretrained:
+        is_short = 0 < settings.train.minutes * jax.device_count() < SHORT_CORE_MINUTES
+        side, num_blocks = finetuning_size(student, is_short=is_short)
     chosen = {"data.image_size": side, "num_blocks": num_blocks}
     return settings.updated({name: chosen[name] for name in unset})
 
 
-def finetuning_size(student: source.Source) -> tuple[int, int]:
+def finetuning_size(student: source.Source, *, is_short: bool = False) -> tuple[int, int]:
     """The side of the images, and the number of blocks or 0 for all, that suit this device."""
     config = pretrained.read_network(student).config
     num_patches, num_blocks = ACCELERATOR_SIDE // config.patch_size, 0
     if jax.default_backend() == "cpu":
-        num_patches = min(CPU_PATCHES, num_patches)
+        num_patches = min(SHORT_PATCHES if is_short else CPU_PATCHES, num_patches)
         num_blocks = min(CPU_BLOCKS, config.num_hidden_layers)
     return num_patches * config.patch_size, num_blocks
 
