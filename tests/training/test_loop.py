@@ -30,11 +30,14 @@ from wscat_jax.training.step import compile_train_step
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import Interrupted, UserError
 
-# Runs the command line, and kills it for good as soon as one chosen save has begun.
+# Runs the command line with an accelerator's background saves, and kills it as a chosen one begins.
 KILLED_WHILE_SAVING = """
-import os, signal, sys, tests.support
+import os, signal, sys, types, jax, tests.support
 from launch import main
+from wscat_jax.training import checkpoints
 from wscat_jax.training.checkpoints import Checkpoints
+
+checkpoints.jax = types.SimpleNamespace(tree=jax.tree, default_backend=lambda: "gpu")
 
 def save(self, step, arrays, record, save=Checkpoints.save):
     save(self, step, arrays, record)

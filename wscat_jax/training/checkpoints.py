@@ -25,6 +25,8 @@ class Checkpoints:
             save_decision_policy=self._policy,
             preservation_policy=ocp.checkpoint_managers.LatestN(1),
             cleanup_tmp_directories=True,
+            # On a CPU, saving would take the step's cores, and its cost could not be timed.
+            enable_async_checkpointing=jax.default_backend() != "cpu",
         )
         with io_errors.writing(self._directory):
             self._manager = ocp.CheckpointManager(self._directory, options=options)
@@ -39,7 +41,7 @@ class Checkpoints:
         self._policy.minimum_interval_secs = min(max(MIN_INTERVAL, gap), MAX_INTERVAL)
 
     def save(self, step: int, arrays: Any, loop_state: dict[str, Any]) -> None:
-        """Starts a save, which goes on in the background.
+        """On an accelerator, the save goes on in the background.
 
         `arrays` must be on the host, so that the checkpoint does not depend on the devices.
         """
@@ -61,10 +63,6 @@ class Checkpoints:
         loop_state = self._restore(record=ocp.args.JsonRestore())["record"]
         files.check_version(loop_state.pop("format_version", None), self._directory)
         return self._restore(arrays=ocp.args.StandardRestore(template))["arrays"], loop_state
-
-    def wait(self) -> None:
-        with io_errors.writing(self._directory):
-            self._manager.wait_until_finished()
 
     def close(self) -> None:
         """Waits for the last save."""

@@ -196,8 +196,6 @@ class _Loop:
         self._check_finite("state", state)
         loop_state = dataclasses.asdict(self.loop_state)
         self._checkpoints.save(self.loop_state.step, self._arrays(state), loop_state)
-        if jax.default_backend() == "cpu":  # Saving takes the step's cores, so all of it counts.
-            self._checkpoints.wait()
         self._checkpoints.set_interval(time.monotonic() - self._clock)
 
 
