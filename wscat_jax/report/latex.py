@@ -12,7 +12,7 @@ MAX_LINE = 32  # A cell of more characters is wrapped.
 RULES = "".join(rf"\providecommand{{\{name}rule}}{{\hline}}" for name in ("top", "mid", "bottom"))
 SYMBOLS = {
     **{sign: rf"\{sign}" for sign in "&%$#_{}"},
-    **{sign: f"{{{sign}}}" for sign in "[*"},  # At a row's start, they would belong to the last.
+    **{sign: f"{{{sign}}}" for sign in "[*"},  # After \\, LaTeX would read them as its options.
     **{sign: f"${sign}$" for sign in "<>|"},
     "\\": r"\textbackslash{}",
     "^": r"\^{}",

@@ -25,7 +25,7 @@ class Checkpoints:
             save_decision_policy=self._policy,
             preservation_policy=ocp.checkpoint_managers.LatestN(1),
             cleanup_tmp_directories=True,
-            # On a CPU, saving would take the step's cores, and its cost could not be timed.
+            # On a CPU, a background save slows the step by an amount that cannot be timed.
             enable_async_checkpointing=jax.default_backend() != "cpu",
         )
         with io_errors.writing(self._directory):
@@ -41,7 +41,7 @@ class Checkpoints:
         self._policy.minimum_interval_secs = min(max(MIN_INTERVAL, gap), MAX_INTERVAL)
 
     def save(self, step: int, arrays: Any, loop_state: dict[str, Any]) -> None:
-        """On an accelerator, the save goes on in the background.
+        """Writes a checkpoint. On an accelerator, that goes on in the background.
 
         `arrays` must be on the host, so that the checkpoint does not depend on the devices.
         """
