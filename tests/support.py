@@ -195,7 +195,8 @@ class LinearCase:
 
     def forward(self, weights, images, statistics=None):
         self.given_statistics.append(statistics is not None)
-        return methods.Pass(images.reshape(6, 4) @ weights, images.reshape(6, 4), images.mean())
+        features = images.reshape(-1, 4)
+        return methods.Pass(features @ weights, features, images.mean())
 
     def outcome(self, method, weights=None, **settings):
         model = self.weights if weights is None else weights

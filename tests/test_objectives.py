@@ -9,6 +9,7 @@ from flax import nnx
 
 from tests.support import normal
 from wscat_jax import losses, objectives
+from wscat_jax.attacks import maximize_linf
 
 KEY = jax.random.key(0)
 IMAGES = np.random.default_rng(0).random((8, 2, 2, 3), np.float32)
@@ -57,6 +58,25 @@ def test_it_is_its_formula_at_images_that_raise_it(name, norm, order):
     assert value > expected(WEIGHTS, IMAGES)[0] + 0.02
     lengths = np.linalg.norm((adversarial - IMAGES).reshape(8, -1), order, axis=1)
     assert lengths.max() == pytest.approx(0.1, rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["wscat", "trades"])
+def test_the_cross_entropy_replaces_kl_in_the_attack_alone(name):
+    variant = functools.partial(measure, name, attack_loss="cross_entropy")
+    value, grad, adversarial = jax.jit(variant)(WEIGHTS, IMAGES, LABELS)
+    expected = jax.jit(jax.value_and_grad(functools.partial(formula, name)))
+    assert_close((value, grad), expected(WEIGHTS, adversarial))
+
+    logits, z = linear(WEIGHTS, IMAGES)
+    predicted, beta = logits.argmax(axis=-1), 0.05 if name == "wscat" else 0
+
+    def objective(images):
+        adv_logits, z_adv = linear(WEIGHTS, images)
+        ce = losses.cross_entropy(adv_logits, np.where(LABELS < 0, predicted, LABELS))
+        return ce + beta * losses.supervised_contrastive(z, z_adv, predicted)
+
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(KEY, np.arange(8))
+    assert_close(adversarial, maximize_linf(keys, objective, IMAGES, epsilon=0.1, num_steps=2))
 
 
 @every_objective

@@ -43,11 +43,13 @@ __all__ = [
 ]
 
 HEAD_WIDTH = 256
+ATTACK_LOSSES = ("kl", "cross_entropy")
 
 Head = Callable[[Array], Array]
 Metrics = dict[str, Array]
 Positives = Callable[[Array, Array], Array]  # From the clean logits and the labels, to labels.
-Regularizer = Callable[[Any, Any], tuple[Array, Metrics]]  # Of the clean and the attacked outputs.
+# Of the clean outputs, the attacked ones, and the logits that KL sets the attacked ones against.
+Regularizer = Callable[[Any, Any, Array], tuple[Array, Metrics]]
 
 
 class Aux(NamedTuple):
@@ -115,6 +117,7 @@ def wscat(
     robust_weight: float = 5.0,
     beta: float = 0.05,
     label_smoothing: float = 0.0,
+    attack_loss: str = "kl",
     temperature: float = 0.07,
     heads: tuple[Head, Head] | None = None,
     positives: Positives = predicted_class,
@@ -132,6 +135,9 @@ def wscat(
         robust_weight: λ.
         beta: β.
         label_smoothing: of the cross-entropy. The paper's is 0.1.
+        attack_loss: "kl" is the paper's attack. "cross_entropy" is a variant, in which that of the
+            label, or else of the prediction, replaces KL in the attack alone. KL has no gradient
+            at the clean image, so the variant suits an attack of one step.
         temperature: of Con.
         heads: two functions, which project the clean and the attacked features before Con.
         positives: `positives(clean_logits, labels)` gives the labels by which images attract.
@@ -160,19 +166,19 @@ def wscat(
     shared: dict[str, Any] = {"temperature": temperature, "axis_name": step.axis_name}
     shared |= {} if step.where is None else {"where": step.where}
 
-    def regularizer(clean: Any, attacked: Any) -> tuple[Array, Metrics]:
+    def regularizer(clean: Any, attacked: Any, target: Array) -> tuple[Array, Metrics]:
         z_clean, z_adv = _features(clean), _features(attacked)
         if heads:
             z_clean, z_adv = heads[0](z_clean), heads[1](z_adv)
         views = z_clean, z_adv, positives(clean[0], labels)
         total = losses.wscat_regularizer(
-            clean[0], attacked[0], *views, beta=beta, contrast=contrast, **shared
+            target, attacked[0], *views, beta=beta, contrast=contrast, **shared
         )
         # The two parts are only logged. The compiler computes them once for both uses.
-        kl = losses.kl_divergence(attacked[0], clean[0], where=step.where)
+        kl = losses.kl_divergence(attacked[0], target, where=step.where)
         return total, {"kl": kl, "con": contrast(*views, **shared)}
 
-    return _regularized(step, regularizer, robust_weight)
+    return _regularized(step, regularizer, robust_weight, attack_loss)
 
 
 def trades(
@@ -184,6 +190,7 @@ def trades(
     epsilon: Scalar,
     robust_weight: float = 5.0,
     label_smoothing: float = 0.0,
+    attack_loss: str = "kl",
     **options: Any,
 ) -> tuple[Array, Aux]:
     """CE(x) + λ·KL(x ‖ x'), where x' maximises that KL. It is `wscat` with β = 0.
@@ -201,11 +208,11 @@ def trades(
     """
     step = _Step(key, forward, images, labels, epsilon, label_smoothing, **options)
 
-    def regularizer(clean: Any, attacked: Any) -> tuple[Array, Metrics]:
-        kl = losses.kl_divergence(_logits(attacked), _logits(clean), where=step.where)
+    def regularizer(clean: Any, attacked: Any, target: Array) -> tuple[Array, Metrics]:
+        kl = losses.kl_divergence(_logits(attacked), target, where=step.where)
         return kl, {"kl": kl}
 
-    return _regularized(step, regularizer, robust_weight)
+    return _regularized(step, regularizer, robust_weight, attack_loss)
 
 
 def pgd_at(
@@ -321,15 +328,26 @@ class _Step(NamedTuple):
         return scalars if self.axis_name is None else lax.pmean(scalars, self.axis_name)
 
 
-def _regularized(step: _Step, regularizer: Regularizer, weight: float) -> tuple[Array, Aux]:
+def _regularized(
+    step: _Step, regularizer: Regularizer, weight: float, attack_loss: str
+) -> tuple[Array, Aux]:
+    check_choice("attack_loss", attack_loss, ATTACK_LOSSES)
     clean, state = step.run(step.images, step.state)
     fixed = lax.stop_gradient(clean)
-    adversarial = step.attack(lambda attacked: regularizer(fixed, attacked)[0], fixed)
+    target = _logits(fixed) if attack_loss == "kl" else _label_logits(_logits(fixed), step.labels)
+    adversarial = step.attack(lambda attacked: regularizer(fixed, attacked, target)[0], fixed)
     attacked, state = step.run(adversarial, state)
-    robust, parts = jax.tree.map(step.mean, regularizer(clean, attacked))
+    robust, parts = jax.tree.map(step.mean, regularizer(clean, attacked, _logits(clean)))
     ce = step.cross_entropy(clean)
     loss, metrics = step.over_devices((ce + weight * robust, {"ce": ce, **parts}))
     return loss, Aux(adversarial, metrics, (clean, attacked), state)
+
+
+def _label_logits(logits: Array, labels: Array) -> Array:
+    """Logits that are sure of the label, or else of the prediction. KL from them is its CE."""
+    classes = stored_label(logits, labels)
+    classes = jnp.where(classes == -1, predicted_class(logits, labels), classes)
+    return jnp.log(jax.nn.one_hot(classes, logits.shape[-1]))
 
 
 def _logits(outputs: Any) -> Array:

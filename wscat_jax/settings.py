@@ -161,6 +161,12 @@ class TrainSettings:
     )
     attack_steps: int = key(10, "Number of steps of the training attack.", at_most=10_000)
     attack_step_share: float = key(0.25, "Attack step size, as a fraction of epsilon.")
+    attack_loss: str = key(
+        "kl",
+        "What the attack of WSCAT and TRADES raises: KL, as published, or the label's "
+        "cross-entropy, which suits one step.",
+        choices=("kl", "cross_entropy"),
+    )
     attack_statistics: str = key(
         "own",
         "Batch norm statistics in the training attack: its own or the clean batch's.",
@@ -220,8 +226,8 @@ class ExperimentSettings:
     model: str = key(
         "wrn-28-10",
         "The student's network: wrn-, dmwrn-, patch2- or photo-DEPTH-WIDTH, up to 400 deep and 128 "
-        "wide, or resnet-18, -34, -50 or -152, where the ending -silu replaces ReLU with SiLU. Or "
-        "a pretrained DINOv2 or ViT, by its Hugging Face name or folder. Or your "
+        "wide, or resnet-18, -34, -50 or -152, or convnet, where the ending -silu replaces ReLU "
+        "with SiLU. Or a pretrained DINOv2 or ViT, by its Hugging Face name or folder. Or your "
         "package.module:factory.",
         automatic=True,
     )

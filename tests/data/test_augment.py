@@ -21,6 +21,16 @@ def test_augmentation_gives_every_crop_of_the_padded_image(flip):
     assert {crop.tobytes() for crop in drawn} == {crop.tobytes() for crop in crops}
 
 
+def test_a_random_box_is_a_rectangle_of_any_size_up_to_its_limit():
+    draw = jax.vmap(lambda key: augment.random_box(key, (40, 60, 3), max_area=0.5)[..., 0])
+    boxes = np.asarray(jax.jit(draw)(jax.random.split(jax.random.key(0), 500)))
+    assert (boxes == boxes.any(axis=2)[:, :, None] & boxes.any(axis=1)[:, None]).all()
+    areas = boxes.mean(axis=(1, 2))
+    assert areas.min() < 0.02
+    assert 0.45 < areas.max() < 0.52
+    assert boxes.any(axis=0).all()
+
+
 def test_white_is_exactly_one_when_compiled():
     assert jax.jit(to_float)(np.array([0, 255], np.uint8)).tolist() == [0, 1]
 

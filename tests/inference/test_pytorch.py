@@ -46,6 +46,7 @@ def assert_same_logits(network, images, folder):
         "dmwrn-10-2-silu",
         "patch2-10-1-silu",
         "photo-10-1",
+        "convnet-silu",
         pytest.param("resnet-18", marks=pytest.mark.slow),
         pytest.param("resnet-50-silu", marks=pytest.mark.slow),
     ],

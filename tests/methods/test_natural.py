@@ -3,7 +3,23 @@ import numpy as np
 
 from tests.support import LinearCase
 from wscat_jax import losses
-from wscat_jax.data import randaugment
+from wscat_jax.data import augment, randaugment
+
+
+def test_cutmix_mixes_the_labels_as_it_mixes_the_pixels(monkeypatch):
+    corner = np.arange(4).reshape(2, 2, 1) == 0
+    monkeypatch.setattr(augment, "random_box", lambda *_, max_area: corner)
+    monkeypatch.setattr(augment, "zoom", lambda key, image, max_change: image)
+    monkeypatch.setattr(augment, "jitter", lambda key, image, max_change: 1 - image)
+    case = LinearCase()
+    images, labels = case.batch.images, np.eye(3)[case.batch.labels]
+    mixed = 1 - np.where(corner, np.roll(images, 1, axis=0), images)
+    targets = 0.75 * labels + 0.25 * np.roll(labels, 1, axis=0)
+    logits = mixed.reshape(6, 4) @ case.weights
+    expected = losses.cross_entropy(logits, targets, label_smoothing=0.1).mean()
+    outcome = case.outcome("cutmix")
+    np.testing.assert_allclose(outcome.loss, expected, rtol=1e-5)
+    np.testing.assert_allclose(outcome.passes[0].statistics, images[::4].mean(), rtol=1e-5)
 
 
 def test_the_mean_teachers_loss():

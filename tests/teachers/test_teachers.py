@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from launch import main
-from tests.support import epochs
+from tests.support import digits_arrays, epochs
 from wscat_jax import teachers
 from wscat_jax.teachers import pseudo_labels
 from wscat_jax.training import history
@@ -45,3 +45,22 @@ def test_a_teacher_is_one_function_and_need_not_train(tiny_flags, tmp_path, monk
     main.run(["train", f"--workdir={tmp_path}", *tiny_flags, "--config.teacher.method=nearest"])
     assert {epoch["stage"] for epoch in epochs(tmp_path)} == {"student"}
     assert files.read_json(tmp_path / "training.json")["pseudo_label_accuracy"] > 80
+
+
+@pytest.mark.parametrize(
+    ("method", "flip", "averages"),
+    [("cutmix", True, True), ("cutmix", False, False), ("standard", True, False)],
+)
+@pytest.mark.slow
+def test_a_teacher_averages_over_mirror_images_only_where_they_keep_their_class(
+    method, flip, averages, tiny_flags, tmp_path
+):
+    arrays = digits_arrays()
+    images = np.concatenate([arrays["x_train"], arrays["x_train"][156:, :, ::-1]])
+    labels = np.append(arrays["y_train"][:156], np.full(200, -1))
+    np.savez(tmp_path / "data.npz", **{**arrays, "x_train": images, "y_train": labels})
+    flags = [f"--config.teacher.method={method}", f"--config.data.flip={flip}"]
+    flags += [f"--config.data.path={tmp_path / 'data.npz'}", "--config.data.num_labeled=0"]
+    main.run(["train", f"--workdir={tmp_path / 'run'}", *tiny_flags, *flags])
+    plain, mirrored = np.split(np.load(tmp_path / "run/pseudo_labels.npz")["probabilities"], 2)
+    assert np.allclose(plain, mirrored, atol=1e-5) == averages

@@ -58,7 +58,7 @@ def first_step(method, num_devices, precision, network):
     return jax.device_get(step(start, *step_inputs(method), rows, NUM_STEPS))
 
 
-@pytest.mark.parametrize("method", ["wscat", "mean_teacher"])
+@pytest.mark.parametrize("method", ["wscat", "mean_teacher", "cutmix"])
 @pytest.mark.parametrize("network", [TINY, pytest.param(NETWORK, marks=pytest.mark.slow)])
 def test_one_and_four_devices_take_the_same_step(method, network):
     steps = (first_step(method, n, "float32", network) for n in (1, 4))

@@ -46,3 +46,11 @@ def jitter(key: Array, image: Array, *, max_change: float) -> Array:
     image = grey + saturation * (image - grey)
     image = grey.mean() + contrast * (image - grey.mean())
     return jnp.clip(brightness * image, 0, 1)
+
+
+def random_box(key: Array, shape: tuple[int, ...], *, max_area: float) -> Array:
+    """Booleans [H, W, 1]: a box with up to `max_area` of the image, which its edges may cut off."""
+    row, column, area = jax.random.uniform(key, (3,))
+    reach = jnp.sqrt(max_area * area) / 2
+    rows, columns = ((jnp.arange(size) + 0.5) / size for size in shape[:2])
+    return jnp.outer(jnp.abs(rows - row) < reach, jnp.abs(columns - column) < reach)[..., None]

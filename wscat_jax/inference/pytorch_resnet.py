@@ -108,6 +108,24 @@ class ResNet(nn.Module):
         return self.layer4(self.layer3(self.layer2(self.layer1(x))))
 
 
+class ConvNet(nn.Module):
+    def __init__(self, channels: int, act: nn.Module) -> None:
+        super().__init__()
+        self.act, self.width = act, channels
+        for n, width in enumerate((48, 96, 96, 192, 192), 1):
+            self.add_module(f"conv{n}", conv(self.width, width))
+            self.add_module(f"bn{n}", nn.BatchNorm2d(width))
+            self.width = width
+        self.pool = nn.MaxPool2d(2, ceil_mode=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.act(self.bn1(self.pool(self.conv1(x))))
+        x = self.act(self.bn2(self.pool(self.conv2(x))))
+        x = x + self.act(self.bn3(self.conv3(x)))
+        x = self.act(self.bn4(self.pool(self.conv4(x))))
+        return self.act(self.bn5(self.conv5(x)))
+
+
 class Classifier(nn.Module):
     def __init__(self, metadata: dict[str, str]) -> None:
         super().__init__()
@@ -117,11 +135,13 @@ class Classifier(nn.Module):
             self.register_buffer(name, values.view(-1, 1, 1), persistent=False)
         name, channels = metadata["architecture"], len(self.mean)
         act = nn.SiLU() if name.endswith("-silu") else nn.ReLU()
-        family, depth, *widen = name.removesuffix("-silu").split("-")
-        if family == "resnet":
-            self.trunk = ResNet(int(depth), channels, act)
+        family, *sizes = name.removesuffix("-silu").split("-")
+        if family == "convnet":
+            self.trunk = ConvNet(channels, act)
+        elif family == "resnet":
+            self.trunk = ResNet(int(sizes[0]), channels, act)
         else:
-            self.trunk = WideResNet(family, int(depth), int(widen[0]), channels, act)
+            self.trunk = WideResNet(family, int(sizes[0]), int(sizes[1]), channels, act)
         self.fc = nn.Linear(self.trunk.width, len(self.class_names))
 
     def forward(self, images: Tensor) -> Tensor:

@@ -31,6 +31,7 @@ class Settings:
     threshold: float = TeacherSettings.threshold
     own: Any = None  # The settings that the method declares for itself, if it has any.
     norm: str = ExperimentSettings.norm
+    attack_loss: str = TrainSettings.attack_loss
 
 
 class Pass(NamedTuple):

@@ -13,6 +13,7 @@ from wscat_jax.utils.plugins import is_plugin
 
 METHODS = {
     "standard": Method(natural.standard_loss),
+    "cutmix": Method(natural.cutmix_loss),
     "pgd_at": Method(robust.pgd_at_loss, adversarial=True),
     "trades": Method(robust.trades_loss, adversarial=True),
     "wscat_sup": robust.wscat(teacher=None),

@@ -50,8 +50,8 @@ def pgd_at_loss(settings: Settings, context: Context, params: Params, batch: Bat
 
 
 def trades_loss(settings: Settings, context: Context, params: Params, batch: Batch) -> Outcome:
-    weight = settings.robust_weight
-    return _outcome(objectives.trades, settings, context, params, batch, robust_weight=weight)
+    options = {"robust_weight": settings.robust_weight, "attack_loss": settings.attack_loss}
+    return _outcome(objectives.trades, settings, context, params, batch, **options)
 
 
 def wscat_loss(
@@ -70,6 +70,7 @@ def wscat_loss(
         batch,
         robust_weight=settings.robust_weight,
         beta=settings.beta,
+        attack_loss=settings.attack_loss,
         temperature=settings.temperature,
         # The paper's form subtracts two losses of one embedding, so both views share a head.
         heads=(clean_head, clean_head if settings.contrast == "paper" else adv_head),

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from wscat_jax.models.conv import conv_padded_after
-from wscat_jax.models.layers import Layers
+from wscat_jax.models.layers import Layers, max_pool
 from wscat_jax.utils.errors import UserError
 
 Trunk = Callable[[Layers, Array], Array]
@@ -81,12 +81,27 @@ def resnet(layers: Layers, x: Array, *, blocks: tuple[int, ...], bottleneck: boo
     return x
 
 
-MODELS: dict[str, Trunk] = {
+def convnet(layers: Layers, x: Array, *, width: int) -> Array:
+    """Five convolutions and three max-pools, after Page's (2018) network for quick training."""
+
+    def layer(n: int, x: Array, width: int, *, pools: bool = False) -> Array:
+        x = layers.conv(f"conv{n}", x, width)
+        return layers.norm(f"bn{n}", max_pool(x) if pools else x)
+
+    x = layers.activate(layer(1, x, width, pools=True))
+    x = layers.activate(layer(2, x, 2 * width, pools=True))
+    x += layers.activate(layer(3, x, 2 * width))
+    x = layers.activate(layer(4, x, 4 * width, pools=True))
+    return layer(5, x, 4 * width)
+
+
+RESNETS: dict[str, Trunk] = {
     "resnet-18": functools.partial(resnet, blocks=(2, 2, 2, 2), bottleneck=False),
     "resnet-34": functools.partial(resnet, blocks=(3, 4, 6, 3), bottleneck=False),
     "resnet-50": functools.partial(resnet, blocks=(3, 4, 6, 3), bottleneck=True),
     "resnet-152": functools.partial(resnet, blocks=(3, 8, 36, 3), bottleneck=True),
 }
+MODELS: dict[str, Trunk] = {**RESNETS, "convnet": functools.partial(convnet, width=48)}
 FAMILIES: dict[str, Callable[..., Array]] = {  # Named FAMILY-DEPTH-WIDTH.
     "wrn": wide_resnet,
     "dmwrn": functools.partial(wide_resnet, pads_after=True),

@@ -67,6 +67,13 @@ class Layers(NamedTuple):
         return BatchNorm(self.train, self.axis_name, name=name)(inputs)
 
 
+def max_pool(inputs: Array) -> Array:
+    """Over 2×2 pixels, and fewer at the end of an odd side. A reshape is quickest on a CPU."""
+    size, height, width, channels = inputs.shape
+    x = jnp.pad(inputs, ((0, 0), (0, height % 2), (0, width % 2), (0, 0)), constant_values=-jnp.inf)
+    return x.reshape(size, x.shape[1] // 2, 2, x.shape[2] // 2, 2, channels).max(axis=(2, 4))
+
+
 def _he_normal(key: Array, shape: tuple[int, ...]) -> Array:
     fan_out = shape[0] * shape[1] * shape[3]
     # A flat draw compiles several times faster than one of four axes.

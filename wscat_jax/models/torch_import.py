@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from wscat_jax.models import model_file, state_dict, tensor_files
-from wscat_jax.models.architectures import MODELS, SILU, find_trunk
+from wscat_jax.models.architectures import RESNETS, SILU, find_trunk
 from wscat_jax.models.classifier import Classifier
 from wscat_jax.models.network import Network
 from wscat_jax.models.source import Kind, parse
@@ -47,11 +47,11 @@ def _wide_resnet_name(weights: Tensors) -> str:
 
 def _resnet_name(weights: Tensors) -> str:
     depth = 2 + sum(bool(re.fullmatch(r"layer\d\.\d+\.conv\d\.weight", name)) for name in weights)
-    if f"resnet-{depth}" not in MODELS or "bn1.weight" not in weights:
+    if f"resnet-{depth}" not in RESNETS or "bn1.weight" not in weights:
         raise UserError(
             f"These are the weights of a ResNet of depth {depth}"
             f"{'' if 'bn1.weight' in weights else ' with pre-activation'}. Only these ResNets can "
-            f"be read: {', '.join(MODELS)}."
+            f"be read: {', '.join(RESNETS)}."
         )
     return f"resnet-{depth}"
 
