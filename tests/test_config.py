@@ -47,13 +47,14 @@ def test_fast_is_wscat_on_the_same_split(name):
     assert fast.train.beta == faithful.train.beta > 0
 
 
-def test_the_cpu_preset_keeps_the_papers_problem_and_loss():
+def test_the_cpu_preset_keeps_the_papers_problem_and_method():
     cpu, faithful = (
         configuration.flatten(flags.load_config(n)) for n in ("cifar10:cpu", "cifar10")
     )
-    kept = ["method", "epsilon", "seed", "train.beta", "train.robust_weight", "data.image_size"]
+    kept = ["method", "epsilon", "seed", "train.robust_weight", "data.image_size"]
     kept += ["data.name", "data.num_labeled", "data.validation_share"]
     assert [cpu[name] for name in kept] == [faithful[name] for name in kept]
+    assert cpu["train.beta"] > 0
     assert (cpu["eval.theory"], faithful["eval.theory"]) == (False, True)
 
 

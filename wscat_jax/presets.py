@@ -54,23 +54,26 @@ def fast_at_full_size(config: ConfigDict) -> None:
 def cpu(config: ConfigDict) -> None:
     """For CIFAR-10 on a CPU. `docs/method.md` says how it was chosen."""
     config.model = "patch2-10-2-silu"
-    config.data.zoom = 0.2
-    config.data.jitter = 0.3
-    config.teacher.method = "standard"
+    config.data.crop_padding = 2
+    config.teacher.method = "cutmix"
+    config.teacher.model = "convnet-silu"
     config.teacher.epochs = 8
-    config.train.epochs = 14
-    config.train.unlabeled_share = 0.75
+    config.teacher.learning_rate = 0.02
+    config.train.epochs = 24
+    config.train.unlabeled_share = 0.875
     config.train.optimizer = "muon"
-    config.train.learning_rate = config.teacher.learning_rate = 0.02
+    config.train.learning_rate = 0.01
     config.train.weight_decay = 0.1
     config.train.soft_labels = True
-    config.train.label_temperature = 2.5
+    config.train.label_temperature = 0.7
     config.train.label_smoothing = 0.0
-    config.train.attack_steps = 2
-    config.train.attack_step_share = 1.0
+    config.train.beta = 0.01
+    config.train.attack_loss = "cross_entropy"
+    config.train.attack_steps = 1
+    config.train.attack_step_share = 1.25
     config.train.attack_statistics = "clean"
     config.train.epsilon_ramp = 0.3
-    config.train.validate_every = 2
+    config.train.validate_every = 4
     config.train.later_margin = 1.5
     config.eval.attacks = "pgd,cw,apgd_short,autoattack"
     config.eval.num_slow_images = 512

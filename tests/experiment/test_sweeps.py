@@ -174,8 +174,8 @@ def test_reproduce_skips_finished_runs(unbroken, tiny_flags, tmp_path, monkeypat
     command = ["reproduce", "digits", f"--workdir={tmp_path}", *tiny_flags[1:]]
     main.run([*command, "--seeds=1"])
     rows = table(main.run([*command, "--seeds=1,2", "--format=csv"]))
-    assert len({call.args[1] for call in train.call_args_list}) == train.call_count == 24
-    assert [(row["Runs"], float(row["PGD sd"])) for row in rows] == [("2", 0)] * 12
+    assert len({call.args[1] for call in train.call_args_list}) == train.call_count == 26
+    assert [(row["Runs"], float(row["PGD sd"])) for row in rows] == [("2", 0)] * 13
     assert (tmp_path / "digits-80/tiny-silu/rst/seed2/results.json").exists()
 
 

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import shutil
 
@@ -64,3 +65,14 @@ def test_runs_that_differ_only_in_such_a_key_are_one_experiment(
         stored["config"]["method"], stored["config"]["train"]["contrast"] = method, contrast
         path.write_text(json.dumps(stored))
     assert len(groups.table_rows(groups.read_runs([tmp_path]))) == num_rows
+
+
+@pytest.mark.parametrize(("value", "num_rows"), [("kl", 1), ("cross_entropy", 2)])
+def test_a_run_that_is_older_than_a_key_joins_the_seeds_that_do_not_read_it(
+    value, num_rows, unbroken
+):
+    (run,) = groups.read_runs([unbroken])
+    keys = {name: v for name, v in run.keys.items() if name != "train.attack_loss"}
+    newer = run._replace(keys=keys, results=dataclasses.replace(run.results, seed=2))
+    older = run._replace(keys=run.keys | {"train.attack_loss": value})
+    assert len(groups.table_rows([older, newer])) == num_rows

@@ -61,6 +61,13 @@ def test_onnx_of_a_colour_model_on_images_that_are_not_square(reference_model):
     assert_onnx_matches(export.to_onnx(model), model)
 
 
+def test_onnx_of_max_pools_on_odd_sides():
+    network = models.Network("convnet-silu", 3, (0.4, 0.5, 0.6), (0.2,) * 3)
+    variables = init_variables(network, jax.random.key(0))
+    model = models.Classifier(network, variables, tuple("abc"), (10, 13, 3))
+    assert_onnx_matches(export.to_onnx(model), model)
+
+
 def test_onnx_of_a_network_for_photographs_states_its_whole_preprocessing():
     network = models.Network("photo-10-1", 3, (0.4, 0.5, 0.6), (0.2,) * 3)
     variables = init_variables(network, jax.random.key(0))

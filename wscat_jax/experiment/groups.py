@@ -11,7 +11,7 @@ from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.methods import METHODS
 from wscat_jax.report.groups import Group, varying_keys
 from wscat_jax.results import Results
-from wscat_jax.settings import shapes_training
+from wscat_jax.settings import KEYS, shapes_training
 from wscat_jax.training import history
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import UserError, list_some
@@ -58,7 +58,7 @@ def table_rows(runs: Sequence[Member]) -> list[Group]:
         labelled.append(run._replace(keys=run.keys | {"eval.attacks": attacks, "test": test}))
     rows = _split(
         labelled,
-        lambda run: repr(run.shared_keys),
+        lambda run: repr(_without_defaults(run.shared_keys)),
         lambda run: (run.results.identity.threat, frozenset(run.results.num_images.items())),
     )
     # A seed that occurs twice splits its row by the per-seed keys, and failing that by the model.
@@ -112,6 +112,11 @@ def _split(runs: Sequence[Member], *signatures: Callable[[Member], Any]) -> list
     for run in runs:
         parts.setdefault(tuple(signature(run) for signature in signatures), []).append(run)
     return list(parts.values())
+
+
+def _without_defaults(keys: dict[str, Any]) -> dict[str, Any]:
+    """A key that is newer than a run has its default there, and is never listed as unread."""
+    return {name: v for name, v in keys.items() if name not in KEYS or v != KEYS[name].default}
 
 
 def _repeats(runs: Sequence[Member]) -> bool:

@@ -101,7 +101,7 @@ class Method(NamedTuple):
     Attributes:
         loss: `loss(settings, context, params, batch)` gives an `Outcome`.
         adversarial: whether to keep the epoch with the best CW accuracy, and not the last.
-        teacher: the one whose pseudo-labels it trains on: standard, mean_teacher or fixmatch.
+        teacher: the one whose pseudo-labels it trains on, as `teacher.method` would name it.
         uses_unlabeled: whether batches hold unlabelled images even though it has no teacher.
         settings: a frozen dataclass of `setting`s. The loss finds their values in `settings.own`.
         init_heads: `init_heads(key, num_features)` gives `params["heads"]`, which is trained too.

@@ -82,7 +82,7 @@ def resnet(layers: Layers, x: Array, *, blocks: tuple[int, ...], bottleneck: boo
 
 
 def convnet(layers: Layers, x: Array, *, width: int) -> Array:
-    """Five convolutions and three max-pools, after Page's (2018) network for quick training."""
+    """Five convolutions and three max-pools, which learn much from few labels in a short run."""
 
     def layer(n: int, x: Array, width: int, *, pools: bool = False) -> Array:
         x = layers.conv(f"conv{n}", x, width)
