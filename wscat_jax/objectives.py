@@ -48,7 +48,7 @@ ATTACK_LOSSES = ("kl", "cross_entropy")
 Head = Callable[[Array], Array]
 Metrics = dict[str, Array]
 Positives = Callable[[Array, Array], Array]  # From the clean logits and the labels, to labels.
-# Of the clean outputs, the attacked ones, and the logits that KL sets the attacked ones against.
+# Of the clean outputs, the attacked ones, and KL's target logits.
 Regularizer = Callable[[Any, Any, Array], tuple[Array, Metrics]]
 
 
@@ -135,9 +135,9 @@ def wscat(
         robust_weight: λ.
         beta: β.
         label_smoothing: of the cross-entropy. The paper's is 0.1.
-        attack_loss: "kl" is the paper's attack. "cross_entropy" is a variant, in which that of the
-            label, or else of the prediction, replaces KL in the attack alone. KL has no gradient
-            at the clean image, so the variant suits an attack of one step.
+        attack_loss: "kl" is the paper's attack. "cross_entropy" is a variant that replaces KL
+            with the cross-entropy, in the attack alone. An unlabelled image takes its predicted
+            class. KL has no gradient at the clean image, so the variant suits a one-step attack.
         temperature: of Con.
         heads: two functions, which project the clean and the attacked features before Con.
         positives: `positives(clean_logits, labels)` gives the labels by which images attract.
@@ -334,7 +334,9 @@ def _regularized(
     check_choice("attack_loss", attack_loss, ATTACK_LOSSES)
     clean, state = step.run(step.images, step.state)
     fixed = lax.stop_gradient(clean)
-    target = _logits(fixed) if attack_loss == "kl" else _label_logits(_logits(fixed), step.labels)
+    target = _logits(fixed)
+    if attack_loss == "cross_entropy":
+        target = _one_hot_logits(target, step.labels)
     adversarial = step.attack(lambda attacked: regularizer(fixed, attacked, target)[0], fixed)
     attacked, state = step.run(adversarial, state)
     robust, parts = jax.tree.map(step.mean, regularizer(clean, attacked, _logits(clean)))
@@ -343,8 +345,8 @@ def _regularized(
     return loss, Aux(adversarial, metrics, (clean, attacked), state)
 
 
-def _label_logits(logits: Array, labels: Array) -> Array:
-    """Logits that are sure of the label, or else of the prediction. KL from them is its CE."""
+def _one_hot_logits(logits: Array, labels: Array) -> Array:
+    """The log of the one-hot label, which turns KL into cross-entropy. -1 takes the prediction."""
     classes = stored_label(logits, labels)
     classes = jnp.where(classes == -1, predicted_class(logits, labels), classes)
     return jnp.log(jax.nn.one_hot(classes, logits.shape[-1]))

@@ -115,7 +115,7 @@ def _split(runs: Sequence[Member], *signatures: Callable[[Member], Any]) -> list
 
 
 def _without_defaults(keys: dict[str, Any]) -> dict[str, Any]:
-    """A key that is newer than a run has its default there, and is never listed as unread."""
+    """Old runs get a newer key at its default, which must not split them from runs that omit it."""
     return {name: v for name, v in keys.items() if name not in KEYS or v != KEYS[name].default}
 
 

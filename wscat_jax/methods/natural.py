@@ -35,7 +35,7 @@ def cutmix_loss(settings: Settings, context: Context, params: Params, batch: Bat
         return image, augment.random_box(box_key, image.shape, max_area=CUTMIX_MAX_AREA)
 
     images, boxes = jax.vmap(distort)(batch.keys, batch.images)
-    other_images, other_labels = (_previous(x, context.axis_name) for x in (images, batch.labels))
+    other_images, other_labels = (_roll(x, context.axis_name) for x in (images, batch.labels))
     mixed = context.forward(params["model"], jnp.where(boxes, other_images, images))
     own, other = (
         losses.cross_entropy(mixed.logits, labels, label_smoothing=settings.label_smoothing)
@@ -81,8 +81,8 @@ def fixmatch_loss(settings: Settings, context: Context, params: Params, batch: B
     return Outcome(metrics["ce"] + metrics["consistency"], metrics, (trained,))
 
 
-def _previous(rows: Array, axis_name: str | None) -> Array:
-    """For each row, the one before it in the batch of all devices. The first gets the last."""
+def _roll(rows: Array, axis_name: str | None) -> Array:
+    """`jnp.roll` by one row, over the batch of all devices."""
     last = rows[-1:]
     if axis_name is not None:
         size = lax.axis_size(axis_name)

@@ -81,18 +81,18 @@ def resnet(layers: Layers, x: Array, *, blocks: tuple[int, ...], bottleneck: boo
     return x
 
 
-def convnet(layers: Layers, x: Array, *, width: int) -> Array:
+def convnet(layers: Layers, x: Array) -> Array:
     """Five convolutions and three max-pools, which learn much from few labels in a short run."""
 
     def layer(n: int, x: Array, width: int, *, pools: bool = False) -> Array:
         x = layers.conv(f"conv{n}", x, width)
         return layers.norm(f"bn{n}", max_pool(x) if pools else x)
 
-    x = layers.activate(layer(1, x, width, pools=True))
-    x = layers.activate(layer(2, x, 2 * width, pools=True))
-    x += layers.activate(layer(3, x, 2 * width))
-    x = layers.activate(layer(4, x, 4 * width, pools=True))
-    return layer(5, x, 4 * width)
+    x = layers.activate(layer(1, x, 48, pools=True))
+    x = layers.activate(layer(2, x, 96, pools=True))
+    x += layers.activate(layer(3, x, 96))
+    x = layers.activate(layer(4, x, 192, pools=True))
+    return layer(5, x, 192)
 
 
 RESNETS: dict[str, Trunk] = {
@@ -101,7 +101,7 @@ RESNETS: dict[str, Trunk] = {
     "resnet-50": functools.partial(resnet, blocks=(3, 4, 6, 3), bottleneck=True),
     "resnet-152": functools.partial(resnet, blocks=(3, 8, 36, 3), bottleneck=True),
 }
-MODELS: dict[str, Trunk] = {**RESNETS, "convnet": functools.partial(convnet, width=48)}
+MODELS: dict[str, Trunk] = {**RESNETS, "convnet": convnet}
 FAMILIES: dict[str, Callable[..., Array]] = {  # Named FAMILY-DEPTH-WIDTH.
     "wrn": wide_resnet,
     "dmwrn": functools.partial(wide_resnet, pads_after=True),

@@ -14,8 +14,8 @@ __all__ = ["TEACHERS", "Images", "PreparedTeacher", "Teacher", "TeacherInputs", 
 TEACHERS: dict[str, Teacher] = {
     "standard": functools.partial(trained, "standard"),
     "mean_teacher": functools.partial(trained, "mean_teacher"),
-    "fixmatch": functools.partial(trained, "fixmatch", mirrors=True),
-    "cutmix": functools.partial(trained, "cutmix", mirrors=True),
+    "fixmatch": functools.partial(trained, "fixmatch", flip_tta=True),
+    "cutmix": functools.partial(trained, "cutmix", flip_tta=True),
     "frozen": frozen,
     "classifier": classifier,
 }

@@ -11,20 +11,20 @@ from wscat_jax.training import initialization, loop
 from wscat_jax.training.stage import Stage
 
 
-def trained(method: str, inputs: TeacherInputs, *, mirrors: bool = False) -> PreparedTeacher:
-    """If it `mirrors`, and training does too, it averages over each image and its mirror image."""
+def trained(method: str, inputs: TeacherInputs, *, flip_tta: bool = False) -> PreparedTeacher:
+    """`flip_tta` is test-time augmentation by mirror images, which also needs `data.flip`."""
 
     def pseudo_label(stage: Stage) -> PseudoLabels:
         classifier, loop_state, _ = loop.train(initialization.fit_pretrained(stage))
         batcher = Batcher(classifier, stage.images.shape[1:])
 
         def of_pixels(pixels: np.ndarray) -> np.ndarray:
-            views = [pixels, pixels[:, :, ::-1]] if mirrors and stage.spec.step.flip else [pixels]
+            views = [pixels, pixels[:, :, ::-1]] if flip_tta and stage.spec.step.flip else [pixels]
             return np.mean([batcher.map(probabilities, view) for view in views], axis=0)
 
         def predict(images: Images, rows: np.ndarray) -> np.ndarray:
             return inference.in_chunks(
-                "labelling", lambda part: of_pixels(images.pixels[part]), rows
+                "labelling", lambda chunk: of_pixels(images.pixels[chunk]), rows
             )
 
         return inference.pseudo_label(
