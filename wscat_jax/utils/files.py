@@ -19,7 +19,7 @@ from wscat_jax.utils import io_errors
 from wscat_jax.utils.errors import UserError, gibibytes
 
 FORMAT_VERSION = 1  # Of every stored file but config.json.
-WORKDIR_VERSION = 3  # Of config.json, which stands for the whole work directory.
+WORKDIR_VERSION = 4  # Of config.json, which stands for the whole work directory.
 
 
 def user_path(text: str | os.PathLike[str]) -> Path:
