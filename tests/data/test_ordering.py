@@ -42,3 +42,18 @@ def test_data_that_uses_little_of_the_range_is_warned_of(most, is_warned):
     arrays = digits_arrays()
     arrays["x_train"] = np.rint(arrays["x_train"] / 255 * most).astype(np.uint8)
     assert bool(prepare(DataSettings(), 1, dataset.from_arrays(arrays)).range_warnings) == is_warned
+
+
+@pytest.mark.parametrize("count", [1, 100, 256])
+def test_the_first_cifar_test_images_are_known_as_floats_and_as_bytes(count, cifar_test):
+    floats = cifar_test[0][:count]
+    for images in (floats, np.rint(255 * floats).astype(np.uint8)):
+        assert ordering.sample_order(images).tolist() == list(range(count))
+
+
+def test_images_that_only_begin_as_cifar_does_are_shuffled(cifar_test):
+    images = cifar_test[0]
+    then_corrupted = np.concatenate([images, 0.5 * images])
+    rearranged = np.concatenate([images[:100], images[:99:-1]])
+    for others in (then_corrupted, rearranged, images[1:], 0.9 * images):
+        np.testing.assert_array_equal(ordering.sample_order(others), ordering.shuffled(len(others)))

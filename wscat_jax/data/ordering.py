@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from wscat_jax.data import published
 from wscat_jax.data.dataset import Dataset
 
 # The first test labels of CIFAR-10 and CIFAR-100. The field quotes figures on their first images.
@@ -11,6 +12,17 @@ OFFICIAL_STARTS = ((3, 8, 8, 0, 6, 6, 1, 6, 3, 1), (49, 33, 72, 51, 71, 92, 15, 
 def shuffled(count: int) -> np.ndarray:
     """The same for every run and seed, so that all are tested on the same images."""
     return np.random.default_rng(0).permutation(count)
+
+
+def sample_order(images: np.ndarray) -> np.ndarray:
+    """Returns the rows of test images, uint8 or floats in [0, 1], in the order of sampling.
+
+    That order is random and fixed. Only the real CIFAR test images, or any number of the first
+    ones, stay in their official order, since the field quotes its figures on the first images.
+    """
+    if published.is_cifar_test(images):
+        return np.arange(len(images))
+    return shuffled(len(images))
 
 
 def order(dataset: Dataset) -> np.ndarray:

@@ -1,0 +1,62 @@
+"""Recognises published benchmarks by their pixels, in whatever file they come."""
+
+import functools
+from pathlib import Path
+
+import numpy as np
+
+from wscat_jax.data.hashes import short_hashes
+
+CIFAR_SHAPE = (32, 32, 3)
+# `cifar_test_hashes.npz` has the low 32 bits of each test image's short hash. So many of the first
+# ones are in the official order. The copy of CIFAR-100 that they were taken from had lost the rest.
+NUM_ORDERED = {"cifar10": 10_000, "cifar100": 10}
+# The sums of the short hashes of a benchmark's training images, and of its test images.
+SPLIT_SUMS = {
+    (0x3B68DBEF0CD11A94, 0xB22EE3F7F430A13F): "CIFAR-10",
+    (0x69ECC9814B1A58CE, 0x12562BB47992EF47): "CIFAR-100",
+    (0xABA2ACA04402DCE9, 0xE4AE298718A30321): "the digits",
+}
+
+
+def is_published_split(train_hashes: np.ndarray, test_hashes: np.ndarray) -> bool:
+    """Returns whether these short hashes are of a benchmark's training and test images, whole."""
+    return (int(train_hashes.sum()), int(test_hashes.sum())) in SPLIT_SUMS
+
+
+def is_cifar_test(images: np.ndarray) -> bool:
+    """Returns whether these are CIFAR's test images, or the first of them, in the official order.
+
+    The images are uint8, or floats in [0, 1]. Every one is checked, since a file may begin with
+    the real images and go on with corrupted ones.
+    """
+    if not len(images) or np.shape(images[0]) != CIFAR_SHAPE:
+        return False
+    for name, official in _cifar_test_hashes().items():
+        if len(images) > len(official) or _hashes(images[:1])[0] != official[0]:
+            continue
+        hashes, count = _hashes(images), min(len(images), NUM_ORDERED[name])
+        is_ordered = np.array_equal(hashes[:count], official[:count])
+        return is_ordered and bool(np.isin(hashes, official).all())
+    return False
+
+
+@functools.cache
+def _cifar_test_hashes() -> dict[str, np.ndarray]:
+    """Returns the hashes of the test images of CIFAR-10 and CIFAR-100."""
+    with np.load(Path(__file__).with_name("cifar_test_hashes.npz")) as stored:
+        return dict(stored)
+
+
+def _hashes(images: np.ndarray) -> np.ndarray:
+    """Returns the low 32 bits of the short hash that each image has in 8 bits."""
+    return short_hashes(map(_as_uint8, images)).astype(np.uint32)
+
+
+def _as_uint8(image: np.ndarray) -> np.ndarray:
+    """Returns an image of floats in [0, 1] rounded to 8 bits, and a uint8 image as it is."""
+    image = np.asarray(image)
+    if image.dtype == np.uint8:
+        return image
+    levels = np.nan_to_num(image.astype(np.float32)).clip(0, 1) * 255
+    return np.rint(levels).astype(np.uint8)
