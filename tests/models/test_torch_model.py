@@ -1,6 +1,8 @@
 """PyTorch models, which need the `torch` extra."""
 
+import collections
 import copy
+import dataclasses
 import json
 import os
 import subprocess
@@ -17,7 +19,7 @@ from launch import main
 from tests.support import ROOT, normal, read_results
 from wscat_jax import attacks, models
 from wscat_jax.attacks.batching import Batcher
-from wscat_jax.models import external
+from wscat_jax.models import external, torch_modes
 from wscat_jax.models.source import parse
 from wscat_jax.utils import pixels
 from wscat_jax.utils.errors import UserError
@@ -99,12 +101,103 @@ def test_a_module_in_training_is_measured_in_inference_mode_and_left_as_it_was(m
         lambda module, x: {"logits": module(x), "loss": x.sum()},
         lambda module, x: (x.flatten(1), module(x), x),
         lambda module, x: module(x).squeeze().softmax(dim=1),
+        lambda module, x: module(x)[:, :, None, None],
     ],
 )
 def test_a_module_of_an_unusual_form_is_measured_exactly(forward, module):
     plain, unusual = measure(module), measure(Wrapped(module, forward), batch_size=1)
     np.testing.assert_array_equal(unusual.outcomes["fgsm"], plain.outcomes["fgsm"])
     assert unusual.by_confidence["confidence"] == pytest.approx(plain.by_confidence["confidence"])
+
+
+def exported(module, size, batch=None):
+    dynamic_shapes = None if batch is None else ({0: batch},)
+    example = torch.zeros(size, 3, 6, 4)
+    return torch.export.export(module, (example,), dynamic_shapes=dynamic_shapes).module()
+
+
+def frozen(module):
+    return torch.jit.freeze(torch.jit.script(module))
+
+
+class Sparse(torch.nn.Module):
+    """Multiplies the logits by the identity, which it keeps as a sparse buffer."""
+
+    def __init__(self, module, layout=torch.sparse_coo):
+        super().__init__()
+        self.module = module
+        self.register_buffer("matrix", torch.eye(3).to_sparse(layout=layout))
+
+    def forward(self, images):
+        return (self.matrix @ self.module(images).T).T
+
+
+PACKAGED = {
+    "exported for one image": lambda module: exported(module, 1),
+    "exported for five images": lambda module: exported(module, 5),
+    "exported for any batch": lambda module: exported(module, 2, torch.export.Dim.AUTO),
+    "exported for a range": lambda module: exported(module, 4, torch.export.Dim("b", min=3, max=5)),
+    "exported, before dropout": lambda m: torch.nn.Sequential(exported(m, 2), torch.nn.Dropout()),
+    "scripted": torch.jit.script,
+    "frozen": frozen,
+    "frozen in float64": lambda module: frozen(module.double()),
+    "traced and frozen": lambda m: torch.jit.freeze(torch.jit.trace(m, torch.zeros(2, 3, 6, 4))),
+    "frozen, before dropout": lambda m: torch.nn.Sequential(frozen(m), torch.nn.Dropout()),
+    "sparse": Sparse,
+    "sparse by rows": lambda module: Sparse(module, torch.sparse_csr),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*(torch.jit|Sparse CSR)")
+@pytest.mark.parametrize("kind", PACKAGED)
+def test_a_packaged_module_is_measured_as_the_plain_one_and_known_by_its_weights(kind, module):
+    def package():
+        return PACKAGED[kind](copy.deepcopy(module).eval())
+
+    def gradient(model):
+        return jax.vjp(model, IMAGES)[1](normal(0, 12, 3))[0]
+
+    packaged = package()
+    plain, model = models.from_torch(module), models.from_torch(packaged)
+    for size in (1, 12):
+        np.testing.assert_allclose(model(IMAGES[:size]), plain(IMAGES[:size]), atol=1e-5)
+    np.testing.assert_allclose(gradient(model), gradient(plain), atol=1e-5)
+    assert measure(packaged).accuracy == measure(module).accuracy
+    assert model.runner.run(model.runner.saved_bytes, False, IMAGES) > 0
+    np.testing.assert_array_equal(models.from_torch(package()).digest, model.digest)
+    module[4].weight.data[0, 0] += 1e-6
+    assert np.any(models.from_torch(package()).digest != model.digest)
+
+
+def test_the_digest_sees_the_values_and_the_places_of_a_sparse_buffer(module):
+    sparse, digests = Sparse(module), set()
+    for matrix in (torch.eye(3), 2 * torch.eye(3), torch.eye(3).flip(0)):
+        sparse.matrix = matrix.to_sparse()
+        digests.add(models.from_torch(sparse).digest.tobytes())
+    assert len(digests) == 3
+
+
+Pair = collections.namedtuple("Pair", "scores confidence")
+Record = dataclasses.make_dataclass("Record", ["scores", "confidence"])
+
+
+@pytest.mark.parametrize(
+    ("pack", "expected"),
+    [
+        (lambda a, b: (a, b), ((12, 3), (12,))),
+        (Pair, Pair((12, 3), (12,))),
+        (Record, {"scores": (12, 3), "confidence": (12,)}),
+        (lambda a, b: [collections.UserDict(z=a), b[:, None]], [{"z": (12, 3)}, (12, 1)]),
+        (lambda a, b: {"logits": a, "early": -a}, (12, 3)),
+    ],
+)
+def test_the_output_keeps_its_structure_its_names_and_its_ranks(pack, expected, module):
+    wrapped = Wrapped(module, lambda module, x: pack(module(x), module(x).amax(dim=1)))
+    output = models.from_torch(wrapped)(IMAGES)
+    shapes = jax.tree.map(np.shape, output)
+    assert (type(shapes), shapes) == (type(expected), expected)
+    (logits,) = (leaf for leaf in jax.tree.leaves(output) if leaf.shape == (12, 3))
+    np.testing.assert_array_equal(logits, models.from_torch(module)(IMAGES))
 
 
 def in_place(module, images):
@@ -228,6 +321,43 @@ def test_only_a_gpus_attack_steps_may_round_to_tf32(module):
     assert (cudnn.allow_tf32, cudnn.conv.fp32_precision) == (True, "tf32")
 
 
+def precision_switches():
+    """What each of PyTorch's switches says, or None for one whose getter raises."""
+    backends = torch.backends
+    kernels = backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul
+    values = [switch.fp32_precision for switch in (*kernels, backends, backends.cudnn)]
+    for getter in (torch.get_float32_matmul_precision, lambda: backends.cudnn.allow_tf32):
+        try:
+            values.append(getter())
+        except RuntimeError:
+            values.append(None)
+    return values
+
+
+@pytest.mark.parametrize(
+    "choose",
+    [
+        lambda: torch.set_float32_matmul_precision("medium"),
+        lambda: torch.set_float32_matmul_precision("high"),
+        lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", True),
+        lambda: setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32"),
+        lambda: setattr(torch.backends.cudnn, "allow_tf32", True),
+        lambda: setattr(torch.backends.cudnn, "fp32_precision", "tf32"),
+        lambda: setattr(torch.backends, "fp32_precision", "tf32"),
+    ],
+)
+def test_a_call_runs_in_float32_and_leaves_the_users_precision_as_it_was(choose, module):
+    inside, before = [], precision_switches()
+    module.register_forward_hook(lambda *args: inside.append(precision_switches()))
+    with torch_modes.full_precision():  # Undoes the choice, for the other tests.
+        choose()
+        chosen = precision_switches()
+        models.from_torch(module)(IMAGES)
+        assert precision_switches() == chosen
+    assert precision_switches() == before
+    assert set(inside[-1]) <= {"none", "ieee", "highest", False}
+
+
 def test_it_runs_under_vmap_and_on_several_devices(module):
     model = models.from_torch(module)
     for mapped in (jax.vmap(model), jax.pmap(model)):
@@ -243,10 +373,22 @@ def test_its_batch_on_a_gpu_follows_the_free_memory(module, monkeypatch):
     assert size == pytest.approx(10**6 / 2 / (2 * 288 + 2 * 128), rel=0.1)
 
 
-def test_batches_halve_until_pytorch_has_the_memory(module):
+@pytest.mark.parametrize(
+    "message",
+    [
+        "CUDA out of memory. Tried to allocate 2 GiB.",
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+        "cuDNN error: CUDNN_STATUS_ALLOC_FAILED",
+        "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+        "Unable to find a valid cuDNN algorithm to run convolution",
+        "Expected canUse32BitIndexMath(input) && canUse32BitIndexMath(output) to be true",
+        "input tensor must fit into 32-bit index math",
+    ],
+)
+def test_batches_halve_until_pytorch_has_the_memory(message, module):
     def refuse(module, inputs):
         if len(inputs[0]) > 4:
-            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB.")
+            raise RuntimeError(message)
 
     model = models.from_torch(module)
     expected = model(IMAGES)

@@ -1,10 +1,9 @@
 """A PyTorch module as a `logits_fn`. PyTorch computes its logits and gradients, by callbacks."""
 
 import contextlib
+import dataclasses
 import functools
-import hashlib
-import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -14,6 +13,7 @@ import numpy as np
 from flax import struct
 from jax import Array
 
+from wscat_jax.models import torch_inspection, torch_modes
 from wscat_jax.utils import gpus, plugins
 from wscat_jax.utils.callback import numpy_callback
 from wscat_jax.utils.errors import UserError
@@ -32,12 +32,13 @@ class _Module:
         import torch
 
         self.module, self._torch = module, torch
-        weights = (weight for weight in module.parameters() if weight.is_floating_point())
-        like = next(weights, torch.zeros(()))
+        floats = (x for x in torch_inspection.weights(module) if x.is_floating_point())
+        like = next(floats, torch.zeros(()))
         self.device, self._dtype = like.device, like.dtype
         self._mean, self._std = (self._tensor(np.reshape(x, (-1, 1, 1))) for x in (mean, std))
         self._last: tuple[np.ndarray, Any, Any] | None = None  # Images, inputs and logits.
         self._layers = list(module.modules())
+        self._min_batch_size, self._max_batch_size = torch_inspection.batch_limits(module)
         self.layout = functools.cache(self._find_layout)
         self.check_gradient = functools.cache(self._try_gradient)
         self.takes_one = functools.cache(self._try_one)
@@ -46,8 +47,8 @@ class _Module:
         """Calls one of the methods below. Only one call runs at a time."""
 
         def call() -> Any:
-            precision = contextlib.nullcontext() if allow_tf32 else self._without_tf32()
-            with precision, self._in_inference_mode():
+            precision = contextlib.nullcontext() if allow_tf32 else torch_modes.full_precision()
+            with precision, torch_modes.inference_mode(self.module, self._layers):
                 return method(*arguments)
 
         return _THREAD.submit(call).result()
@@ -76,40 +77,16 @@ class _Module:
         saved = {}
 
         def keep(tensor: Any) -> Any:
-            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            if tensor.layout == self._torch.strided:  # A sparse one has no storage to ask.
+                saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
             return tensor.detach()
 
         with self._torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
             self._forward(self._tensor(images).requires_grad_())
-        for weight in self.module.parameters():
-            saved.pop(weight.untyped_storage().data_ptr(), None)
+        for weight in torch_inspection.weights(self.module):
+            if weight.layout == self._torch.strided:
+                saved.pop(weight.untyped_storage().data_ptr(), None)
         return sum(saved.values())
-
-    @contextlib.contextmanager
-    def _in_inference_mode(self) -> Iterator[None]:
-        """The user may go on training the module between two calls."""
-        modes = [layer.training for layer in self._layers]
-        if not any(modes):
-            yield
-            return
-        self.module.eval()
-        try:
-            yield
-        finally:
-            self.module.train(modes[0])
-            for layer, mode in zip(self._layers, modes, strict=True):
-                layer.training = mode
-
-    @contextlib.contextmanager
-    def _without_tf32(self) -> Iterator[None]:
-        cudnn, matmul = self._torch.backends.cudnn, self._torch.backends.cuda.matmul
-        with contextlib.ExitStack() as restore:
-            for backend, kernel in ((cudnn, cudnn.conv), (matmul, matmul)):
-                if kernel.fp32_precision == "tf32":
-                    restore.callback(setattr, backend, "allow_tf32", True)
-                    # PyTorch has two switches, and raises an error if they disagree.
-                    backend.allow_tf32, kernel.fp32_precision = False, "ieee"
-            yield
 
     def _record(self, images: np.ndarray) -> tuple[np.ndarray, Any, Any]:
         self._last = None  # Frees the old graph first.
@@ -119,38 +96,54 @@ class _Module:
         return self._last
 
     def _forward(self, images: Any) -> Any:
-        """Its outputs that may be logits, side by side."""
+        """Returns all outputs that may be logits, side by side in one matrix."""
         outputs = jax.tree.leaves(self._outputs(images))
-        return outputs[0] if len(outputs) == 1 else self._torch.cat(outputs, dim=1)
+        return self._torch.cat([output.reshape(len(images), -1) for output in outputs], dim=1)
 
     def _outputs(self, images: Any) -> Any:
-        """The module's output, with None for whatever is not some numbers for each image."""
-        normalised = (images.permute(0, 3, 1, 2) - self._mean) / self._std
-        output, size = self.module(normalised.to(self._dtype).contiguous()), len(images)
-        if isinstance(output, Mapping):
-            output = output["logits"] if "logits" in output else dict(output)
+        """Returns the module's output for any number of images, in batches that it takes."""
+        normalised = ((images.permute(0, 3, 1, 2) - self._mean) / self._std).to(self._dtype)
+        batches = normalised.split(min(self._max_batch_size, max(len(images), 1)))
+        outputs = [self._outputs_of_batch(batch) for batch in batches]
+        return jax.tree.map(lambda *parts: self._torch.cat(parts), *outputs)
+
+    def _outputs_of_batch(self, batch: Any) -> Any:
+        """Calls the module once. Whatever is not a number or a row for each image becomes None."""
+        num_images = len(batch)
+        if num_images < self._min_batch_size:
+            padding = batch[-1:].expand(self._min_batch_size - num_images, -1, -1, -1)
+            batch = self._torch.cat([batch, padding])
 
         def as_rows(leaf: Any) -> Any:
-            is_float = self._torch.is_tensor(leaf) and leaf.is_floating_point()
-            fits = is_float and leaf.ndim in (1, 2) and len(leaf) == size
-            return leaf.float().reshape(size, -1) if fits else None
+            if not (self._torch.is_tensor(leaf) and leaf.is_floating_point()):
+                return None
+            if leaf.shape[:1] != batch.shape[:1] or sum(size != 1 for size in leaf.shape[1:]) > 1:
+                return None
+            rows = leaf.flatten(1) if leaf.ndim > 2 else leaf  # As for logits [B, K, 1, 1].
+            return rows[:num_images].float()
 
-        return jax.tree.map(as_rows, getattr(output, "logits", output))
+        output = _as_pytree(_named_logits(self.module(batch.contiguous())))
+        return jax.tree.map(as_rows, output)
 
     def _tensor(self, array: Any) -> Any:
         return self._torch.from_numpy(np.array(array, np.float32)).to(self.device)
 
     def _find_layout(self, image_shape: tuple[int, ...], size: int = 2) -> Any:
-        """The output's structure, with the width of each array."""
+        """Returns the output's structure, with the shape that each array has for one image."""
 
-        def widths() -> Any:
+        def shapes() -> Any:
             with self._torch.no_grad():
                 outputs = self._outputs(self._tensor(np.zeros((size, *image_shape))))
-            return jax.tree.map(lambda output: output.shape[1], outputs)
+            return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], np.float32), outputs)
 
-        if not jax.tree.leaves(layout := self.run(widths, False)):
+        layout = self.run(shapes, False)
+        if not jax.tree.leaves(layout):
             raise UserError("The module must return logits [B, K], but returns no such tensor.")
         return layout
+
+    def width(self, image_shape: tuple[int, ...]) -> int:
+        """Returns how many numbers all outputs together have for one image."""
+        return sum(output.size for output in jax.tree.leaves(self.layout(image_shape)))
 
     def _try_one(self, image_shape: tuple[int, ...]) -> bool:
         """Whether it takes a batch of one image, which a `squeeze()` would spoil."""
@@ -160,7 +153,7 @@ class _Module:
 
     def _try_gradient(self, image_shape: tuple[int, ...]) -> None:
         """Outside any callback, so that an error comes as the module raised it."""
-        cotangent = np.ones((2, sum(jax.tree.leaves(self.layout(image_shape)))))
+        cotangent = np.ones((2, self.width(image_shape)))
         with plugins.reported_as_user_error("The module's gradient fails", ""):
             self.run(self.grad, False, np.zeros((2, *image_shape), np.float32), cotangent)
 
@@ -178,8 +171,11 @@ class TorchModel:
         if size == 1 and not self.runner.takes_one(batch.shape[1:]):
             batch = jnp.concatenate([batch, batch])
         joined = _logits(self.runner, precision == "tensorfloat32", batch)[:size]
-        widths, structure = jax.tree.flatten(self.runner.layout(batch.shape[1:]))
-        return jax.tree.unflatten(structure, jnp.split(joined, np.cumsum(widths)[:-1], axis=1))
+        shapes, structure = jax.tree.flatten(self.runner.layout(batch.shape[1:]))
+        ends = np.cumsum([shape.size for shape in shapes])
+        parts = zip(jnp.split(joined, ends[:-1], axis=1), shapes, strict=True)
+        outputs = [part.reshape(size, *shape.shape) for part, shape in parts]
+        return jax.tree.unflatten(structure, outputs)
 
     @property
     def callback_backend(self) -> str:
@@ -198,7 +194,7 @@ class TorchModel:
 
     @property
     def num_parameters(self) -> int:
-        return sum(weight.numel() for weight in self.runner.module.parameters())
+        return sum(weight.numel() for weight in torch_inspection.weights(self.runner.module))
 
 
 def from_torch(
@@ -210,7 +206,9 @@ def from_torch(
     is otherwise left as it is.
 
     Args:
-        module: maps images [B, C, H, W] to logits [B, K], or to an object with `logits`.
+        module: maps images [B, C, H, W] to logits [B, K] or [B, K, 1, 1], or to an object with
+            `logits`. Any other tuple or dict of outputs keeps its structure and its names. The
+            module may be TorchScript, frozen or not, or come from `torch.export`.
         mean: is subtracted from each channel of the images in [0, 1], before the module.
         std: then divides each channel.
     """
@@ -218,14 +216,32 @@ def from_torch(
 
     if torch.cuda.is_initialized():
         gpus.allocate_on_demand()
-    digest = hashlib.sha256()
-    for tensor in itertools.chain(module.parameters(), module.buffers()):
-        digest.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy())
-    return TorchModel(_Module(module, mean, std), np.frombuffer(digest.digest(), np.uint8))
+    return TorchModel(_Module(module, mean, std), torch_inspection.digest(module))
+
+
+def _named_logits(output: Any) -> Any:
+    """Returns the part of a module's output that is called `logits`, or else all of it."""
+    if isinstance(output, Mapping):
+        return output.get("logits", output)
+    return getattr(output, "logits", output)
+
+
+def _as_pytree(output: Any) -> Any:
+    """Turns the mappings and dataclasses in an output into dicts, which JAX can look into."""
+
+    def convert(node: Any) -> Any:
+        if isinstance(node, Mapping):
+            return _as_pytree(dict(node))
+        if dataclasses.is_dataclass(node):
+            fields = dataclasses.fields(node)
+            return _as_pytree({field.name: getattr(node, field.name) for field in fields})
+        return node
+
+    return jax.tree.map(convert, output)
 
 
 def _call(runner: _Module, method: Callable[..., Any], allow_tf32: bool, images: Array) -> Array:
-    shape = images.shape[0], sum(jax.tree.leaves(runner.layout(images.shape[1:])))
+    shape = images.shape[0], runner.width(images.shape[1:])
     return numpy_callback(functools.partial(runner.run, method, allow_tf32), shape, images)
 
 

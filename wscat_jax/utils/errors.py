@@ -7,8 +7,19 @@ import warnings
 from collections.abc import Collection, Sequence
 
 MAX_NAMED = 12
-# How XLA, PyTorch on a GPU, and PyTorch on a CPU say it. A callback's error is passed on as text.
-OUT_OF_MEMORY = ("RESOURCE_EXHAUSTED", "out of memory", "DefaultCPUAllocator", "MemoryError")
+# How the libraries say that a batch is too large. A callback's error is passed on only as text.
+OUT_OF_MEMORY = (
+    "RESOURCE_EXHAUSTED",  # XLA.
+    "out of memory",  # PyTorch on an accelerator.
+    "DefaultCPUAllocator",  # PyTorch on a CPU.
+    "MemoryError",  # Python and NumPy.
+    "std::bad_alloc",
+    "_ALLOC_FAILED",  # cuBLAS, cuFFT, cuSPARSE, and cuDNN before version 9.
+    "_ALLOCATION_FAILED",  # cuDNN 9 and cuRAND.
+    "Unable to find a valid cuDNN algorithm",  # No convolution had room for its workspace.
+    "canUse32BitIndexMath",  # A kernel of PyTorch's was given over 2^31 elements.
+    "32-bit index math",
+)
 
 
 class UserError(ValueError):
@@ -36,6 +47,7 @@ class Interrupted(Exception):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    """Returns whether the error says that a smaller batch is needed."""
     text = f"{type(error).__name__}: {error}".lower()
     return any(sign.lower() in text for sign in OUT_OF_MEMORY)
 
