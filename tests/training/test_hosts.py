@@ -13,12 +13,19 @@ import pytest
 
 import wscat_jax
 from launch import main
-from tests.support import ROOT, digits_arrays, epochs, relative_error
-from tests.training import host
+from tests.support import ROOT, digits_arrays, epochs, relative_error, truly_robust
+from tests.training import host, unequal_host
 from wscat_jax.data import ordering
 from wscat_jax.training import loop
 from wscat_jax.utils import files
 from wscat_jax.utils.pixels import to_float
+
+
+def free_address():
+    """Returns an address on loopback for the hosts' coordinator."""
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{free.getsockname()[1]}"
 
 
 @pytest.fixture
@@ -26,9 +33,7 @@ def start(tmp_path):
     started = []
 
     def start(command, kill_at="", second_only=()):
-        with socket.socket() as free:
-            free.bind(("127.0.0.1", 0))
-            address = f"127.0.0.1:{free.getsockname()[1]}"
+        address = free_address()
         env = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "JAX_COORDINATOR_BIND_ADDRESS": address}
         env["JAX_COMPILATION_CACHE_DIR"] = str(files.cache_folder())
         for number, moment in enumerate(("", kill_at)):
@@ -97,3 +102,32 @@ def test_two_hosts_match_one_and_survive_the_death_of_one(start, tiny_flags, tmp
     assert [process.wait(100) for process in refused] == [2, 2], logs()
     assert "seed is 1 there" in logs()[1]
     assert "Traceback" not in "".join(logs())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", unequal_host.CASES)
+def test_unequal_hosts_put_every_outcome_on_its_own_image(case, tmp_path):
+    address = free_address()
+    env = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "JAX_COORDINATOR_BIND_ADDRESS": address}
+    processes = []
+    try:
+        for number in range(2):
+            command = [sys.executable, "-m", unequal_host.__name__, case, tmp_path, address]
+            processes.append(subprocess.Popen([*command, str(number)], cwd=ROOT, env=env))
+        assert [process.wait(300) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+
+    model, images, labels = unequal_host.problem()
+    truth = truly_robust(model, images, labels, unequal_host.EPSILON)
+    leader, other = (files.read_arrays(tmp_path / f"host {number}.npz") for number in range(2))
+    for found in (leader, other):
+        assert found["natural"].all()
+        np.testing.assert_array_equal(found["apgd_short"], truth)
+        np.testing.assert_array_equal(found["adversarial_is_correct"], truth)
+        assert found["gate_passed"]
+        assert found["num_attacked"] > 0
+    np.testing.assert_array_equal(leader["autoattack"], other["autoattack"])
+    assert leader["gate_reason"] == other["gate_reason"]
+    assert (leader["capacity"] != other["capacity"]) == (case != "own disk")

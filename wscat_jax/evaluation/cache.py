@@ -34,6 +34,13 @@ class EvalCache:
         if saved.get("seed") == seed and Identity.from_dict(_json(saved["identity"])) == identity:
             self._entries = saved
 
+    def synchronize(self) -> None:
+        """Gives every host the leader's entries. Every host must call it.
+
+        Only the leader writes the file, so another host may have found an older one, or none.
+        """
+        self._entries = hosts.leaders_arrays(self._entries)
+
     def length(self, name: str) -> int:
         """How many images the column holds so far."""
         return len(self.saved(name))
@@ -65,8 +72,11 @@ class EvalCache:
     ) -> np.ndarray:
         """`column`, under a progress bar that the caller has opened.
 
-        Every host must call it. Each measures a chunk of its own, and all get the whole column.
+        Every host must call it with the same `size`. Each measures a chunk of its own, and all get
+        the whole column. If the hosts ask for different chunks, all take the smallest.
         """
+        if self.length(name) < size:
+            chunk = hosts.smallest(chunk)
         while (start := self.length(name)) < size:
             first = start + chunk * jax.process_index()
             rows = slice(first, min(first + chunk, size))

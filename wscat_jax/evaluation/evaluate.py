@@ -118,6 +118,7 @@ def evaluate(
             extras["rows"] = rows[: num_images or None].tolist()
         identity = identify(batcher, test, threat)
         saved = EvalCache(files.run_path(cache) if cache else None, identity, seed)
+        saved.synchronize()
         examples = test.take(slice(num_images or None))
         evaluator = Evaluator(batcher, examples, threat, seed, saved, chosen)
         own = [attack.run for attack in chosen.values() if isinstance(attack.run, UserAttack)]
@@ -131,7 +132,9 @@ def evaluate(
         sample_size = _fix_sample_size(evaluator, sizes)
         outcomes = _attack(evaluator, model, sizes, on_partial, extras)
         warnings += model_check.check_outcomes(evaluator, outcomes)
-        warnings += [warning for attack in own for warning in attack.warnings()]
+        for attack in own:  # Each host has counted only among the images that it attacked.
+            attack.num_outside = int(hosts.gather([attack.num_outside]).sum())
+            warnings += attack.warnings()
         if num_report_images:
             extras |= _report_parts(evaluator, num_report_images, scales, pictures)
         if fail_under is not None:

@@ -17,6 +17,7 @@ from wscat_jax.attacks.threat import Threat
 from wscat_jax.attacks.tracing import LogitsFn
 from wscat_jax.data.dataset import Examples
 from wscat_jax.evaluation.cache import EvalCache, OnProgress
+from wscat_jax.utils import hosts
 from wscat_jax.utils.pixels import to_float
 
 BATCHES_PER_SAVE = 8  # For the quick attacks. The slow ones save after every batch.
@@ -36,6 +37,13 @@ class Evaluator:
 
     def attack(self, name: str) -> Attack:
         return self.attacks.get(name) or variants.by_name(name, self.threat)
+
+    def shared_capacity(self) -> int:
+        """Returns how many images every host can work on at once. Every host must call it.
+
+        A host's own capacity depends on its free memory, and halves whenever that runs out.
+        """
+        return hosts.smallest(self.batcher.capacity)
 
     def column_names(self, name: str, scale: float = 1) -> dict[str, str]:
         """The cache's column for each member of the attack `name`, at `scale` times ε."""
@@ -87,9 +95,11 @@ class Evaluator:
         attack, natural = self.attack(name), self.natural[:size]
         title, columns = _title(name, scale), self.column_names(name, scale)
         batches = jax.process_count() * (1 if attack.slow else BATCHES_PER_SAVE)
-        wanted, stages, (*_, last) = batches * self.batcher.capacity, {}, columns.values()
+        last = list(columns.values())[-1]
+        stages = {}
         with self.cache.bar(title, list(columns.values()), len(natural)) as on_progress:
             while True:
+                wanted = batches * self.shared_capacity()
                 alive, num_finished = natural, self.cache.length(last)
                 for member, column in columns.items():
                     start = min(self.cache.length(column), len(alive))

@@ -48,7 +48,7 @@ def decide(evaluator: Evaluator, threshold: float, *, beats_baseline: bool) -> G
                 "The gate needs %s more if AutoAttack breaks nothing, and at most %s.", least, most
             )
             is_announced = True
-        end = num_seen + min(max(count, MIN_STEP), max(evaluator.batcher.capacity, MIN_STEP))
+        end = num_seen + max(min(count, evaluator.shared_capacity()), MIN_STEP)
         evaluator.robust("autoattack", int(rows[end]) if end < len(rows) else size)
     reason = f"at most {100 * alive.mean():.2f}% of the {size} test images withstand the attacks"
     return Gate(threshold=threshold, passed=False, reason=reason)

@@ -5,7 +5,7 @@ import io
 import os
 import re
 import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -54,6 +54,24 @@ def gather(numbers: Sequence[float]) -> np.ndarray:
         return local[None]
     # As bytes, because JAX would round float64.
     return np.array(multihost_utils.process_allgather(local.view(np.uint8))).view(np.float64)
+
+
+def smallest(size: int) -> int:
+    """Returns the smallest of the hosts' sizes. It waits for them all.
+
+    A size that follows from one host's memory, cores or devices must pass through here before it
+    divides any work between the hosts.
+    """
+    return int(gather([size]).min())
+
+
+def leaders_arrays(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Returns the leader's `arrays` on every host. It waits for them all."""
+    (names,) = exchange(np.array(list(arrays), str) if is_leader() else None)
+    shared = {}
+    for name in names.tolist():
+        (shared[name],) = exchange(arrays[name] if is_leader() else None)
+    return shared
 
 
 def local_part(rows: np.ndarray) -> np.ndarray:
