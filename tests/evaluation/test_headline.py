@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import wscat_jax
 from benchmarks.headline import coverage, wrong_passes
 from tests.support import attack_that, linear_problem, truly_robust
-from wscat_jax.attacks.registry import ATTACKS
+from wscat_jax.attacks.registry import ATTACKS, Attack
 from wscat_jax.evaluation import headline
 from wscat_jax.report import summary, verdicts
 from wscat_jax.results import accuracy_interval
@@ -87,11 +87,44 @@ def test_it_never_exceeds_what_nothing_broke(outcomes, data):
     assert not found["robust"][~unbroken].any()
 
 
-@pytest.mark.parametrize("missed", [0, 1 / 3])
-def test_its_interval_covers_both_samplings(missed):
-    found = coverage(713, 32, 0.5, missed, trials=300)
-    assert found["covered %"] > 92
-    assert found["width"] < (35 if missed else 16)
+@pytest.mark.parametrize(
+    ("size", "sample_size", "surviving", "missed", "widest"),
+    [
+        (713, 32, 0.5, 0, 16),
+        (713, 32, 2 / 3, 1 / 4, 35),
+        (713, 32, 0.05, 0, 8),
+        (713, 32, 0.05, 1 / 3, 8),  # One sample in five holds no survivor.
+        (10_000, 32, 0.05, 0.9, 6),
+        (10_000, 8, 0.9, 0.02, 45),  # Wilson's interval of the sample would cover 88% here.
+    ],
+)
+def test_its_interval_covers_both_samplings(size, sample_size, surviving, missed, widest):
+    found = coverage(size, sample_size, surviving, missed, trials=500)
+    assert found["covered %"] >= 93
+    assert found["width"] < widest
+
+
+def test_a_sample_without_a_survivor_rules_out_no_lower_figure(attacks_break):
+    attacks_break(ROWS < 8, ROWS < 0)
+    results = measure(attacks="apgd_short,autoattack", num_slow_images=8, is_shuffled=True)
+    assert results.worst_case.accuracy["robust"] == 98
+    assert results.worst_case.interval["robust"] == pytest.approx([0, 98.98], abs=0.01)
+    assert "held no survivor" in summary.describe_robust(results)
+    assert "AutoAttack has not tested it" in verdicts.verdict(results)[0]
+
+
+def test_without_autoattack_a_reports_small_sample_is_not_extrapolated(attacks_break, monkeypatch):
+    attacks_break(ROWS >= 200, ROWS < 0)
+    monkeypatch.setitem(
+        ATTACKS,
+        "pgd",
+        Attack(run=lambda batcher, batch, _: (batch.images, np.zeros(len(batch.labels), bool))),
+    )
+    results = measure(attacks="apgd_short", num_report_images=4, is_shuffled=True)
+    assert results.headline["kind"] == "upper bound"
+    assert results.worst_case.accuracy["robust"] == 100 * (200 - 4) / 400
+    assert results.worst_case.interval["robust"] == accuracy_interval(49, 400)
+    np.testing.assert_array_equal(results.robust, (ROWS >= 4) & (ROWS < 200))
 
 
 def test_the_short_attack_is_a_default_and_finds_the_truth_of_a_linear_model():

@@ -3,10 +3,14 @@
 It is the share that survives every attack which ran on all the images, times the share of those
 survivors, within the sample, that survive the other attacks too. That is two-phase sampling, whose
 variance is that of a share of all the images, plus that of the second factor among the survivors.
-The interval adds the two in quadrature, each by its Wilson interval (Zou and Donner 2008).
+The interval adds the two in quadrature (Zou and Donner 2008). The first has its Wilson interval.
+The second has Clopper and Pearson's, since a sample may hold so few survivors that Wilson's would
+miss the truth far too often.
 """
 
-from collections.abc import Mapping
+import functools
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,50 +36,81 @@ def survivors(natural: np.ndarray, columns: Columns) -> np.ndarray:
 
 
 def estimate(natural: np.ndarray, columns: Columns, sample_size: int) -> dict[str, Any]:
-    """The fields of `Results` that hold the figure.
+    """Returns the fields of `Results` that hold the figure.
 
-    AutoAttack's sample is the first `sample_size` images, a number that was fixed beforehand. What
-    it found beyond them only caps the figure, since a gate stops where it does for a reason.
+    AutoAttack's sample is the first `sample_size` images, a number that was fixed beforehand. Only
+    that sample is extrapolated. What any attack broke beyond it only caps the figure, since a gate
+    stops where it does for a reason, and the report's PGD is there for its charts.
     """
-    alive, first, size = unbroken(natural, columns), survivors(natural, columns), len(natural)
-    kind, sample_size = _kind_and_sample(alive, first, columns, sample_size)
-    in_sample = alive[:sample_size][first[:sample_size]]
-    second = percent(in_sample) if len(in_sample) else 100.0
+    size = len(natural)
+    alive = unbroken(natural, columns)
+    survived = survivors(natural, columns)
+    num_survivors = int(survived.sum())
+    num_attacked = len(columns.get("autoattack", ()))
+    is_measured = not alive[num_attacked:].any()
+    sample_size = size if is_measured else min(sample_size, num_attacked)
+    in_sample = alive[:sample_size][survived[:sample_size]]
+
     robust = percent(alive)
-    if kind != "measured":
-        robust = min(first.sum() * second / size, robust)
-    margins = np.zeros(2)
-    if len(in_sample):
-        unseen = 1 - len(in_sample) / first.sum()
-        ends = accuracy_interval(second, len(in_sample))
-        margins = np.abs(np.subtract(ends, second)) * first.mean() * np.sqrt(unseen)
-    below, above = np.hypot(np.subtract(accuracy_interval(robust, size), robust), margins)
-    worst_case = score({"natural": natural, "robust": alive})
-    worst_case.accuracy["robust"] = float(robust)
-    if margins.any():
-        worst_case.interval["robust"] = [max(robust - below, 0.0), min(robust + above, 100.0)]
     chances = alive.astype(float)  # They add up to the figure.
-    if (num_unknown := alive[sample_size:].sum()) > 0:
-        chances[sample_size:] *= (robust * size / 100 - in_sample.sum()) / num_unknown
-    attacks = [name for name, column in columns.items() if ": " not in name and len(column)]
+    margins = [0.0, 0.0]
+    if is_measured:
+        kind = "measured"
+    elif len(in_sample):
+        kind = "estimate"
+        robust = min(num_survivors * percent(in_sample) / size, robust)
+        margins = sample_margins(int(in_sample.sum()), len(in_sample), num_survivors, size)
+        num_expected = robust * size / 100 - in_sample.sum()
+        chances[sample_size:] *= num_expected / alive[sample_size:].sum()
+    else:
+        kind = "upper bound"
+        if sample_size:  # The sample held no survivor, so AutoAttack might break them all.
+            margins = [robust, 0.0]
+
+    worst_case = score({"natural": natural, "robust": alive})
+    worst_case.accuracy["robust"] = robust
+    if any(margins):
+        worst_case.interval["robust"] = interval(robust, size, margins)
     headline = Headline(
         kind=kind,
-        attacks=attacks,
-        num_survivors=int(first.sum()),
+        attacks=[name for name, column in columns.items() if ": " not in name and len(column)],
+        num_survivors=num_survivors,
         num_in_sample=len(in_sample),
-        sample_margins=margins.tolist(),
+        sample_margins=margins,
     )
     return {"worst_case": worst_case, "headline": headline, "robust": chances}
 
 
-def _kind_and_sample(
-    alive: np.ndarray, first: np.ndarray, columns: Columns, sample_size: int
-) -> tuple[str, int]:
-    """Where AutoAttack saw no survivor, the sample is that of the other attacks."""
-    num_attacked = len(columns.get("autoattack", ()))
-    if not alive[num_attacked:].any():
-        return "measured", len(alive)
-    if first[: min(sample_size, num_attacked)].any():
-        return "estimate", min(sample_size, num_attacked)
-    sizes = (len(column) for name, column in columns.items() if not name.startswith("autoattack"))
-    return "upper bound", max((size for size in sizes if size < len(alive)), default=0)
+def sample_margins(
+    num_robust: int, num_in_sample: int, num_survivors: int, num_images: int
+) -> list[float]:
+    """Returns what AutoAttack's sample adds to the interval, below and above, in points.
+
+    Args:
+        num_robust: how many of the survivors in the sample withstood every attack.
+        num_in_sample: how many survivors the sample held.
+        num_survivors: how many images withstood the attacks that ran on all of them.
+        num_images: how many images there are.
+    """
+    share = num_robust / num_in_sample
+    low, high = _clopper_pearson(num_robust, num_in_sample)
+    unseen = 1 - num_in_sample / num_survivors
+    points = 100 * num_survivors / num_images * math.sqrt(unseen)
+    return [(share - low) * points, (high - share) * points]
+
+
+def interval(robust: float, num_images: int, margins: Sequence[float]) -> list[float]:
+    """Returns the figure's 95% interval, over the test images and AutoAttack's sample of them."""
+    low, high = accuracy_interval(robust, num_images)
+    below = math.hypot(robust - low, margins[0])
+    above = math.hypot(high - robust, margins[1])
+    return [max(robust - below, 0.0), min(robust + above, 100.0)]
+
+
+@functools.cache
+def _clopper_pearson(count: int, total: int) -> tuple[float, float]:
+    """Returns the exact 95% interval of a share, as fractions."""
+    from scipy import stats  # It takes a second to import, which `predict` need not wait for.
+
+    low, high = stats.binomtest(count, total).proportion_ci(method="exact")
+    return float(low), float(high)

@@ -73,6 +73,8 @@ def describe_robust(results: Results) -> str:
         return f"an estimate: AutoAttack took {attacked} of {total} survivors"
     if results.robust_kind == "measured":
         return "under every attack that has run"
+    if results.headline and any(results.headline["sample_margins"]):
+        return "an upper bound: AutoAttack's sample held no survivor"
     return "an upper bound, for lack of AutoAttack"
 
 

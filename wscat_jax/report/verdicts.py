@@ -2,7 +2,7 @@
 
 import math
 
-from wscat_jax.results import Baseline, Results, RunInfo
+from wscat_jax.results import Baseline, Results, RunInfo, accuracy_interval
 
 GOOD_ENOUGH = 90  # Percent. From here on, the mistakes on clean images are not the main limit.
 UNDERTRAINED = 0.7  # Of its teacher's accuracy. Robustness alone costs a student less than that.
@@ -39,9 +39,13 @@ def _quality(results: Results, baseline: Baseline) -> str:
         return text + "The model is not clearly better than that, so do not use it."
     if not worst:
         return text + "The model is clearly better than that, but it has not been attacked."
-    if worst.interval["robust"][0] <= baseline["accuracy"]:
+    is_bound = results.robust_kind == "upper bound"
+    lowest = worst.interval["robust"][0]
+    if is_bound and results.headline:  # What AutoAttack has not seen is no fault of the model's.
+        lowest = accuracy_interval(worst.accuracy["robust"], worst.size)[0]
+    if lowest <= baseline["accuracy"]:
         return text + "The model is clearly better than that only while nobody attacks it."
-    if results.robust_kind == "upper bound":
+    if is_bound:
         return text + "The model is clearly better than that, but AutoAttack has not tested it."
     return text + "The model is clearly better than that, even under attack."
 
