@@ -18,6 +18,10 @@ from wscat_jax.attacks.tracing import AnyArray, LogitsFn, is_traced
 # From `(images, labels)` to their logits and gradient norms. It pads its batch with copies.
 Measure = Callable[[tuple[Any, Any]], tuple[Any, Any]]
 
+TOLERANCE = 1e-3  # Of a logit's size. Devices and batches round otherwise, by far less than this.
+GAP_TOLERANCE = 1e-2  # Of a logit's distance from the largest.
+FLOAT_TOLERANCE = 1e-6  # Of a logit's size: a few steps of float32.
+MIN_TOLERANCE = 1e-5
 
 SOFTMAX = (
     "The model ends in a softmax. Probabilities flatten the attacks' losses, so its robustness "
@@ -140,6 +144,21 @@ def count(flags: np.ndarray) -> str:
 
 
 def agree(logits: AnyArray, others: AnyArray) -> bool:
-    first, second = np.asarray(logits, np.float32), np.asarray(others, np.float32)
-    size = np.abs(first[np.isfinite(first)]).max(initial=0)
-    return np.allclose(first, second, rtol=0, atol=1e-3 * size + 1e-5, equal_nan=True)
+    """Returns whether two sets of logits [B, K] differ by no more than rounding.
+
+    Each logit has its own tolerance, which goes by its own size and by the typical size of an
+    image's two largest logits. So a mask, or any one huge logit, loosens only its own comparison.
+    """
+    first, second = np.asarray(logits, np.float64), np.asarray(others, np.float64)
+    if first.shape[-1] != second.shape[-1]:
+        return False
+    finite = np.nan_to_num(first.astype(np.float32)).astype(np.float64)
+    top_two = np.sort(finite, axis=-1)[:, -2:]
+    typical_size = np.quantile(np.abs(top_two), 0.5, method="lower")
+    by_size = TOLERANCE * (np.abs(finite) + typical_size)
+    # A large offset that all classes share says nothing of rounding. The gaps between them do.
+    typical_lead = np.quantile(np.ptp(top_two, axis=-1), 0.5, method="lower")
+    gaps = top_two[:, -1:] - finite
+    by_gap = GAP_TOLERANCE * (1 + typical_lead + gaps) + FLOAT_TOLERANCE * np.abs(finite)
+    tolerance = np.minimum(by_size, by_gap) + MIN_TOLERANCE
+    return bool(np.isclose(first, second, rtol=0, atol=tolerance, equal_nan=True).all())
