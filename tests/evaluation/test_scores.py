@@ -58,3 +58,11 @@ def test_the_mean_of_one_image_has_a_true_interval():
     outcomes = dict.fromkeys(scores.MEAN_OF, np.ones(1, bool))
     fields = scores.summarize(outcomes, np.eye(2)[:1], np.zeros(1, int), "ab")
     assert fields["interval"]["mean"] == pytest.approx([2.5, 100], abs=1)
+
+
+def test_of_many_classes_neighbours_share_a_cell_of_the_confusion_matrix():
+    logits = np.zeros((3, 21_843))
+    logits[[0, 1, 2], [1, 21_842, 21_842]] = 1
+    counts = scores.confusion(logits, np.array([0, 0, 21_841]))
+    assert counts.shape == (256, 256)
+    assert (counts[0, 0], counts[0, -1], counts[-1, -1], counts.sum()) == (1, 1, 1, 3)

@@ -10,6 +10,7 @@ from wscat_jax.results import Baseline, ConfidenceCurve, EpsilonCurve, Scores, a
 
 MEAN_OF = ("natural", "fgsm", "pgd", "cw", "autoattack")
 NUM_RESAMPLES = 1000
+MAX_CONFUSION_SIDE = 256
 
 Outcomes = Mapping[str, np.ndarray]  # By attack: whether each of the first images stayed correct.
 
@@ -82,15 +83,23 @@ def by_confidence(logits: np.ndarray, correct: np.ndarray) -> ConfidenceCurve:
 
 
 def confusion(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Counts [true class, prediction]."""
+    """Returns the counts [true class, prediction].
+
+    Where there are more classes than a chart can show, neighbouring ones share a row and a column.
+    """
     num_classes = logits.shape[-1]
-    counts = np.bincount(labels * num_classes + logits.argmax(axis=-1), minlength=num_classes**2)
-    return counts.reshape(num_classes, num_classes)
+    side = min(num_classes, MAX_CONFUSION_SIDE)
+    cell_of_class = np.arange(num_classes) * side // num_classes
+    cells = cell_of_class[labels] * side + cell_of_class[logits.argmax(axis=-1)]
+    return np.bincount(cells, minlength=side**2).reshape(side, side)
 
 
 def _per_class(correct: np.ndarray, labels: np.ndarray, num_classes: int) -> list[float | None]:
-    classes = (correct[labels[: len(correct)] == label] for label in range(num_classes))
-    return [percent(members) if len(members) else None for members in classes]
+    """Returns each class's accuracy on the first images, or None if it has none among them."""
+    labels = labels[: len(correct)]
+    totals = np.bincount(labels, minlength=num_classes).tolist()
+    counts = np.bincount(labels[correct], minlength=num_classes).tolist()
+    return [100 * n / total if total else None for n, total in zip(counts, totals, strict=True)]
 
 
 def _mean_interval(columns: Sequence[np.ndarray]) -> list[float]:

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from wscat_jax.results import ConfidenceCurve, EpsilonCurve, Results, accuracy_i
 from wscat_jax.utils.numbers import format_epsilon
 
 MAX_NAMED_CLASSES = 20
+MAX_BARS = 200  # Of more classes, a bar would be thinner than a pixel, so they are drawn as dots.
 BOOKKEEPING = ("format_version", "stage", "epoch", "step", "seconds")
 FRACTIONS = ("confident", "relabeled", "slow_average_won")  # Metrics that are no losses.
 VALIDATION = {"val_natural": "Natural", "val_cw": "CW"}
@@ -116,7 +118,7 @@ def per_class(results: Results, names: Sequence[str]) -> Chart:
     for n, name in enumerate(shown):
         positions = np.arange(len(names)) + (n - (len(shown) - 1) / 2) * width
         label = f"{TITLES[name]}, on {counts[name]} images"
-        axes.bar(positions, np.array(accuracy[name], float), width, label=label)
+        _draw_classes(axes, positions, np.array(accuracy[name], float), width, label)
     axes.set(ylabel="accuracy, %", ylim=(0, 100))
     _name_classes(axes, names)
     figure.legend(loc="outside upper center", ncols=len(shown))
@@ -125,11 +127,20 @@ def per_class(results: Results, names: Sequence[str]) -> Chart:
 
 @styled
 def confusion(counts: np.ndarray, names: Sequence[str]) -> Chart:
-    """Each cell is shaded by its fraction of the true class."""
+    """Draws the counts, with each cell shaded by its fraction of the true class.
+
+    If there are fewer rows than names, each row and column stands for several neighbouring classes.
+    """
     figure = Figure(figsize=(9, np.clip(2 + 0.25 * len(names), 3, 7)))
     axes = figure.subplots()
     fractions = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
-    axes.imshow(fractions, cmap="Blues", vmin=0, vmax=1, aspect="auto", interpolation="none")
+    extent = -0.5, len(names) - 0.5, len(names) - 0.5, -0.5
+    axes.imshow(
+        fractions, cmap="Blues", vmin=0, vmax=1, aspect="auto", interpolation="none", extent=extent
+    )
+    if len(counts) < len(names):
+        most = math.ceil(len(names) / len(counts))
+        axes.set_title(f"Up to {most} neighbouring classes share a row and a column")
     _name_classes(axes, names)
     if len(names) <= MAX_NAMED_CLASSES:
         axes.set_yticks(range(len(names)), names)
@@ -161,18 +172,22 @@ def embeddings(features: Sequence[np.ndarray], labels: np.ndarray, names: Sequen
     # A plane needs two axes.
     units = [np.pad(z, ((0, 0), (0, max(2 - z.shape[1], 0)))) for z in units]
     centre = units[0].mean(axis=0)
-    components = np.linalg.eigh((units[0] - centre).T @ (units[0] - centre))[1][:, [-1, -2]]
+    # A row of zeros changes no component, and gives even one image two of them.
+    centred = np.pad(units[0] - centre, ((0, 1), (0, 0)))
+    components = np.linalg.svd(centred, full_matrices=False)[2][:2].T
     figure = Figure(figsize=(9, 3.8))
     panels = figure.subplots(1, 2, sharex=True, sharey=True)
     palette = colormaps["tab10" if len(names) <= 10 else "tab20"]
+    is_named = len(names) <= MAX_NAMED_CLASSES
+    classes = np.arange(len(names)) if is_named else np.unique(labels)
     for axes, title, z in zip(panels, ("Clean", "Under PGD"), units, strict=True):
         points = (z - centre) @ components
         dots = [
             axes.scatter(*points[labels == label].T, s=12, color=palette(label % palette.N))
-            for label in range(len(names))
+            for label in classes.tolist()
         ]
         axes.set(title=title, xticks=[], yticks=[])
-    if len(names) <= MAX_NAMED_CLASSES:
+    if is_named:
         figure.legend(dots, names, loc="outside right center")
     return Chart(figure)
 
@@ -181,7 +196,8 @@ def embeddings(features: Sequence[np.ndarray], labels: np.ndarray, names: Sequen
 def pseudo_labels(probabilities: np.ndarray, names: Sequence[str]) -> Chart:
     figure = Figure(figsize=(9, 2.8))
     balance, confidence = figure.subplots(1, 2)
-    balance.bar(range(len(names)), np.bincount(probabilities.argmax(axis=1), minlength=len(names)))
+    counts = np.bincount(probabilities.argmax(axis=1), minlength=len(names))
+    _draw_classes(balance, np.arange(len(names)), counts)
     balance.set(title="Balance", ylabel="images")
     _name_classes(balance, names)
     confidence.hist(probabilities.max(axis=1), bins=20, range=(0, 1))
@@ -195,6 +211,16 @@ def image_url(image: np.ndarray) -> str:
     colours = image[..., [0, 1, 2] if image.shape[-1] >= 3 else [0, 0, 0]]
     imsave(buffer, np.ascontiguousarray(np.clip(colours, 0, 1)))
     return _encode("png", buffer)
+
+
+def _draw_classes(
+    axes: Any, positions: np.ndarray, values: np.ndarray, width: float = 0.8, label: str = ""
+) -> None:
+    """Draws one value for each class: as bars, or for many classes as one picture of dots."""
+    if len(values) <= MAX_BARS:
+        axes.bar(positions, values, width, label=label)
+    else:
+        axes.plot(positions, values, ".", ms=3, label=label, clip_on=False, rasterized=True)
 
 
 def _name_classes(axes: Any, names: Sequence[str]) -> None:
