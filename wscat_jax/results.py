@@ -4,14 +4,14 @@ import dataclasses
 import functools
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from pathlib import PurePosixPath
 from typing import Any, NamedTuple, Self, TypedDict
 
 import numpy as np
 
+from wscat_jax.attacks.findings import TOLERANCE, agree
 from wscat_jax.attacks.threat import Threat
 from wscat_jax.utils.files import public_name
-
-OUTPUT_TOLERANCE = 1e-3  # Relative. Devices round otherwise, by far less than this.
 
 
 def accuracy_interval(percent: float, num_images: int) -> list[float]:
@@ -31,15 +31,28 @@ def _wilson(count: int, total: int) -> tuple[float, ...]:
 class ModelFingerprint:
     """A digest of a model's weights, and its outputs on fixed images.
 
-    The outputs change with the model's code, which the weights do not show.
+    The outputs change with the model's code, which the weights do not show. Two fingerprints are
+    equal if they agree in all that both have seen. So one model is itself on any test set, and in
+    results that were stored without `logits`.
+
+    Attributes:
+        weights: the digest.
+        outputs: for each image of noise, a projection of its logits, and then its gradient's norm.
+        logits: those of the noise under "noise", and those of a few test images under their digest.
     """
 
     weights: str
     outputs: Sequence[Sequence[float]] = ()
+    logits: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def __eq__(self, other: Any) -> bool:
-        return self.weights == other.weights and all(
-            np.allclose(ours, theirs, rtol=0, atol=OUTPUT_TOLERANCE * np.abs(ours).max())
+        if self.weights != other.weights:
+            return False
+        for images in self.logits.keys() & other.logits.keys():
+            if not agree(self.logits[images], other.logits[images]):
+                return False
+        return all(
+            np.allclose(ours, theirs, rtol=0, atol=TOLERANCE * np.abs(ours).max())
             for ours, theirs in zip(self.outputs, other.outputs, strict=True)
         )
 
@@ -52,7 +65,7 @@ class Identity:
     """What a result is a result of. Caches, tables and comparisons go by this alone."""
 
     model: ModelFingerprint
-    images: str | None  # A digest of the test images and their labels.
+    images: str | None  # A digest of the test images, their labels and the order of sampling.
     threat: Threat
 
     @classmethod
@@ -119,7 +132,7 @@ class ReportImages(NamedTuple):
     images: Sequence[np.ndarray]  # In [0, 1].
     logits: Sequence[np.ndarray]
     features: Sequence[np.ndarray]  # Empty if the model offers none.
-    confusion: np.ndarray  # Counts [true class, prediction] over all the clean test images.
+    confusion: np.ndarray  # As `scores.confusion` counts it over all the clean test images.
     robust: np.ndarray  # [radii, images]: which survive PGD at each radius of the curve.
 
 
@@ -190,7 +203,7 @@ class RunInfo(_JsonValue):
         sources: Counter[str] = Counter()
         for source, count in (self.label_sources or {}).items():
             sources[public_name(source)] += count
-        outside_data = " and ".join(map(public_name, (self.outside_data or "").split(" and ")))
+        outside_data = _public_sources(self.outside_data or "", self.model)
         return dataclasses.replace(
             self,
             model=public_name(self.model),
@@ -198,6 +211,31 @@ class RunInfo(_JsonValue):
             started_from=self.started_from and public_name(self.started_from),
             label_sources=dict(sources) or None,
         )
+
+
+def _public_sources(text: str, model: str) -> str:
+    """Returns sources that are joined by " and ", with each path cut down to its last name.
+
+    A folder's name may hold " and " too. So a path goes on until it ends in .npz, or until another
+    path or the run's `model` follows. After a path, no other name keeps what stands before a slash,
+    since a model's owner on the hub cannot be told from a folder.
+    """
+    sources: list[str] = []
+    has_seen_path = False
+    is_in_path = False
+    for part in text.split(" and "):
+        begins_path = public_name(part) != part
+        if is_in_path and not begins_path and part != model:
+            sources[-1] += f" and {part}"
+        else:
+            sources.append(part)
+            is_in_path = begins_path
+        has_seen_path = has_seen_path or begins_path
+        if has_seen_path and part.lower().endswith(".npz"):
+            is_in_path = False
+        if has_seen_path and (begins_path or part != model):
+            sources[-1] = PurePosixPath(sources[-1]).name
+    return " and ".join(sources)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -227,7 +265,7 @@ class Results(Scores):
     worst_case: Scores | None = None
     headline: Headline | None = None
     gate: Gate | None = None
-    rows: list[int] | None = None
+    rows: list[int] | None = None  # Of the largest sample that was drawn. See `rows_of`.
     autoattack_stages: dict[str, float] | None = None
     nrf_distance: float | None = None
     baseline: Baseline | None = None
@@ -261,6 +299,17 @@ class Results(Scores):
         if self.headline:
             return self.headline["kind"]
         return "measured" if "autoattack" in self.accuracy else "upper bound"
+
+    def rows_of(self, column: str) -> np.ndarray:
+        """Returns the row of the given images that each entry of `outcomes[column]` is of.
+
+        A column that covers all the images is in their own order. A smaller one has the first
+        of `rows`, or the first images if those were in a random order already.
+        """
+        size = self.num_images[column]
+        if self.rows is None or size > len(self.rows):
+            return np.arange(size)
+        return np.array(self.rows[:size])
 
     def samples(self) -> list[Scores]:
         """The scores of each sample of images, the largest first. The last has every column."""

@@ -12,6 +12,7 @@ from tests.support import assert_in_box, attack_that, linear_problem, truly_robu
 from wscat_jax import evaluate
 from wscat_jax.attacks import registry
 from wscat_jax.attacks.registry import ATTACKS, Attack
+from wscat_jax.evaluation import cache
 from wscat_jax.report import summary, verdicts
 from wscat_jax.results import Results
 from wscat_jax.utils import files
@@ -166,3 +167,23 @@ def test_an_image_that_autoattack_misses_and_pgd_breaks_is_not_robust(monkeypatc
 )
 def test_epsilon_is_written_as_the_field_writes_it(epsilon, text):
     assert f"epsilon {text}," in summary.conditions(measure(attacks=(), epsilon=epsilon))
+
+
+def test_a_stopped_evaluation_saves_even_a_cache_that_is_not_yet_due(tmp_path, monkeypatch):
+    def stop(rows):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(cache, "SMALL_BYTES", 0)
+    monkeypatch.setattr(cache, "BYTES_PER_SECOND", 0)
+    monkeypatch.setitem(ATTACKS, "pgd", attack_that(stop))
+    with pytest.raises(KeyboardInterrupt):
+        measure(attacks="fgsm,pgd", cache=tmp_path / "cache.npz")
+    assert len(files.read_arrays(tmp_path / "cache.npz")["fgsm"]) == 101
+
+
+def test_a_report_on_very_many_classes_stays_small(tmp_path):
+    model, images, labels = linear_problem(num_classes=21_843, size=16)
+    options = {"attacks": "fgsm", "curve_scales": (), "report": tmp_path / "page.html"}
+    results = measure(model, images, labels, **options)
+    assert results.report_images.confusion.trace() == 16
+    assert (tmp_path / "page.html").stat().st_size < 2**19

@@ -14,6 +14,7 @@ def test_it_counts_the_work_that_is_left(tmp_path, monkeypatch, caplog):
     model, images, labels = linear_problem(size=30)
     labels[20:] = (labels[20:] + 1) % 4
     options = {"attacks": "pgd", "num_report_images": 5, "curve_scales": (0.5, 2)}
+    options["is_shuffled"] = True  # The report then takes five images that are right.
     with caplog.at_level(logging.INFO, forecast.log.name):
         for _ in range(2):
             evaluate(model, images, labels, epsilon=0.04, cache=tmp_path / "cache.npz", **options)

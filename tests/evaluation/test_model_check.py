@@ -10,6 +10,7 @@ import pytest
 
 import wscat_jax
 from tests.support import linear_problem, truly_robust
+from wscat_jax.attacks import findings
 from wscat_jax.evaluation import misreading
 from wscat_jax.utils.errors import UserError
 
@@ -102,14 +103,55 @@ def test_masking_that_autoattack_is_built_for_is_measured_and_mentioned(short_sq
     assert "Square, which uses" in " ".join(measure(misleading, attacks="pgd,square").warnings)
 
 
-def test_only_images_that_come_by_class_are_reordered_for_a_sample():
-    by_class = np.argsort(LABELS, stable=True)
-    images, labels = IMAGES[by_class], LABELS[by_class]
-    results = measure(MODEL, images, labels, num_images=20)
-    assert len(set(labels[results.rows])) > 2
-    truth = truly_robust(MODEL, images, labels, 0.04)[results.rows]
-    np.testing.assert_array_equal(results.outcomes["apgd_short"], truth)
-    assert measure(MODEL, images, labels).rows is measure(MODEL, num_images=20).rows is None
+def with_dropout(x):
+    return MODEL(x * (RNG.random(x.shape) > 0.2))
+
+
+def with_mixed_batch(x):
+    return MODEL(x - 0.2 * x.mean(axis=0))
+
+
+def masked(logits, mask, num_masked=1):
+    return jnp.pad(logits, ((0, 0), (0, num_masked)), constant_values=mask)
+
+
+HUGE_LOGITS = {
+    "a mask of -1e9": lambda logits: masked(logits, -1e9),
+    "a mask of -1e4": lambda logits: masked(logits, -1e4),
+    "the lowest float": lambda logits: masked(logits, np.finfo(np.float32).min),
+    "most classes masked": lambda logits: masked(logits, -1e9, num_masked=40),
+    "small logits and a mask": lambda logits: masked(logits / 100, -1e4),
+    "one huge logit": lambda logits: masked(logits, 1e6),
+    "a shared offset": lambda logits: logits + 1e4,
+}
+
+
+@pytest.mark.parametrize("change", HUGE_LOGITS.values(), ids=HUGE_LOGITS)
+def test_huge_logits_hide_neither_dropout_nor_a_mixed_batch(change):
+    for model, cause in ((with_dropout, "is random"), (with_mixed_batch, "other images")):
+        with pytest.raises(UserError, match=cause):
+            measure(lambda x, model=model: change(model(x)), attacks="")
+    assert "natural" in measure(lambda x: change(MODEL(x)), attacks="").accuracy
+
+
+@pytest.mark.parametrize("scale", [1e-3, 1, 1e4])
+@pytest.mark.parametrize("num_classes", [2, 1000])
+def test_the_rounding_of_another_device_is_not_taken_for_a_change(scale, num_classes):
+    logits, rounding = scale * np.random.default_rng(0).normal(size=(2, 8, num_classes))
+    assert findings.agree(logits, logits + 1e-5 * rounding)
+    assert not findings.agree(logits, logits + 1e-1 * rounding)
+
+
+def test_the_check_takes_its_images_at_random():
+    """Only the last images have no gradient, and the check takes 128 of the 400."""
+    model, images, labels = linear_problem(size=400)
+    images[:, 0, 0] = (np.arange(400) >= 200)[:, None]
+
+    def flat_at_the_last(x):
+        return model(jnp.where(x[:, :1, :1] > 0.5, jax.lax.stop_gradient(x), x))
+
+    with pytest.raises(UserError, match="no gradient"):
+        measure(flat_at_the_last, images, labels)
 
 
 def find(predicted, labels, num_classes=12):

@@ -62,13 +62,16 @@ class _Carry(NamedTuple):
 
 
 def make_batch(
-    key: Array, images: Any, labels: Any, threat: Threat, first_id: int = 0
+    key: Array, images: Any, labels: Any, threat: Threat, ids: np.ndarray | None = None
 ) -> AttackBatch:
-    """An untargeted batch, of images that are numbered from `first_id`."""
+    """Returns an untargeted batch.
+
+    An image's randomness follows from the `key` and its id, which by default is its row.
+    """
     seed = jax.random.bits(key, dtype=np.uint32)
     xp: Any = jnp if is_traced(seed, images, labels, threat.epsilon) else np
     images, size = xp.asarray(images, np.float32), len(images)
-    ids = np.arange(first_id, first_id + size, dtype=np.uint32)
+    ids = np.asarray(np.arange(size) if ids is None else ids, np.uint32)
     return AttackBatch(
         images=images,
         labels=xp.asarray(labels, np.int32),

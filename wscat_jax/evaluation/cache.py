@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,12 +17,18 @@ from wscat_jax.utils import files, hosts, progress
 OnProgress = Callable[[float], object]  # It is told of work done, in images.
 Measure = Callable[[slice, OnProgress], np.ndarray]  # Gives one value for each of those images.
 
+SMALL_BYTES = 2**18  # A cache up to this size is written after every change.
+BYTES_PER_SECOND = 2**19  # A larger one waits so long between writes that it keeps to this rate.
+
 
 class EvalCache:
     """Named columns, each with a value for the first so many images.
 
     With a `path`, they are kept there. What that file holds of another `identity` or `seed` is
     dropped. Without an `identity`, the cache is a private one and shows no progress bars.
+
+    Each write replaces the whole file, so a large cache is written less often, and what is written
+    in all grows only with the time that the work takes. `close` writes what is still unsaved.
     """
 
     def __init__(
@@ -29,7 +36,10 @@ class EvalCache:
     ) -> None:
         self._path = path if hosts.is_leader() else None
         self._is_quiet = not (identity and hosts.is_leader())
-        self._entries = header(identity, seed) if identity else {}
+        self._header = header(identity, seed) if identity else {}
+        self._entries = dict(self._header)
+        self._written_at = time.monotonic()
+        self._has_unsaved = False
         saved = files.read_arrays(path) if path and path.exists() else {}
         if saved.get("seed") == seed and Identity.from_dict(_json(saved["identity"])) == identity:
             self._entries = saved
@@ -40,6 +50,17 @@ class EvalCache:
         Only the leader writes the file, so another host may have found an older one, or none.
         """
         self._entries = hosts.leaders_arrays(self._entries)
+
+    def clear(self) -> None:
+        """Forgets every measurement. The file keeps them until something new is saved."""
+        self._entries = dict(self._header)
+
+    def close(self) -> None:
+        """Writes the file now, if it lacks anything. The cache can still be used afterwards."""
+        if self._path and self._has_unsaved:
+            files.write_arrays(self._path, self._entries)
+            self._written_at = time.monotonic()
+            self._has_unsaved = False
 
     def length(self, name: str) -> int:
         """How many images the column holds so far."""
@@ -75,15 +96,25 @@ class EvalCache:
         Every host must call it with the same `size`. Each measures a chunk of its own, and all get
         the whole column. If the hosts ask for different chunks, all take the smallest.
         """
-        if self.length(name) < size:
-            chunk = hosts.smallest(chunk)
-        while (start := self.length(name)) < size:
+        start = self.length(name)
+        if start >= size:
+            return self.saved(name)[:size]
+        chunk = hosts.smallest(chunk)
+        column = None  # It gets its full size at once, so that no chunk copies the earlier ones.
+        while start < size:
             first = start + chunk * jax.process_index()
             rows = slice(first, min(first + chunk, size))
             parts = hosts.exchange(measure(rows, on_progress) if first < size else None)
-            self._save(name, np.concatenate([self._entries.get(name, parts[0][:0]), *parts]))
+            values = np.concatenate(parts)
+            if column is None:
+                column = np.empty((size, *values.shape[1:]), values.dtype)
+                if start:
+                    column[:start] = self.saved(name)
+            column[start : start + len(values)] = values
+            start += len(values)
+            self._save(name, column[:start])
             on_progress(0)
-        return self.saved(name)[:size]
+        return self.saved(name)
 
     @contextlib.contextmanager
     def bar(self, title: str, names: Sequence[str], size: int) -> Iterator[OnProgress]:
@@ -102,12 +133,15 @@ class EvalCache:
         """A value that JSON can hold. Its `name` must state all else that decides it."""
         if name not in self._entries:
             self._save(name, np.array(json.dumps(measure())))
+            self.close()
         return _json(self._entries[name])
 
     def _save(self, name: str, value: np.ndarray) -> None:
         self._entries[name] = value
-        if self._path:
-            files.write_arrays(self._path, self._entries)
+        self._has_unsaved = True
+        allowed = SMALL_BYTES + BYTES_PER_SECOND * (time.monotonic() - self._written_at)
+        if sum(entry.nbytes for entry in self._entries.values()) <= allowed:
+            self.close()
 
 
 def header(identity: Identity, seed: int) -> dict[str, np.ndarray]:

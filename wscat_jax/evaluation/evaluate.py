@@ -1,5 +1,6 @@
 """`evaluate`: attacks any classifier on a test set, and scores it."""
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -75,7 +76,8 @@ def evaluate(
             list, names functions of your own that have the signature of `attacks.pgd`.
         seed: fixes the attacks' randomness.
         class_names: one for each logit. By default, the model's `class_names`, or else numbers.
-        num_images: takes only the first so many images. 0 takes all.
+        num_images: takes only a sample of so many images. 0 takes all. Every sample is the first
+            images of one fixed random order, and `Results.rows_of` names them.
         num_slow_images: a further limit for AutoAttack, its members and NRF.
         num_pgd_images: a further limit for FGSM, PGD and CW, which holds if apgd_short runs too.
         num_report_images: how many images the curve over ε and the report's pictures take. By
@@ -86,8 +88,8 @@ def evaluate(
         report: an `.html` file to write the report to.
         pictures: whether the report may show any of the images.
         keep_adversarial: whether the results also hold the attacked images.
-        is_shuffled: says that the images are in a random order. Otherwise, if only some are taken
-            and they come class by class, they are shuffled, and the results name the `rows`.
+        is_shuffled: says that the images are in a random order already, so that a sample takes
+            the first ones. The CIFAR test images keep their order without it.
         fail_under: a percentage. The results' `gate` says whether the accuracy under AutoAttack on
             all the images reaches it. As many are attacked as it takes to know.
         on_partial: is called with AutoAttack's scores on the images that it has finished so far.
@@ -108,47 +110,45 @@ def evaluate(
         files.check_target(files.user_path(report), "report")
         num_report_images = num_report_images or NUM_REPORT_IMAGES
     sizes = {name: _limit(name, chosen, num_slow_images, num_pgd_images) for name in chosen}
-    limited = (num_images, num_report_images, *sizes.values())
-    is_sampled = fail_under is not None or any(0 < (n or 0) < len(test.labels) for n in limited)
     with jax.set_mesh(None):  # The batches lie on a mesh of their own.
         model, batcher, class_names = _with_logits(model, test, class_names, batch_size)
         test, extras = test._replace(labels=test.labels.astype(np.int32)), dict[str, Any]()
-        if is_sampled and not is_shuffled and ordering.is_grouped(test.labels):
-            test = test.take(rows := ordering.shuffled(len(test.labels)))
-            extras["rows"] = rows[: num_images or None].tolist()
-        identity = identify(batcher, test, threat)
+        # The order is the same whatever the limits are, so a cache serves other limits too.
+        order = np.arange(len(test.labels)) if is_shuffled else ordering.sample_order(test.images)
+        identity = identify(batcher, test, threat, order)
         saved = EvalCache(files.run_path(cache) if cache else None, identity, seed)
+        taken = order[: num_images or None]
+        evaluator = Evaluator(batcher, test, threat, seed, saved, chosen, taken)
+        evaluator.drop_outdated_cache()
         saved.synchronize()
-        examples = test.take(slice(num_images or None))
-        evaluator = Evaluator(batcher, examples, threat, seed, saved, chosen)
         own = [attack.run for attack in chosen.values() if isinstance(attack.run, UserAttack)]
-        for attack in own:  # Its code may have changed, which no identity shows.
-            saved.restart(evaluator.column_names(attack.name)[attack.name])
-            attack.keeps_images = keep_adversarial
         is_attacked = bool(bounded(chosen)) or fail_under is not None
         needs_gradients = is_attacked or bool(num_report_images)
-        warnings = model_check.check_model(model, evaluator, needs_gradients=needs_gradients)
-        forecast.announce(evaluator, sizes, num_report_images, scales)
-        sample_size = _fix_sample_size(evaluator, sizes)
-        outcomes = _attack(evaluator, model, sizes, on_partial, extras)
-        warnings += model_check.check_outcomes(evaluator, outcomes)
-        for attack in own:  # Each host has counted only among the images that it attacked.
-            attack.num_outside = int(hosts.gather([attack.num_outside]).sum())
-            warnings += attack.warnings()
-        if num_report_images:
-            extras |= _report_parts(evaluator, num_report_images, scales, pictures)
-        if fail_under is not None:
-            whole = dataclasses.replace(evaluator, examples=test)
-            baseline = scores.baseline(evaluator.examples.labels, class_names)["accuracy"]
-            beats_baseline = scores.wilson_interval(evaluator.natural)[0] > baseline
-            extras["gate"] = gate.decide(whole, fail_under, beats_baseline=beats_baseline)
+        with contextlib.closing(saved):
+            for attack in own:  # Its code may have changed, which no identity shows.
+                saved.restart(evaluator.column_names(attack.name)[attack.name])
+                attack.keeps_images = keep_adversarial
+            warnings = model_check.check_model(model, evaluator, needs_gradients=needs_gradients)
+            forecast.announce(evaluator, sizes, num_report_images, scales)
+            sample_size = _fix_sample_size(evaluator, sizes)
+            outcomes = _attack(evaluator, model, sizes, on_partial, extras)
+            warnings += model_check.check_outcomes(evaluator, outcomes)
+            for attack in own:  # Each host has counted only among the images that it attacked.
+                attack.num_outside = int(hosts.gather([attack.num_outside]).sum())
+                warnings += attack.warnings()
+            if num_report_images:
+                extras |= _report_parts(evaluator, num_report_images, scales, pictures)
+            if fail_under is not None:
+                whole = dataclasses.replace(evaluator, order=order)
+                baseline = scores.baseline(evaluator.labels, class_names)["accuracy"]
+                beats_baseline = scores.wilson_interval(evaluator.natural)[0] > baseline
+                extras["gate"] = gate.decide(whole, fail_under, beats_baseline=beats_baseline)
         natural, columns = evaluator.natural, evaluator.columns()
         if is_attacked:
             extras |= headline.estimate(natural, columns, sample_size)
         if "autoattack" in outcomes:  # What any attack broke is not robust, even if it missed that.
             size = len(outcomes["autoattack"])
             outcomes["autoattack"] = headline.unbroken(natural, columns)[:size]
-        pixels, labels = evaluator.examples
         results = Results(
             identity=identity,
             seed=seed,
@@ -156,13 +156,43 @@ def evaluate(
             warnings=warnings,
             versions=versions(),
             adversarial=_adversarial_images(evaluator, outcomes) if keep_adversarial else {},
-            image_set=ImageSet(image_ids(pixels), labels, pixels.shape[1:]),
-            **scores.summarize(outcomes, evaluator.logits, labels, class_names),
+            image_set=_image_set(test, taken),
+            **scores.summarize(outcomes, evaluator.logits, evaluator.labels, class_names),
             **extras,
         )
+    results = _in_callers_order(results, order)
     if report and hosts.is_leader():
         files.write_bytes(files.user_path(report), page.render(results).encode())
     return results
+
+
+def _image_set(test: Examples, taken: np.ndarray) -> ImageSet:
+    """Returns what stands for the images of the natural column, in that column's final order."""
+    pixels, labels = test if len(taken) == len(test.labels) else test.take(taken)
+    return ImageSet(image_ids(pixels), labels, pixels.shape[1:])
+
+
+def _in_callers_order(results: Results, order: np.ndarray) -> Results:
+    """Puts the columns that cover all the images back in order, and names the rows of samples."""
+    if np.array_equal(order, np.arange(len(order))):
+        return results
+    places = np.argsort(order)
+
+    def restored(column: np.ndarray) -> np.ndarray:
+        """Returns a whole column in the caller's order, and a sample as it was drawn."""
+        return column[places] if len(column) == len(order) else column
+
+    sizes = list(results.num_images.values())
+    if results.epsilon_curve:
+        sizes.append(results.epsilon_curve["num_images"])
+    largest_sample = max((size for size in sizes if size < len(order)), default=0)
+    return dataclasses.replace(
+        results,
+        rows=order[:largest_sample].tolist() or None,
+        outcomes={name: restored(column) for name, column in results.outcomes.items()},
+        adversarial={name: restored(column) for name, column in results.adversarial.items()},
+        robust=None if results.robust is None else restored(results.robust),
+    )
 
 
 def _checked(images: Any, labels: Any, threat: Threat) -> Examples:
@@ -238,14 +268,15 @@ def _report_parts(
     robust = np.stack([evaluator.robust("pgd", size, scale) for scale in scales])
     curve = scores.epsilon_curve([scale * epsilon for scale in scales], robust)
     views = batch.images, ATTACKS["pgd"].run(batcher, batch, lambda images: None)[0]
+    num_pictures = size if pictures else 0
     has_features = hasattr(batcher.model, "logits_and_features")
     report_images = ReportImages(
-        names=[f"image {row}" for row in range(size * pictures)],
+        names=[f"image {row}" for row in evaluator.rows[:num_pictures]],
         labels=batch.labels,
-        images=[(view[: size * pictures] - low) / (high - low) for view in views],
+        images=[(view[:num_pictures] - low) / (high - low) for view in views],
         logits=[evaluator.logits_at(batch, view) for view in views],
         features=[batcher.map(_features, view) for view in views if has_features],
-        confusion=scores.confusion(evaluator.logits, evaluator.examples.labels),
+        confusion=scores.confusion(evaluator.logits, evaluator.labels),
         robust=robust,
     )
     return {"epsilon_curve": curve, "report_images": report_images}

@@ -21,12 +21,17 @@ from wscat_jax.utils import hosts
 from wscat_jax.utils.pixels import to_float
 
 BATCHES_PER_SAVE = 8  # For the quick attacks. The slow ones save after every batch.
+NUM_RECHECKED = 16  # Images whose cached logits are computed again.
 OTHER = "attack "  # Begins the cache's columns of the attacks that are not in the table.
 
 
 @dataclasses.dataclass
 class Evaluator:
-    """An image counts as robust if it is classified correctly both clean and attacked."""
+    """Measures images in one order, so that every sample is the first so many of them.
+
+    An image counts as robust if it is classified correctly both clean and attacked. All that it
+    returns is in the order of its `rows`.
+    """
 
     batcher: Batcher
     examples: Examples  # The images are uint8, or floats within the threat's bounds.
@@ -34,6 +39,29 @@ class Evaluator:
     seed: int = 0
     cache: EvalCache = dataclasses.field(default_factory=EvalCache)
     attacks: Mapping[str, Attack] = dataclasses.field(default_factory=dict)  # Those asked for.
+    order: np.ndarray | None = None  # The rows of the examples to take. By default, all in turn.
+
+    @functools.cached_property
+    def rows(self) -> np.ndarray:
+        """Returns the rows of the examples that are measured, in their order."""
+        return np.arange(len(self.examples.labels)) if self.order is None else self.order
+
+    @functools.cached_property
+    def labels(self) -> np.ndarray:
+        """Returns the labels of those rows."""
+        return self.examples.labels[self.rows]
+
+    def drop_outdated_cache(self) -> None:
+        """Empties the cache, unless the model still gives the logits that it holds.
+
+        This sees every logit of some real images, and also guards a cache whose identity is of an
+        earlier release and saw only noise.
+        """
+        saved = self.cache.saved("natural")[: min(NUM_RECHECKED, len(self.rows))]
+        if len(saved):
+            batch = self.batch(slice(len(saved)))
+            if not findings.agree(saved, self.logits_at(batch, batch.images)):
+                self.cache.clear()
 
     def attack(self, name: str) -> Attack:
         return self.attacks.get(name) or variants.by_name(name, self.threat)
@@ -57,20 +85,22 @@ class Evaluator:
             batch = self.batch(rows)
             return self.logits_at(batch, batch.images)
 
-        size = len(self.examples.labels)
+        size = len(self.rows)
         chunk = min(BATCHES_PER_SAVE * self.batcher.capacity, _per_host(size))
         return self.cache.column("natural", size, chunk, measure)
 
     @functools.cached_property
     def natural(self) -> np.ndarray:
-        return is_correct(self.logits, self.examples.labels)
+        return is_correct(self.logits, self.labels)
 
     def batch(self, rows: slice, scale: float = 1) -> search.AttackBatch:
-        images, labels = self.examples.take(rows)
+        """Returns a part of the images. Each one's randomness is the same in any order."""
+        ids = self.rows[rows]
+        images, labels = self.examples.take(ids)
         images = to_float(images) if images.dtype == np.uint8 else images
         threat = dataclasses.replace(self.threat, epsilon=scale * self.threat.epsilon)
         key = jax.random.key(self.seed)
-        return search.make_batch(key, images, labels, threat, rows.start or 0)
+        return search.make_batch(key, images, labels, threat, ids)
 
     def logits_at(self, batch: search.AttackBatch, points: np.ndarray) -> np.ndarray:
         return self.batcher.map(search.is_adversarial, (batch, points))[1]

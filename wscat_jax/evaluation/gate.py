@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def decide(evaluator: Evaluator, threshold: float, *, beats_baseline: bool) -> Gate:
-    """The `evaluator` has all the test images, and the `threshold` is in percent."""
+    """Returns the decision. The `evaluator` has all the images, and `threshold` is in percent."""
     if not beats_baseline:
         reason = "the model is not clearly better than always answering the commonest class"
         return Gate(threshold=threshold, passed=False, reason=reason)

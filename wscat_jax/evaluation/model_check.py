@@ -30,12 +30,12 @@ CHANCE = (
 
 def check_model(model: LogitsFn, evaluator: Evaluator, *, needs_gradients: bool) -> list[str]:
     """Refuses the model, or gives warnings, by its behaviour on the clean images."""
-    logits, (all_images, all_labels) = evaluator.logits, evaluator.examples
-    size = MAX_GRADIENT_PIXELS // (all_images.shape[1] * all_images.shape[2])
+    logits, shape = evaluator.logits, evaluator.examples.images.shape
+    size = MAX_GRADIENT_PIXELS // (shape[1] * shape[2])
     rows = slice(int(np.clip(size, MIN_GRADIENT_IMAGES, MAX_GRADIENT_IMAGES)))
     images, labels, *_ = evaluator.batch(rows)
     check_fixed(model, evaluator.batcher, images, evaluator.threat.bounds)
-    found = [*findings.in_logits(logits), *findings.in_layout(all_images.shape)]
+    found = [*findings.in_logits(logits), *findings.in_layout(shape)]
     on_noise = forms.outputs(evaluator.batcher, _noise(images, evaluator.threat.bounds))
     if needs_gradients and not np.all(np.concatenate([logits, on_noise]) == logits[0]):
         if (saturated := forms.is_saturated(model, logits)).any():
@@ -47,7 +47,7 @@ def check_model(model: LogitsFn, evaluator: Evaluator, *, needs_gradients: bool)
         is_finite = np.isfinite(logits[rows]).all(axis=-1)
         if is_finite.any():
             found += _check_gradients(evaluator.batcher, images[is_finite], labels[is_finite])
-    if len(set(logits.argmax(axis=-1))) == 1 < len(set(all_labels)):
+    if len(set(logits.argmax(axis=-1))) == 1 < len(set(evaluator.labels)):
         found.append(ONE_CLASS)
     elif scores.wilson_interval(evaluator.natural)[0] <= 100 / logits.shape[-1]:
         found.append(CHANCE)
