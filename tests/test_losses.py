@@ -125,6 +125,35 @@ def test_mismatched_shapes_are_refused():
         losses.kl_divergence(np.ones((4, 3)), np.ones((1, 3)))
 
 
+@pytest.mark.parametrize("dtype", [int, float])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        *CONTRASTS,
+        lambda z, _, labels: losses.cross_entropy(z, labels),
+        lambda z, _, labels: losses.cross_entropy(z[:, :1], labels),
+        lambda z, z_adv, labels: losses.wscat_regularizer(z, z_adv, z, z_adv, labels, beta=1),
+    ],
+)
+def test_a_column_of_labels_is_refused(loss, dtype):
+    with pytest.raises(AssertionError, match=r"give labels\[\.\.\., 0\]"):
+        loss(*normal(0, 2, 4, 3), np.array([[0], [1], [2], [1]], dtype))
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.uint16, np.uint32, jnp.bfloat16, bool])
+def test_the_type_of_the_labels_changes_nothing(dtype):
+    labels, (z, z_adv) = np.array([0, 1, 43, 255, 255, 0]).astype(dtype), normal(0, 2, 6, 300)
+    wide = labels.astype(np.int32)
+    np.testing.assert_array_equal(losses.cross_entropy(z, labels), losses.cross_entropy(z, wide))
+    for contrast in CONTRASTS:
+        np.testing.assert_array_equal(contrast(z, z_adv, labels), contrast(z, z_adv, wide))
+
+
+def test_a_label_between_two_classes_gives_nan():
+    values = losses.cross_entropy(np.zeros((2, 2)), np.array([0.5, 1.0]))
+    np.testing.assert_allclose(values, [np.nan, np.log(2)])
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_delta_obeys_the_laws_of_a_pseudometric(seed):
     """Δ rests on the batch and the anchor's class, so the points are the batch's own, by class."""

@@ -1,4 +1,5 @@
 import functools
+import inspect
 
 import flax.linen as nn
 import jax
@@ -8,7 +9,7 @@ import pytest
 from flax import nnx
 
 from tests.support import normal
-from wscat_jax import losses, objectives
+from wscat_jax import attacks, losses, objectives
 from wscat_jax.attacks import maximize_linf
 
 KEY = jax.random.key(0)
@@ -107,6 +108,42 @@ def test_padding_rows_and_one_hot_labels_change_nothing(name):
         WEIGHTS, IMAGES, jax.nn.one_hot(LABELS, 3), where=np.arange(8) < 6
     )
     assert_close((value, grad, adversarial[:6]), run(WEIGHTS, IMAGES[:6], LABELS[:6]))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("pgd_at", {}),
+        ("trades", {"attack_loss": "cross_entropy"}),
+        ("wscat", {"positives": objectives.stored_label}),
+    ],
+)
+def test_uint8_labels_reach_their_class_among_300(name, options):
+    run, labels = jax.jit(functools.partial(measure, name, **options)), np.arange(8) % 4 * 85
+    weights = normal(2, 12, 300)
+    assert_close(run(weights, IMAGES, labels.astype(np.uint8)), run(weights, IMAGES, labels))
+
+
+@pytest.mark.parametrize("attack", [attacks.fgsm, attacks.pgd, attacks.cw])
+def test_uint8_labels_lead_an_attack_as_wide_ones_do(attack):
+    weights, labels = normal(2, 12, 300), np.arange(8)
+    run = functools.partial(attack, KEY, lambda x: linear(weights, x)[0], IMAGES, epsilon=0.1)
+    np.testing.assert_array_equal(run(labels.astype(np.uint8)), run(labels))
+
+
+@every_objective
+def test_a_column_of_labels_is_refused(name):
+    with pytest.raises(AssertionError, match="column of class numbers"):
+        measure(name, WEIGHTS, IMAGES, LABELS[:, None])
+
+
+@every_objective
+def test_every_argument_is_in_the_signature_and_explained(name):
+    parameters = inspect.signature(getattr(objectives, name)).parameters
+    assert set(objectives._Step._fields) <= set(parameters)
+    assert all(f"    {argument}: " in objectives.wscat.__doc__ for argument in parameters)
+    with pytest.raises(TypeError, match=rf"^{name}\(\) got an unexpected keyword argument 'lam'"):
+        measure(name, WEIGHTS, IMAGES, LABELS, lam=6)
 
 
 def test_a_linen_models_statistics_move_in_the_two_passes_and_not_in_the_attack():

@@ -14,6 +14,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from wscat_jax.utils.labels import check_probabilities, widened
+
 __all__ = [
     "anchored_contrastive",
     "contrastive_distance",
@@ -50,9 +52,12 @@ def cross_entropy(
     """
     num_classes = jnp.shape(logits)[-1]
     if jnp.ndim(labels) < jnp.ndim(logits):
-        classes = jnp.asarray(labels, jnp.int32)
-        is_valid = (classes >= -1) & (classes < num_classes)
-        labels = jnp.where(is_valid[..., None], jax.nn.one_hot(labels, num_classes), jnp.nan)
+        numbers = widened(labels)
+        classes = numbers.astype(int)
+        is_valid = (classes == numbers) & (classes >= -1) & (classes < num_classes)
+        labels = jnp.where(is_valid[..., None], jax.nn.one_hot(classes, num_classes), jnp.nan)
+    else:
+        check_probabilities(labels)
     chex.assert_equal_shape([logits, labels])
     logits, targets = _rows(logits, where), _rows(labels, where)
     is_class = ~jnp.isneginf(logits)
@@ -336,10 +341,12 @@ def _pairs(
         return own_image, counts, own_image.astype(jnp.float32)
     if jnp.ndim(labels) == jnp.ndim(z):
         chex.assert_shape(labels, (*shape, None))
+        check_probabilities(labels)
         probs = _whole(_rows(labels, where))
         shared = _dot("...ik,...jk->...ij", probs, _gather(probs, axis_name, -2))
     else:
         chex.assert_shape(labels, shape)
-        own = _whole(jnp.asarray(labels))[..., None]
-        shared = (own == of_all(labels)) & (own != -1)
+        classes = widened(labels)
+        own = _whole(classes)[..., None]
+        shared = (own == of_all(classes)) & (own != -1)
     return own_image, counts, jnp.where(own_image, 1, shared.astype(jnp.float32))

@@ -1,20 +1,7 @@
 """Adversarial training in one call: each objective attacks a batch, and gives the loss to descend.
 
-They are pure functions for your own loop, under `jit`, `grad`, `pmap` and `shard_map`. Besides
-its own arguments, each takes these `options`:
-
-    norm: of the radius, "linf" by default or "l2".
-    bounds: the lowest and the highest value of a pixel, (0, 1) by default.
-    num_steps: of the attack, 10 by default.
-    step_size: 2.5 ε / `num_steps` by default.
-    state: a model's changing state, such as Linen's batch statistics. `forward(images, state)`
-        then gives `(outputs, new_state)`. The attack's passes leave it as it is.
-    where: booleans [B], the images that count.
-    axis_name: the device axis that the batch is spread over. The loss is then that of the whole
-        batch, and one key gives the same attack on any number of devices.
-    attack_forward: `attack_forward(images, clean_outputs)` takes the place of `forward` in the
-        attack, for example to run the model in inference mode there.
-    maximize: takes the place of `attacks.maximize_linf` or `maximize_l2`.
+They are pure functions for your own loop, under `jit`, `grad`, `pmap` and `shard_map`. The
+docstring of `wscat` explains the arguments of all three.
 """
 
 import functools
@@ -29,6 +16,7 @@ from wscat_jax import losses
 from wscat_jax.attacks.gradient import MAXIMIZERS
 from wscat_jax.attacks.threat import UNIT, Bounds, Scalar
 from wscat_jax.utils.errors import UserError, check_choice
+from wscat_jax.utils.labels import check_probabilities, widened
 
 __all__ = [
     "Aux",
@@ -43,6 +31,7 @@ __all__ = [
 ]
 
 HEAD_WIDTH = 256
+NUM_STEPS = 10  # Of the attack.
 ATTACK_LOSSES = ("kl", "cross_entropy")
 
 Head = Callable[[Array], Array]
@@ -77,7 +66,8 @@ def predicted_class(logits: Array, labels: Array) -> Array:
 def stored_label(logits: Array, labels: Array) -> Array:
     """The images of one label or pseudo-label. A soft label counts as its likeliest class."""
     if jnp.ndim(labels) == 1:
-        return labels
+        return widened(labels)
+    check_probabilities(labels)
     return jnp.where(labels.any(axis=-1), labels.argmax(axis=-1), -1)
 
 
@@ -122,7 +112,15 @@ def wscat(
     heads: tuple[Head, Head] | None = None,
     positives: Positives = predicted_class,
     contrast: Callable[..., Array] = losses.supervised_contrastive,
-    **options: Any,
+    norm: str = "linf",
+    bounds: Bounds = UNIT,
+    num_steps: int = NUM_STEPS,
+    step_size: Scalar | None = None,
+    state: Any = None,
+    where: Array | None = None,
+    axis_name: str | None = None,
+    attack_forward: Callable[[Array, Any], Any] | None = None,
+    maximize: Callable[..., Array] | None = None,
 ) -> tuple[Array, Aux]:
     """CE(x) + λ·R(x'), where x' maximises R = KL(x ‖ x') + β·Con within ε of the images x.
 
@@ -142,7 +140,18 @@ def wscat(
         heads: two functions, which project the clean and the attacked features before Con.
         positives: `positives(clean_logits, labels)` gives the labels by which images attract.
         contrast: Con. It is the release's by default, and `losses.contrastive_shift` the paper's.
-        **options: those that all objectives take. The module explains them.
+        norm: of the radius, "linf" or "l2".
+        bounds: the lowest and the highest value of a pixel.
+        num_steps: of the attack.
+        step_size: of the attack. By default, 2.5 ε / `num_steps`.
+        state: a model's changing state, such as Linen's batch statistics. `forward(images, state)`
+            then gives `(outputs, new_state)`. The attack's passes leave it as it is.
+        where: booleans [B], the images that count.
+        axis_name: the device axis that the batch is spread over. The loss is then that of the whole
+            batch, and one key gives the same attack on any number of devices.
+        attack_forward: `attack_forward(images, clean_outputs)` takes the place of `forward` in the
+            attack, for example to run the model in inference mode there.
+        maximize: takes the place of `attacks.maximize_linf` or `maximize_l2`, and so of `norm`.
 
     Returns:
         The mean loss of the batch, and an `Aux`.
@@ -162,7 +171,23 @@ def wscat(
     Reference:
         Zhang, Wu and Yang, Weakly Supervised Contrastive Adversarial Training, CVPR 2025.
     """
-    step = _Step(key, forward, images, labels, epsilon, label_smoothing, **options)
+    step = _Step(
+        key=key,
+        forward=forward,
+        images=images,
+        labels=labels,
+        epsilon=epsilon,
+        label_smoothing=label_smoothing,
+        norm=norm,
+        bounds=bounds,
+        num_steps=num_steps,
+        step_size=step_size,
+        state=state,
+        where=where,
+        axis_name=axis_name,
+        attack_forward=attack_forward,
+        maximize=maximize,
+    )
     shared: dict[str, Any] = {"temperature": temperature, "axis_name": step.axis_name}
     shared |= {} if step.where is None else {"where": step.where}
 
@@ -191,11 +216,20 @@ def trades(
     robust_weight: float = 5.0,
     label_smoothing: float = 0.0,
     attack_loss: str = "kl",
-    **options: Any,
+    norm: str = "linf",
+    bounds: Bounds = UNIT,
+    num_steps: int = NUM_STEPS,
+    step_size: Scalar | None = None,
+    state: Any = None,
+    where: Array | None = None,
+    axis_name: str | None = None,
+    attack_forward: Callable[[Array, Any], Any] | None = None,
+    maximize: Callable[..., Array] | None = None,
 ) -> tuple[Array, Aux]:
     """CE(x) + λ·KL(x ‖ x'), where x' maximises that KL. It is `wscat` with β = 0.
 
-    The arguments are those of `wscat`, but `forward` may give the logits alone.
+    The arguments are those of `wscat`, but `forward` may give the logits alone. The weight that
+    the TRADES paper calls β is `robust_weight`.
 
     Example:
         >>> images, labels = jnp.full((2, 1, 1, 2), 0.5), jnp.array([0, 1])
@@ -206,7 +240,23 @@ def trades(
     Reference:
         Zhang et al., Theoretically Principled Trade-off between Robustness and Accuracy, ICML 2019.
     """
-    step = _Step(key, forward, images, labels, epsilon, label_smoothing, **options)
+    step = _Step(
+        key=key,
+        forward=forward,
+        images=images,
+        labels=labels,
+        epsilon=epsilon,
+        label_smoothing=label_smoothing,
+        norm=norm,
+        bounds=bounds,
+        num_steps=num_steps,
+        step_size=step_size,
+        state=state,
+        where=where,
+        axis_name=axis_name,
+        attack_forward=attack_forward,
+        maximize=maximize,
+    )
 
     def regularizer(clean: Any, attacked: Any, target: Array) -> tuple[Array, Metrics]:
         kl = losses.kl_divergence(_logits(attacked), target, where=step.where)
@@ -223,7 +273,15 @@ def pgd_at(
     *,
     epsilon: Scalar,
     label_smoothing: float = 0.0,
-    **options: Any,
+    norm: str = "linf",
+    bounds: Bounds = UNIT,
+    num_steps: int = NUM_STEPS,
+    step_size: Scalar | None = None,
+    state: Any = None,
+    where: Array | None = None,
+    axis_name: str | None = None,
+    attack_forward: Callable[[Array, Any], Any] | None = None,
+    maximize: Callable[..., Array] | None = None,
 ) -> tuple[Array, Aux]:
     """CE(x'), where x' maximises the cross-entropy of the label, or a soft label's likeliest class.
 
@@ -238,7 +296,23 @@ def pgd_at(
     Reference:
         Madry et al., Towards Deep Learning Models Resistant to Adversarial Attacks, ICLR 2018.
     """
-    step = _Step(key, forward, images, labels, epsilon, label_smoothing, **options)
+    step = _Step(
+        key=key,
+        forward=forward,
+        images=images,
+        labels=labels,
+        epsilon=epsilon,
+        label_smoothing=label_smoothing,
+        norm=norm,
+        bounds=bounds,
+        num_steps=num_steps,
+        step_size=step_size,
+        state=state,
+        where=where,
+        axis_name=axis_name,
+        attack_forward=attack_forward,
+        maximize=maximize,
+    )
 
     def objective(attacked: Any) -> Array:
         logits = _logits(attacked)
@@ -269,15 +343,15 @@ class _Step(NamedTuple):
     labels: Array
     epsilon: Scalar
     label_smoothing: float
-    norm: str = "linf"
-    bounds: Bounds = UNIT
-    num_steps: int = 10
-    step_size: Scalar | None = None
-    state: Any = None
-    where: Array | None = None
-    axis_name: str | None = None
-    attack_forward: Callable[[Array, Any], Any] | None = None
-    maximize: Callable[..., Array] | None = None
+    norm: str
+    bounds: Bounds
+    num_steps: int
+    step_size: Scalar | None
+    state: Any
+    where: Array | None
+    axis_name: str | None
+    attack_forward: Callable[[Array, Any], Any] | None
+    maximize: Callable[..., Array] | None
 
     def run(self, images: Array, state: Any) -> tuple[Any, Any]:
         return (self.forward(images), None) if state is None else self.forward(images, state)
@@ -348,7 +422,8 @@ def _regularized(
 def _one_hot_logits(logits: Array, labels: Array) -> Array:
     """The log of the one-hot label, which turns KL into cross-entropy. -1 takes the prediction."""
     classes = stored_label(logits, labels)
-    classes = jnp.where(classes == -1, predicted_class(logits, labels), classes)
+    # A sum, since `jnp.where` refuses labels that a mesh splits otherwise than the logits.
+    classes += (classes == -1) * (predicted_class(logits, labels) + 1)
     return jnp.log(jax.nn.one_hot(classes, logits.shape[-1]))
 
 

@@ -26,12 +26,17 @@ CHANGES_STATE = (
 
 
 def check_epsilon(threat: Threat) -> None:
+    """Refuses an unknown norm, and a radius that is negative or too large for the bounds."""
     check_choice("norm", threat.norm, NORMS)
+    if is_traced(threat.epsilon):
+        return
     largest = threat.largest_epsilon
-    for value in () if is_traced(threat.epsilon) else np.ravel(threat.epsilon):
+    for value in np.ravel(threat.epsilon):
         if not 0 <= value <= largest:
             why = ", a pixel's range" if threat.norm == "linf" else ""
-            fix = f" For {value:g} grey levels, write {value:g}/255." * bool(value > largest == 1)
+            fix = (
+                f" For {value:g} grey levels, write {value:g}/255." if value > largest == 1 else ""
+            )
             raise UserError(f"epsilon is {value:g}, but it must lie in [0, {largest:g}]{why}.{fix}")
 
 
@@ -60,8 +65,10 @@ def check_threat(images: AnyArray, threat: Threat) -> None:
         ends = np.array([lows, highs]).astype(images.dtype).astype(float)  # As the images round.
         slack = ROUNDING * max(1, -low, high)
         floor, ceiling = np.minimum(lows, ends[0]) - slack, np.maximum(highs, ends[1]) + slack
-        for c in np.flatnonzero(~((floor <= lowest) & (highest <= ceiling))):
-            channel = f" in channel {c}" * (len(lowest) > 1)
+        is_inside = (floor <= lowest) & (highest <= ceiling)
+        if not is_inside.all():
+            c = np.argmin(is_inside)
+            channel = f" in channel {c}" if len(lowest) > 1 else ""
             raise UserError(
                 f"Images must lie in [{lows[c]:g}, {highs[c]:g}], but span [{lowest[c]:g}, "
                 f"{highest[c]:g}]{channel}. {advice}"
@@ -133,7 +140,7 @@ def check_logits(
     if jnp.shape(labels) != (size,) and not is_soft:
         raise UserError(
             f"Labels must be class numbers [{size}], not {_describe(labels)}. For one-hot "
-            "labels, give labels.argmax(axis=-1)."
+            "labels, give labels.argmax(axis=-1), and for a column of numbers, labels[:, 0]."
         )
     if not (is_soft or is_traced(labels)) and not np.isin(labels, np.arange(shape[1])).all():
         raise UserError(f"The model has {shape[1]} classes: labels must be 0..{shape[1] - 1}.")

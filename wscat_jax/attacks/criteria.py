@@ -7,13 +7,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from wscat_jax.utils.labels import widened
+
 MASK_GAP = 100
 
 Loss = Callable[[Array, Array], Array]  # From logits and labels to one value per image.
 
 
 def logit_of(logits: Array, classes: Array) -> Array:
-    return jnp.sum(logits, axis=-1, where=jax.nn.one_hot(classes, logits.shape[-1], dtype=bool))
+    """Returns each image's logit of its class."""
+    is_class = jax.nn.one_hot(widened(classes), logits.shape[-1], dtype=bool)
+    return jnp.sum(logits, axis=-1, where=is_class)
 
 
 def unmasked(logits: Array) -> Array:
@@ -26,7 +30,7 @@ def unmasked(logits: Array) -> Array:
 def margin(logits: Array, labels: Array) -> Array:
     """The largest wrong logit minus the true one: positive where the model errs."""
     logits = logits.astype(jnp.float32)
-    is_true = jax.nn.one_hot(labels, logits.shape[-1], dtype=bool)
+    is_true = jax.nn.one_hot(widened(labels), logits.shape[-1], dtype=bool)
     return jnp.max(jnp.where(is_true, -jnp.inf, logits), axis=-1) - logit_of(logits, labels)
 
 

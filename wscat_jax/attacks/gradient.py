@@ -54,8 +54,10 @@ def maximize_linf(
         The last iterate, in the type of `images`. No gradient flows through it. With `has_aux`, a
         pair of that iterate and of what else `objective` gives for it.
     """
-    options = step_size, num_steps, init, unroll
-    return _maximize_checked(key, objective, images, Threat(epsilon, bounds), has_aux, *options)
+    threat = Threat(epsilon, bounds, "linf")
+    return _maximize_checked(
+        key, objective, images, threat, step_size, num_steps, init, unroll, has_aux
+    )
 
 
 def maximize_l2(
@@ -75,8 +77,10 @@ def maximize_l2(
 
     By default it starts at distance `epsilon`, in a random direction.
     """
-    options, threat = (step_size, num_steps, init, unroll), Threat(epsilon, bounds, "l2")
-    return _maximize_checked(key, objective, images, threat, has_aux, *options)
+    threat = Threat(epsilon, bounds, "l2")
+    return _maximize_checked(
+        key, objective, images, threat, step_size, num_steps, init, unroll, has_aux
+    )
 
 
 MAXIMIZERS = {"linf": maximize_linf, "l2": maximize_l2}
@@ -195,13 +199,16 @@ def _maximize_checked(
     objective: Callable[[Array], Any],
     images: AnyArray,
     threat: Threat,
+    step_size: Scalar | None,
+    num_steps: int,
+    init: AnyArray | None,
+    unroll: bool | None,
     has_aux: bool,
-    *options: Any,
 ) -> Any:
-    """The `options` are those of `maximize`."""
+    """Runs `maximize`, with checks of its input before and of the gradient after."""
     checks.check_threat(images, threat)
     value = checks.as_constant((lambda x: objective(x)[0]) if has_aux else objective, images)
-    points = maximize(key, value, images, threat, *options)
+    points = maximize(key, value, images, threat, step_size, num_steps, init, unroll)
     if not is_traced(points):
         is_finite = jit_once(lambda x: jnp.isfinite(_grad(value, x)).all((1, 2, 3)), points)
         warn(*findings.in_gradients(np.where(is_finite(points), 1, np.nan)))
@@ -219,26 +226,48 @@ def _attack(
     images: AnyArray,
     labels: AnyArray,
     threat: Threat,
-    *options: Any,
+    step_size: Scalar | None,
+    num_steps: int,
+    init: AnyArray | None,
+    unroll: bool | None,
 ) -> Array:
-    """`maximize` on the model's `loss`, with checks before and after. The `options` are its own."""
+    """Runs `maximize` on the model's `loss`, with checks before and after."""
     checks.check_threat(images, threat)
     checks.check_logits(logits_fn, images, labels, takes_soft=loss is not margin)
-    classes, step = jnp.asarray(labels), findings.logits_and_grad_norms(loss)
+    classes = jnp.asarray(labels)
 
     def objective(points: Array) -> Array:
         with attack_precision():
             logits = logits_fn(points)
         return loss(logits, classes)
 
-    def trace() -> findings.Measure:
-        compiled = jit_once(lambda x: step(logits_fn, (x, classes)), points)
-        return lambda batch: compiled(jnp.broadcast_to(batch[0], points.shape))
-
-    points = maximize(key, objective, images, threat, *options)
-    if len(points) and not is_traced(points):
-        warn(*findings.probe(trace(), images, labels, moved=points, retraced=trace()))
+    points = maximize(key, objective, images, threat, step_size, num_steps, init, unroll)
+    if len(points) and not is_traced(points, images):
+        warn(*_probe(loss, logits_fn, images, classes, points))
     return points
+
+
+def _probe(
+    loss: Loss, logits_fn: LogitsFn, images: AnyArray, labels: Array, points: Array
+) -> list[str]:
+    """Returns the warnings about a model that an attack has led from `images` to `points`.
+
+    The probe slices its arrays, which a mesh's explicit axes forbid. So it gets copies on the host,
+    and the model gets each batch in the shape and on the devices of the `points`.
+    """
+    step = findings.logits_and_grad_norms(loss)
+
+    def trace() -> findings.Measure:
+        compiled = jit_once(lambda x: step(logits_fn, (x, labels)), points)
+
+        def measure(batch: tuple[Any, Any]) -> Any:
+            filled = np.broadcast_to(batch[0], points.shape)
+            return jax.device_get(compiled(jax.device_put(filled, points.sharding)))
+
+        return measure
+
+    clean, classes, moved = jax.device_get((images, labels, points))
+    return findings.probe(trace(), clean, classes, moved=moved, retraced=trace())
 
 
 def _grad(objective: Callable[[Array], Array], points: Array) -> Array:
