@@ -1,12 +1,19 @@
 """Orbax checkpoints of one stage: arrays, and the host loop's own state, saved together."""
 
+import asyncio
+import contextlib
+import re
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
 
-from wscat_jax.utils import files, io_errors
+from wscat_jax.training import devices
+from wscat_jax.utils import files, hosts, io_errors
+from wscat_jax.utils.errors import UserError
 
 MIN_INTERVAL = 5  # Seconds between saves.
 MAX_INTERVAL = 300
@@ -18,6 +25,7 @@ class Checkpoints:
 
     def __init__(self, directory: Path) -> None:
         self._directory = files.absolute(directory)
+        self._cleanup = contextlib.ExitStack()
         self._policy = ocp.checkpoint_managers.ContinuousCheckpointingPolicy(
             minimum_interval_secs=MIN_INTERVAL
         )
@@ -29,10 +37,15 @@ class Checkpoints:
             enable_async_checkpointing=jax.default_backend() != "cpu",
         )
         with io_errors.writing(self._directory):
-            self._manager = ocp.CheckpointManager(self._directory, options=options)
+            path = self._directory
+            if not _is_plain(path) and not files.in_bucket(path):
+                path = self._link_with_plain_name()
+            # A bucket has no links. Orbax globs only to merge OCDBT, so it does without that there.
+            handlers = _handlers(use_ocdbt=_is_plain(path))
+            self._manager = ocp.CheckpointManager(path, options=options, handler_registry=handlers)
 
     def is_due(self, step: int) -> bool:
-        """Every host must ask, and all get the same answer."""
+        """Returns whether to save now. Every host must ask, and all get the same answer."""
         return self._manager.should_save(step)
 
     def set_interval(self, seconds: float) -> None:
@@ -46,31 +59,112 @@ class Checkpoints:
         `arrays` must be on the host, so that the checkpoint does not depend on the devices.
         """
         stamped = {"format_version": files.FORMAT_VERSION, **loop_state}
+        stored = jax.tree.map(_to_stored, arrays)
         items = ocp.args.Composite(
-            arrays=ocp.args.StandardSave(arrays), record=ocp.args.JsonSave(stamped)
+            arrays=ocp.args.StandardSave(stored), record=ocp.args.JsonSave(stamped)
         )
         with io_errors.writing(self._directory):
             if not files.in_bucket(self._directory):  # Orbax does not fail cleanly half-way.
-                size = sum(array.nbytes for array in jax.tree.leaves(arrays))
+                size = sum(array.nbytes for array in jax.tree.leaves(stored))
                 io_errors.check_room(self._directory, size)
             self._manager.save(step, args=items, force=True)
 
     def latest_step(self) -> int | None:
+        """Returns the step of the newest checkpoint, or None if there is none."""
         return self._manager.latest_step()
 
     def restore(self, template: Any) -> tuple[Any, dict[str, Any]]:
-        """The newest checkpoint's arrays, in the structure of `template`, and its loop state."""
+        """Returns the newest checkpoint's arrays, structured as `template`, and its loop state."""
         loop_state = self._restore(record=ocp.args.JsonRestore())["record"]
         files.check_version(loop_state.pop("format_version", None), self._directory)
-        return self._restore(arrays=ocp.args.StandardRestore(template))["arrays"], loop_state
+        self._complete_index()
+        wanted = jax.tree.map(_to_stored, template)
+        try:
+            stored = self._restore(arrays=ocp.args.StandardRestore(wanted))["arrays"]
+        except UserError as error:
+            self._restore(arrays=ocp.args.StandardRestore())  # It raises if the files are at fault.
+            raise self._misfit() from error
+        if jax.tree.map(np.shape, stored) != jax.tree.map(np.shape, wanted):
+            raise self._misfit()
+        return jax.tree.map(_from_stored, stored, template), loop_state
 
     def close(self) -> None:
         """Waits for the last save."""
-        with io_errors.writing(self._directory):
+        with self._cleanup, io_errors.writing(self._directory):
             self._manager.close()
 
+    def _link_with_plain_name(self) -> Path:
+        """Returns a symbolic link to the directory, which lasts until `close`."""
+        self._directory.mkdir(parents=True, exist_ok=True)
+        folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="wscat-"))
+        link = Path(folder, self._directory.name)
+        link.symlink_to(self._directory)
+        return link
+
+    def _complete_index(self) -> None:
+        """Writes the index of the arrays, if Orbax left it out because it misread the path."""
+        arrays = self._manager.directory / str(self.latest_step()) / "arrays"
+        with hosts.together(), self._reading():
+            has_data = (arrays / "ocdbt.process_0").exists()
+            if hosts.is_leader() and has_data and not (arrays / "manifest.ocdbt").exists():
+                context = ocp.type_handlers.get_ts_context()
+                merge = ocp.type_handlers.merge_ocdbt_per_process_files
+                asyncio.run(merge(arrays, context, use_zarr3=False))
+
     def _restore(self, **items: Any) -> Any:
-        step = self.latest_step()
-        remedy = f"Delete it, and `train` starts the {self._directory.name} again."
-        with io_errors.reading(self._directory / str(step), "a checkpoint", remedy):
-            return self._manager.restore(step, args=ocp.args.Composite(**items))
+        """Returns those `items` of the newest checkpoint."""
+        with self._reading():
+            return self._manager.restore(self.latest_step(), args=ocp.args.Composite(**items))
+
+    def _reading(self) -> contextlib.AbstractContextManager[None]:
+        """Reports a failure to read. That need not mean damage, so nothing is to be deleted."""
+        remedy = (
+            "If that happens again, move it out of the work directory, and `train` starts the "
+            f"{self._directory.name} again."
+        )
+        return io_errors.reading(self._directory / str(self.latest_step()), "a checkpoint", remedy)
+
+    def _misfit(self) -> UserError:
+        """Returns the error for a sound checkpoint whose arrays are not those that are wanted."""
+        return UserError(
+            f"The checkpoint {self._directory / str(self.latest_step())} is intact, but holds "
+            "other arrays than the network and the method now have. Resume with the code that "
+            "began the run, or train in a new --workdir."
+        )
+
+
+def _is_plain(path: Path) -> bool:
+    """Returns whether Orbax and TensorStore are sure to take the path literally.
+
+    Orbax globs it without escaping it. TensorStore takes a backslash for a slash, and refuses
+    names that end in `.__lock` or are not UTF-8.
+    """
+    name = str(path).removeprefix("gs://")
+    return bool(re.fullmatch(r"[\w ./=,+-]+", name)) and ".__lock" not in name
+
+
+def _handlers(*, use_ocdbt: bool) -> Any:
+    """Returns Orbax's writers and readers of a checkpoint's two items."""
+    registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
+    arrays, record = ocp.StandardCheckpointHandler(use_ocdbt=use_ocdbt), ocp.JsonCheckpointHandler()
+    registry.add("arrays", ocp.args.StandardSave, arrays)
+    registry.add("arrays", ocp.args.StandardRestore, arrays)
+    registry.add("record", ocp.args.JsonSave, record)
+    registry.add("record", ocp.args.JsonRestore, record)
+    return registry
+
+
+def _to_stored(array: Any) -> np.ndarray:
+    """Returns an array that Orbax can save: a PRNG key's bits, or a 0 in place of an empty one."""
+    if not array.size:
+        return np.zeros((), np.uint8)
+    return np.asarray(jax.random.key_data(array) if devices.is_key(array) else array)
+
+
+def _from_stored(stored: np.ndarray, like: Any) -> Any:
+    """Undoes `_to_stored`, for an array of the kind of `like`."""
+    if not like.size:
+        return like
+    if devices.is_key(like):
+        return jax.random.wrap_key_data(stored, impl=jax.random.key_impl(like))
+    return stored

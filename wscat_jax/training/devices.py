@@ -23,8 +23,23 @@ def shard(rows: np.ndarray) -> np.ndarray:
 
 
 def to_host(tree: Any) -> Any:
-    """Copies, since on the CPU a mere view would share memory that the next step reuses."""
-    return jax.tree.map(np.array, jax.device_get(tree))
+    """Returns a copy of the arrays that shares no memory with those that the next step reuses.
+
+    They become NumPy arrays, except for PRNG keys, for which NumPy has no type.
+    """
+
+    def copy(array: Any) -> Any:
+        if not is_key(array):
+            return np.array(array)
+        bits = np.array(jax.random.key_data(array))
+        return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(array))
+
+    return jax.tree.map(copy, jax.device_get(tree))
+
+
+def is_key(array: Any) -> bool:
+    """Returns whether the array holds typed PRNG keys, as `jax.random.key` makes them."""
+    return isinstance(array, jax.Array) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
 def describe() -> str:

@@ -70,7 +70,8 @@ def train(stage: Stage) -> Trained:
             )
             stack.callback(history.close)
         loop.run(history, caught)
-    if number := _agreed_signal(caught):
+    number = _agreed_signal(caught)
+    if number:
         message = f"Saved the {stage.name} at step {loop.loop_state.step}. Run again to resume."
         raise Interrupted(message, number)
     classifier = Classifier(stage.spec.network, loop.best, stage.class_names)
@@ -193,7 +194,11 @@ class _Loop:
         self._collect()
         self._tick()
         state = devices.to_host(self.state)
-        self._check_finite("state", state)
+        # A method's state may hold keys, and infinities such as the start of a running minimum.
+        self._check_finite("state", state._replace(method_state=None))
+        for array in jax.tree.leaves(state.method_state):
+            if not devices.is_key(array):
+                self._check_finite("state", array[~np.isinf(array)])
         loop_state = dataclasses.asdict(self.loop_state)
         self._checkpoints.save(self.loop_state.step, self._arrays(state), loop_state)
         self._checkpoints.set_interval(time.monotonic() - self._clock)

@@ -14,7 +14,7 @@ from wscat_jax.data import augment
 from wscat_jax.methods import robust, schedules
 from wscat_jax.models.classifier import AnyNetwork
 from wscat_jax.training import weight_perturbation
-from wscat_jax.training.devices import AXIS
+from wscat_jax.training.devices import AXIS, is_key
 from wscat_jax.training.state import StepSettings, StepSpec, TrainState
 from wscat_jax.utils.pixels import to_float
 
@@ -81,7 +81,8 @@ def train_step(
         return outcome.loss, outcome
 
     params = state.params
-    if size := spec.step.weight_perturbation:
+    size = spec.step.weight_perturbation
+    if size:
         ramp = schedules.linear_ramp(context.progress, spec.loss.epsilon_ramp)
         params, context = weight_perturbation.perturb(loss_fn, params, context, ramp * size)
     grads, outcome = jax.grad(loss_fn, has_aux=True)(params, context)
@@ -127,7 +128,10 @@ def _augment(settings: StepSettings, key: Array, pixels: Array) -> Array:
 
 
 def _agreed(value: Array) -> Array:
-    """One value for all devices, in its own type."""
+    """Returns one value for all devices, in its own type. A PRNG key is the first device's."""
+    if is_key(value):
+        bits = lax.all_gather(jax.random.key_data(value), AXIS)[0]
+        return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(value))
     combine = lax.pmean if jnp.issubdtype(jnp.result_type(value), jnp.inexact) else lax.pmax
     return combine(value, AXIS)
 
