@@ -2,18 +2,20 @@
 
 import csv
 import dataclasses
+import functools
 import io
 import signal
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from examples import ikl, mart
+from examples import ikl, mart, sparse_trades
 from launch import main
 from tests.support import SETTINGS, LinearCase, assert_same_run, epochs, read_settings, signal_at
-from wscat_jax import methods
+from wscat_jax import attacks, methods, objectives
 from wscat_jax.experiment.plan import Plan
 from wscat_jax.training.method_checks import CONTRACT
 from wscat_jax.utils.errors import Interrupted, UserError
@@ -45,6 +47,129 @@ hard = returning(lambda one: methods.Outcome(one.logits.sum(), {}, (one,)))._rep
 unfrozen = mart.mart._replace(settings=Unfrozen)
 forgetful = mart.mart._replace(init_state=ikl.init_state)
 untaught = mart.mart._replace(teacher="mean-teacher")
+
+
+def attacking(attack):
+    """A method that trains on `attack(settings, keys, logits_fn, images, labels)`."""
+
+    def loss(settings, context, params, batch):
+        def logits_fn(images):
+            return context.forward(params["model"], images).logits
+
+        images = attack(settings, batch.keys, logits_fn, batch.images, batch.labels)
+        attacked = context.forward(params["model"], images)
+        return methods.Outcome(attacked.logits.sum(), {}, (attacked,))
+
+    return methods.Method(loss, adversarial=True)
+
+
+def climb(maximize, settings, keys, logits_fn, images, labels):
+    return maximize(keys, logits_fn, images, epsilon=settings.epsilon, num_steps=1)
+
+
+def scaled_in_l2(settings, keys, logits_fn, images, labels):
+    assert settings.norm == "l2"
+    return images + settings.epsilon / 8
+
+
+def in_both_norms(settings, keys, logits_fn, images, labels):
+    images = attacks.fgsm(keys, logits_fn, images, labels, epsilon=0.1, norm="l2")
+    return attacks.fgsm(keys, logits_fn, images, labels, epsilon=settings.epsilon)
+
+
+@jax.jit  # JAX traces it once, and later reuses that trace.
+def jitted_ascent(keys, images, epsilon):
+    return attacks.maximize_linf(keys, jnp.sum, images, epsilon=epsilon, num_steps=1)
+
+
+bare_trades = attacking(lambda s, *a: objectives.trades(*a, epsilon=s.epsilon)[1].adversarial)
+bare_pgd = attacking(lambda s, *a: attacks.pgd(*a, epsilon=2 * s.epsilon, unroll=False))
+pgd_with_norm = attacking(lambda s, *a: attacks.pgd(*a, epsilon=s.epsilon, norm=s.norm))
+linf_ascent = attacking(functools.partial(climb, attacks.maximize_linf))
+l2_ascent = attacking(functools.partial(climb, attacks.maximize_l2))
+jitted = attacking(lambda s, keys, _, images, __: jitted_ascent(keys, images, s.epsilon))
+written_out = attacking(lambda s, _, __, images, ___: images + s.epsilon)
+written_out_in_l2 = attacking(scaled_in_l2)
+both_norms = attacking(in_both_norms)
+no_attack = hard._replace(teacher=None)
+
+
+def noisy_loss(settings, context, params, batch):
+    key, noise_key = jax.random.split(context.state["key"])
+    noise = 0.3 * jax.random.normal(noise_key, batch.images.shape[1:])
+    noisy = batch._replace(images=batch.images + noise)
+    outcome = methods.METHODS["standard"].loss(settings, context, params, noisy)
+    return outcome._replace(state=context.state | {"key": key})
+
+
+def init_awkward_state(num_classes, num_features):
+    return {"key": jax.random.key(7), "queue": jnp.zeros((0, 3)), "least": jnp.full(2, jnp.inf)}
+
+
+noisy = methods.Method(noisy_loss, teacher="mean_teacher", init_state=init_awkward_state)
+
+
+@pytest.mark.parametrize(
+    ("name", "norm", "cause"),
+    [
+        ("bare_trades", "l2", "attacks in linf"),
+        ("bare_pgd", "l2", "attacks in linf"),
+        ("linf_ascent", "l2", "attacks in linf"),
+        ("both_norms", "l2", "attacks in linf"),
+        ("jitted", "l2", "attacks in linf"),
+        ("l2_ascent", "linf", "attacks in l2"),
+        ("written_out", "l2", "ignores settings.norm"),
+    ],
+)
+def test_a_method_that_attacks_in_another_norm_is_refused(name, norm, cause, tiny_flags, tmp_path):
+    flags = [*tiny_flags, f"--config.method={__name__}:{name}", f"--config.norm={norm}"]
+    for options in (["--dry-run"], []):
+        with pytest.raises(UserError, match=f"norm is {norm}, .*{cause}. Call methods.apply_obj"):
+            main.run(["train", f"--workdir={tmp_path / 'run'}", *flags, *options])
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "norm"),
+    [
+        (f"{__name__}:bare_trades", "linf"),
+        (f"{__name__}:both_norms", "linf"),
+        (f"{__name__}:written_out", "linf"),
+        (f"{__name__}:pgd_with_norm", "l2"),
+        (f"{__name__}:l2_ascent", "l2"),
+        (f"{__name__}:written_out_in_l2", "l2"),
+        (f"{__name__}:no_attack", "l2"),
+        ("examples.mart:mart", "l2"),
+        ("examples.sparse_trades:sparse_trades", "l2"),
+    ],
+)
+def test_a_method_that_heeds_the_norm_is_accepted(name, norm, tiny_flags, tmp_path):
+    flags = [*tiny_flags, f"--config.method={name}", f"--config.norm={norm}"]
+    assert name in main.run(["train", "--dry-run", f"--workdir={tmp_path}", *flags])
+
+
+@pytest.mark.parametrize("attack_loss", ["kl", "cross_entropy"])
+def test_apply_objective_passes_on_the_runs_whole_attack(attack_loss):
+    case = LinearCase()  # It is 15% through its run.
+    attack = {"norm": "l2", "epsilon": 0.2, "epsilon_ramp": 0.3, "attack_loss": attack_loss}
+    attack |= {"attack_steps": 3, "attack_step_share": 0.5}
+    settings = methods.Settings(**attack, label_smoothing=0.1, own=sparse_trades.SparseSettings())
+    context = methods.Context(case.forward, None, 0.15, None)
+    outcome = sparse_trades.loss(settings, context, {"model": case.weights}, case.batch)
+    expected, aux = objectives.trades(
+        case.batch.keys,
+        functools.partial(case.forward, case.weights),
+        case.batch.images,
+        case.batch.labels,
+        norm="l2",
+        epsilon=0.1,
+        num_steps=3,
+        step_size=0.05,
+        attack_loss=attack_loss,
+        label_smoothing=0.1,
+    )
+    np.testing.assert_allclose(outcome.passes[1].features, aux.adversarial.reshape(6, 4), atol=1e-6)
+    np.testing.assert_allclose(outcome.loss, expected + 0.1 * aux.adversarial.mean(), rtol=1e-5)
 
 
 def test_marts_loss_is_the_papers():
@@ -98,14 +223,17 @@ def test_it_resumes_with_its_stored_settings(tiny_flags, tmp_path, monkeypatch, 
 
 
 @pytest.mark.slow
-def test_a_methods_state_is_checkpointed(unbroken, tiny_flags, tmp_path, monkeypatch, no_report):
+@pytest.mark.parametrize("name", ["examples.ikl:ikl", f"{__name__}:noisy"])
+def test_a_methods_state_is_checkpointed(
+    name, unbroken, tiny_flags, tmp_path, monkeypatch, no_report
+):
     taught = [*tiny_flags, f"--config.data.pseudo_labels={unbroken}/pseudo_labels.npz"]
-    command = ["train", *taught, "--config.method=examples.ikl:ikl"]
+    command = ["train", *taught, f"--config.method={name}"]
     with monkeypatch.context() as patch, pytest.raises(Interrupted):
         signal_at(patch, signal.SIGTERM, 11)
         main.run([*command, f"--workdir={tmp_path / 'stopped'}"])
-    for name in ("stopped", "whole"):
-        main.run([*command, f"--workdir={tmp_path / name}"])
+    for folder in ("stopped", "whole"):
+        main.run([*command, f"--workdir={tmp_path / folder}"])
     assert_same_run(tmp_path / "stopped", tmp_path / "whole")
 
 

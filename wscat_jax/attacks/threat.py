@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend.core import Jaxpr
 
-from wscat_jax.attacks.tracing import is_traced
+from wscat_jax.attacks.tracing import equations, is_traced
 from wscat_jax.utils.numbers import format_epsilon
 
 Scalar = float | Array
@@ -19,6 +20,7 @@ Bounds = tuple[Any, Any]  # The lowest and the highest value of a pixel, or of e
 
 UNIT = (0.0, 1.0)
 ROUNDING = 1e-6  # The float32 error that is tolerated in a pixel of size 1.
+PROJECTION_SCOPE = "wscat_project_{}"  # Names a norm's projection in a traced program.
 
 
 class Norm(NamedTuple):
@@ -144,10 +146,17 @@ class Threat:
 
     def project(self, points: Array, images: Array) -> Array:
         """Moves the `points` to within ε of the `images`, and inside the bounds."""
-        inside = jnp.clip(self.ball.project(points, images, self.epsilon), *self.bounds)
+        with jax.named_scope(PROJECTION_SCOPE.format(self.norm)):
+            inside = jnp.clip(self.ball.project(points, images, self.epsilon), *self.bounds)
         return inside.astype(images.dtype)
 
     def allows(self, points: Array, images: Array) -> Array:
         """Whether each point is within ε of its image and inside the bounds, up to rounding."""
         slack = ROUNDING * jnp.maximum(-self.bounds[0], self.bounds[1])
         return jnp.all(jnp.abs(points - self.project(points, images)) <= slack, axis=(1, 2, 3))
+
+
+def norms_in(program: Jaxpr) -> set[str]:
+    """Returns the norms in which a traced `program` runs any of the library's attacks."""
+    scopes = " ".join({str(eqn.source_info.name_stack) for eqn in equations(program)})
+    return {norm for norm in NORMS if PROJECTION_SCOPE.format(norm) in scopes}

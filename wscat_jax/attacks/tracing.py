@@ -59,14 +59,14 @@ def callback_backend(logits_fn: LogitsFn, images: Any) -> str | None:
     """The kind of device that runs the model outside JAX, or None if JAX runs all of it."""
     if hasattr(logits_fn, "callback_backend"):
         return logits_fn.callback_backend
-    primitives = {eqn.primitive.name for eqn in _equations(_trace(logits_fn, images))}
+    primitives = {eqn.primitive.name for eqn in equations(_trace(logits_fn, images))}
     return "cpu" if primitives & {"pure_callback", "numpy_callback"} else None
 
 
 def product_bytes(logits_fn: LogitsFn, images: Any) -> int:
     """The size of all results of the model's convolutions and matrix products, in float32."""
-    equations = _equations(_trace(logits_fn, images))
-    products = (eqn for eqn in equations if eqn.primitive.name in PRODUCTS)
+    program = _trace(logits_fn, images)
+    products = (eqn for eqn in equations(program) if eqn.primitive.name in PRODUCTS)
     results: list[Any] = [eqn.outvars[0].aval for eqn in products]
     return 4 * sum(result.size for result in results)
 
@@ -99,12 +99,12 @@ def _trace(logits_fn: LogitsFn, images: Any) -> Jaxpr:
         return jax.make_jaxpr(lambda images: logits_fn(images))(images).jaxpr
 
 
-def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
-    """Also those of nested programs, and a scan's as often as it runs them."""
+def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """Yields a program's equations, those of nested ones, and a scan's as often as it runs."""
     for eqn in jaxpr.eqns:
         yield eqn
         for inner in jaxprs_in_params(eqn.params):
-            yield from [*_equations(inner)] * eqn.params.get("length", 1)
+            yield from [*equations(inner)] * eqn.params.get("length", 1)
 
 
 def _apply(jaxpr: Jaxpr, structure: Any, weights: list[Array], images: Array) -> Any:

@@ -1,6 +1,5 @@
 """Which config keys a run never reads. Runs that differ only in those are one experiment."""
 
-import dataclasses
 import functools
 import logging
 from collections.abc import Collection
@@ -12,7 +11,7 @@ import jax.numpy as jnp
 from wscat_jax import methods
 from wscat_jax.methods import METHODS, registry
 from wscat_jax.settings import KEYS, ExperimentSettings
-from wscat_jax.utils import keys
+from wscat_jax.training.state import loss_settings
 
 LOSS_KEYS = {
     key.field: name
@@ -26,17 +25,17 @@ log = logging.getLogger(__name__)
 
 def mention(settings: ExperimentSettings, explicit: Collection[str]) -> None:
     """Names the `explicit` keys that change nothing."""
-    if names := [name for name in find(settings) if name in explicit]:
+    names = [name for name in find(settings) if name in explicit]
+    if names:
         log.warning("With this config, %s does not read %s.", settings.method, ", ".join(names))
 
 
 def find(settings: ExperimentSettings) -> list[str]:
-    """The method must be a built-in one, or one that may be imported."""
+    """Returns the keys that the run never reads. Its method must be built in, or trusted."""
     method, train = registry.find(settings.method), settings.train
     loss = methods.Settings()
     if settings.method not in METHODS:  # What it reads may depend on the values.
-        own = keys.build(method.settings, settings.method_settings) if method.settings else None
-        loss = dataclasses.replace(keys.gather(methods.Settings, settings, train), own=own)
+        loss = loss_settings(method, settings)
     teacher = METHODS.get(settings.teacher.method or method.teacher) if method.teacher else None
     read = _fields_read(method, loss, bool(method.teacher and train.soft_labels))
     read |= _fields_read(teacher, methods.Settings()) if teacher else set()

@@ -15,7 +15,7 @@ Example:
 
 from wscat_jax.methods.interface import Batch, Context, Method, Outcome, Params, Pass, Settings
 from wscat_jax.methods.registry import METHODS
-from wscat_jax.methods.robust import attack, wscat
+from wscat_jax.methods.robust import apply_objective, attack, wscat
 from wscat_jax.utils.keys import setting
 
 __all__ = [
@@ -27,6 +27,7 @@ __all__ = [
     "Params",
     "Pass",
     "Settings",
+    "apply_objective",
     "attack",
     "setting",
     "wscat",

@@ -1,6 +1,7 @@
 """The adversarial methods, each of which is one of the `objectives`, and their attack."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -42,16 +43,20 @@ def attack(
 
 
 def maximizer(settings: Settings, context: Context) -> Callable[..., Array]:
+    """Returns the ascent of the training attack, in the run's norm."""
     return context.maximize or functools.partial(MAXIMIZERS[settings.norm], unroll=False)
 
 
 def pgd_at_loss(settings: Settings, context: Context, params: Params, batch: Batch) -> Outcome:
-    return _outcome(objectives.pgd_at, settings, context, params, batch)
+    """Returns the cross-entropy under attack."""
+    return apply_objective(objectives.pgd_at, settings, context, params, batch)
 
 
 def trades_loss(settings: Settings, context: Context, params: Params, batch: Batch) -> Outcome:
-    options = {"robust_weight": settings.robust_weight, "attack_loss": settings.attack_loss}
-    return _outcome(objectives.trades, settings, context, params, batch, **options)
+    """Returns the loss of TRADES."""
+    return apply_objective(
+        objectives.trades, settings, context, params, batch, robust_weight=settings.robust_weight
+    )
 
 
 def wscat_loss(
@@ -61,8 +66,9 @@ def wscat_loss(
     batch: Batch,
     positives: objectives.Positives,
 ) -> Outcome:
+    """Returns the loss of WSCAT, with those `positives`."""
     clean_head, adv_head = objectives.linear_heads(params["heads"])
-    return _outcome(
+    return apply_objective(
         objectives.wscat,
         settings,
         context,
@@ -70,7 +76,6 @@ def wscat_loss(
         batch,
         robust_weight=settings.robust_weight,
         beta=settings.beta,
-        attack_loss=settings.attack_loss,
         temperature=settings.temperature,
         # The paper's form subtracts two losses of one embedding, so both views share a head.
         heads=(clean_head, clean_head if settings.contrast == "paper" else adv_head),
@@ -79,7 +84,7 @@ def wscat_loss(
     )
 
 
-def _outcome(
+def apply_objective(
     objective: Callable[..., tuple[Array, objectives.Aux]],
     settings: Settings,
     context: Context,
@@ -87,6 +92,26 @@ def _outcome(
     batch: Batch,
     **options: Any,
 ) -> Outcome:
+    """Calls one of the `objectives` on the batch, with the run's whole attack.
+
+    The objective gets the norm, the radius with its ramp, the steps and their size, and
+    `train.attack_statistics`. It gets `train.attack_loss` if it takes one. It also gets the label
+    smoothing, the soft labels if the batch has them, and the device axis.
+
+    Args:
+        objective: `objectives.wscat`, `objectives.trades` or `objectives.pgd_at`.
+        settings: as the method's loss was given them.
+        context: likewise.
+        params: likewise.
+        batch: likewise.
+        **options: the objective's other arguments, such as `robust_weight`.
+
+    Returns:
+        An `Outcome`. Its passes are the clean one, unless the objective is `pgd_at`, and then the
+        attacked one.
+    """
+    if "attack_loss" in inspect.signature(objective).parameters and "attack_loss" not in options:
+        options["attack_loss"] = settings.attack_loss
     loss, aux = objective(
         batch.keys,
         functools.partial(context.forward, params["model"]),

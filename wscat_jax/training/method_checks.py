@@ -7,8 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.extend.core import ClosedJaxpr
 
 from wscat_jax import methods
+from wscat_jax.attacks.threat import norms_in
 from wscat_jax.models.classifier import init_variables
 from wscat_jax.training import step
 from wscat_jax.training.devices import AXIS
@@ -22,28 +24,74 @@ CONTRACT = (
     "loss(settings, context, params, batch) must return "
     "methods.Outcome(scalar, {name: scalar}, (context.forward(...), ...))."
 )
+USE_THE_RUNS_ATTACK = (
+    "Call methods.apply_objective or methods.attack, which pass on the run's whole attack, or give "
+    "each attack norm=settings.norm."
+)
 
 
 def check(stage: Stage, *, with_options: bool) -> None:
-    """An option is ignored if the loss is the same program without it."""
+    """Refuses the stage's method if it is broken, or would not train as the config says.
+
+    An option is ignored if the loss is the same program without it.
+    """
     spec, replace = stage.spec, dataclasses.replace
     with reported_as_user_error(f"The method {stage.method_name} cannot be used", CONTRACT):
         program = _trace(stage, spec)
+    _check_norm(stage, program)
     if with_options and spec.method.teacher and spec.step.soft_labels:
         without = replace(spec, step=replace(spec.step, soft_labels=False))
-        if _trace(stage, without) == program:
+        if str(_trace(stage, without)) == str(program):
             raise UserError(
                 f"The method {stage.method_name} ignores train.soft_labels. Give "
                 "--config.train.soft_labels=false, or choose a method that uses it."
             )
 
 
-def _trace(stage: Stage, spec: StepSpec) -> str:
+def _check_norm(stage: Stage, program: ClosedJaxpr) -> None:
+    """Refuses a method that would take the run's ε for a radius in another norm.
+
+    L∞ is what an attack takes when it is told no norm, so a run in another norm may not use it at
+    all. A run in L∞ may add attacks in other norms, since its method must have named those.
+    """
+    name, settings = stage.method_name, stage.spec.loss
+    used = norms_in(program.jaxpr)
+    if settings.norm == "linf" and "linf" in used:
+        return
+    others = sorted(used - {settings.norm})
+    if others:
+        raise UserError(
+            f"The run's norm is {settings.norm}, but the method {name} attacks in {others[0]}. "
+            f"{USE_THE_RUNS_ATTACK}"
+        )
+    if used or settings.norm == "linf":
+        return
+    # The method calls none of the library's attacks, but it may have written out one of its own.
+    uses_epsilon = _depends_on(stage, program, epsilon=settings.epsilon / 2)
+    if uses_epsilon and not _depends_on(stage, program, norm="linf"):
+        raise UserError(
+            f"The run's norm is {settings.norm}, but the method {name} uses settings.epsilon and "
+            f"ignores settings.norm. {USE_THE_RUNS_ATTACK}"
+        )
+
+
+def _depends_on(stage: Stage, program: ClosedJaxpr, **changes: Any) -> bool:
+    """Returns whether the loss is another program, or fails, with those `changes` of settings."""
+    settings = dataclasses.replace(stage.spec.loss, **changes)
+    try:
+        changed = _trace(stage, dataclasses.replace(stage.spec, loss=settings))
+    except Exception:  # The method has looked at the value, and refuses it in its own way.
+        return True
+    return str(changed) != str(program)
+
+
+def _trace(stage: Stage, spec: StepSpec) -> ClosedJaxpr:
+    """Returns the program of the method's loss on one device's batch."""
     size = stage.sampler.batch_size // jax.device_count()
     pixels = jax.ShapeDtypeStruct((size, *stage.images.shape[1:]), jnp.uint8)
     soft_labels = jax.ShapeDtypeStruct((size, len(stage.class_names)), jnp.float32)
     loss = functools.partial(_checked_loss, spec, stage.num_steps)
-    return str(jax.make_jaxpr(loss, axis_env=[(AXIS, jax.device_count())])(pixels, soft_labels))
+    return jax.make_jaxpr(loss, axis_env=[(AXIS, jax.device_count())])(pixels, soft_labels)
 
 
 def _checked_loss(spec: StepSpec, num_steps: int, pixels: Array, soft_labels: Array) -> Array:
@@ -59,7 +107,8 @@ def _checked_loss(spec: StepSpec, num_steps: int, pixels: Array, soft_labels: Ar
     for name, value in {**outcome.metrics, "loss": outcome.loss}.items():
         if jnp.shape(value):
             raise TypeError(f"its {name} has shape {jnp.shape(value)}")
-    if taken := sorted({"loss", *BOOKKEEPING} & set(outcome.metrics)):
+    taken = sorted({"loss", *BOOKKEEPING} & set(outcome.metrics))
+    if taken:
         raise TypeError(f"a metric may not be called {taken[0]}")
     if not outcome.passes or not all(isinstance(item, methods.Pass) for item in outcome.passes):
         raise TypeError("its passes are not a tuple of at least one Pass")

@@ -43,6 +43,48 @@ class StepSettings:
     relabel_threshold: float = TrainSettings.relabel_threshold
 
 
+def step_settings(settings: ExperimentSettings) -> StepSettings:
+    """Returns the config keys that the step reads around the loss."""
+    return StepSettings(
+        precision=settings.precision,
+        crop_padding=settings.data.crop_padding,
+        flip=settings.data.flip,
+        zoom=settings.data.zoom,
+        jitter=settings.data.jitter,
+        optimizer=settings.train.optimizer,
+        learning_rate=settings.train.learning_rate,
+        weight_decay=settings.train.weight_decay,
+        weight_perturbation=settings.train.weight_perturbation,
+        slow_average=settings.train.slow_average,
+        label_temperature=settings.train.label_temperature,
+        soft_labels=settings.train.soft_labels,
+        feature_distillation=settings.train.feature_distillation,
+        relabel_rate=settings.train.relabel_rate,
+        relabel_threshold=settings.train.relabel_threshold,
+    )
+
+
+def loss_settings(method: methods.Method, settings: ExperimentSettings) -> methods.Settings:
+    """Returns the config keys that the `method`'s loss is given."""
+    return methods.Settings(
+        epsilon=settings.epsilon,
+        norm=settings.norm,
+        label_smoothing=settings.train.label_smoothing,
+        robust_weight=settings.train.robust_weight,
+        beta=settings.train.beta,
+        temperature=settings.train.temperature,
+        contrast=settings.train.contrast,
+        attack_loss=settings.train.attack_loss,
+        attack_steps=settings.train.attack_steps,
+        attack_step_share=settings.train.attack_step_share,
+        attack_statistics=settings.train.attack_statistics,
+        epsilon_ramp=settings.train.epsilon_ramp,
+        consistency_cost=settings.teacher.consistency_cost,
+        threshold=settings.teacher.threshold,
+        own=keys.build(method.settings, settings.method_settings) if method.settings else None,
+    )
+
+
 @dataclasses.dataclass(frozen=True)
 class StepSpec:
     """All that is fixed in a compiled step. Equal specs share one."""
@@ -57,10 +99,8 @@ class StepSpec:
     def of(
         cls, network: AnyNetwork, method: methods.Method, settings: ExperimentSettings
     ) -> "StepSpec":
-        own = keys.build(method.settings, settings.method_settings) if method.settings else None
-        loss = keys.gather(methods.Settings, settings, settings.train, settings.teacher)
-        step = keys.gather(StepSettings, settings, settings.train, settings.data)
-        return cls(network, method, dataclasses.replace(loss, own=own), step)
+        """Returns the spec that trains the `network` by the `method`, as the `settings` say."""
+        return cls(network, method, loss_settings(method, settings), step_settings(settings))
 
     @property
     def dtype(self) -> np.dtype:
