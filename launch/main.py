@@ -173,6 +173,10 @@ def set_up() -> None:
     if CACHE_VARIABLE not in os.environ:
         jax.config.update("jax_compilation_cache_dir", str(files.cache_folder()))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    # XLA would keep a GPU's autotuning in that folder too. It cannot reach a bucket, and a write
+    # that fails there ends the compilation.
+    if "JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES" not in os.environ:
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
     # A program that the cache cannot give or take is simply compiled.
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
 
@@ -210,7 +214,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return UNFORESEEN
         log.error(
             "Error: Memory ran out. Lower eval.batch_size or data.device_gib or, in a new "
-            "--workdir, train.batch_size or data.image_size."
+            "--workdir, train.batch_size or data.image_size. %s",
+            gpus.MEMORY_ADVICE,
         )
         return 2
     return 0

@@ -4,6 +4,7 @@ import io
 import os
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from PIL import Image
@@ -11,6 +12,7 @@ from PIL import Image
 import wscat_jax
 from launch import main
 from tests.support import load_folder
+from wscat_jax.inference import predict
 from wscat_jax.utils.errors import UserError
 
 
@@ -25,6 +27,22 @@ def test_predict_agrees_with_the_loaded_model(folder_run, images, tmp_path, monk
     shares = jax.nn.softmax(jax.jit(model)(load_folder(images).train.images[:90] / np.float32(255)))
     assert [row[1].lstrip("'") for row in rows] == [model.class_names[n] for n in shares.argmax(1)]
     np.testing.assert_allclose([float(row[2]) for row in rows], shares.max(axis=1), atol=1e-4)
+
+
+@jax.tree_util.register_static
+class Rounding:
+    """Answers as an accelerator might: otherwise unless it is asked for products in float32."""
+
+    image_shape, class_names = (8, 8, 1), ("rounded", "exact")
+
+    def __call__(self, images):
+        is_exact = jax.config.jax_default_matmul_precision == "float32"
+        return jnp.tile(jnp.array([0.5, is_exact]), (len(images), 1))
+
+
+def test_predict_runs_at_the_precision_of_an_evaluation(images):
+    table = predict.predict(Rounding(), [str(images / "unlabeled/a/0000.png")])
+    assert table.splitlines()[1].split(",")[1] == "exact"
 
 
 @pytest.mark.parametrize(

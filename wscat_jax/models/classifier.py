@@ -60,8 +60,13 @@ class Classifier:
 
 
 def probabilities(logits_fn: Callable[[Array], Array], pixels: Array) -> Array:
-    """The class probabilities of uint8 `pixels`."""
-    return jax.nn.softmax(logits_fn(to_float(pixels)).astype(jnp.float32))
+    """Returns the class probabilities of uint8 `pixels`, at the precision of an evaluation.
+
+    By default, a TPU would round the model's products to bfloat16, and a GPU to TF32.
+    """
+    with jax.default_matmul_precision("float32"):
+        logits = logits_fn(to_float(pixels))
+    return jax.nn.softmax(logits.astype(jnp.float32))
 
 
 def build_network(

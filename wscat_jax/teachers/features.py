@@ -58,7 +58,10 @@ def _side(encoder: Encoder) -> int:
 
 
 def _of_pixels(encoder: Encoder, pixels: Array) -> Array:
-    return encoder(to_float(pixels)).astype(np.float16)
+    """Returns the features. An encoder in float32 keeps that precision on an accelerator too."""
+    is_float32 = np.dtype(encoder.network.dtype) == np.float32
+    with jax.default_matmul_precision("float32" if is_float32 else None):
+        return encoder(to_float(pixels)).astype(np.float16)
 
 
 def _pixels(images: list, side: int) -> np.ndarray:

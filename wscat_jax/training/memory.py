@@ -9,6 +9,7 @@ import psutil
 
 from wscat_jax.models.classifier import AnyNetwork
 from wscat_jax.training.state import StepSpec
+from wscat_jax.utils import gpus
 from wscat_jax.utils.errors import UserError, gibibytes
 
 COPIES_OF_WEIGHTS = 4  # Themselves, their gradient, their momentum and their average.
@@ -22,9 +23,13 @@ def compiled_bytes(compiled: Any) -> int:
 
 
 def device_bytes() -> int:
-    """The memory of one device. CPU devices share the host's."""
-    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-    return limit or psutil.virtual_memory().total // jax.local_device_count()
+    """Returns the memory that JAX may use on one device. CPU devices share the host's."""
+    return _accelerator_bytes() or psutil.virtual_memory().total // jax.local_device_count()
+
+
+def _accelerator_bytes() -> int | None:
+    """Returns the limit of XLA's allocator on an accelerator. A CPU states none."""
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
 
 
 def check_shapes(spec: StepSpec, image_shape: tuple[int, ...], batch_size: int) -> None:
@@ -35,13 +40,17 @@ def check_shapes(spec: StepSpec, image_shape: tuple[int, ...], batch_size: int) 
 
 
 def check(needed: int, spec: StepSpec, image_shape: tuple[int, ...], batch_size: int) -> None:
-    if needed > (limit := device_bytes()):
-        raise UserError(
-            f"A step of {spec.network.architecture} on {batch_size} images of {image_shape[0]} x "
-            f"{image_shape[1]} needs at least {gibibytes(needed)} of memory, but a device has "
-            f"{gibibytes(limit)}. Lower train.batch_size or data.image_size, or choose a smaller "
-            "model."
-        )
+    """Refuses a step that needs more bytes than JAX may use on a device."""
+    limit = device_bytes()
+    if needed <= limit:
+        return
+    message = (
+        f"A step of {spec.network.architecture} on {batch_size} images of {image_shape[0]} x "
+        f"{image_shape[1]} needs at least {gibibytes(needed)} of memory, but JAX may use "
+        f"{gibibytes(limit)} of a device. Lower train.batch_size or data.image_size, or choose a "
+        "smaller model."
+    )
+    raise UserError(f"{message} {gpus.MEMORY_ADVICE}" if _accelerator_bytes() else message)
 
 
 @functools.lru_cache(maxsize=16)

@@ -1,6 +1,8 @@
 """Which GPUs a process takes, and how JAX shares them with PyTorch."""
 
+import ctypes
 import logging
+import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,6 +10,11 @@ from pathlib import Path
 import jax
 
 NVIDIA_DEVICES = (Path("/dev/nvidiactl"), Path("/dev/dxg"))  # The second is Windows' under WSL.
+# XLA keeps this limit even when it allocates on demand. It refuses to start if both names are set.
+MEMORY_ADVICE = (
+    "On a GPU, JAX takes at most 75% of the memory by default. To let it take more, set "
+    "XLA_CLIENT_MEM_FRACTION=0.95, or its older name XLA_PYTHON_CLIENT_MEM_FRACTION."
+)
 
 log = logging.getLogger(__name__)
 
@@ -35,17 +42,60 @@ def first() -> int:
     in_jax = [
         device.local_hardware_id for device in jax.local_devices() if device.platform == "gpu"
     ]
-    return (of_slurm_task(os.environ) or in_jax or [0])[0]
+    return (of_task(os.environ) or in_jax or [0])[0]
 
 
-def of_slurm_task(variables: Mapping[str, str]) -> list[int] | None:
-    """This task's GPUs, as equal shares of those that it sees. JAX would give every task one."""
+def of_task(variables: Mapping[str, str]) -> list[int] | None:
+    """Returns this process's equal share of its host's GPUs, under Open MPI or Slurm.
+
+    JAX would give each process of theirs one GPU.
+
+    Args:
+        variables: the process's environment.
+
+    Returns:
+        The `local_device_ids` of `jax.distributed.initialize`. None leaves the choice to JAX, and
+        an empty list keeps every GPU visible.
+    """
     visible = variables.get("CUDA_VISIBLE_DEVICES")
-    is_slurm = "SLURM_STEP_NUM_NODES" in variables
-    if not (visible and is_slurm) or "JAX_LOCAL_DEVICE_IDS" in variables:
+    if "JAX_LOCAL_DEVICE_IDS" in variables or visible in ("", "-1"):
         return None
-    gpus = list(range(len(visible.split(","))))
-    if len(gpus) < int(variables.get("SLURM_GPUS_ON_NODE", 0)) or len(gpus) == 1:
-        return gpus  # Slurm has shared them out already.
-    tasks = -(-int(variables["SLURM_NTASKS"]) // int(variables["SLURM_STEP_NUM_NODES"]))
-    return gpus[int(variables["SLURM_LOCALID"]) :: tasks]
+    # Open MPI comes first, since the processes of `mpirun` in a Slurm job inherit Slurm's names.
+    is_open_mpi = "OMPI_COMM_WORLD_LOCAL_SIZE" in variables
+    if not is_open_mpi and "SLURM_STEP_NUM_NODES" not in variables:
+        return None
+
+    num_allocated = int(variables.get("SLURM_GPUS_ON_NODE", 0))
+    num_visible = len(visible.split(",")) if visible else count_with_driver() or num_allocated
+    gpus = list(range(num_visible))
+    if num_visible == 1 or num_visible < num_allocated:  # They have been shared out already.
+        return gpus
+
+    if is_open_mpi:
+        place = int(variables["OMPI_COMM_WORLD_LOCAL_RANK"])
+        num_tasks = int(variables["OMPI_COMM_WORLD_LOCAL_SIZE"])
+    else:
+        place = int(variables["SLURM_LOCALID"])
+        num_nodes = int(variables["SLURM_STEP_NUM_NODES"])
+        num_tasks = math.ceil(int(variables["SLURM_NTASKS"]) / num_nodes)
+    if not gpus and num_tasks > 1:  # Any GPUs are not NVIDIA's, and cannot be counted.
+        return None
+    return gpus[place::num_tasks]
+
+
+of_slurm_task = of_task
+
+
+def count_with_driver() -> int:
+    """Returns how many GPUs NVIDIA's driver shows this process, or 0 if there is no driver.
+
+    JAX cannot be asked, since it must join the other hosts before it looks at its devices.
+    """
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return 0
+    count = ctypes.c_int(0)
+    if driver.cuInit(0) != 0 or driver.cuDeviceGetCount(ctypes.pointer(count)) != 0:
+        return 0
+    return count.value
