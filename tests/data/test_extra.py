@@ -7,7 +7,7 @@ from launch import main
 from tests.support import digits_arrays, read_results, read_settings
 from wscat_jax.data import extra, sources
 from wscat_jax.data.hashes import short_hashes
-from wscat_jax.experiment import resolve
+from wscat_jax.experiment import resolve, stages
 from wscat_jax.experiment.plan import Plan
 from wscat_jax.settings import DataSettings
 from wscat_jax.utils.errors import UserError
@@ -91,3 +91,49 @@ def test_a_file_that_does_not_fit_is_refused(arrays, message, tmp_path):
     np.savez(tmp_path / "extra.npz", **arrays)
     with pytest.raises(UserError, match=message):
         extra.load(tmp_path / "extra.npz", (8, 8, 1), 10, np.zeros(0, np.uint64))
+
+
+def test_near_copies_of_held_out_images_are_left_out_and_the_others_are_recorded(
+    unbroken, tmp_path
+):
+    own, path = digits_arrays(), tmp_path / "extra.npz"
+    more = sources.load(DataSettings(name="digits")).train.images[300:320]
+    images = np.concatenate([own["x_test"][:30, :, ::-1] // 2, more])
+    np.savez(path, image=images, label=np.arange(50) % 10)
+    settings = read_settings(unbroken).updated({"data.extra": str(path), "train.extra_share": 0.25})
+    run = resolve.for_training(settings, tmp_path / "run")
+    plan = Plan(run)
+    assert plan.student.extra.rows.tolist() == list(range(30, 50))
+    assert len(plan.seen_images.thumbnails) == len(run.data.training_rows) + 20
+    assert stages.extra_fingerprint(settings) == plan.checked(run).config.extra
+    assert stages.extra_fingerprint(settings.updated({"data.extra": ""})) is None
+
+
+def load_named(own_names, class_names, tmp_path):
+    path, images = tmp_path / "extra.npz", np.zeros((4, 8, 8))
+    np.savez(path, image=images, label=[0, 1, 2, 0], class_names=own_names)
+    loaded = extra.load(path, (8, 8, 1), 3, np.zeros(0, np.uint64), class_names=class_names)
+    assert loaded.fingerprint == extra.fingerprint(path)
+    return loaded.examples.labels.tolist()
+
+
+@pytest.mark.parametrize(
+    ("own_names", "class_names", "labels"),
+    [
+        (["cat", "dog", "ant"], ["ant", "cat", "dog"], [1, 2, 0, 1]),
+        ([b"Cat", b"Dog", b"Ant", b"unused"], ["ant", "cat", "dog"], [1, 2, 0, 1]),
+        (["0", "1", "2"], ["2", "0", "1"], [1, 2, 0, 1]),
+        (["cat", "dog", "ant"], ["0", "1", "2"], [0, 1, 2, 0]),
+    ],
+)
+def test_classes_are_matched_by_name(own_names, class_names, labels, tmp_path):
+    assert load_named(own_names, class_names, tmp_path) == labels
+
+
+@pytest.mark.parametrize(
+    ("own_names", "message"),
+    [(["cat", "dog", "bee"], "has the classes bee"), (["cat", "dog"], "it has 2 class_names")],
+)
+def test_classes_that_do_not_match_are_refused(own_names, message, tmp_path):
+    with pytest.raises(UserError, match=message):
+        load_named(own_names, ["ant", "cat", "dog"], tmp_path)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.support import digits_arrays
-from wscat_jax.data import dataset, ordering
+from wscat_jax.data import dataset, ordering, sources
 from wscat_jax.data.prepared import prepare
 from wscat_jax.settings import DataSettings
 
@@ -20,15 +20,33 @@ def prepared(labels):
 def test_the_first_images_are_a_fair_sample_whatever_the_files_order(labels):
     data = prepared(labels)
     assert len(set(data.test.labels[:60])) == 10
-    assert ordering.is_grouped(labels)
-    assert not ordering.is_grouped(data.test.labels)
     np.testing.assert_array_equal(data.test.images[:, 0, 0, 0], data.test.labels)
     np.testing.assert_array_equal(labels[data.test_rows], data.test.labels)
     assert data.test_names(1) == [f"test image {data.test_rows[0]}"]
 
 
-def test_cifar_keeps_its_official_order(cifar_test):
-    np.testing.assert_array_equal(prepared(cifar_test[1]).test.labels, cifar_test[1])
+@pytest.mark.parametrize("side", [0, 16])
+def test_cifar_keeps_its_official_order(side, cifar_test):
+    images, labels = cifar_test
+    arrays = dataset.from_test_arrays({"x_test": images, "y_test": labels})
+    data = prepare(DataSettings(image_size=side), 1, arrays, purpose=sources.Purpose.TEST)
+    assert data.test_rows.tolist() == list(range(256))
+
+
+def test_every_severity_is_sampled_of_a_file_that_has_cifars_labels(cifar_test):
+    images, labels = cifar_test
+    corrupted = np.concatenate([images * (1 - severity / 10) for severity in range(1, 6)])
+    arrays = dataset.from_test_arrays({"x_test": corrupted, "y_test": np.tile(labels, 5)})
+    data = prepare(DataSettings(), 1, arrays, purpose=sources.Purpose.TEST)
+    assert np.bincount(data.test_rows[:200] // 256, minlength=5).min() > 25
+
+
+@pytest.mark.parametrize("purpose", [sources.Purpose.TRAIN, sources.Purpose.TEST])
+def test_the_digits_give_the_same_sample_as_a_file(purpose, tmp_path):
+    built_in = DataSettings(name="digits")
+    np.savez(tmp_path / "digits.npz", **dataset.to_arrays(sources.load(built_in)))
+    given = prepare(DataSettings(path=str(tmp_path / "digits.npz")), 1, purpose=purpose)
+    np.testing.assert_array_equal(given.test.images, prepare(built_in, 1).test.images)
 
 
 def test_the_order_never_changes():

@@ -51,7 +51,10 @@ def load(name: str, side: int = 0, num_classes: int | None = None) -> Dataset:
     names = map("labels{}".format, range(4))
     images, *labels = cache.arrays(source, state, ["images", *names], fill)
     is_shuffled = "id" not in builder.info.features and not builder.info.disable_shuffling
-    return from_parts(images, labels, class_names)._replace(is_test_shuffled=is_shuffled)
+    # Once CIFAR is resized, its pixels no longer show that it is in the official order.
+    is_shuffled |= builder.name in ("cifar10", "cifar100")
+    dataset = from_parts(images, labels, class_names)
+    return dataset._replace(is_test_shuffled=is_shuffled, is_published=True)
 
 
 def is_prepared(name: str) -> bool:

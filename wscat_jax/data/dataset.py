@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from wscat_jax.data.hashes import short_hashes
+from wscat_jax.data import thumbnails
+from wscat_jax.data.hashes import NO_NAME, SeenImages, short_hashes
 from wscat_jax.data.manifest import Manifest
 from wscat_jax.utils.errors import UserError, list_some
 
@@ -35,8 +36,10 @@ class Dataset(NamedTuple):
     num_validation: int = 0  # So many of the last training rows came as a validation set.
     manifest: Manifest = MappingProxyType({})  # Any files: of the training, then the test rows.
     originals: Originals | None = None  # The same rows, as files or before they were resized.
-    is_test_shuffled: bool = False  # Whether the test images came in a random order.
-    unloaded_hashes: np.ndarray = np.zeros(0, np.uint64)  # Of training images that are not in it.
+    is_test_shuffled: bool = False  # Whether the test images are in the order of testing already.
+    unloaded: SeenImages = SeenImages()  # Training images that are not in it.
+    names: np.ndarray | None = None  # For each row of files, a hash from `variant_names`.
+    is_published: bool = False  # Whether its source vouches that this is a benchmark's own split.
 
     @property
     def file_names(self) -> list[str]:
@@ -45,6 +48,10 @@ class Dataset(NamedTuple):
     @property
     def image_shape(self) -> tuple[int, ...]:
         return self.train.images.shape[1:]
+
+    def name_hashes(self, rows: np.ndarray) -> np.ndarray:
+        """Returns a hash for each row, which the variants of a photograph share, or NO_NAME."""
+        return np.full(len(rows), NO_NAME) if self.names is None else self.names[rows]
 
     def hashes(self, pixel_hashes: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """A row for each image: the hash of its pixels, and that of its original at any size."""
@@ -89,8 +96,11 @@ def from_test_arrays(arrays: Mapping[str, Any]) -> Dataset:
     names = np.ravel(arrays.get("class_names", range(test.labels.max() + 1))).astype(str).tolist()
     if not 0 <= test.labels.min() <= test.labels.max() < len(names):
         raise UserError(f"y_test must hold class numbers from 0 to {len(names) - 1}.")
-    train = _images(np.asarray(arrays["x_train"]), "x_train") if "x_train" in arrays else ()
-    return Dataset(test.take(slice(0)), test, tuple(names), unloaded_hashes=short_hashes(train))
+    unloaded = SeenImages()
+    if "x_train" in arrays:
+        train = _images(np.asarray(arrays["x_train"]), "x_train")
+        unloaded = SeenImages(short_hashes(train), thumbnails=thumbnails.of_images(train))
+    return Dataset(test.take(slice(0)), test, tuple(names), unloaded=unloaded)
 
 
 def to_arrays(dataset: Dataset) -> dict[str, Any]:

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from wscat_jax.data import cache, image_io, ordering
+from wscat_jax.data import cache, image_io, ordering, thumbnails
 from wscat_jax.data.dataset import UNLABELED, Dataset, from_parts
-from wscat_jax.data.hashes import short_hashes
+from wscat_jax.data.hashes import SeenImages, short_hashes
 from wscat_jax.data.manifest import Manifest, by_split, classes
 
 
@@ -42,17 +42,27 @@ def decode(manifest: Manifest, cache_name: str, side: int, shape: image_io.Shape
     return dataset._replace(manifest=rows, originals=paths, is_test_shuffled=True)
 
 
-def pixel_hashes(manifest: Manifest, cache_name: str, shape: image_io.Shape) -> np.ndarray:
-    """Of the images as they would be decoded to `shape`. Broken files are passed over."""
+def summarise(manifest: Manifest, cache_name: str, shape: image_io.Shape) -> SeenImages:
+    """Returns the hashes and thumbnails of the images at `shape`. Broken files are passed over."""
 
     def fill(folder: Path) -> None:
-        decoded = image_io.try_decoding([entry.path for entry in manifest.values()], shape)
-        np.save(folder / "hashes", short_hashes(x for x in decoded if isinstance(x, np.ndarray)))
+        hashes = np.zeros(len(manifest), np.uint64)
+        small = np.zeros((len(manifest), *thumbnails.NONE.shape[1:]), np.uint8)
+        count = 0
+        for image in image_io.try_decoding([entry.path for entry in manifest.values()], shape):
+            if isinstance(image, np.ndarray):
+                hashes[count] = short_hashes([image])[0]
+                small[count] = thumbnails.of_images(image[None])[0]
+                count += 1
+        np.save(folder / "hashes", hashes[:count])
+        np.save(folder / "thumbnails", small[:count])
 
     state = (
         f"{name} {_file_state(e.path)}" for name, e in manifest.items() if Path(e.path).exists()
     )
-    return cache.arrays(f"hashes of {cache_name} at {shape}", state, ["hashes"], fill)[0]
+    source = f"hashes of {cache_name} at {shape}"
+    hashes, small = cache.arrays(source, state, ["hashes", "thumbnails"], fill)
+    return SeenImages(hashes, thumbnails=small)
 
 
 def _file_state(path: str) -> tuple[int, ...]:

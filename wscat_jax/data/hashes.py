@@ -8,6 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from wscat_jax.data import thumbnails as small_images
+
+NO_NAME = np.uint64(0)  # The name's hash of an image that is not named as a variant of another.
+
 
 class SeenImages(NamedTuple):
     """The images that a model, and every model that it started from, was trained on.
@@ -16,15 +20,27 @@ class SeenImages(NamedTuple):
         hashes: of their pixels, and of their originals.
         is_complete: whether all are on record.
         test: a row of such hashes for each of the model's test images, in their order.
+        thumbnails: by which their near-copies are found.
+        names: the hashes of those whose names mark them as variants of one photograph.
+        is_test_checked: whether near-copies of them were kept out of that test.
     """
 
     hashes: np.ndarray = np.zeros(0, np.uint64)
     is_complete: bool = True
     test: np.ndarray = np.zeros((0, 1), np.uint64)
+    thumbnails: np.ndarray = small_images.NONE
+    names: np.ndarray = np.zeros(0, np.uint64)
+    is_test_checked: bool = False
 
     def union(self, earlier: "SeenImages") -> "SeenImages":
-        is_complete = self.is_complete and earlier.is_complete
-        return SeenImages(np.union1d(self.hashes, earlier.hashes), is_complete, self.test)
+        """Returns the images of both records, with the test images of this one."""
+        both = np.concatenate([self.thumbnails, earlier.thumbnails])
+        return self._replace(
+            hashes=np.union1d(self.hashes, earlier.hashes),
+            is_complete=self.is_complete and earlier.is_complete,
+            thumbnails=small_images.distinct(both),
+            names=np.union1d(self.names, earlier.names),
+        )
 
     @property
     def warnings(self) -> list[str]:

@@ -53,7 +53,7 @@ def find(folder: Path, ignored_suffix: str | None = None) -> list[str]:
     """
     images: list[str] = []
     others: list[str] = []
-    for path in _walk(str(folder)):
+    for path in walk(str(folder)):
         if is_image_name(path):
             images.append(path)
         elif Path(path).suffix != ignored_suffix:
@@ -122,9 +122,10 @@ def _is_visible(name: str) -> bool:
     return not name.startswith(".") and name.lower() not in SYSTEM_FILES
 
 
-def _walk(folder: str) -> Iterator[str]:
+def walk(folder: str) -> Iterator[str]:
+    """Yields every visible file in and below `folder`, sorted."""
     for entry in entries(folder):
-        yield from _walk(entry.path) if entry.is_dir() else [entry.path]
+        yield from walk(entry.path) if entry.is_dir() else [entry.path]
 
 
 def _map_images(

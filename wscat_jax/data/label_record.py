@@ -7,7 +7,7 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from wscat_jax.data.hashes import digest
-from wscat_jax.data.manifest import Manifest
+from wscat_jax.data.manifest import HELD_OUT, Entry, Manifest
 from wscat_jax.utils.errors import list_some
 
 HEADER = ("path", "label", "source")
@@ -19,6 +19,7 @@ class Label(NamedTuple):
     name: str  # The class. It is empty where a table has withdrawn a folder's label.
     source: str
     digest: str  # Of the file, by which it is found again after a move.
+    split: str = ""  # If a table's column gave one.
 
 
 LabelRecord = Mapping[str, Label]  # By the image's path below the data's folder.
@@ -26,11 +27,12 @@ EMPTY: LabelRecord = MappingProxyType({})
 
 
 def from_manifest(manifest: Manifest) -> LabelRecord:
-    return {
-        name: Label(entry.label, entry.source, _file_digest(entry.path))
-        for name, entry in manifest.items()
-        if entry.source
-    }
+    record = {}
+    for name, entry in manifest.items():
+        if entry.source:
+            split = entry.split if entry.has_stated_split else ""
+            record[name] = Label(entry.label, entry.source, _file_digest(entry.path), split)
+    return record
 
 
 def inherit(earlier: LabelRecord, manifest: Manifest) -> Manifest:
@@ -59,10 +61,15 @@ def inherit(earlier: LabelRecord, manifest: Manifest) -> Manifest:
             len(lost),
             list_some(sorted(lost)),
         )
-    return {
-        name: manifest[name]._replace(label=label.name, source=label.source)
-        for name, label in found.items()
-    }
+    return {name: _with_label(manifest[name], label) for name, label in found.items()}
+
+
+def _with_label(entry: Entry, label: Label) -> Entry:
+    """Returns the entry with an earlier label, and with its split unless a folder holds it out."""
+    entry = entry._replace(label=label.name, source=label.source)
+    if label.split and entry.split not in HELD_OUT:
+        return entry._replace(split=label.split, has_stated_split=True)
+    return entry
 
 
 def _file_digest(path: str) -> str:

@@ -12,7 +12,7 @@ from wscat_jax.data import class_names, layout, table_rows
 from wscat_jax.data.class_names import DOUBTFUL_CELL, DoubtfulNames
 from wscat_jax.data.image_index import ImageIndex
 from wscat_jax.data.label_record import HEADER
-from wscat_jax.data.table_columns import Columns
+from wscat_jax.data.table_columns import Columns, split_of_cell
 from wscat_jax.utils.errors import UserError, list_some
 
 MARKS = re.compile(r'[-–—_."〃]+')  # In a cell, a dash or a ditto mark is no class.
@@ -25,6 +25,7 @@ class TableLabel(NamedTuple):
     table: Path
     row: int
     is_final: bool  # Whether the table is a run's own list, which has the last word on a label.
+    splits: tuple[str, ...] = ()  # What the image's rows have in a column of splits.
 
 
 def read(
@@ -63,7 +64,11 @@ class TableReader:
         find = functools.cache(functools.partial(self._index.find, folder=folder))
         header, rows = table_rows.read(table, find, columns, self._classes)
         texts = self._classes | {text for row in rows for text in row.labels}
-        of_test = (row for row in rows if any(map(_is_in_test, find(row.path))))
+        of_test = (
+            row
+            for row in rows
+            if split_of_cell(row.split) == "test" or any(map(_is_in_test, find(row.path)))
+        )
         cells = {class_names.clean(text) for row in of_test for text in row.labels}
         self._doubtful.add_of_test(text for text in cells if DOUBTFUL_CELL.fullmatch(text.lower()))
         found: dict[str, TableLabel] = {}
@@ -80,7 +85,8 @@ class TableReader:
                 self._refuse_if_unclear(row.labels, f"In {table}, {where}")
             new = TableLabel(label, table, row.number, tuple(header) == HEADER)
             first = found.get(images[0], new)
-            found[images[0]] = first if first.label else new
+            splits = (*first.splits, row.split) if row.split else first.splits
+            found[images[0]] = (first if first.label else new)._replace(splits=splits)
             if label and first.label not in ("", label):
                 problems.append(
                     f"{where} labels {images[0]} {label!r}, but row {first.row} {first.label!r}"
@@ -121,7 +127,7 @@ class TableReader:
 
 
 def _is_in_test(name: str) -> bool:
-    return layout.split_of(name.partition("/")[0]) == "test"
+    return layout.split_of(layout.top_folder(name)) == "test"
 
 
 def _tables(table: Path, root: Path) -> list[tuple[Path, str]]:

@@ -5,11 +5,12 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from wscat_jax.data import class_names, label_record, label_table, layout
+from wscat_jax.data import class_names, label_record, label_table, layout, table_splits
 from wscat_jax.data.class_names import DOUBTFUL_FOLDER, DoubtfulNames
 from wscat_jax.data.label_record import LabelRecord
 from wscat_jax.data.label_table import TableLabel
-from wscat_jax.data.manifest import HELD_OUT, Entry, Manifest, classes
+from wscat_jax.data.layout import top_folder
+from wscat_jax.data.manifest import HELD_OUT, Manifest, classes
 from wscat_jax.data.table_columns import Columns
 from wscat_jax.utils.errors import UserError, list_some
 
@@ -23,8 +24,14 @@ def amend(
     columns: Columns,
     inherited: LabelRecord,
     doubtful: DoubtfulNames,
+    *,
+    tables_give_splits: bool = True,
 ) -> Manifest:
-    """`inherited` are the labels of the run that this one starts from."""
+    """Returns the manifest with the labels of the `table`, and those that are `inherited`.
+
+    The latter are of the run that this one starts from. Unless `tables_give_splits`, the names of
+    the folders alone decide each image's split.
+    """
     manifest = _with_clean_classes(manifest, doubtful)
     earlier = label_record.inherit(inherited, manifest)
     given = {name: entry.label for name, entry in earlier.items()}
@@ -37,9 +44,14 @@ def amend(
     by_folder = {
         name: entry.without_label() if (entry.split, entry.label) in batches else entry
         for name, entry in manifest.items()
-        if _top_folder(name) not in skipped
+        if top_folder(name) not in skipped
     }
-    manifest = with_table({**by_folder, **earlier}, rows, inherited=earlier)
+    manifest = {**by_folder, **earlier}
+    if tables_give_splits:
+        manifest = table_splits.with_column(table_splits.with_class_folders(manifest, given), rows)
+    manifest = with_table(manifest, rows, inherited=earlier)
+    if tables_give_splits:
+        table_splits.refuse_unread_splits(manifest, root)
     _warn_of_typos(manifest)
     return manifest
 
@@ -50,8 +62,9 @@ def with_table(
     """A row may correct a label that is `inherited`. An empty one never takes that label away."""
     amended, problems, corrected = dict(manifest), [], []
     for name, row in rows.items():
-        path, split, before, _ = manifest[name]
-        is_kept = name in inherited or split in HELD_OUT
+        entry = manifest[name]
+        before = entry.label
+        is_kept = name in inherited or entry.split in HELD_OUT
         if row.label == before or (is_kept and not row.label):
             continue
         if before and row.label and (name in inherited or row.is_final):
@@ -59,7 +72,7 @@ def with_table(
         elif before and row.label:
             where = f"In {row.table}, row {row.row}"
             problems.append(f"{where} labels {name} {row.label!r}, but its folder {before!r}")
-        amended[name] = Entry(path, split, row.label, str(row.table.resolve()))
+        amended[name] = entry._replace(label=row.label, source=str(row.table.resolve()))
     if problems:
         raise UserError(f"{list_some(problems, '. ')}.")
     if corrected:
@@ -107,12 +120,8 @@ def _batch_folders(manifest: Manifest, labels: Mapping[str, str]) -> set[tuple[s
 
 def _misnamed_splits(manifest: Manifest, named: set[str], known: set[str]) -> set[str]:
     """A folder such as testing/ holds folders of `known` classes, and no image that is `named`."""
-    by_class = {_top_folder(name) for name in manifest if layout.subfolder(name) in known}
-    return {top for top in by_class if not layout.split_of(top)} - set(map(_top_folder, named))
-
-
-def _top_folder(name: str) -> str:
-    return name.partition("/")[0]
+    by_class = {top_folder(name) for name in manifest if layout.subfolder(name) in known}
+    return {top for top in by_class if not layout.split_of(top)} - set(map(top_folder, named))
 
 
 def _warn_of_typos(manifest: Manifest) -> None:

@@ -6,19 +6,24 @@ labels, images may also lie anywhere else below the data's folder.
 
 import logging
 import os
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from wscat_jax.data import image_io
-from wscat_jax.data.manifest import FOLDERS, SPLITS, Entry, Manifest
+from wscat_jax.data.manifest import FOLDERS, HELD_OUT, SPLITS, Entry, Manifest
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import UserError, list_some
 
 LAYOUT = "train/CLASS/, and optionally unlabeled/, val/CLASS/ and test/CLASS/"
 SPELLINGS = {"unlabelled": "unlabeled", "valid": "val", "validation": "val"}
 WRAPPERS = ("images", "image", "imgs", "img", "data", *SPLITS)  # Such a lone folder is no class.
+# A word for a split within a name, as in training_set, seg_test, TrainData and val2017.
+SPLIT_WORD = re.compile(
+    r"(?<![a-z])(train|test|val)(?:ing|id|idation)?(?:set|data|dataset|images|imgs)?(?![a-z])"
+)
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +53,32 @@ def split_of(folder_name: str) -> str:
     """The split that a folder is named for, or "" if there is none."""
     split = SPELLINGS.get(folder_name.lower(), folder_name.lower())
     return split if split in SPLITS else ""
+
+
+def likely_split(folder_name: str) -> str:
+    """Returns the split that a word in a folder's name suggests, or "" if there is none."""
+    match = SPLIT_WORD.search(folder_name.lower())
+    return match[1] if match else ""
+
+
+def skipped_images(root: Path, manifest: Manifest) -> Manifest:
+    """Returns the images of the folders that the manifest leaves out, such as training/.
+
+    A model from elsewhere may have been trained on them, unless their folder's name holds them out.
+    """
+    listed = set(map(top_folder, manifest))
+    skipped = {}
+    for folder in filter(Path.is_dir, _children(root)):
+        if _name(str(folder), root) not in listed and likely_split(folder.name) not in HELD_OUT:
+            for path in filter(image_io.is_image_name, image_io.walk(str(folder))):
+                name = _name(path, root)
+                skipped[name] = Entry(path, "unlabeled", subfolder(name) or "")
+    return skipped
+
+
+def top_folder(name: str) -> str:
+    """Returns the first part of a path, where a split would stand."""
+    return name.partition("/")[0]
 
 
 def subfolder(name: str) -> str | None:
@@ -89,9 +120,31 @@ def _split_folders(root: Path) -> dict[str, Path]:
             raise UserError(f"{root} has both {splits[split].name} and {folder.name}. Keep one.")
     has_classes = any(child.is_dir() for folder in splits.values() for child in _children(folder))
     if not (has_classes or "unlabeled" in splits) and (others or not splits):
+        _refuse_splits_as_classes(root)
         return {"test": root}
     warn_of_skipped(others, root)
     return splits
+
+
+def _refuse_splits_as_classes(root: Path) -> None:
+    """Refuses bare folders that may as well be splits, by their names or by their subfolders."""
+    folders = list(filter(Path.is_dir, _children(root)))
+    doubtful = []
+    if folders and all(likely_split(folder.name) for folder in folders):
+        doubtful = [folder.name for folder in folders]
+    owners = defaultdict(list)
+    for folder in folders:
+        for child in filter(Path.is_dir, _children(folder)):
+            owners[child.name].append(folder.name)
+    shared = [names for names in owners.values() if len(names) > 1]
+    if len(shared) > 1:
+        doubtful = shared[0]
+    if doubtful:
+        raise UserError(
+            f"The folders {list_some(doubtful)} in {root} may be splits or classes. If they are "
+            f"splits, rename them, since the layout is {LAYOUT}. If they are classes, move them "
+            f"into {root / 'test'}."
+        )
 
 
 def _layout_images(splits: Mapping[str, Path]) -> Iterator[str]:

@@ -18,9 +18,10 @@ class Entry(NamedTuple):
     split: str  # That of its folder. An image outside the folders of `SPLITS` is "unlabeled".
     label: str = ""  # The name of its class, if it has one.
     source: str = ""  # `FOLDERS`, or the path of the table that gave the label or withdrew it.
+    has_stated_split: bool = False  # Whether a table's column gave the split instead.
 
     def without_label(self) -> "Entry":
-        return Entry(self.path, self.split)
+        return self._replace(label="", source="")
 
 
 Manifest = Mapping[str, Entry]  # By the path below the data's folder, as tables spell it.

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from wscat_jax.data import manifest, sources, splits
+from wscat_jax.data import copies, manifest, sources, splits, thumbnails
 from wscat_jax.data.class_matching import match
 from wscat_jax.data.dataset import (
     UNLABELED,
@@ -18,7 +18,7 @@ from wscat_jax.data.dataset import (
     channel_statistics,
     widest_span,
 )
-from wscat_jax.data.hashes import SeenImages, find_rows, first_copies, short_hashes
+from wscat_jax.data.hashes import NO_NAME, SeenImages, first_copies, short_hashes
 from wscat_jax.data.sources import NOTHING, Known, Purpose
 from wscat_jax.settings import DataSettings
 from wscat_jax.utils import files
@@ -38,6 +38,8 @@ class Data:
     split: splits.Split
     pixel_hashes: np.ndarray  # Of each row, as `Split` numbers them.
     first_copy: np.ndarray  # Is equal for the copies of one training image.
+    near_pairs: np.ndarray | None  # As in `Copies`. None, if the run trains on near-copies.
+    thumbnails: np.ndarray  # Of each row.
     mean: tuple[float, ...] = ()  # As the config gives them. See `normalisation`.
     std: tuple[float, ...] = ()
     test_images: np.ndarray | None = None  # If a model has resized them in its own way.
@@ -51,14 +53,18 @@ class Data:
         split: splits.Split,
         pixel_hashes: np.ndarray,
         first_copy: np.ndarray,
+        near_pairs: np.ndarray | None,
+        small: np.ndarray,
     ) -> "Data":
+        """Returns the data with the config's normalisation. `small` has each row's thumbnail."""
         mean, std, channels = settings.mean, settings.std, dataset.image_shape[-1]
         if (mean or std) and not len(mean) == len(std) == channels:
             raise UserError(
                 f"The images have {channels} channels, but data.mean has {len(mean)} values and "
                 f"data.std {len(std)}. Leave both empty to take them from the data."
             )
-        return cls(dataset, split, pixel_hashes, first_copy[: len(dataset.train.labels)], mean, std)
+        first_copy = first_copy[: len(dataset.train.labels)]
+        return cls(dataset, split, pixel_hashes, first_copy, near_pairs, small, mean, std)
 
     def with_classes(self, of_model: Sequence[str]) -> "Data":
         """The same data, labelled by the logits of a model that has these classes."""
@@ -148,7 +154,8 @@ class Data:
         if is_external and self.is_test_held_out:
             raise UserError(
                 f"The data has only training images, which the model may have been trained on. "
-                f"{advice} If it never saw these, rename train/ to test/."
+                f"{advice} If it never saw these, rename train/ to test/, or change their split in "
+                "the table."
             )
         if not len(self.split.test):
             count = len(self.split.unscored) or "the labelled"
@@ -160,14 +167,22 @@ class Data:
     @property
     def left_out(self) -> dict[str, int]:
         """How many test images were trained on, and how many others are copies of held-out ones."""
-        copies = len(self.pixel_hashes) - sum(map(len, self.split))
-        counts = {"test": len(self.split.unscored), "training": copies}
+        num_copies = len(self.pixel_hashes) - sum(map(len, self.split))
+        counts = {"test": len(self.split.unscored), "training": num_copies}
         return {name: count for name, count in counts.items() if count}
 
     @functools.cached_property
     def seen_images(self) -> SeenImages:
-        hashes = self.dataset.hashes(self.pixel_hashes, self.training_rows)
-        return SeenImages(np.unique(hashes), test=self.test_hashes)
+        """The record of training on this data. A test image that is not scored stays so by it."""
+        rows = self.training_rows
+        hashes = self.dataset.hashes(self.pixel_hashes, np.append(rows, self.split.unscored))
+        return SeenImages(
+            hashes=np.unique(hashes),
+            test=self.test_hashes,
+            thumbnails=thumbnails.distinct(self.thumbnails[rows]),
+            names=np.setdiff1d(self.dataset.name_hashes(rows), NO_NAME),
+            is_test_checked=True,
+        )
 
     @functools.cached_property
     def test_hashes(self) -> np.ndarray:
@@ -238,19 +253,28 @@ def prepare(
         raise UserError("data.labels names image files, so it cannot be used with arrays.")
     else:
         dataset = sources.resized(dataset, settings.image_size)
-    hashes, size, seen = hash_pixels(dataset), len(dataset.train.labels), known.seen
-    if len(dataset.test.labels):
-        rows = np.arange(size, len(hashes))
-    else:
-        rows = np.flatnonzero(dataset.train.labels != UNLABELED)
-    trained_on = [seen.hashes]
+    hashes, small = hash_pixels(dataset), copies.thumbnails_of(dataset)
+    is_published = copies.is_published(dataset, hashes)
+    assumed = SeenImages()
     if purpose is not Purpose.TRAIN and len(dataset.test.labels):
-        trained_on += [hashes[: size - dataset.num_validation], dataset.unloaded_hashes]
-    has_history = len(seen.hashes) or len(dataset.unloaded_hashes)
-    of_rows = dataset.hashes(hashes, rows) if has_history else hashes[rows, None]
-    is_seen = np.isin(of_rows, np.concatenate(trained_on)).any(axis=1)
-    first_copy, earlier_test = first_copies(hashes), rows[find_rows(of_rows, seen.test)]
-    split = splits.split(dataset, settings, seed, first_copy, rows[is_seen], earlier_test)
+        assumed = copies.training_images(dataset, hashes, small)
+    seen, earlier_test = copies.exactly_seen(dataset, hashes, known.seen, assumed)
+    others = np.setdiff1d(copies.testable_rows(dataset), seen)
+    if len(earlier_test) and not len(dataset.test.labels):
+        others = np.intersect1d(others, earlier_test)
+    if not is_published:
+        seen = np.union1d(seen, copies.nearly_seen(dataset, small, others, assumed))
+    if known.seen.is_test_checked:  # So a run's test images stay the same once it has finished.
+        others = others[~np.isin(others, earlier_test) & ~np.isin(hashes[others], known.seen.test)]
+    seen = np.union1d(seen, copies.nearly_seen(dataset, small, others, known.seen))
+
+    if is_published or not len(dataset.train.labels):
+        found = copies.Copies(first_copies(hashes))
+    else:
+        found = copies.find(dataset, hashes, small)
+    split = splits.split(
+        dataset, settings, seed, found.first, seen, earlier_test, near_pairs=found.near_pairs
+    )
     if purpose is Purpose.TRAIN and not len(split.labeled):
         raise UserError(
             "Every labelled training image is also a test or a validation image, so none is left "
@@ -258,7 +282,7 @@ def prepare(
         )
     if purpose is Purpose.TRAIN and not len(split.validation):
         raise splits.too_few_labels("validation", settings.validation_share, len(split.labeled))
-    return Data.of(dataset, settings, split, hashes, first_copy)
+    return Data.of(dataset, settings, split, hashes, found.first, found.near_pairs, small)
 
 
 def hash_pixels(dataset: Dataset) -> np.ndarray:

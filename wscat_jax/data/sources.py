@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wscat_jax.data import catalog, folders, image_io, labeling, layout
+from wscat_jax.data import catalog, folders, image_io, labeling, layout, variant_names
 from wscat_jax.data.class_names import DoubtfulNames
 from wscat_jax.data.dataset import (
     Dataset,
@@ -69,8 +69,10 @@ def load(
     check_image_size((side, side))
     if path and path.is_dir():
         manifest = read_manifest(path, table, settings, purpose, known)
-        manifest = manifest if purpose is Purpose.TRAIN else with_test(manifest)
-        return from_manifest(manifest, settings, purpose, known.shape)
+        if purpose is Purpose.TRAIN:
+            return from_manifest(manifest, settings, purpose, known.shape)
+        skipped = layout.skipped_images(path, manifest)
+        return from_manifest(with_test(manifest), settings, purpose, known.shape, skipped)
     if table:
         raise UserError("data.labels names image files, so data.path must be their folder.")
     if path:
@@ -86,8 +88,15 @@ def needs_download(settings: DataSettings) -> bool:
 
 
 def read_manifest(
-    root: Path, table: Path | None, settings: DataSettings, purpose: Purpose, known: Known
+    root: Path,
+    table: Path | None,
+    settings: DataSettings,
+    purpose: Purpose,
+    known: Known,
+    *,
+    tables_give_splits: bool = True,
 ) -> Manifest:
+    """Returns the images below `root`, with the splits and labels of their folders and tables."""
     inherits_table = any(label.source != FOLDERS for label in known.labels.values())
     table_suffix = table.suffix if table else ".csv" if inherits_table else None
     if purpose is Purpose.TRAIN and table_suffix is None:
@@ -96,7 +105,9 @@ def read_manifest(
     doubtful = DoubtfulNames(names, is_final=known.has_every_class)
     columns = Columns(settings.path_column, settings.label_column)
     walked = layout.walk(root, table_suffix)
-    return labeling.amend(walked, root, table, columns, known.labels, doubtful)
+    return labeling.amend(
+        walked, root, table, columns, known.labels, doubtful, tables_give_splits=tables_give_splits
+    )
 
 
 def locate(settings: DataSettings) -> tuple[Path | None, Path | None]:
@@ -113,12 +124,20 @@ def locate(settings: DataSettings) -> tuple[Path | None, Path | None]:
 
 
 def from_manifest(
-    manifest: Manifest, settings: DataSettings, purpose: Purpose, shape: Shape
+    manifest: Manifest,
+    settings: DataSettings,
+    purpose: Purpose,
+    shape: Shape,
+    skipped: Manifest | None = None,
 ) -> Dataset:
-    """Checks that the images serve the `purpose`, and decodes those that it needs."""
+    """Checks that the images serve the `purpose`, and decodes those that it needs.
+
+    Of the other training images, and of any in `skipped` folders, it keeps enough to know a copy.
+    """
     root = files.user_path(settings.path)
-    if skipped := [name for name, e in manifest.items() if e.split in HELD_OUT and not e.label]:
-        log.warning("Skipped, as held out but without a label: %s.", list_some(skipped))
+    unlabeled = [name for name, e in manifest.items() if e.split in HELD_OUT and not e.label]
+    if unlabeled:
+        log.warning("Skipped, as held out but without a label: %s.", list_some(unlabeled))
     if purpose is Purpose.TRAIN:
         _check_classes(manifest, root, settings.labels)
     needed = for_testing(manifest) if purpose is Purpose.TEST else manifest
@@ -127,10 +146,14 @@ def from_manifest(
     cache_name = f"{root.resolve()}{' to test' * (purpose is Purpose.TEST)}"
     dataset = folders.decode(needed, cache_name, settings.image_size, shape)
     others = {n: e for n, e in manifest.items() if n not in needed and e.split not in HELD_OUT}
+    others.update(skipped or {})
+    names = variant_names.hashes({**manifest, **others})
+    dataset = dataset._replace(names=np.array([names[n] for n in dataset.manifest], np.uint64))
     if not others:
         return dataset
-    hashes = folders.pixel_hashes(others, cache_name, dataset.image_shape)
-    return dataset._replace(unloaded_hashes=hashes)
+    unloaded = folders.summarise(others, cache_name, dataset.image_shape)
+    other_names = np.array([names[name] for name in others], np.uint64)
+    return dataset._replace(unloaded=unloaded._replace(names=other_names))
 
 
 def from_npz(path: Path, side: int = 0, purpose: Purpose = Purpose.TRAIN) -> Dataset:
@@ -169,7 +192,7 @@ def _check_classes(manifest: Manifest, root: Path, table: str) -> None:
 
 
 def _digits(side: int) -> Dataset:
-    return from_npz(Path(__file__).with_name("digits.npz"), side)._replace(is_test_shuffled=True)
+    return from_npz(Path(__file__).with_name("digits.npz"), side)
 
 
 # Any other name is looked up in tensorflow-datasets.

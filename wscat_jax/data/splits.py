@@ -7,6 +7,7 @@ import numpy as np
 
 from wscat_jax.data import ordering
 from wscat_jax.data.dataset import UNLABELED, Dataset
+from wscat_jax.data.near_copies import NO_PAIRS
 from wscat_jax.settings import DataSettings
 from wscat_jax.utils.errors import UserError
 
@@ -42,6 +43,9 @@ def split(
     first_copy: np.ndarray,
     seen: np.ndarray = NO_ROWS,
     earlier_test: np.ndarray = NO_ROWS,
+    *,
+    near_pairs: np.ndarray = NO_PAIRS,
+    test_order: np.ndarray | None = None,
 ) -> Split:
     """Keeps `data.num_labeled` labels, equally many per class, or all of them if that is 0.
 
@@ -55,10 +59,12 @@ def split(
         first_copy: is equal for the rows that show one image.
         seen: the rows that the model has been trained on already. None of them is tested on.
         earlier_test: the rows that it has been tested on. They stay held out.
+        near_pairs: further rows [P, 2] that are near-copies of each other.
+        test_order: the rows of the data set's test images, if not in the usual order.
     """
     num_labeled, num_classes = settings.num_labeled, len(dataset.class_names)
     all_rows = np.arange(len(dataset.train.labels))
-    test = len(all_rows) + ordering.order(dataset)
+    test = len(all_rows) + (ordering.order(dataset) if test_order is None else test_order)
     if not len(all_rows):
         return without_seen(Split(all_rows, all_rows, all_rows, test), seen)
     if num_labeled % num_classes:
@@ -75,7 +81,10 @@ def split(
         return [rng.permutation(np.sort(part)) for part in distinct]
 
     def without(rows: np.ndarray, held_out: np.ndarray) -> np.ndarray:
-        return rows[~np.isin(first_copy[rows], first_copy[held_out])]
+        """Returns the rows that are no copies of those that are `held_out`."""
+        groups, linked = first_copy[held_out], first_copy[near_pairs]
+        neighbors = linked[np.isin(linked, groups).any(axis=1)]
+        return rows[~np.isin(first_copy[rows], np.append(groups, neighbors))]
 
     available, validation = np.split(all_rows, [len(all_rows) - dataset.num_validation])
     available = without(available, validation)
@@ -106,13 +115,31 @@ def without_seen(split: Split, seen: np.ndarray) -> Split:
 
 
 def without_fraction(
-    rows: np.ndarray, fraction: float, seed: int, first_copy: np.ndarray
+    rows: np.ndarray,
+    fraction: float,
+    seed: int,
+    first_copy: np.ndarray,
+    near_pairs: np.ndarray | None = None,
 ) -> np.ndarray:
-    """`rows` in their order, less a random fraction to validate on. Images with copies all stay."""
+    """Returns `rows` in their order, less a random fraction to validate on.
+
+    An image goes with all its copies, or stays if one of them is not among the `rows` or is in
+    another group by the `near_pairs`. If those are not given, all images with copies stay.
+    """
     count = min(int(fraction * len(rows)), MAX_HELD_OUT["validation"])
-    order = np.random.default_rng(seed).permutation(len(rows))
-    order = order[np.bincount(first_copy)[first_copy[rows[order]]] == 1]
-    return np.delete(rows, order[:count])
+    groups = first_copy[rows]
+    sizes = np.bincount(first_copy)
+    if near_pairs is None:
+        may_go = sizes == 1
+    else:
+        may_go = sizes == np.bincount(groups, minlength=len(sizes))
+        among_training = near_pairs[(near_pairs < len(first_copy)).all(axis=1)]
+        may_go[first_copy[among_training]] = False
+    drawn = groups[np.random.default_rng(seed).permutation(len(rows))]
+    drawn = drawn[may_go[drawn]]
+    drawn = drawn[np.sort(np.unique(drawn, return_index=True)[1])]
+    num_before = np.cumsum(sizes[drawn]) - sizes[drawn]
+    return rows[~np.isin(groups, drawn[num_before < count])]
 
 
 def too_few_labels(name: str, fraction: float, total: int) -> UserError:

@@ -1,4 +1,4 @@
-"""Finds the header of a table, its column of images, and its column or columns of labels."""
+"""Finds the header of a table, and its columns of images, of labels and of splits."""
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -15,6 +15,13 @@ BOOKKEEPING = re.compile(
     r"|comments?|guess|confidence|source"
 )
 FLAGS = {"0": False, "0.0": False, "false": False, "": False, "1": True, "1.0": True, "true": True}
+SPLIT_NAME = re.compile(r"(data|dataset)?split(name)?")
+SPLIT_CELLS = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["val", "valid", "validation", "dev"], "val"),
+    **dict.fromkeys(["test", "testing"], "test"),
+    **dict.fromkeys(["unlabeled", "unlabelled"], "unlabeled"),
+}
 MAX_ALL_DIFFERENT = 10  # More values than this that never repeat are no classes.
 
 Row = Mapping[str, str]  # A cell for each column's name.
@@ -88,6 +95,28 @@ def label_columns(
         if len(candidates) == 1:
             return list(candidates)
     raise UserError(_unclear("holds the labels", "label", named or header))
+
+
+def split_column(header: Sequence[str], rows: Sequence[Row], labels: Collection[str]) -> str:
+    """Returns the column that gives each image's split, or "" if there is none.
+
+    It is called split, or else it names both the training split and a held-out one, in words that
+    are not the table's `labels`. `header` lacks the columns of images and of labels.
+    """
+    for column in header:
+        if SPLIT_NAME.fullmatch(key(column)):
+            return column
+    for column in header:
+        cells = {row.get(column, "") for row in rows}.difference(labels)
+        splits = set(map(split_of_cell, cells))
+        if "train" in splits and splits & {"val", "test"}:
+            return column
+    return ""
+
+
+def split_of_cell(text: str) -> str:
+    """Returns the split that a cell names, or "" if it is none that is known."""
+    return SPLIT_CELLS.get(key(text).removesuffix("set"), "")
 
 
 def _is_one_hot(columns: Sequence[str], rows: Sequence[Row]) -> bool:

@@ -24,6 +24,7 @@ class LabelRow(NamedTuple):
     number: int
     path: str
     labels: list[str]  # One label, unless the row has none or several.
+    split: str  # As its cell spells it, or "".
 
 
 class Table(NamedTuple):
@@ -98,7 +99,13 @@ def _table(records: list[Record], find: Find, given: Columns, classes: Collectio
             return [row.get(columns[0], "")]
         return [name for name in columns if FLAGS[row.get(name, "").lower()]]
 
-    return Table(header, [LabelRow(n, row.get(path, ""), labels(row)) for n, row in rows.items()])
+    texts = {text for row in sample for text in labels(row)}
+    split = table_columns.split_column([n for n in others if n not in columns], sample, texts)
+    label_rows = [
+        LabelRow(number, row.get(path, ""), labels(row), row.get(split, "") if split else "")
+        for number, row in rows.items()
+    ]
+    return Table(header, label_rows)
 
 
 def _header(records: Sequence[Record], find: Find, given: Columns) -> Record:

@@ -2,6 +2,10 @@
 
 A run keeps the rules for data of the format that it began with, so that its split stays the same.
 
+Under format 3, only exact copies were kept apart, and a table gave no splits. Test images kept the
+order of their file if their labels began as CIFAR's do, and so did the digits. The record of seen
+images had no thumbnails.
+
 Under format 2, a name such as `none` was never a class, val/ never stood in for test/, and test
 images could be trained on. Results could be stored beside a warning that they are false.
 
@@ -24,6 +28,7 @@ import numpy as np
 from wscat_jax.attacks.criteria import is_correct
 from wscat_jax.attacks.threat import Threat
 from wscat_jax.data import (
+    copies,
     label_record,
     labeling,
     layout,
@@ -32,10 +37,11 @@ from wscat_jax.data import (
     prepared,
     sources,
     splits,
+    thumbnails,
 )
 from wscat_jax.data.class_names import DoubtfulNames
 from wscat_jax.data.dataset import Dataset
-from wscat_jax.data.hashes import first_copies, image_ids
+from wscat_jax.data.hashes import SeenImages, first_copies, image_ids
 from wscat_jax.data.label_record import LabelRecord
 from wscat_jax.data.label_table import TableReader
 from wscat_jax.data.manifest import Manifest
@@ -55,6 +61,8 @@ from wscat_jax.utils.errors import UserError
 
 Json = dict[str, Any]
 
+# The first test labels of CIFAR-10 and CIFAR-100.
+OFFICIAL_STARTS = ((3, 8, 8, 0, 6, 6, 1, 6, 3, 1), (49, 33, 72, 51, 71, 92, 15, 14, 23, 0))
 MIXED_MEAN = (
     "The Mean is of columns that had different numbers of images. Run `evaluate` again for the "
     "Mean of one sample."
@@ -90,12 +98,12 @@ def open_run(workdir: Workdir) -> StoredRun:
         if source.Kind.FACTORY in kinds and keys["train"].get("optimizer") == "muon":
             keys["train"]["optimizer"] = "muon_conv"  # Its dense layers got Adam.
     config = StoredConfig(**stored)
-    kind = {1: Format1Run, 2: Format2Run}.get(config.first_format, StoredRun)
+    kind = {1: Format1Run, 2: Format2Run, 3: Format3Run}.get(config.first_format, StoredRun)
     return kind(workdir, config, open_run)
 
 
-class Format2Run(StoredRun):
-    """It trains on what it began with, and is tested on what is left."""
+class Format3Run(StoredRun):
+    """Keeps the split and the test order that it began with, but scores no copy that it saw."""
 
     def load_data(
         self,
@@ -105,20 +113,48 @@ class Format2Run(StoredRun):
         purpose: Purpose,
         known: Known = NOTHING,
     ) -> Data:
+        """Returns the run's data by its own rules. Other test images are read by today's."""
         if purpose is Purpose.TEST:
             return super().load_data(settings, dataset, purpose=purpose, known=known)
+        is_digits = dataset is None and not settings.data.path and settings.data.name == "digits"
         if dataset is None:
             dataset = self._dataset(settings.data, purpose, known)
         else:
             dataset = sources.resized(dataset, settings.data.image_size)
+        count = len(dataset.test.labels)
+        keeps_order = is_digits or self._keeps_file_order(dataset)
+        test_order = np.arange(count) if keeps_order else ordering.shuffled(count)
+        data = self._split(dataset, settings, test_order, purpose, known.seen)
+        if copies.is_published(dataset, data.pixel_hashes):
+            return data
+        seen = data.seen_images.union(known.seen)
+        near = copies.nearly_seen(dataset, data.thumbnails, data.split.test, seen)
+        return _without_scoring(data, near)
+
+    def seen_images(self) -> SeenImages:
+        """Returns its record, with the thumbnails of those images that its data still has."""
+        seen, settings = super().seen_images(), self.config.settings.data
+        if len(seen.thumbnails) or not self.workdir.seen_images.exists():
+            return seen
+        known = Known(class_names=self.config.class_names, labels=self.labels())
+        if settings.labels and not files.user_path(settings.labels).exists():
+            settings = dataclasses.replace(settings, labels="")
+        try:
+            if sources.needs_download(settings):
+                return seen
+            dataset = self._dataset(settings, self.config.purpose, known)
+        except UserError:
+            return seen
         hashes = prepared.hash_pixels(dataset)
-        dataset, first_copy = self._as_split(dataset, hashes)
-        split = splits.split(dataset, settings.data, settings.seed, first_copy)
-        data = Data.of(dataset, settings.data, split, hashes, first_copy)
-        is_seen = np.isin(data.test_hashes, data.seen_images.union(known.seen).hashes).any(axis=1)
-        return dataclasses.replace(data, split=splits.without_seen(split, split.test[is_seen]))
+        rows = np.flatnonzero(np.isin(hashes, seen.hashes))
+        return seen._replace(
+            thumbnails=thumbnails.distinct(copies.thumbnails_of(dataset)[rows]),
+            names=dataset.name_hashes(rows),
+            is_test_checked=copies.is_published(dataset, hashes),
+        )
 
     def _dataset(self, settings: DataSettings, purpose: Purpose, known: Known) -> Dataset:
+        """Returns the run's images, with the labels and splits that it gave to their files."""
         root, table = sources.locate(settings)
         if not (root and root.is_dir()):
             return sources.load(settings, purpose)
@@ -128,14 +164,75 @@ class Format2Run(StoredRun):
     def _manifest(
         self, root: Path, table: Path | None, settings: DataSettings, purpose: Purpose, known: Known
     ) -> Manifest:
+        """Returns the list of its files, whose folders alone gave their splits."""
+        entries = sources.read_manifest(
+            root, table, settings, purpose, known, tables_give_splits=False
+        )
+        return entries if purpose is Purpose.TRAIN else manifest.with_test(entries)
+
+    def _keeps_file_order(self, dataset: Dataset) -> bool:
+        """Returns whether it took the test images in the order in which they come."""
+        return dataset.is_test_shuffled or tuple(dataset.test.labels[:10]) in OFFICIAL_STARTS
+
+    def _split(
+        self,
+        dataset: Dataset,
+        settings: ExperimentSettings,
+        test_order: np.ndarray,
+        purpose: Purpose,
+        seen: SeenImages,
+    ) -> Data:
+        """Returns the data as the run split it, with exact copies kept apart."""
+        hashes, small = prepared.hash_pixels(dataset), copies.thumbnails_of(dataset)
+        assumed, first_copy = SeenImages(), first_copies(hashes)
+        if purpose is not Purpose.TRAIN and len(dataset.test.labels):
+            assumed = copies.training_images(dataset, hashes, small)
+        seen_rows, earlier_test = copies.exactly_seen(dataset, hashes, seen, assumed)
+        split = splits.split(
+            dataset,
+            settings.data,
+            settings.seed,
+            first_copy,
+            seen_rows,
+            earlier_test,
+            test_order=test_order,
+        )
+        return Data.of(dataset, settings.data, split, hashes, first_copy, None, small)
+
+
+class Format2Run(Format3Run):
+    """Trains on the images that it began with, and is tested on the test images that are left."""
+
+    def _manifest(
+        self, root: Path, table: Path | None, settings: DataSettings, purpose: Purpose, known: Known
+    ) -> Manifest:
         names = [label.name for label in self.labels().values()]
         known = known._replace(class_names=names, has_every_class=True)
-        return sources.read_manifest(root, table, settings, purpose, known)
+        return sources.read_manifest(
+            root, table, settings, purpose, known, tables_give_splits=False
+        )
 
-    def _as_split(self, dataset: Dataset, hashes: np.ndarray) -> tuple[Dataset, np.ndarray]:
-        """The data set, and the first copy of each of its images, as the split took them."""
-        size = len(dataset.train.labels)
-        return dataset, np.concatenate([first_copies(hashes[:size]), np.arange(size, len(hashes))])
+    def _split(
+        self,
+        dataset: Dataset,
+        settings: ExperimentSettings,
+        test_order: np.ndarray,
+        purpose: Purpose,
+        seen: SeenImages,
+    ) -> Data:
+        """Returns the data as the run split it. Test images that it trained on are not scored."""
+        hashes, small = prepared.hash_pixels(dataset), copies.thumbnails_of(dataset)
+        first_copy = self._first_copies(hashes, len(dataset.train.labels))
+        split = splits.split(
+            dataset, settings.data, settings.seed, first_copy, test_order=test_order
+        )
+        data = Data.of(dataset, settings.data, split, hashes, first_copy, None, small)
+        trained_on = np.concatenate([data.seen_images.hashes, seen.hashes])
+        return _without_scoring(data, split.test[np.isin(data.test_hashes, trained_on).any(axis=1)])
+
+    def _first_copies(self, hashes: np.ndarray, num_train: int) -> np.ndarray:
+        """Returns the first copy of each image, as the split took them."""
+        return np.concatenate([first_copies(hashes[:num_train]), np.arange(num_train, len(hashes))])
 
     def own_results(self) -> Results:
         results = self._stored_results()
@@ -168,11 +265,16 @@ class Format1Run(Format2Run):
         columns = Columns(settings.path_column, settings.label_column)
         return labeling.with_table(entries, reader.read(table, "", columns))
 
-    def _as_split(self, dataset: Dataset, hashes: np.ndarray) -> tuple[Dataset, np.ndarray]:
+    def _keeps_file_order(self, dataset: Dataset) -> bool:
+        """Returns whether it took the test images as they come, which it did unless by class."""
         labels = dataset.test.labels
-        if self.config.test_order == "file" and len(labels) and not ordering.is_grouped(labels):
-            dataset = dataset._replace(is_test_shuffled=True)
-        return dataset, np.arange(len(hashes))
+        if self.config.test_order == "file" and len(labels) and not _is_grouped(labels):
+            return True
+        return super()._keeps_file_order(dataset)
+
+    def _first_copies(self, hashes: np.ndarray, num_train: int) -> np.ndarray:
+        """Returns each image as its own first copy."""
+        return np.arange(len(hashes))
 
     def has_test(self, data: Data) -> bool:
         """Without a fingerprint of its test images, it goes by the one in its cache."""
@@ -187,8 +289,13 @@ class Format1Run(Format2Run):
         if self.workdir.label_record.exists() or not settings.labels:
             return super().labels()
         try:
+            root, table = sources.locate(settings)
+            assert root, "A run that had a table had a folder."
             known = Known(has_every_class=True)
-            return label_record.from_manifest(sources.load(settings, Purpose.TRAIN, known).manifest)
+            entries = sources.read_manifest(
+                root, table, settings, Purpose.TRAIN, known, tables_give_splits=False
+            )
+            return label_record.from_manifest(entries)
         except UserError as error:
             log.warning("The labels in the earlier run's table are left out. %s", error)
             return {}
@@ -263,6 +370,21 @@ class Format1Run(Format2Run):
 class _VerbatimReader(TableReader):
     def single_label(self, labels: list[str], texts: Collection[str]) -> str:
         return "".join(labels)
+
+
+def _is_grouped(labels: np.ndarray) -> bool:
+    """Returns whether the labels come class by class, or far more nearly so than by chance."""
+    counts, num_changes = np.bincount(labels), np.count_nonzero(np.diff(labels))
+    expected = (1 - np.sum((counts / len(labels)) ** 2)) * (len(labels) - 1)
+    is_sorted = 0 < num_changes < np.count_nonzero(counts)
+    return bool(is_sorted or num_changes < expected - 5 * np.sqrt(len(labels) / 4))
+
+
+def _without_scoring(data: Data, rows: np.ndarray) -> Data:
+    """Returns the data with these test rows among the unscored ones."""
+    split = splits.without_seen(data.split, rows)
+    unscored = np.concatenate([data.split.unscored, split.unscored])
+    return dataclasses.replace(data, split=split._replace(unscored=unscored))
 
 
 def _read_if_there(path: Path) -> Json:

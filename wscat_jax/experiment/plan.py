@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from wscat_jax import teachers
-from wscat_jax.data.hashes import SeenImages
 from wscat_jax.experiment import teacher_cache, time_budget, unread_keys, warm_start
 from wscat_jax.experiment.migration import open_run
 from wscat_jax.experiment.resolved_run import Run
@@ -48,8 +47,8 @@ class Plan:
         self._encoder_dtype = devices.compute_dtype(run.settings.precision, is_vit=True)
         self._sources = [run.source(run.settings.model)]  # Of every model that the run takes.
         self.student = make_stage("student", run.settings, run)
-        if extra := self.student.extra:
-            self.seen_images = self.seen_images.union(SeenImages(extra.hashes[extra.rows]))
+        if self.student.extra:
+            self.seen_images = self.seen_images.union(self.student.extra.seen_images)
         if path := run.settings.train.start_from:
             self._start_from(open_run(Workdir(files.run_path(path))))
         self.teacher = self._prepare_teacher(peers)

@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 import math
+from pathlib import Path
 
 import jax
 import numpy as np
 
-from wscat_jax.data import extra, splits
+from wscat_jax.data import extra, near_copies, splits
 from wscat_jax.data.dataset import Examples
 from wscat_jax.data.prepared import Data
 from wscat_jax.evaluation.evaluator import validate
@@ -39,7 +40,9 @@ def make_stage(name: str, settings: ExperimentSettings, run: Run) -> Stage:
     held_out = train.pseudo_validation if method.teacher else 0
     if not len(data.split.validation):
         held_out = held_out or PSEUDO_VALIDATION
-    unlabeled = splits.without_fraction(data.split.unlabeled, held_out, seed, data.first_copy)
+    unlabeled = splits.without_fraction(
+        data.split.unlabeled, held_out, seed, data.first_copy, data.near_pairs
+    )
     if not len(data.split.validation) and len(unlabeled) == len(data.split.unlabeled):
         raise UserError(
             f"{len(data.training_rows)} images are too few to train and validate on. Put more in "
@@ -87,12 +90,35 @@ def make_stage(name: str, settings: ExperimentSettings, run: Run) -> Stage:
     return stage
 
 
+def extra_fingerprint(settings: ExperimentSettings) -> str | None:
+    """Returns the fingerprint of `data.extra` for `config.json`, or None if the run takes none."""
+    path = _extra_path(settings)
+    return extra.fingerprint(path) if path else None
+
+
+def _extra_path(settings: ExperimentSettings) -> Path | None:
+    """Returns the file of `data.extra`, if the run's batches take any of its images."""
+    if settings.data.extra and settings.train.extra_share:
+        return files.run_path(settings.data.extra)
+    return None
+
+
 def _extra(settings: ExperimentSettings, data: Data, trained_on: np.ndarray) -> extra.Extra | None:
-    if not (settings.data.extra and settings.train.extra_share):
+    """Returns the images of `data.extra`, less the copies of any row that is not `trained_on`."""
+    path = _extra_path(settings)
+    if not path:
         return None
-    held_out = np.setdiff1d(data.pixel_hashes, data.pixel_hashes[trained_on])
-    path, shape = files.run_path(settings.data.extra), data.dataset.image_shape
-    return extra.load(path, shape, len(data.class_names), held_out)
+    is_held_out = ~np.isin(data.pixel_hashes, data.pixel_hashes[trained_on])
+    judge = near_copies.Judge(data.thumbnails)
+    is_near = functools.partial(judge.has_copy, references=data.thumbnails[is_held_out])
+    return extra.load(
+        path,
+        data.dataset.image_shape,
+        len(data.class_names),
+        data.pixel_hashes[is_held_out],
+        class_names=data.class_names,
+        is_near_held_out=None if data.near_pairs is None else is_near,
+    )
 
 
 def _network(source: Source, num_blocks: int, data: Data) -> tuple[AnyNetwork, Variables | None]:

@@ -87,6 +87,7 @@ class StoredRun:
         return {name: Label(*fields) for name, fields in stored.items()}
 
     def seen_images(self) -> SeenImages:
+        """Returns the record of the images that it trained on, or else takes them from its data."""
         if self.workdir.seen_images.exists():
             return SeenImages(**files.read_arrays(self.workdir.seen_images))  # type: ignore[arg-type]
         try:
