@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -18,6 +19,12 @@ assert main.__file__.startswith(sys.argv[1]) and sources.__file__.startswith(sys
 name = flags.load_config("digits:wscat").data.name
 print(*flags.PACKAGED, len(sources.load(DataSettings(name=name)).test.labels))
 """
+
+
+def test_the_manuals_small_install_allows_the_versions_that_the_requirements_do():
+    lowest = re.findall(r"^[^,\s]+", (ROOT / "requirements.txt").read_text(), re.M)
+    manual = re.findall(r'"(\w+>=[\d.]+)"', (ROOT / "docs/library.md").read_text())
+    assert manual and set(manual) <= set(lowest)
 
 
 @pytest.mark.slow
