@@ -64,6 +64,35 @@ def test_the_gpu_evidence_runs_in_pieces_and_repeats_nothing(tmp_path):
     assert read_results(again / "cifar10_fast") == figures
 
 
+FAKE_WSCAT = """#!/usr/bin/env bash
+for flag; do
+  [[ $flag != --workdir=* ]] || run=${flag#*=}
+done
+mkdir -p "$run"
+touch "$run/config.json" "$run/metrics.jsonl"
+[[ $* != *$ENDLESS* ]] || exec sleep 3600
+echo '{}' >"$run/results.json"
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("endless", "status"), [("pgd,autoattack", 0), ("attacks=pgd", 124)])
+def test_the_gpu_evidence_ends_at_its_limit_over_all_pieces(endless, status, tmp_path):
+    for name, text in (("wscat", FAKE_WSCAT), ("python", "#!/bin/sh\necho {}\n")):
+        (tmp_path / name).write_text(text)
+        (tmp_path / name).chmod(0o755)
+    # Earlier pieces have left five seconds, for AutoAttack or else for all.
+    (tmp_path / "seconds").write_text("1230\n" if status == 0 else "1410\n")
+    env = os.environ | {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}", "ENDLESS": endless}
+    env |= {"RUNS": str(tmp_path), "RESULTS": str(tmp_path / "kept")}
+    ended = subprocess.run([ROOT / "scripts/gpu-evidence", "data.npz"], env=env, timeout=120)
+    assert ended.returncode == status
+    assert int((tmp_path / "seconds").read_text()) >= (1235 if status == 0 else 1415)
+    assert (tmp_path / "kept/cifar10_fast/metrics.jsonl").exists()
+    for name in ("cifar10_fast/results.json", "gpu_train_step.json"):
+        assert (tmp_path / "kept" / name).exists() == (status == 0)
+
+
 @pytest.mark.slow
 def test_a_benchmark_fails_at_once_if_its_worker_dies_or_is_too_slow(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
