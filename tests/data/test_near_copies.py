@@ -17,6 +17,12 @@ def saved_again(image):
     return Image.open(file)
 
 
+def stamped(image):
+    copy = image.copy()
+    copy.paste("white", (10, 10, 30, 30))
+    return saved_again(copy)
+
+
 def small(images):
     return thumbnails.of_images(np.stack([np.asarray(x.resize((64, 64))) for x in images]))
 
@@ -43,6 +49,7 @@ def clothes(shared):
     [
         saved_again,
         ImageOps.mirror,
+        stamped,
         lambda image: image.reduce(3),
         lambda image: ImageEnhance.Brightness(image).enhance(1.15),
         lambda image: image.rotate(2, Image.Resampling.BILINEAR),
@@ -69,6 +76,15 @@ def test_classes_that_are_one_pattern_under_noise_are_no_copies():
     noise = np.random.default_rng(0).normal(0, 4, (200, 16, 16))
     images = (textures(2)[np.arange(200) % 2] + noise).clip(0, 255).astype(np.uint8)
     assert not has_copy(images[:50], images[50:]).any()
+
+
+def test_small_objects_before_one_background_are_no_copies():
+    rng = np.random.default_rng(0)
+    images = textures(1).repeat(144, axis=0)
+    for number, image in enumerate(images):
+        top, left = divmod(number, 12)
+        image[top : top + 4, left : left + 4] = rng.integers(0, 256, (4, 4))
+    assert not has_copy(images[::3], np.delete(images, np.s_[::3], axis=0)).any()
 
 
 def test_flat_and_tiny_images_are_no_copies():

@@ -3,10 +3,11 @@
 No fixed distance tells them from unrelated images. Two pairs of trousers in Fashion-MNIST are
 closer than a photograph is to its own cropped copy. So an image is a near-copy of another if it is
 several times closer to that one than to the unrelated images that most resemble it. This is the
-ratio test of feature matching, on aligned thumbnails. `benchmarks/near_copies.py` measures it.
+ratio test of feature matching, on thumbnails. `benchmarks/near_copies.py` measures it.
 """
 
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -15,12 +16,11 @@ from scipy.sparse import csgraph
 
 from wscat_jax.data import neighbors, thumbnails
 
-# A near-copy is closer than SCALE * unrelated ** EXPONENT, where `unrelated` is the distance to
-# unrelated images. That is a ratio of a fifth for most, and less where images are much alike.
-SCALE, EXPONENT = 0.25, 1.25
-NUM_CANDIDATES = 3  # So many neighbours of each image are aligned with it.
-NUM_STEPS = 4  # Of an alignment.
-FIRST_STEP_SLACK = 2.5  # Later steps seldom bring a pair closer by more than this factor.
+# A near-copy is closer than `scale * unrelated ** EXPONENT` by one of these distances, where
+# `unrelated` is that distance to unrelated images. So the ratio falls where images are much alike.
+ALIGNED_SCALE, TRIMMED_SCALE, EXPONENT = 0.25, 0.125, 1.25
+NUM_CANDIDATES = 3  # So many neighbours of each image are compared with it.
+FIRST_STEP_SLACK = 2.5  # After its first step, an alignment seldom gains more than this factor.
 SAMPLE_SIZE = 1024
 # The nearest images in the sample may be copies, so the three up to this rank stand for unrelated
 # ones. A small sample takes a lower rank.
@@ -102,31 +102,43 @@ class Judge:
     ) -> np.ndarray:
         """Returns whether `queries[owners]` are near-copies of `second`, pair by pair.
 
-        Aligning is costly, so each round passes on only the pairs that can still succeed.
+        Aligning is costly, so the plain distance to unrelated images first rules out most pairs.
         """
         first = queries[owners]
-        if not len(self._ranks):
-            distances = thumbnails.aligned_distances(first, second, NUM_STEPS)
-            return distances < slack * SCALE * USUAL_DISTANCE**EXPONENT
-        unrelated = neighbors.ranked(neighbors.describe(queries), self._descriptors, self._ranks)
-        farthest = self._sample[unrelated[:, -1]]
-        unaligned = thumbnails.standardised(queries) - thumbnails.standardised(farthest)
-        limits = slack * SCALE * np.linalg.norm(unaligned, axis=1)[owners] ** EXPONENT
+        unrelated = self._unrelated(queries)
+        if len(unrelated):
+            residuals = thumbnails.standardised(queries) - thumbnails.standardised(unrelated[-1])
+            plain = np.linalg.norm(residuals, axis=1)[owners]
+        else:
+            plain = np.full(len(first), USUAL_DISTANCE)
 
-        distances = thumbnails.aligned_distances(first, second, 1)
-        rows = np.flatnonzero(distances < FIRST_STEP_SLACK * limits)
-        distances[rows] = thumbnails.aligned_distances(first[rows], second[rows], NUM_STEPS)
-        rows = rows[distances[rows] < limits[rows]]
+        def passes(
+            measure: Callable[[np.ndarray, np.ndarray], np.ndarray], scale: float, rows: np.ndarray
+        ) -> np.ndarray:
+            """Returns those of the pairs in `rows` that are close enough by one distance."""
+            distances = measure(first[rows], second[rows])
+            may_pass = distances < slack * scale * plain[rows] ** EXPONENT
+            rows, distances = rows[may_pass], distances[may_pass]
+            if not (len(unrelated) and len(rows)):
+                return rows
+            asking, inverse = np.unique(owners[rows], return_inverse=True)
+            usual = np.mean([measure(queries[asking], x[asking]) for x in unrelated], axis=0)
+            return rows[distances < slack * scale * usual[inverse] ** EXPONENT]
 
-        asking, owners = np.unique(owners[rows], return_inverse=True)
-        to_unrelated = [
-            thumbnails.aligned_distances(queries[asking], self._sample[column], NUM_STEPS)
-            for column in unrelated[asking].T
-        ]
-        limits = slack * SCALE * np.mean(to_unrelated, axis=0)[owners] ** EXPONENT
         is_close = np.zeros(len(first), bool)
-        is_close[rows] = distances[rows] < limits
+        is_close[passes(thumbnails.trimmed_distances, TRIMMED_SCALE, np.arange(len(first)))] = True
+        rough = thumbnails.aligned_distances(first, second, num_steps=1)
+        may_align = ~is_close & (rough < FIRST_STEP_SLACK * slack * ALIGNED_SCALE * plain**EXPONENT)
+        aligned = passes(thumbnails.aligned_distances, ALIGNED_SCALE, np.flatnonzero(may_align))
+        is_close[aligned] = True
         return is_close
+
+    def _unrelated(self, queries: np.ndarray) -> list[np.ndarray]:
+        """Returns the queries' closest unrelated thumbnails, rank by rank, if there are enough."""
+        if not len(self._ranks):
+            return []
+        rows = neighbors.ranked(neighbors.describe(queries), self._descriptors, self._ranks)
+        return [self._sample[column] for column in rows.T]
 
 
 def connected(count: int, pairs: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Small grey versions of images, and the distance between two of them once they are aligned."""
+"""Small grey versions of images, and two distances between them that slight changes keep small."""
 
 import math
 
@@ -13,6 +13,7 @@ ROUNDING_ERROR = 0.5  # In grey levels, of a thumbnail's pixels.
 # Each of two thumbnails may move so far towards the other: right and down in pixels, and then by
 # a zoom as a fraction and a rotation in radians.
 MAX_MOTION = np.array([1.0, 1.0, 0.1, 0.1])
+NUM_TRIMMED = SIDE**2 // 10  # So many pixels may be covered, as by a stamp.
 NONE = np.zeros((0, SIDE, SIDE), np.uint8)
 
 # The pixels that are compared, from the centre. A shift or a rotation spoils the outermost ones.
@@ -49,12 +50,11 @@ def standardised(thumbnails: np.ndarray) -> np.ndarray:
     return vectors / np.maximum(lengths, 1e-6)[:, None]
 
 
-def aligned_distances(first: np.ndarray, second: np.ndarray, num_steps: int) -> np.ndarray:
+def aligned_distances(first: np.ndarray, second: np.ndarray, num_steps: int = 4) -> np.ndarray:
     """Returns the distance, from 0 to 2, of each pair after a small shift, zoom and rotation.
 
     That motion is fitted by Gauss-Newton steps, as in the method of Lucas and Kanade. The distance
-    is Euclidean between the `standardised` thumbnails. It includes their rounding error, which
-    grows as their contrast falls, so a flat image is far from every other.
+    is Euclidean between the `standardised` thumbnails, and includes their rounding error.
     """
     motion = np.zeros((len(first), len(MAX_MOTION)))
     left, right = first[:, 1:-1, 1:-1], second[:, 1:-1, 1:-1]
@@ -69,7 +69,27 @@ def aligned_distances(first: np.ndarray, second: np.ndarray, num_steps: int) -> 
         change = wanted.clip(-MAX_MOTION, MAX_MOTION) - motion
         residual += (change[:, None] @ jacobian)[:, 0]
         motion += change
-    return np.hypot(np.linalg.norm(residual, axis=1), ROUNDING_ERROR / np.maximum(contrast, 0.25))
+    return _with_rounding_error(residual, contrast)
+
+
+def trimmed_distances(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Returns the distance of each pair as it lies, without the pixels that differ most."""
+    both = np.stack([first, second]).reshape(2, len(first), SIDE**2).astype(float)
+    differences = both[0] - both[1]
+    errors = np.abs(differences - differences.mean(axis=1, keepdims=True))
+    last = SIDE**2 - NUM_TRIMMED - 1
+    is_kept = errors <= np.partition(errors, last, axis=1)[:, last, None]
+    counts = is_kept.sum(axis=1, keepdims=True)
+    both = is_kept * (both - (is_kept * both).sum(axis=2, keepdims=True) / counts)
+    lengths = np.maximum(np.linalg.norm(both, axis=2, keepdims=True), 1e-6)
+    contrast = (lengths.min(axis=0) / np.sqrt(counts))[:, 0]
+    return _with_rounding_error(both[0] / lengths[0] - both[1] / lengths[1], contrast)
+
+
+def _with_rounding_error(residual: np.ndarray, contrast: np.ndarray) -> np.ndarray:
+    """Returns each residual's length, with an error that puts a flat image far from every other."""
+    error = ROUNDING_ERROR / np.maximum(contrast, ROUNDING_ERROR / 2)
+    return np.hypot(np.linalg.norm(residual, axis=1), error)
 
 
 def _grey(images: np.ndarray) -> np.ndarray:
