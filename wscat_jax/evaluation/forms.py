@@ -1,9 +1,8 @@
 """Brings an ordinary model's output, whatever its form, to one array of logits [B, K]."""
 
 import dataclasses
-import functools
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,11 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from wscat_jax.attacks import checks, findings, search
+from wscat_jax.attacks import findings, search
 from wscat_jax.attacks.batching import Batcher
 from wscat_jax.attacks.criteria import unmasked
 from wscat_jax.attacks.threat import Threat
 from wscat_jax.attacks.tracing import LogitsFn
+from wscat_jax.evaluation import chance
+from wscat_jax.evaluation.outputs import Choice, Output, ambiguity, choose
 from wscat_jax.utils.pixels import to_float
 
 NUM_IMAGES = 8  # That show what the numbers are.
@@ -28,10 +29,11 @@ log = logging.getLogger(__name__)
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Converted:
-    """A model, followed by `convert(output, batch_size)`."""
+    """A model, followed by `convert(output, batch_size)`, which may carry out a `choice`."""
 
     model: Any
     convert: Callable[[Any, int], Array] = dataclasses.field(metadata={"static": True})
+    choice: Choice | None = dataclasses.field(default=None, metadata={"static": True})
 
     def __call__(self, images: Array) -> Array:
         return self.convert(self.model(images), len(images))
@@ -58,11 +60,18 @@ def as_logits(
     """
     images = images[np.arange(NUM_IMAGES) % len(images)]
     images = to_float(images) if images.dtype == np.uint8 else images
-    model, is_single = _with_one_array(model, images, num_classes)
+
+    def run(output: Output) -> np.ndarray:
+        part = Converted(model, output.logits)
+        return outputs(Batcher(part, images.shape[1:], batch_size), images)
+
+    choice = choose(model, images, num_classes, run)
+    if not choice.is_plain:
+        model = Converted(model, choice.chosen.logits, choice)
     batcher = Batcher(model, images.shape[1:], batch_size)
     first = outputs(batcher, images)
     convert: Callable[[Any, int], Array] | None = None
-    if is_single:  # No input takes a probability out of [0, 1].
+    if choice.chosen.width == 1:  # No input takes a probability out of [0, 1].
         noise = np.random.default_rng(0).normal(size=images.shape)
         values = 2 * np.concatenate([first, outputs(batcher, 30 * noise)])[:, 1]
         values = values[np.isfinite(values)]
@@ -86,42 +95,36 @@ def is_saturated(model: LogitsFn, logits: np.ndarray) -> np.ndarray:
     return np.sort(logits, axis=-1)[:, -10:].min(axis=-1) < np.log(2 * MIN_PROBABILITY)
 
 
-def _with_one_array(model: Any, images: np.ndarray, num_classes: int) -> tuple[LogitsFn, bool]:
-    """Also says whether that array was made of a single number for each image."""
-    kinds = []
-
-    def leaves(images: Array) -> list[Any]:
-        output = model(images)
-        kinds.append((hasattr(output, "shape"), isinstance(_named(output), Mapping)))
-        return jax.tree.leaves(_named(output))
-
-    _, shapes = checks.trace(leaves, jax.ShapeDtypeStruct(images.shape, np.float32))
-    (is_array, is_mapping), widths = kinds[0], {}
-    for number, output in enumerate(shapes):
-        is_float = jnp.issubdtype(output.dtype, jnp.floating)
-        if is_float and output.ndim in (1, 2) and output.shape[0] == len(images):
-            widths[number] = output.size // len(images)
-    fitting = [n for n, width in widths.items() if max(width, 2) == num_classes]
-    is_first_narrowest = (
-        widths and not is_mapping and min(widths, key=widths.__getitem__) == min(widths)
-    )
-    chosen = fitting or ([min(widths)] if is_first_narrowest else list(widths))
-    if not chosen or (len(chosen) > 1 and (is_mapping or not fitting)):
-        checks.check_logits(model, images, np.zeros(len(images), int))  # It says what is wrong.
-    if is_array and widths[0] > 1:
-        return model, False
-    return Converted(model, functools.partial(_take, chosen[0])), widths[chosen[0]] == 1
+def guessed_choice(model: LogitsFn) -> Choice | None:
+    """Returns how `as_logits` chose among several outputs that are wide enough, if it did."""
+    guess = _guessing(model)
+    return guess.choice if guess else None
 
 
-def _named(output: Any) -> Any:
-    if isinstance(output, Mapping):
-        return output.get("logits", output)
-    return getattr(output, "logits", output)
+def check_rivals(model: LogitsFn, images: np.ndarray, labels: np.ndarray) -> None:
+    """Refuses a model if an output that `as_logits` passed over also classifies these images."""
+    guess = _guessing(model)
+    if not (guess and guess.choice):
+        return
+    for rival in guess.choice.rivals:
+        predictions = predict(Converted(guess.model, rival.logits), images)
+        if chance.is_clearly_better(predictions, labels, max(rival.width, 2)):
+            raise ambiguity([guess.choice.chosen, rival])
 
 
-def _take(number: int, output: Any, batch_size: int) -> Array:
-    logits = jax.tree.leaves(_named(output))[number].reshape(batch_size, -1)
-    return logits if logits.shape[1] > 1 else jnp.hstack([-logits, logits]) / 2
+def _guessing(model: LogitsFn) -> Converted | None:
+    """Returns the conversion, among those of a model, that takes one of several outputs."""
+    while isinstance(model, Converted):
+        if model.choice and model.choice.rivals:
+            return model
+        model = model.model
+    return None
+
+
+def predict(model: LogitsFn, images: np.ndarray) -> np.ndarray:
+    """Returns the largest logit of each image. The images are floats or uint8."""
+    images = to_float(images) if images.dtype == np.uint8 else images
+    return outputs(Batcher(model, images.shape[1:]), images).argmax(axis=-1)
 
 
 def _undo_softmax(probs: Array, _: int) -> Array:
@@ -129,7 +132,7 @@ def _undo_softmax(probs: Array, _: int) -> Array:
 
 
 def _undo_sigmoid(halves: Array, batch_size: int) -> Array:
-    """`_take` has taken the probability for a logit."""
+    """`Output.logits` has taken the probability for a logit."""
     probs = 2 * halves[:, 1:].astype(jnp.float32)
     return _undo_softmax(jnp.hstack([1 - probs, probs]), batch_size)
 
@@ -139,6 +142,6 @@ def _unmask(logits: Array, _: int) -> Array:
 
 
 def outputs(batcher: Batcher, images: np.ndarray) -> np.ndarray:
-    """By the program that an evaluation compiles anyway."""
+    """Returns the logits of the images. It uses a program that an evaluation compiles anyway."""
     batch = search.make_batch(jax.random.key(0), images, np.zeros(len(images)), Threat(0.0))
     return batcher.map(search.is_adversarial, (batch, batch.images))[1]

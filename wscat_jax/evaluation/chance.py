@@ -1,0 +1,48 @@
+"""Judges whether a model's answers are any better than chance.
+
+Every class counts the same here, so that answering the commonest class gains nothing.
+"""
+
+import numpy as np
+
+from wscat_jax.results import accuracy_interval
+
+
+def is_clearly_better(predictions: np.ndarray, labels: np.ndarray, num_classes: int) -> bool:
+    """Says whether the whole 95% interval of the accuracy lies above chance."""
+    low, _ = accuracy_interval(_accuracy(predictions, labels), len(labels))
+    return low > _chance(labels, num_classes)
+
+
+def describe_failure(predictions: np.ndarray, labels: np.ndarray, num_classes: int) -> str | None:
+    """Says in words how the answers are no better than chance. It returns None if they are.
+
+    Few images can show nothing clearly. So an accuracy that is nearer to 100% than to chance also
+    counts as better.
+
+    Args:
+        predictions: the largest logit of each image.
+        labels: the true classes.
+        num_classes: the number of logits.
+    """
+    if len(set(predictions)) == 1 < len(set(labels)):
+        return f"gives one class to all of {len(labels)} images"
+    accuracy, chance = _accuracy(predictions, labels), _chance(labels, num_classes)
+    if accuracy >= (100 + chance) / 2 or is_clearly_better(predictions, labels, num_classes):
+        return None
+    return (
+        f"is no better than chance: it is right on {accuracy:.1f}% of {len(labels)} images, by "
+        f"the mean over the classes, where a guess gets {chance:.1f}%"
+    )
+
+
+def _accuracy(predictions: np.ndarray, labels: np.ndarray) -> float:
+    """Returns the mean of the classes' accuracies, in percent."""
+    _, classes, counts = np.unique(labels, return_inverse=True, return_counts=True)
+    return 100 * float(np.mean(np.bincount(classes, predictions == labels) / counts))
+
+
+def _chance(labels: np.ndarray, num_classes: int) -> float:
+    """Returns the accuracy of a guess among the data's classes or, if it has one, the model's."""
+    num_present = len(np.unique(labels))
+    return 100 / (num_present if num_present > 1 else num_classes)
