@@ -12,7 +12,7 @@ from flax import struct
 from jax import Array
 from jax.typing import DTypeLike
 
-from wscat_jax.models import hub, state_dict, vit
+from wscat_jax.models import hub, processor, state_dict, vit
 from wscat_jax.models.classifier import shapes_of
 from wscat_jax.models.network import Variables
 from wscat_jax.models.source import Source
@@ -56,7 +56,8 @@ def read_network(source: Source) -> Vit:
                 raise ValueError(f"its {key} is {given[key]}, which is not square")
             given[key] = sides.pop()
         config = VitConfig(**CONFIG_DEFAULTS[model_type] | {key: given[key] for key in names})
-        return Vit(source.name, 0, *_normalisation(source, model_type), config)
+        options = NORMALISATION_DEFAULTS[model_type] | source.preprocessor_config()
+        return Vit(source.name, 0, *processor.normalisation_of(options), config)
 
 
 def is_vit(source: Source) -> bool:
@@ -110,21 +111,6 @@ def fitted_to(network: Vit, variables: Variables) -> Variables:
     params = {layer: variables["params"][layer] for layer in shapes_of(network)["params"]}
     params[vit.POSITION_EMBEDDINGS] = vit.resized(params[vit.POSITION_EMBEDDINGS], side, side)
     return {"params": params, "batch_stats": {}}
-
-
-def _normalisation(source: Source, model_type: str) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    given = source.preprocessor_config()
-    if not given.get("do_normalize", True):
-        return (0.0,) * 3, (1.0,) * 3
-    mean, std = (
-        tuple(np.broadcast_to(np.array(given.get(key, default), float), 3).tolist())
-        for key, default in NORMALISATION_DEFAULTS[model_type].items()
-    )
-    if not np.isfinite(mean + std).all() or min(std) <= 0:
-        raise ValueError(
-            f"the mean {mean} and the std {std} of its {hub.PREPROCESSOR} cannot be used"
-        )
-    return mean, std
 
 
 @contextlib.contextmanager

@@ -3,7 +3,7 @@
 import contextlib
 import enum
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from wscat_jax.models import hub
 from wscat_jax.models.architectures import is_built_in
 from wscat_jax.utils import files, plugins
 from wscat_jax.utils.errors import UserError
+from wscat_jax.utils.logit_names import by_logit
 
 
 class Kind(enum.Enum):
@@ -90,9 +91,25 @@ class Source(NamedTuple):
             return {}
 
     def class_names(self) -> list[str]:
-        """Those of a Hugging Face classifier, by logit. Unnamed ones go by their numbers."""
-        labels = self.config().get("id2label") or {"0": "0", "1": "1"}  # Two need not be listed.
-        return [labels[key].removeprefix("LABEL_") for key in sorted(labels, key=int)]
+        """Returns a name for each class of a Hugging Face classifier, by logit.
+
+        They come from `id2label` or, if that only numbers the classes, from `label2id`. Classes
+        that neither names go by their numbers.
+        """
+        config = self.config()
+        names = _without_prefix(by_logit(config.get("id2label"), f"id2label of {self.name}"))
+        if not all(name.isdecimal() for name in names):
+            return names
+        others = _without_prefix(by_logit(config.get("label2id"), f"label2id of {self.name}"))
+        # A single logit stands for two classes, and two classes need not be listed.
+        if others and (not names or len(others) == max(len(names), 2)):
+            return names if all(name.isdecimal() for name in others) and names else others
+        return names or ["0", "1"]
+
+
+def _without_prefix(names: Sequence[str]) -> list[str]:
+    """Returns the names with the placeholders of `transformers`, such as LABEL_0, as numbers."""
+    return [name.removeprefix("LABEL_") for name in names]
 
 
 def parse(
