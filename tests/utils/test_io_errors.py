@@ -37,7 +37,8 @@ def test_a_truncated_file_gets_one_line_with_the_way_on(name, finished, capsys):
 
 
 def test_a_truncated_record_of_labels_is_named(tmp_path):
-    (tmp_path / "config.json").touch()  # Only a file in a work directory gets a remedy.
+    # Only a file in a work directory gets a remedy.
+    files.write_json(tmp_path / "config.json", {"config": {}})
     (tmp_path / "label_record.json").write_text('{"labels": {')
     with pytest.raises(UserError, match=io_errors.REMEDIES["label_record.json"]):
         StoredRun(Workdir(tmp_path), None, None).labels()

@@ -10,12 +10,13 @@ from wscat_jax.inference.portable import portable
 from wscat_jax.models import Classifier, model_file
 from wscat_jax.models.custom_model import CustomNetwork
 from wscat_jax.models.vit import Vit
-from wscat_jax.utils import files
+from wscat_jax.utils import files, own_files
 from wscat_jax.utils.errors import UserError
 from wscat_jax.utils.plugins import reported_as_user_error
 
 FORMATS = "safetensors", "onnx", "pytorch"
 ONNX_OPSET = 21  # The newest that onnxruntime 1.20 loads.
+PYTORCH_CODE = {kind: Path(__file__).with_name(f"pytorch_{kind}.py") for kind in ("resnet", "vit")}
 
 
 def to_onnx(classifier: Classifier) -> bytes:
@@ -57,17 +58,28 @@ def write_pytorch(classifier: Classifier, folder: Path) -> None:
     """`model.py`, whose `load()` gives a module for images in [0, 1], and its weights."""
     if isinstance(classifier.network, CustomNetwork):
         raise UserError("A network of your own cannot be written for PyTorch. Try --format=onnx.")
-    kind = "vit" if isinstance(classifier.network, Vit) else "resnet"
-    code = Path(__file__).with_name(f"pytorch_{kind}.py").read_bytes()
+    code = PYTORCH_CODE["vit" if isinstance(classifier.network, Vit) else "resnet"].read_bytes()
     module, weights = folder / "model.py", folder / "model.safetensors"
     if folder.is_file():
         raise UserError(f"{folder} is a file. For PyTorch, give --out the name of a folder.")
-    is_export = module.is_file() and module.read_bytes().startswith(code.splitlines()[0])
-    if (module.exists() or weights.exists()) and not is_export:
-        raise UserError(f"{folder} holds another model's files. Give --out another folder.")
+    if files.is_workdir(folder):
+        raise UserError(f"{folder} is the work directory of a run. Give --out another folder.")
+    if (module.exists() or weights.exists()) and not _is_untouched_export(module, weights):
+        raise UserError(
+            f"{folder} holds another model's files, or an export that has been edited. Give --out "
+            "another folder."
+        )
     folder.mkdir(parents=True, exist_ok=True)
     files.write_bytes(module, code)
     files.write_bytes(weights, model_file.to_bytes(classifier))
+
+
+def _is_untouched_export(module: Path, weights: Path) -> bool:
+    """Says whether `write_pytorch` wrote these files, so that replacing them loses no edit."""
+    originals = [path.read_bytes() for path in PYTORCH_CODE.values()]
+    if not module.is_file() or module.read_bytes() not in originals:
+        return False
+    return not weights.exists() or own_files.is_model(weights)
 
 
 def export(classifier: Classifier, form: str, path: Path) -> None:

@@ -1,7 +1,8 @@
 """A classifier that wscat-jax has exported. It needs only PyTorch and safetensors.
 
 `load()` gives a module in inference mode, which maps images [B, C, H, W] in [0, 1] to logits. It
-normalises them itself. Its `class_names` are in the order of the logits.
+normalises them itself. Its `class_names` are in the order of the logits. Stretch the images to its
+`image_shape`, which is (H, W, C).
 """
 
 import json
@@ -70,6 +71,8 @@ class Classifier(nn.Module):
     def __init__(self, metadata: dict[str, str], mlp_width: int) -> None:
         super().__init__()
         config, self.class_names = (json.loads(metadata[k]) for k in ("config", "class_names"))
+        self.image_shape = tuple(json.loads(metadata["image_shape"]))
+        self.normalises_input = True
         for name in ("mean", "std"):
             values = torch.tensor(json.loads(metadata[name]), dtype=torch.float32)
             self.register_buffer(name, values.view(-1, 1, 1), persistent=False)

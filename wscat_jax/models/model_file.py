@@ -72,6 +72,12 @@ def to_bytes(classifier: Classifier) -> bytes:
     return safetensors.numpy.save(weights, metadata(classifier))
 
 
+def is_export(path: Path) -> bool:
+    """Says whether wscat-jax wrote these weights, so that they state all that they need."""
+    stored = tensor_files.read_metadata(path) if path.is_file() else {}
+    return {"format_version", "architecture"} <= set(stored)
+
+
 def architecture(path: Path) -> str:
     return _read_metadata(path)["architecture"]
 
@@ -91,7 +97,7 @@ def _read_metadata(path: Path) -> dict[str, str]:
 
 
 def read(path: Path) -> Classifier:
-    weights, stored = tensor_files.read(path), _read_metadata(path)
+    stored, weights = _read_metadata(path), tensor_files.read(path)
     keys = ("mean", "std", "class_names", "image_shape")
     mean, std, names, shape = (tuple(json.loads(stored[key])) for key in keys)
     name = stored["architecture"]

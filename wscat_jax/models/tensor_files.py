@@ -16,9 +16,15 @@ from wscat_jax.utils.errors import UserError
 
 MAX_HEADER_BYTES = 10**8  # The limit of safetensors, in bytes.
 
-# The library's own loader for NumPy lacks bfloat16.
-_TYPES = {"BF16": jnp.bfloat16, "BOOL": bool} | {
-    f"{kind.upper()}{bits}": f"<{kind}{bits // 8}" for kind in "fiu" for bits in (8, 16, 32, 64)
+# The library's own loader for NumPy lacks bfloat16 and float8.
+_TYPES = {
+    "BOOL": bool,
+    "BF16": jnp.bfloat16,
+    "F8_E4M3": jnp.float8_e4m3fn,
+    "F8_E5M2": jnp.float8_e5m2,
+    **{f"F{bits}": f"<f{bits // 8}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"<i{bits // 8}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"<u{bits // 8}" for bits in (8, 16, 32, 64)},
 }
 
 
@@ -42,10 +48,16 @@ def read(path: Path) -> Mapping[str, Any]:
     with io_errors.reading(path, "weights"):
         if path.suffix != ".safetensors":
             return _read_pickled(path)
-        return {
-            name: np.frombuffer(tensor["data"], _TYPES[tensor["dtype"]]).reshape(tensor["shape"])
-            for name, tensor in sorted(safetensors.deserialize(path.read_bytes()))
-        }
+        tensors = {}
+        for name, tensor in sorted(safetensors.deserialize(path.read_bytes())):
+            if tensor["dtype"] not in _TYPES:
+                raise UserError(
+                    f"{name} in {path} has the type {tensor['dtype']}, which cannot be read. Save "
+                    "the weights as float32."
+                )
+            values = np.frombuffer(tensor["data"], _TYPES[tensor["dtype"]])
+            tensors[name] = values.reshape(tensor["shape"])
+        return tensors
 
 
 def refuse_onnx(path: Path) -> None:

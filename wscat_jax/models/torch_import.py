@@ -114,7 +114,7 @@ def read(
     """`load_wide_resnet`. The `default` normalisation holds where nothing else gives one."""
     if isinstance(source, Mapping):
         imported = _from_tensors(source, mean, std, architecture, default)
-    elif {"format_version", "architecture"} <= set(tensor_files.read_metadata(Path(source))):
+    elif model_file.is_export(Path(source)):
         imported = ImportedModel(_exported(Path(source)), [], ())
     else:
         imported = _from_tensors(tensor_files.read(Path(source)), mean, std, architecture, default)

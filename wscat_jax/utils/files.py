@@ -76,11 +76,7 @@ def find(folder: Path, name: str) -> list[Path]:
 
 def is_workdir(folder: str | os.PathLike[str]) -> bool:
     """Whether a run lies there. A search for the user's images passes over it."""
-    try:
-        stored = json.loads(Path(folder, "config.json").read_bytes())
-        return {"format_version", "config"} <= set(stored)
-    except (OSError, ValueError, TypeError):
-        return False
+    return io_errors.is_workdir(Path(folder))
 
 
 def check_target(path: Path, flag: str) -> None:
@@ -100,10 +96,11 @@ def check_version(version: Any, path: Path) -> None:
     """Refuses a file that this release cannot read."""
     if version is None:
         raise UserError(f"{path} has no format version, so wscat-jax did not write it.")
-    if int(version) > WORKDIR_VERSION:
+    newest = WORKDIR_VERSION if path.name == "config.json" else FORMAT_VERSION
+    if not str(version).isdecimal() or int(version) > newest:
         raise UserError(
-            f"{path} has format version {version}, and this release reads up to "
-            f"{WORKDIR_VERSION}. Upgrade wscat-jax."
+            f"{path} has format version {version}, and this release reads up to {newest}. Upgrade "
+            "wscat-jax."
         )
 
 
@@ -202,6 +199,12 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
     arrays = read_npz(path)
     check_version(arrays.pop("format_version", None), path)
     return arrays
+
+
+def check_arrays(path: Path) -> None:
+    """Refuses a file as `read_arrays` would, but reads only its format version."""
+    with _opened_npz(path) as archive:
+        check_version(archive.get("format_version"), path)
 
 
 def fingerprint(arrays: Iterable[Any]) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import json
 import logging
 import os
 import shutil
@@ -12,6 +13,8 @@ from pathlib import Path
 
 from wscat_jax.utils.errors import UserError
 
+# They begin the names of a run's folders for results at another radius, and on other test images.
+RESULT_FOLDERS = ("epsilon-", "test-")
 _EVALUATE_AGAIN = "Delete it, and `evaluate` makes it again."
 REMEDIES = {  # For the files of a work directory.
     "config.json": "Put back a copy of it, or start again in another --workdir.",
@@ -39,12 +42,29 @@ def reading(path: Path, kind: str, remedy: str = "") -> Iterator[None]:
     except (UserError, MemoryError):
         raise
     except Exception as error:  # Each library fails in ways of its own.
-        if not remedy and any((folder / "config.json").exists() for folder in path.parents[:2]):
-            remedy = REMEDIES.get(path.name, "")
+        remedy = remedy or _usual_remedy(path)
         is_intact = isinstance(error, PermissionError)
         cause = str(error).strip().partition("\n")[0][:200].rstrip(".") or type(error).__name__
         message = f"Cannot read {path} as {kind}: {cause}. {'' if is_intact else remedy}"
         raise UserError(message.rstrip()) from error
+
+
+def _usual_remedy(path: Path) -> str:
+    """Returns the way on from a damaged file of a run. Nobody is told to delete any other file."""
+    remedy, folder = REMEDIES.get(path.name, ""), path.parent
+    is_nested_result = remedy == _EVALUATE_AGAIN and folder.name.startswith(RESULT_FOLDERS)
+    if is_nested_result and not (folder / "config.json").exists():
+        folder = folder.parent
+    return remedy if path.name == "config.json" or is_workdir(folder) else ""
+
+
+def is_workdir(folder: Path) -> bool:
+    """Says whether a run lies in `folder`, which the content of its config.json shows."""
+    try:
+        stored = json.loads((folder / "config.json").read_bytes())
+        return {"format_version", "config"} <= set(stored)
+    except (OSError, ValueError, TypeError):
+        return False
 
 
 @contextlib.contextmanager

@@ -85,7 +85,7 @@ def reported_as_user_error(what: str, advice: str) -> Iterator[None]:
     """Turns any failure of a user's code into one line, with the place in that code."""
     try:
         yield
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # Its own status could read as a gate that passed.
         if is_out_of_memory(error):
             raise
         frames = traceback.extract_tb(error.__traceback__)
@@ -94,4 +94,6 @@ def reported_as_user_error(what: str, advice: str) -> Iterator[None]:
         if user_frames:
             location = f" ({Path(user_frames[-1].filename).name}, line {user_frames[-1].lineno})"
         cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+        if isinstance(error, SystemExit):
+            cause = f"it calls sys.exit({error.code!r})"
         raise UserError(f"{what}: {cause}{location}. {advice}".rstrip()) from error
