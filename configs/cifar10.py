@@ -7,13 +7,11 @@ The paper reports 80.93% natural and 52.23% AutoAttack accuracy for this run.
 `:cpu` trains a small network on a CPU. `docs/results.md` has its figures.
 """
 
-from ml_collections import ConfigDict
-
-from wscat_jax.config import choose, defaults
+from wscat_jax.config import Config, choose, defaults
 from wscat_jax.presets import cpu, fast_at_full_size
 
 
-def get_config(choices: str = "") -> ConfigDict:
+def get_config(choices: str = "") -> Config:
     config = defaults()
     config.cpu_devices = 0
     config.data.name = "cifar10"

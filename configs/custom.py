@@ -8,13 +8,11 @@ Without either, no outside data is used.
 The classes, the normalisation, the network and the schedule are chosen from the data.
 """
 
-from ml_collections import ConfigDict
-
-from wscat_jax.config import choose, defaults
+from wscat_jax.config import Config, choose, defaults
 from wscat_jax.presets import own_data
 
 
-def get_config(choices: str = "") -> ConfigDict:
+def get_config(choices: str = "") -> Config:
     config = defaults()
     own_data(config)
     return choose(config, choices)

@@ -5,12 +5,10 @@
 `docs/results.md` has the figures to expect.
 """
 
-from ml_collections import ConfigDict
-
-from wscat_jax.config import choose, defaults
+from wscat_jax.config import Config, choose, defaults
 
 
-def get_config(choices: str = "") -> ConfigDict:
+def get_config(choices: str = "") -> Config:
     config = defaults()
     config.model = "wrn-10-1"
     config.epsilon = 0.2

@@ -6,13 +6,11 @@ The paper reports 34.64% natural and 7.27% AutoAttack accuracy for this run.
 `:fast` is a far shorter recipe, which has not been measured at this size.
 """
 
-from ml_collections import ConfigDict
-
-from wscat_jax.config import choose, defaults
+from wscat_jax.config import Config, choose, defaults
 from wscat_jax.presets import fast_at_full_size
 
 
-def get_config(choices: str = "") -> ConfigDict:
+def get_config(choices: str = "") -> Config:
     config = defaults()
     config.cpu_devices = 0
     config.data.name = "imagenet32"

@@ -1,37 +1,35 @@
 """What each command does with its flags. Each returns what it prints."""
 
-import copy
+import functools
 import logging
 import math
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
-from ml_collections import ConfigDict
 
-from wscat_jax import config, presets
-from wscat_jax.attacks import checks
+from wscat_jax import config
 from wscat_jax.attacks.registry import bounded
-from wscat_jax.attacks.threat import NORMS, Threat
+from wscat_jax.attacks.threat import Threat
 from wscat_jax.attacks.variants import attack_names
 from wscat_jax.experiment import audit, dry_run, groups, resolve, run, sweeps
 from wscat_jax.experiment.migration import open_run
+from wscat_jax.experiment.request import Request, for_evaluation, to_config, to_settings
 from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.experiment.write_results import Subject
 from wscat_jax.inference import export as exporting
 from wscat_jax.inference import predict as predicting
 from wscat_jax.models import Classifier
-from wscat_jax.models.external import Normalisation
 from wscat_jax.report import comparison, radii, summary
 from wscat_jax.report import tables as tabulating
 from wscat_jax.results import Results
 from wscat_jax.settings import ExperimentSettings
-from wscat_jax.utils import files, gpus, hosts, plugins
-from wscat_jax.utils.errors import BelowThreshold, UserError, check_choice
+from wscat_jax.utils import files, gpus, hosts, own_files, plugins
+from wscat_jax.utils.errors import BelowThreshold, UserError
 
 from . import cores, flags
 
@@ -39,18 +37,25 @@ log = logging.getLogger("wscat_jax")
 
 
 def train(args: Namespace) -> str:
-    settings = _settings(args)
-    normalisation = _stated_normalisation(args, settings)
+    request = _request(args.config, args.overrides)
+    _set_up_process([request], args.workdir)
+    settings = to_settings(request, args.workdir)
     if args.dry_run:
-        return dry_run.describe({args.workdir: settings}, args.overrides, normalisation)
-    results = run.train(
-        settings, args.workdir, normalisation=normalisation, explicit=args.overrides
-    )
-    return _summary(results, args.workdir)
+        return dry_run.describe({args.workdir: settings})
+    return _summary(run.train(settings, args.workdir), args.workdir)
 
 
 def evaluate(args: Namespace) -> str:
-    settings, threats = _settings_and_threats(args)
+    spec, overrides = args.config, args.overrides
+    is_new = not Workdir(args.workdir).config.exists()
+    if args.model and (is_new or "data.path" in overrides):  # The command says all there is to say.
+        spec = spec or "custom"
+    if args.model and is_new and args.epsilon:
+        overrides = {"epsilon": args.epsilon[-1]} | overrides
+    request = _request(spec, overrides)
+    _set_up_process([request], args.workdir)
+    is_audit = bool(args.model or args.checkpoint)
+    settings, threats = for_evaluation(request, args.workdir, args.epsilon, is_audit=is_audit)
     _check_evaluation(args, settings, threats)
     subject = _subject(args, settings)
     done = run.evaluate(subject, threats, args.save_adversarial, args.fail_under)
@@ -79,30 +84,25 @@ def predict(args: Namespace) -> str:
 
 def export(args: Namespace) -> str:
     if args.format != "pytorch":
-        _check_out(args.out, "--out")
+        _check_out(args.out, "--out", own_files.is_model)
     exporting.export(_model(args), args.format, args.out)
     return f"Wrote {args.out}"
 
 
 def sweep(args: Namespace) -> str:
     grid = flags.grid(args.grid, args.overrides)
-    base, seeds = flags.load_config(args.config), flags.seeds(args)
-    choices = sweeps.combinations(grid, len(seeds))
-    configs = [config.update(copy.deepcopy(base), args.overrides | values) for values in choices]
-    frozen = _frozen(configs, [config.flatten(keys) for keys in configs])
-    explicit = flags.explicit_keys(args.config, args.overrides | grid)
-    return _run_all(args, map(sweeps.of_grid, choices, frozen), explicit)
+    request = _request(args.config, args.overrides)
+    combinations = sweeps.combinations(grid, len(flags.seeds(args)))
+    return _run_all(args, [sweeps.of_grid(values, request) for values in combinations])
 
 
 def reproduce(args: Namespace) -> str:
     configs = []
     for row in sweeps.rows(args.table, args.dataset):
-        keys = flags.load_config(f"{row.dataset}:{row.method}")
-        if row.supervised:
-            presets.supervised(keys)
-        configs.append(config.update(keys, {"model": row.model, **args.overrides}))
-    frozen = _frozen(configs, [args.overrides])
-    return _run_all(args, map(sweeps.of_row, frozen), config.explicit_keys("", args.overrides))
+        choices = f"supervised,{row.method}" if row.supervised else row.method
+        request = _request(f"{row.dataset}:{choices}", {"model": row.model, **args.overrides})
+        configs.append(sweeps.of_row(request))
+    return _run_all(args, configs)
 
 
 def tables(args: Namespace) -> str:
@@ -114,15 +114,18 @@ def compare(args: Namespace) -> str:
         groups.read_group(name, groups.read_runs([path], args.epsilon))
         for name, path in zip(_short_names([args.a, args.b]), (args.a, args.b), strict=True)
     ]
-    _check_out(args.out, "--out")
+    _check_out(args.out, "--out", own_files.is_page)
     return comparison.as_text(sweeps.compare(*both, page=args.out), args.format)
 
 
-def _run_all(args: Namespace, configs: Iterable[sweeps.SweepConfig], explicit: set[str]) -> str:
+def _request(spec: str | None, overrides: Mapping[str, Any]) -> Request:
+    return Request(flags.load_config(spec) if spec else None, overrides)
+
+
+def _run_all(args: Namespace, configs: Sequence[sweeps.SweepConfig]) -> str:
+    _set_up_process([request for _, request in configs], args.workdir)
     seeds = flags.seeds(args)
-    return sweeps.run_all(
-        configs, explicit, seeds, args.workdir, args.format, is_dry_run=args.dry_run
-    )
+    return sweeps.run_all(configs, seeds, args.workdir, args.format, is_dry_run=args.dry_run)
 
 
 def _short_names(paths: Sequence[Path]) -> list[str]:
@@ -131,25 +134,7 @@ def _short_names(paths: Sequence[Path]) -> list[str]:
     return [os.path.relpath(path, common) if os.path.isabs(path) else str(path) for path in paths]  # noqa: PTH117
 
 
-def _settings_and_threats(args: Namespace) -> tuple[ExperimentSettings, list[Threat]]:
-    """The threats are those that were asked for in place of the config's."""
-    workdir, overrides, given, norm = Workdir(args.workdir), args.overrides, args.epsilon, None
-    if workdir.config.exists():
-        own = open_run(workdir).config.settings.norm
-        if overrides.get("norm", own) != own:
-            check_choice("norm", norm := overrides.pop("norm"), NORMS)
-            given = given or [overrides.pop("epsilon", NORMS[norm].usual_epsilon)]
-    elif args.model:
-        args.config = args.config or "custom"
-        if given:
-            overrides.setdefault("epsilon", given[-1])
-    settings = _settings(args)
-    return settings, [Threat(epsilon, norm=norm or settings.norm) for epsilon in given]
-
-
 def _check_evaluation(args: Namespace, settings: ExperimentSettings, threats: list[Threat]) -> None:
-    for threat in threats:
-        checks.check_epsilon(threat)
     if len(threats) > 1 and not bounded(attack_names(settings.eval.attacks)):
         raise UserError("A curve needs an attack. Name one in eval.attacks.")
     if target := args.save_adversarial:
@@ -159,69 +144,41 @@ def _check_evaluation(args: Namespace, settings: ExperimentSettings, threats: li
         if target.resolve() in (files.absolute(files.run_path(path)) for path in inputs if path):
             raise UserError(f"{target} is an input. Give --save-adversarial another name.")
         if args.workdir.exists() or target.parent != args.workdir:  # An audit has yet to make it.
-            _check_out(target, "--save-adversarial")
+            is_ours = functools.partial(own_files.holds_arrays, names=("clean", "epsilon"))
+            _check_out(target, "--save-adversarial", is_ours)
 
 
 def _subject(args: Namespace, settings: ExperimentSettings) -> Subject:
-    normalisation = _stated_normalisation(args, settings)
     if args.model:
         _trust([args.model])
-        return audit.of_model(settings, args.workdir, args.model, normalisation)
+        return audit.of_model(settings, args.workdir, args.model)
     if args.checkpoint:
-        architecture = args.overrides.get("model")
-        return audit.of_checkpoint(
-            settings, args.workdir, args.checkpoint, architecture, normalisation
-        )
+        return audit.of_checkpoint(settings, args.workdir, args.checkpoint)
     with hosts.together():
         return Subject.of(resolve.for_evaluation(settings, args.workdir))
 
 
-def _stated_normalisation(args: Namespace, settings: ExperimentSettings) -> Normalisation | None:
-    """A packaged config's normalisation is that of its own networks, and says nothing of others."""
-    data = settings.data
-    packaged = flags.load_config(data.name if data.name in flags.PACKAGED else "custom").data
-    is_stated = "data.mean" in args.overrides or (data.mean, data.std) != (
-        packaged.mean,
-        packaged.std,
-    )
-    return (data.mean, data.std) if data.mean and is_stated else None
+def _set_up_process(requests: Sequence[Request], root: Path) -> None:
+    """Makes the CPU's devices, and lets the requests' own code be found.
 
-
-def _settings(args: Namespace) -> ExperimentSettings:
-    """Plugins that a config file or a flag names are trusted. Those of a stored config are not."""
-    if args.config:
-        keys = config.update(flags.load_config(args.config), args.overrides)
-        (settings,) = _frozen([keys], [config.flatten(keys)])
-        return resolve.resumed(
-            settings, flags.explicit_keys(args.config, args.overrides), args.workdir
-        )
-    origin, parent = Workdir(args.workdir), args.overrides.get("train.start_from")
-    if parent and not origin.config.exists():
-        origin = Workdir(files.run_path(parent))
-    keys = config.update(config.from_stored(open_run(origin).config.config), args.overrides)
-    return _frozen([keys], [args.overrides])[0]
-
-
-def _frozen(
-    configs: Sequence[ConfigDict], given: Iterable[Mapping[str, Any]]
-) -> list[ExperimentSettings]:
-    """Also makes the CPU's devices. Only plugins among the `given` values may be imported."""
-    for keys in configs:
-        config.check(keys)
+    This comes before any such code is imported, since an import may start JAX.
+    """
+    configs = [to_config(request, root) for request in requests]
     batch_size = math.gcd(*(keys.train.batch_size or cores.MAX_DEVICES for keys in configs))
     cores.keep_freed_memory()
     cores.split(configs[0].cpu_devices, batch_size)
     if jax.default_backend() == "cpu":
         gpus.warn_if_unused("JAX", "Install the `gpu` extra, and a driver for CUDA 13.")
-    _trust([name for values in given for name in config.plugin_names(values)])
-    return list(map(config.freeze, configs))
+    for keys in configs:
+        _search_current_folder(config.plugin_names(config.flatten(keys)))
 
 
-def _check_out(path: Path, flag: str) -> None:
-    files.check_target(path, flag)
+def _check_out(path: Path, flag: str, is_ours: Callable[[Path], bool]) -> None:
+    """Refuses an output that would replace any file but an earlier output of its kind."""
     workdir = Workdir.of_results(path.resolve().parent)
     if files.is_workdir(workdir.root) and path.resolve() in workdir.paths():
         raise UserError(f"{path} is one of the run's own files. Give {flag} another name.")
+    own_files.check_replaceable(path, flag, is_ours)
 
 
 def _model(args: Namespace) -> Classifier:
@@ -230,8 +187,12 @@ def _model(args: Namespace) -> Classifier:
 
 
 def _trust(names: Sequence[Any]) -> None:
-    """A module that is named may also lie in the current folder, as it may for `python -m`."""
     plugins.trust(names)
+    _search_current_folder(names)
+
+
+def _search_current_folder(names: Sequence[Any]) -> None:
+    """Lets a module that is named lie in the current folder, as it may for `python -m`."""
     if any(map(plugins.is_plugin, names)) and str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
 

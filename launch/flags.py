@@ -6,10 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ml_collections import ConfigDict
-
 from wscat_jax import config
-from wscat_jax.settings import KEYS
+from wscat_jax.settings import KEYS, THREAT_KEYS, shapes_training
 from wscat_jax.utils import files, keys, numbers
 from wscat_jax.utils.errors import UserError, check_choice
 
@@ -27,29 +25,50 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"{message[0].upper()}{message[1:]}. See --help.")
 
 
-def load_config(spec: str) -> ConfigDict:
-    """The config of FILE.py[:CHOICES] or NAME[:CHOICES]."""
+def load_config(spec: str) -> config.Config:
+    """Returns the config of FILE.py[:CHOICES] or NAME[:CHOICES].
+
+    It states the method after the colon, and the keys that a user's own file assigns. Those hold
+    over the presets. A line that only repeats the packaged config of its data set is that config's,
+    so a copy of a packaged config takes presets as the original does.
+    """
     name, _, choices = spec.partition(":")
     if not name.endswith(".py"):
         check_choice("config", name, PACKAGED)
     file = PACKAGED.get(name, files.user_path(name))
+    values, assigned, applied = _run_config_file(file, choices)
+    loaded = config.from_stored(values)
+    loaded.choices.extend(dict.fromkeys([*applied, *keys.split_names(choices)]))
+
+    stated: dict[str, Any] = {}
+    if file.resolve() not in map(Path.resolve, PACKAGED.values()):
+        _, packaged, _ = _run_config_file(PACKAGED.get(loaded.data.name, PACKAGED["custom"]), "")
+        for key, value in assigned.items():
+            is_repeated = key in packaged and packaged[key] == value
+            is_measured = key in THREAT_KEYS or not shapes_training(key)
+            if not is_repeated or (is_measured and values[key] == value):
+                stated[key] = value
+    method = config.named_method(loaded.choices)
+    if method:
+        stated["method"] = method
+    loaded.norm = KEYS["norm"].default  # A file that states only its norm gets that norm's radius.
+    loaded.stated.clear()
+    return config.update(loaded, stated)
+
+
+def _run_config_file(file: Path, choices: str) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
+    """Returns every value of a config file, those that it assigns itself, and its choices."""
     try:
-        loaded = runpy.run_path(str(file))["get_config"](*filter(None, [choices]))
-        return config.from_stored(loaded.to_dict())
+        get_config = runpy.run_path(str(file))["get_config"]
+        loaded = get_config(choices) if choices else get_config()
+        values = config.flatten(loaded)
     except UserError:
         raise
-    except Exception as error:  # The file is the user's, and may fail in any way.
+    except (Exception, SystemExit) as error:  # The file is the user's, and may fail in any way.
         raise UserError(f"Cannot load the config {file}: {error!r}") from error
-
-
-def explicit_keys(spec: str, overrides: Mapping[str, Any]) -> set[str]:
-    """`config.explicit_keys`, and those of a user's config file that may change within a run."""
-    name, _, choices = spec.partition(":")
-    explicit = config.explicit_keys(choices, overrides)
-    if PACKAGED.get(name, files.user_path(name)).resolve() in map(Path.resolve, PACKAGED.values()):
-        return explicit
-    values = config.flatten(load_config(spec))
-    return explicit | {n for n, key in KEYS.items() if key.may_change and values[n] != key.default}
+    if isinstance(loaded, config.Config):
+        return values, loaded.stated, loaded.choices
+    return values, values, []  # A plain ConfigDict holds only what the file has put there.
 
 
 def add_keys(command: argparse.ArgumentParser) -> None:

@@ -8,8 +8,9 @@ from numpy.typing import ArrayLike
 
 from wscat_jax import config, presets
 from wscat_jax.data.dataset import from_arrays
-from wscat_jax.experiment import resolve, run
+from wscat_jax.experiment import run
 from wscat_jax.experiment.migration import open_run
+from wscat_jax.experiment.request import Request, to_settings
 from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.models import Classifier
 from wscat_jax.models.custom_model import Factory
@@ -50,22 +51,21 @@ def fit(
     given = {"x_test": x_test, "y_test": y_test, "class_names": class_names}
     optional = {name: value for name, value in given.items() if value is not None}
     dataset = from_arrays({"x_train": x_train, "y_train": y_train, **optional})
-    root, keys = files.run_path(workdir), config.defaults()
-    presets.own_data(keys)
-    config.choose(keys, preset)
-    stated = {**(settings or {}), "data.path": str(Workdir(root).data)}
+    root, custom = files.run_path(workdir), config.defaults()
+    presets.own_data(custom)
+    custom.stated.clear()
+    config.choose(custom, preset)
+    stated = config.with_dots(settings or {}) | {"data.path": str(Workdir(root).data)}
     if model is not None:
         if stated.get("model") is not None:
             raise UserError("The model is given twice: as `model`, and in `settings`. Keep one.")
         stated["model"] = plugins.name_of(model) if callable(model) else model
-    config.update(keys, stated)
-    objects = {keys.model: model} if callable(model) else {}
-    plugins.trust(config.plugin_names(config.flatten(keys)), objects)
+    if callable(model):
+        plugins.trust(objects={stated["model"]: model})
     if not progress.log.hasHandlers():
         progress.show_messages()
-    explicit = config.explicit_keys(preset, stated)
-    frozen = resolve.resumed(config.freeze(keys), explicit, root)
-    run.train(frozen, root, dataset, explicit=explicit)
+    frozen = to_settings(Request(custom, stated), root)
+    run.train(frozen, root, dataset)
     return load(root, model=model or frozen.model)
 
 

@@ -3,7 +3,8 @@
 The keys themselves are declared in `settings`.
 """
 
-from collections.abc import Collection, Mapping
+import dataclasses
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from flax import traverse_util
@@ -14,9 +15,9 @@ from wscat_jax.attacks import checks, variants
 from wscat_jax.attacks.registry import ATTACKS
 from wscat_jax.attacks.threat import NORMS, Threat
 from wscat_jax.methods import METHODS, registry
-from wscat_jax.models import source
+from wscat_jax.models import resizing, source
 from wscat_jax.models.architectures import find_trunk
-from wscat_jax.settings import KEYS, ExperimentSettings
+from wscat_jax.settings import KEYS, SECTIONS, ExperimentSettings
 from wscat_jax.teachers import TEACHERS
 from wscat_jax.utils import keys, plugins
 from wscat_jax.utils.errors import UserError, check_choice
@@ -38,66 +39,140 @@ class KeyHelp(NamedTuple):
     meaning: str
 
 
-def defaults() -> ConfigDict:
-    """Every key, at the paper's setting for CIFAR-10."""
-    values = {name: key.default for name, key in KEYS.items()}
-    nested = traverse_util.unflatten_dict(values, ".")
-    config = ConfigDict({**nested, keys.METHOD_SECTION: {}}).lock()
+class Config(ConfigDict):
+    """A ConfigDict that records which keys are assigned, so that a stated default is known too.
+
+    Attributes:
+        stated: the last value that was assigned to each key, by its name with dots. What a preset
+            assigns is left out. A config shares this dictionary with its sections.
+        choices: the presets and the method that `choose` has applied.
+    """
+
+    stated: dict[str, Any]
+    choices: list[str]
+
+    def __init__(self, prefix: str = "", stated: dict[str, Any] | None = None) -> None:
+        super().__init__()
+        # ConfigDict would take plain attributes for keys.
+        self.__dict__.update(_prefix=prefix, stated={} if stated is None else stated, choices=[])
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        super().__setitem__(key, value)
+        if value is presets.AUTO or isinstance(value, ConfigDict):
+            self.stated.pop(self._prefix + key, None)
+        else:
+            self.stated[self._prefix + key] = self[key]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Restores a copy. ConfigDict would assign every key, and so state them all."""
+        self.__dict__.update(state)
+
+
+def defaults() -> Config:
+    """Returns every key at the paper's setting for CIFAR-10. None of them is stated."""
+    config = Config()
+    for section in (*filter(None, SECTIONS), keys.METHOD_SECTION):
+        config[section] = Config(f"{section}.", config.stated)
+    for key in KEYS.values():
+        holder = config[key.section] if key.section else config
+        holder[key.field] = key.default
+    config.stated.clear()
+    config.lock()
     config[keys.METHOD_SECTION].unlock()  # Only the method knows its keys.
     return config
 
 
-def choose(config: ConfigDict, choices: str, **own: presets.Preset) -> ConfigDict:
-    """Applies what follows the colon in --config: a method or presets, separated by commas."""
+def choose(config: Config, choices: str, **own: presets.Preset) -> Config:
+    """Applies what follows the colon in --config: presets and a method, separated by commas.
+
+    The presets are applied in their order. The method holds wherever it stands among them.
+    """
     shared = (presets.supervised, presets.fast, presets.pretrained, presets.finetune)
     known = {preset.__name__: preset for preset in shared} | own
-    teacher = config.teacher.method
-    for choice in keys.split_names(choices):
-        if not is_plugin(choice):
-            check_choice("method or preset", choice, [*METHODS, *known])
-        if choice in known:
-            known[choice](config)
-        else:
-            config.method = choice
-    if config.method in registry.DEFINED_BY_TEACHER:
+    names = keys.split_names(choices)
+    for name in names:
+        if not is_plugin(name):
+            check_choice("method or preset", name, [*METHODS, *known])
+    methods = list(dict.fromkeys(name for name in names if name not in known))
+    if len(methods) > 1:
+        raise UserError(f"The config names two methods, {methods[0]} and {methods[1]}. Keep one.")
+
+    stated, teacher = dict(config.stated), config.teacher.method
+    for name in names:
+        if name in known:
+            known[name](config)
+    if (methods[0] if methods else config.method) in registry.DEFINED_BY_TEACHER:
         config.teacher.method = teacher  # Whatever a preset has made of it.
+    config.stated.clear()
+    config.stated.update(stated)
+    if methods:
+        config.method = methods[0]
+    config.choices.extend(names)
     return config
 
 
+def named_method(choices: Iterable[str]) -> str | None:
+    """Returns the method among what followed the colon in --config, if there is one."""
+    methods = [name for name in choices if name in METHODS or is_plugin(name)]
+    return methods[-1] if methods else None
+
+
 def flatten(config: ConfigDict) -> dict[str, Any]:
-    return traverse_util.flatten_dict(config.to_dict(), sep=".")
+    """Returns every key's value, by its name with dots."""
+    return with_dots(config.to_dict())
 
 
-def update(config: ConfigDict, values: Mapping[str, Any]) -> ConfigDict:
-    """Sets keys, given nested or with dots. It refuses unknown keys, and values of a wrong type."""
-    flat = traverse_util.flatten_dict(dict(values), sep=".")
-    if config.method != flat.get("method") and flat.get("method") in registry.DEFINED_BY_TEACHER:
-        flat = {"teacher.method": "", **flat}  # Its own, unless one is named along with it.
-    if flat.get("norm", config.norm) != config.norm:  # A radius means nothing in another norm.
+def with_dots(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns keys that may be nested by their names with dots."""
+    return traverse_util.flatten_dict(dict(values), sep=".")
+
+
+def update(config: Config, values: Mapping[str, Any]) -> Config:
+    """States keys, given nested or with dots. It refuses unknown keys, and values of a wrong type.
+
+    Two keys bring another with them, unless that one is stated: a method that is defined by its
+    teacher brings that teacher, and another norm brings its usual radius.
+    """
+    flat, stated = with_dots(values), config.stated
+    implied: dict[str, Any] = {}
+    method = flat.get("method", config.method)
+    brings_teacher = method != config.method and method in registry.DEFINED_BY_TEACHER
+    if brings_teacher and "teacher.method" not in stated:
+        implied["teacher.method"] = ""
+    if flat.get("norm", config.norm) != config.norm:
         check_choice("norm", flat["norm"], NORMS)
-        flat = {"epsilon": NORMS[flat["norm"]].usual_epsilon, **flat}
-    for name, value in flat.items():
+        if "epsilon" not in stated or "norm" in stated:  # A radius means nothing in another norm.
+            implied["epsilon"] = NORMS[flat["norm"]].usual_epsilon
+    _assign(config, implied | flat)
+    for name in implied.keys() - flat.keys():
+        del stated[name]
+    return config
+
+
+def from_stored(stored: Mapping[str, Any], stated: Collection[str] = ()) -> Config:
+    """Returns the config that `to_dict` gave, in which only the keys `stated` count as stated.
+
+    Keys that are newer than it keep their defaults.
+    """
+    config = defaults()
+    _assign(config, with_dots(stored))
+    for name in config.stated.keys() - set(stated):
+        del config.stated[name]
+    return config
+
+
+def _assign(config: Config, values: Mapping[str, Any]) -> None:
+    """Assigns keys that go by their names with dots, each in its own type."""
+    for name, value in values.items():
         section, _, field = name.partition(".")
         if section == keys.METHOD_SECTION and field.isidentifier():
             with config[section].ignore_type():  # `freeze` checks these, once it has the method.
                 config[section][field] = tuple(value) if isinstance(value, list) else value
         else:
             check_choice("config key", name, KEYS)
-            converted = value if value is presets.AUTO else KEYS[name].convert(value)
-            config.update_from_flattened_dict({name: converted})
-    return config
-
-
-def from_stored(stored: Mapping[str, Any]) -> ConfigDict:
-    """The config that `to_dict` gave. Keys that are newer than it keep their defaults."""
-    return update(defaults(), stored)
-
-
-def explicit_keys(choices: str, flags: Mapping[str, Any]) -> set[str]:
-    """What a command states itself: its flags, its data set, and a method after the colon."""
-    names_method = any(name in METHODS or is_plugin(name) for name in keys.split_names(choices))
-    flat = traverse_util.flatten_dict(dict(flags), sep=".")
-    return {*flat, "data.name", *["method"] * names_method}
+            key = KEYS[name]
+            holder = config[key.section] if key.section else config
+            holder[key.field] = value if value is presets.AUTO else key.convert(value)
 
 
 def check(config: ConfigDict) -> None:
@@ -114,6 +189,8 @@ def check(config: ConfigDict) -> None:
             is_encoder = name == "teacher.model" and values["teacher.method"] == "frozen"
             if source.parse(value, is_trained=is_encoder).kind is source.Kind.BUILT_IN:
                 find_trunk(value)
+        elif name == "data.resize" and value != resizing.OWN:
+            resizing.parse(value, channels=3)
         elif name == "eval.attacks":
             variants.attack_names(value)
         elif name in _REGISTRIES:
@@ -130,10 +207,14 @@ def plugin_names(values: Mapping[str, Any]) -> list[Any]:
     return [values.get(name) for name in PLUGIN_KEYS]
 
 
-def freeze(config: ConfigDict) -> ExperimentSettings:
+def freeze(config: Config) -> ExperimentSettings:
     """The checked config as frozen values. A method that may be imported fills in its own keys."""
     check(config)
-    frozen = ExperimentSettings().updated(flatten(config))
+    frozen = dataclasses.replace(
+        ExperimentSettings().updated(flatten(config)),
+        stated=frozenset(config.stated),
+        choices=tuple(config.choices),
+    )
     name = frozen.method
     if not plugins.is_untrusted(frozen.eval.attacks):  # One that cannot be imported fails now.
         variants.find(frozen.eval.attacks, Threat(frozen.epsilon, norm=frozen.norm))

@@ -12,6 +12,7 @@ Preset = Callable[[ConfigDict], None]
 AUTO = None  # The value of a key that is to be chosen from the data and the device.
 TAILORED = tuple(name for name, key in KEYS.items() if key.automatic)  # These may be AUTO.
 _OPT_IN = ("teacher.model", "data.image_size", "num_blocks")  # Only some presets leave these open.
+FOR_PHOTOGRAPHS = ("pretrained", "finetune")
 SIZES = tuple(name for name in TAILORED if name not in _OPT_IN)
 
 

@@ -13,6 +13,7 @@ from wscat_jax.utils import keys
 from wscat_jax.utils.keys import key
 
 PRECISIONS = ("auto", "float32", "bfloat16")
+THREAT_KEYS = ("epsilon", "norm")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +47,11 @@ class DataSettings:
         "",
         "The classes of a classifier that you give, in the order of its logits: names joined by "
         "commas, or a .txt file with one in each line.",
+    )
+    resize: str = key(
+        "",
+        "How the images are resized for a classifier that you give, such as bilinear-256,crop-224 "
+        "or bicubic-224x224. With own, it keeps its own resizing, or none.",
     )
     mean: tuple[float, ...] = key(
         (), "Mean of each channel, such as 0.5,0.5,0.5. By default, the data's.", at_most=1
@@ -220,7 +226,13 @@ class EvalSettings:
 
 @dataclasses.dataclass(frozen=True)
 class ExperimentSettings:
-    """A whole config, frozen. A key that is yet to be chosen from the data is None."""
+    """A whole config, frozen. A key that is yet to be chosen from the data is None.
+
+    Attributes:
+        method_settings: the keys of a method of the user's own, by their full names.
+        stated: the keys that the user gave, and that no preset or guess may therefore change.
+        choices: the presets and the method that followed the colon in --config.
+    """
 
     method: str = key("wscat", "The student's training method, or your package.module:name.")
     model: str = key(
@@ -257,7 +269,16 @@ class ExperimentSettings:
     teacher: TeacherSettings = TeacherSettings()
     train: TrainSettings = TrainSettings()
     eval: EvalSettings = EvalSettings()
-    method_settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # By full name.
+    method_settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    stated: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)
+    choices: tuple[str, ...] = dataclasses.field(default=(), compare=False)
+
+    @property
+    def stated_normalisation(self) -> tuple[tuple[float, ...], tuple[float, ...]] | None:
+        """The mean and the std, if the user gave them. A packaged config's are for its networks."""
+        if self.data.mean and not self.stated.isdisjoint({"data.mean", "data.std"}):
+            return self.data.mean, self.data.std
+        return None
 
     def values(self) -> dict[str, Any]:
         """Every key's value, by its name with dots."""
@@ -269,7 +290,9 @@ class ExperimentSettings:
         sections = {name: keys.build(kind, values, name) for name, kind in SECTIONS.items()}
         of_method = {name: value for name, value in values.items() if name not in KEYS}
         top = sections.pop("")
-        return dataclasses.replace(top, **sections, method_settings=of_method)
+        return dataclasses.replace(
+            top, **sections, method_settings=of_method, stated=self.stated, choices=self.choices
+        )
 
 
 SECTIONS = {

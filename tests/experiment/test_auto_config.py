@@ -8,6 +8,7 @@ from wscat_jax.data.dataset import Dataset, Examples
 from wscat_jax.data.prepared import Data
 from wscat_jax.data.splits import Split
 from wscat_jax.experiment import auto_config, resolve
+from wscat_jax.experiment.request import Request, to_settings
 
 
 @pytest.mark.parametrize(
@@ -38,7 +39,7 @@ def test_open_keys_suit_the_data_but_given_and_stored_ones_hold(
     assert (chosen.teacher.epochs, chosen.train.unlabeled_share) == (7, 0.5)
     monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
     run.register()
-    assert resolve.resumed(settings, ["teacher.epochs", "train.epochs"], tmp_path) == chosen
+    assert to_settings(Request(given, {"teacher.epochs": 7}), tmp_path) == chosen
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,12 @@ pytestmark = pytest.mark.usefixtures("no_report")
 
 LEVELS = np.linspace(30, 225, 12)
 TEXT_ORDER = sorted(map(str, range(12)))
+ALL_STATED = [
+    f"--config.data.classes={','.join(map(str, range(12)))}",
+    "--config.data.mean=0",
+    "--config.data.std=1",
+    "--config.data.image_size=8",
+]
 GAIN = [1]  # A test may edit the model.
 
 
@@ -97,13 +103,13 @@ def audit(factory, data, *more):
 )
 @pytest.mark.slow
 def test_a_misread_model_is_refused_and_a_stated_flag_holds(factory, flag, wrong, data):
-    with pytest.raises(UserError, match=re.escape(f"but 100.0% with {flag}. Check")):
+    with pytest.raises(UserError, match=re.escape(f"and 100.0% with {flag}. The accuracy")):
         audit(factory, data)
     assert not (data.parent / "run").exists()
     assert audit(factory, data, *shlex.split(flag))["accuracy"]["natural"] == 100
     (data.parent / "run").rename(data.parent / "right")
     stated = [f"--config.data.{key}" for key in wrong.split()]
-    assert audit(factory, data, *stated)["accuracy"]["natural"] < 30
+    assert audit(factory, data, *ALL_STATED, *stated)["accuracy"]["natural"] < 30
 
 
 def test_the_classes_may_be_listed_in_a_file(data, tmp_path):
@@ -237,7 +243,7 @@ def test_weights_whose_normalisation_is_guessed_wrongly_are_refused(cifar_test, 
     weights["conv1.weight"] = weights["conv1.weight"] * 2.5  # Now it wants a std of about 0.5.
     save_file(weights, tmp_path / "other.safetensors")
     command += [f"--checkpoint={tmp_path / 'other.safetensors'}", f"--workdir={tmp_path / 'wrong'}"]
-    with pytest.raises(UserError, match=r"read wrongly.*--config\.data\.std=0\.5,0\.5,0\.5"):
+    with pytest.raises(UserError, match=r"two ways.*--config\.data\.std=0\.5,0\.5,0\.5"):
         main.run(command)
     assert not (tmp_path / "wrong").exists()
 

@@ -46,3 +46,5 @@ def test_photographs_are_mirrored_unless_that_misleads_the_teacher(kind, axis, t
     teacher = write_encoder(tmp_path / "vit") if kind == "frozen" else f"{__name__}:by_halves"
     chosen = flips("custom:pretrained", axis, tmp_path, **{"teacher.model": str(teacher)})
     assert chosen == (axis == "up and down")
+    stated = {"teacher.model": str(teacher), "teacher.method": kind}
+    assert flips("custom:pretrained", axis, tmp_path, **stated) == chosen

@@ -13,6 +13,7 @@ from tests.support import assert_same_run, digits_arrays, epochs, read_results, 
 from wscat_jax import config as configuration
 from wscat_jax.experiment import run, sweeps, teacher_cache
 from wscat_jax.experiment.migration import open_run
+from wscat_jax.experiment.request import Request
 from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.report import page
 from wscat_jax.utils import files
@@ -107,8 +108,8 @@ def test_mistakes_in_a_sweep_are_refused_before_any_run(arguments, message, tmp_
 
 def test_values_may_hold_commas_and_name_any_folder():
     assert flags.grid(["data.mean=0,0;1,1"], {}) == {"data.mean": [(0, 0), (1, 1)]}
-    settings = configuration.freeze(configuration.defaults())
-    names = {sweeps.of_grid({"data.path": "../" * 99 + end}, settings).folder for end in "ab"}
+    request = Request(configuration.defaults(), {})
+    names = {sweeps.of_grid({"data.path": "../" * 99 + end}, request).folder for end in "ab"}
     assert len(names) == 2
     assert all("/" not in name and len(name) < 200 for name in names)
 
@@ -180,7 +181,7 @@ def test_reproduce_skips_finished_runs(unbroken, tiny_flags, tmp_path, monkeypat
 
 
 def test_a_run_that_diverges_does_not_stop_the_others(unbroken, tiny_flags, tmp_path, monkeypatch):
-    def train(settings, root, peers, explicit):
+    def train(settings, root, peers):
         pretend(unbroken, root, settings)
         if settings.train.beta == 1:
             raise UserError("The loss turned NaN.")

@@ -108,7 +108,8 @@ def test_another_epsilon_is_measured_and_leaves_the_runs_own_files(finished, mon
     row = main.run(["tables", str(finished / "epsilon-0.2")])
     assert re.search(rf"1 run .* 0\.2 .* {other['accuracy']['pgd']:.2f}", row)
     with pytest.raises(UserError, match="use evaluate --epsilon"):
-        main.run(["evaluate", f"--workdir={finished}", "--config.epsilon=0.2"])
+        main.run(["train", f"--workdir={finished}", "--config.epsilon=0.2"])
+    assert main.run(["evaluate", f"--workdir={finished}", "--config.epsilon=0.2"]) == printed
 
     stored = files.read_json(finished / "config.json")
     stored["config"]["epsilon"] = 0.2

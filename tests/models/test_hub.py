@@ -14,6 +14,7 @@ from tests.support import write_encoder, write_folders
 from wscat_jax import config
 from wscat_jax.experiment import resolve
 from wscat_jax.experiment.plan import Plan
+from wscat_jax.experiment.request import Request, to_settings
 from wscat_jax.models import pretrained
 from wscat_jax.models.source import parse
 from wscat_jax.utils.errors import UserError
@@ -92,7 +93,8 @@ def test_a_run_keeps_to_its_revision_when_the_model_changes(mirror, tmp_path, mo
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "elsewhere"))
     assert parse(NAME).commit() == NEW
     mirror.requests.clear()
-    student = Plan(resolve.for_training(resolve.resumed(settings, keys, root), root)).student
+    resumed = to_settings(Request(flags.load_config("custom:finetune"), keys), root)
+    student = Plan(resolve.for_training(resumed, root)).student
     assert student.spec.network.config.hidden_size == student.teacher_features.shape[1] == 16
     assert {path.split("/")[-2] for path in mirror.requests} == {OLD}
 

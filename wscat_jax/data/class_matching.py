@@ -31,7 +31,7 @@ def match(of_model: Sequence[str], of_data: Sequence[str], *, is_sorted: bool) -
     has_names = list(of_model) != list(map(str, range(count)))
     numbers = {name: int(name) for name in of_data if name.isdecimal() and int(name) < count}
     is_synsets = all(map(SYNSET.fullmatch, of_data))  # ImageNet's classes are in their order.
-    if len(set(by_name.values())) == len(of_data):
+    if is_by_name(of_model, of_data):
         logits, rule = [by_name[name] for name in of_data], "by name" if has_names else "by number"
     elif (
         len({*(both := by_name | numbers).values()}) == len(of_data)
@@ -61,6 +61,11 @@ def match(of_model: Sequence[str], of_data: Sequence[str], *, is_sorted: bool) -
     ]
     description = f"The classes are matched to the model's {count} {rule}: {list_some(pairs)}."
     return Matching(logits, tuple(named.get(*entry) for entry in enumerate(of_model)), description)
+
+
+def is_by_name(of_model: Sequence[str], of_data: Sequence[str]) -> bool:
+    """Says whether each of the data's classes has the name of one of the model's."""
+    return len(set(_by_name(of_model, of_data).values())) == len(of_data)
 
 
 def _by_name(of_model: Sequence[str], of_data: Sequence[str]) -> dict[str, int]:

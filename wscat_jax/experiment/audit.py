@@ -1,25 +1,35 @@
 """Somebody else's model, read for the data that it is to be attacked on."""
 
+import contextlib
 import dataclasses
 import logging
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import jax
 import numpy as np
 
 from wscat_jax.data import cache
-from wscat_jax.data.class_matching import stated_classes
+from wscat_jax.data.class_matching import is_by_name, stated_classes
 from wscat_jax.data.prepared import Data
 from wscat_jax.data.sources import Known, Purpose
-from wscat_jax.experiment import alternatives, auto_config, given_model, resolve
-from wscat_jax.experiment.alternatives import Stated, Variant
+from wscat_jax.experiment import alternatives, auto_config, given_model, outdated, reading, resolve
+from wscat_jax.experiment.alternatives import Answers, Variant
 from wscat_jax.experiment.migration import open_run
 from wscat_jax.experiment.resolved_run import Run
-from wscat_jax.experiment.workdir import Workdir
+from wscat_jax.experiment.workdir import StoredConfig, Workdir
 from wscat_jax.experiment.write_results import Subject
-from wscat_jax.models import Classifier, external, source, state_dict, torch_import
+from wscat_jax.models import (
+    Classifier,
+    external,
+    model_file,
+    resizing,
+    source,
+    state_dict,
+    torch_import,
+)
 from wscat_jax.models.architectures import SILU
-from wscat_jax.models.external import ExternalModel, Normalisation
+from wscat_jax.models.external import ExternalModel
 from wscat_jax.presets import AUTO
 from wscat_jax.results import RunInfo
 from wscat_jax.settings import ExperimentSettings
@@ -31,65 +41,64 @@ from wscat_jax.utils.errors import UserError
 log = logging.getLogger(__name__)
 
 
-def of_model(
-    settings: ExperimentSettings, root: Path, name: str, normalisation: Normalisation | None
-) -> Subject:
-    """The classifier that --model names, with the test images as it takes them."""
+def of_model(settings: ExperimentSettings, root: Path, name: str) -> Subject:
+    """Returns the classifier that --model names, with the test images as it takes them."""
     workdir = Workdir(root)
-    revisions = open_run(workdir).config.revisions if workdir.config.exists() else {}
-    origin = source.parse(name, revisions, is_trained=True)
-    model = given_model.with_classes(external.load(origin, normalisation), settings.data.classes)
-    settings = auto_config.with_model_sizes(settings)
+    stored = open_run(workdir).config if workdir.config.exists() else None
+    origin = source.parse(name, stored.revisions if stored else {}, is_trained=True)
+    settings = _with_stated_size(settings)
+    if settings.data.resize and settings.data.image_size:
+        raise UserError("data.resize and data.image_size both say how to resize. Keep one.")
+    # If this very reading once gave results, then a refusal shows that they no longer hold.
+    is_repeated = stored and stored.weights == origin.absolute and _reads_alike(stored, settings)
+    on_refusal = outdated.removed_on_refusal if is_repeated else contextlib.nullcontext
+
+    with on_refusal(workdir):
+        model = external.load(origin, settings.stated_normalisation)
+    model = given_model.with_classes(model, settings.data.classes)
     known = Known(class_names=model.class_names)
     data = resolve.load_data(settings, root, purpose=Purpose.TEST, known=known)
     data.check_testable(is_external=True)
-    if side := settings.data.image_size:
-        channels = model.resizing.channels if model.resizing else data.dataset.image_shape[-1]
-        model = model._replace(resizing=external.stretching(side, side, channels))
-    model = given_model.with_logits(model, data)
-    matched = data.with_classes(model.class_names)
-    given_model.check_reading(
-        model,
-        matched,
-        given_model.sample(model, matched, of_test=True),
-        is_order_stated=bool(settings.data.classes),
-        size_advice="--config.data.image_size={}",
-    )
-    images = _resized_for(model, origin, data)
-    with plugins.reported_as_user_error(f"Cannot attack {model.name}", ""):
-        batch = jax.ShapeDtypeStruct((2, *images.shape[1:]), np.float32)
-        jax.eval_shape(jax.grad(lambda x: model.logits_fn(x).sum()), batch)
+    with on_refusal(workdir):
+        side = settings.data.image_size
+        model = given_model.with_resizing(model, data, settings.data.resize, side)
+        model = given_model.with_logits(model, data)
+        answers = given_model.check_reading(model, data, settings, is_teacher=False, of_test=True)
+        images = _resized_for(model, origin, data)
+        with plugins.reported_as_user_error(f"Cannot attack {model.name}", ""):
+            batch = jax.ShapeDtypeStruct((2, *images.shape[1:]), np.float32)
+            jax.eval_shape(jax.grad(lambda x: model.logits_fn(x).sum()), batch)
+
     backend = getattr(model.logits_fn, "callback_backend", None) or jax.default_backend()
     sizes = auto_config.external_test_sizes(images.shape[1:], backend)
     chosen = {key: size for key, size in sizes.items() if settings.values()[key] is AUTO}
     settings = settings.updated(chosen | {"eval.theory": False})
-    run = resolve.with_data(settings, root, data, model.class_names)
+    run = _audit_run(settings, root, data, model.class_names)
     run = dataclasses.replace(run, data=dataclasses.replace(run.data, test_images=images))
     commit = origin.commit()
     run = run.recording(weights=origin.absolute, revisions={name: commit} if commit else {})
-    info = _run_info(model.name, run, [model.describe()], [])
+    info = _run_info(model.name, run, [model.describe()], answers.warnings)
     if backend not in ("cpu", jax.default_backend()):
         info = dataclasses.replace(info, device=f"PyTorch's {backend} device")
     return Subject(run, model.logits_fn, info, is_external=True)
 
 
-def of_checkpoint(
-    settings: ExperimentSettings,
-    root: Path,
-    checkpoint: Path,
-    architecture: str | None,
-    normalisation: Normalisation | None,
-) -> Subject:
-    """The weights that --checkpoint names. They are stored as the work directory's model."""
-    settings = auto_config.with_model_sizes(settings)
+def of_checkpoint(settings: ExperimentSettings, root: Path, checkpoint: Path) -> Subject:
+    """Returns the model of the weights that --checkpoint names, and stores it in `root`."""
+    settings = _with_stated_size(settings)
+    if settings.data.resize not in ("", resizing.OWN):
+        raise UserError("data.resize is for --model. With --checkpoint, give data.image_size.")
     stated = stated_classes(settings.data.classes)
-    known = Known(class_names=stated)
+    is_export = model_file.is_export(checkpoint)
+    own_shape = model_file.image_shape(checkpoint) if is_export else ()
+    known = Known(() if settings.data.image_size else own_shape, stated)
     data = resolve.load_data(settings, root, purpose=Purpose.KNOWN_CLASSES, known=known)
     data.check_testable(is_external=True)
     default = data.normalisation if data.mean or len(data.training_rows) else torch_import.CIFAR10
-    mean, std = normalisation or (None, None)
+    mean, std = settings.stated_normalisation or (None, None)
+    architecture = settings.model if "model" in settings.stated else None
     model, notes, guessed = torch_import.read(checkpoint, mean, std, architecture, default)
-    network, shape, warnings = model.network, data.dataset.image_shape, []
+    network, shape = model.network, data.dataset.image_shape
     if len(network.mean) != shape[-1]:
         raise UserError(f"{checkpoint} has {len(network.mean)} channels, but the data {shape[-1]}.")
     weights = files.fingerprint(state_dict.to_state_dict(model.variables).values())
@@ -97,22 +106,49 @@ def of_checkpoint(
         raise UserError(
             f"{checkpoint} has {len(model.class_names)} classes, but data.classes {len(stated)}."
         )
-    run = resolve.with_data(settings, root, data, stated or model.class_names).recording(
-        weights=weights
-    )
-    if model.image_shape not in ((), shape):
-        warnings.append(f"The model was trained on images of {model.image_shape}, not {shape}.")
+    run = _audit_run(settings, root, data, stated or model.class_names).recording(weights=weights)
     means, stds = (", ".join(map("{:.4g}".format, part)) for part in (network.mean, network.std))
     notes.append(f"It is read as a {network.architecture}, with mean {means} and std {stds}.")
-    if guessed:  # Otherwise it is one of our own exports, which state everything.
-        is_normalisation_stated = bool(normalisation) or "normalisation" not in guessed
-        choices = Stated(bool(architecture), is_normalisation_stated, bool(stated))
-        _check_weights(checkpoint.name, model, run.data, choices)
+
+    declared = {"activation", "normalisation"} - set(guessed)
+    if own_shape:
+        declared.add("size")
+    if is_export and is_by_name(model.class_names, data.class_names):
+        declared.add("classes")
+    warnings = list(_check_weights(checkpoint.name, model, run, declared).warnings)
+    if own_shape not in ((), shape):  # The user has stated another size.
+        warnings.append(f"The model was trained on images of {own_shape}, not {shape}.")
     info = _run_info(network.architecture, run, notes, warnings)
     with run.lock():
         run.register()
         run.save_model(model, info, run.data.seen_images)
     return Subject.of(run)
+
+
+def _with_stated_size(settings: ExperimentSettings) -> ExperimentSettings:
+    """Drops the sizes that a preset has for its student, which say nothing of another model."""
+    side = settings.data.image_size if "data.image_size" in settings.stated else 0
+    return settings.updated({"data.image_size": side, "num_blocks": settings.num_blocks or 0})
+
+
+def _reads_alike(stored: StoredConfig, settings: ExperimentSettings) -> bool:
+    """Says whether the stored audit had the same data, and stated the same about its model."""
+    before = stored.settings
+    paths = (files.absolute(files.run_path(keys.data.path)) for keys in (before, settings))
+    names = "data.name", "data.classes", "data.resize", "data.image_size"
+    return (
+        len(set(paths)) == 1
+        and before.stated_normalisation == settings.stated_normalisation
+        and all(before.values()[name] == settings.values()[name] for name in names)
+    )
+
+
+def _audit_run(
+    settings: ExperimentSettings, root: Path, data: Data, class_names: Sequence[str]
+) -> Run:
+    """Returns the run of an audit, whose settings replace any that are stored in `root`."""
+    run = resolve.with_data(settings, root, data, class_names)
+    return dataclasses.replace(run, is_audit=True).recording(stated=sorted(settings.stated))
 
 
 def _resized_for(model: ExternalModel, origin: source.Source, data: Data) -> np.ndarray:
@@ -129,27 +165,29 @@ def _resized_for(model: ExternalModel, origin: source.Source, data: Data) -> np.
     return images
 
 
-def _check_weights(name: str, model: Classifier, data: Data, stated: Stated) -> None:
-    """Tries the other usual choices of what weights do not show, on training images if it can."""
-    network, labeled = model.network, data.split.labeled
-    examples, rows = (
-        (data.dataset.train, labeled)
-        if len(labeled)
-        else (data.test, np.arange(len(data.test.labels)))
-    )
-    images, labels = examples.take(
-        alternatives.sample(rows, data.dataset.image_shape, len(data.class_names))
-    )
-    own = network.architecture
-    other = own.removesuffix(SILU) if own.endswith(SILU) else own + SILU
-    changed = dataclasses.replace(model, network=network.clone(architecture=other))
-    variants = {"": Variant(model, lambda: images)}
-    variants[f"--config.model={other}"] = Variant(changed, lambda: images)
-    normalisation = network.mean, network.std
-    alternatives.check(name, variants, labels, data.class_names, normalisation, stated)
+def _check_weights(name: str, model: Classifier, run: Run, declared: Collection[str]) -> Answers:
+    """Checks how weights are read, on training images if it can. The file gives the `declared`."""
+    data, network, labeled = run.data, model.network, run.data.split.labeled
+    examples, rows = data.dataset.train, labeled
+    if not len(labeled):
+        examples, rows = data.test, np.arange(len(data.test.labels))
+    shape = data.dataset.image_shape
+    images, labels = examples.take(alternatives.sample(rows, shape, len(data.class_names)))
+
+    stated = reading.stated_parts(run.settings, is_teacher=False)
+    stated |= {"activation", "normalisation"} & set(declared)  # No flag overrides the file's own.
+    normalisation, own = (network.mean, network.std), network.architecture
+    parts = reading.describe(stated, declared, data.class_names, shape, normalisation)
+    parts["activation"] = reading.activation(own, is_stated="activation" in stated)
+    variants = [Variant(model, lambda: images)]
+    if "activation" not in declared:
+        other = own.removesuffix(SILU) if own.endswith(SILU) else own + SILU
+        changed = dataclasses.replace(model, network=network.clone(architecture=other))
+        variants.append(Variant(changed, lambda: images, {"activation": f"--config.model={other}"}))
+    return alternatives.check(name, parts, variants, labels, data.class_names, normalisation)
 
 
-def _run_info(model: str, run: Run, notes: list[str], warnings: list[str]) -> RunInfo:
+def _run_info(model: str, run: Run, notes: list[str], warnings: Sequence[str]) -> RunInfo:
     notes = [*notes, run.data.class_matching]
     log.info("%s", "\n".join(notes))
     for warning in warnings:

@@ -1,38 +1,34 @@
 """Checks runs as `train` would, and describes them. It writes nothing to their work directories."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from wscat_jax.data import sources
-from wscat_jax.experiment import resolve, unread_keys
-from wscat_jax.experiment.plan import Plan
+from wscat_jax.experiment import unread_keys
+from wscat_jax.experiment.run import plan_training
 from wscat_jax.experiment.workdir import Workdir
-from wscat_jax.models.external import Normalisation
 from wscat_jax.presets import AUTO
 from wscat_jax.report.text import printable
 from wscat_jax.settings import ExperimentSettings
 from wscat_jax.utils import keys
 
 
-def describe(
-    runs: Mapping[Path, ExperimentSettings],
-    explicit: Collection[str],
-    normalisation: Normalisation | None = None,
-) -> str:
+def describe(runs: Mapping[Path, ExperimentSettings]) -> str:
     """The first config in full, how the others differ from it, and the list of the runs.
 
     Of the new runs that differ only in their seed, the first stands for all.
     """
     lines, first, checked = [], dict[str, Any](), set()
     for root, given in runs.items():
+        Workdir(root).check_usable()
         signature = repr(given.updated({"seed": 0}))
         if signature in checked and not Workdir(root).config.exists():
             continue
-        settings, plan = _resolved(given, root, normalisation)
+        settings, plan = _resolved(given, root)
         if signature not in checked:
             if not Workdir(root).model.exists():
-                unread_keys.mention(settings, explicit)
+                unread_keys.mention(settings, settings.stated)
             values = settings.values()
             changed = {k: v for k, v in values.items() if k not in first or first[k] != v}
             heading = f"{root} differs from that in:" if first else f"The config of {root}:"
@@ -44,17 +40,13 @@ def describe(
     return "\n".join(map(printable, lines))
 
 
-def _resolved(
-    settings: ExperimentSettings, root: Path, normalisation: Normalisation | None
-) -> tuple[ExperimentSettings, list[str]]:
+def _resolved(settings: ExperimentSettings, root: Path) -> tuple[ExperimentSettings, list[str]]:
+    """Returns the settings with every key chosen, and lines that describe the data and the plan."""
     if sources.needs_download(settings.data):
         return settings, [f"{settings.data.name} is yet to be downloaded, so it was not checked."]
-    run = resolve.for_training(settings, root, normalisation=normalisation)
-    run.check_same()
+    run, plan = plan_training(settings, root)
     lines = run.data.describe().splitlines()
-    if not run.workdir.model.exists():
-        plan = Plan(run)
-        plan.checked(run)
+    if plan:
         lines += [*plan.describe(), plan.describe_length()]
     return run.settings, lines
 

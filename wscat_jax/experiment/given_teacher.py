@@ -3,100 +3,79 @@
 import logging
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
-from wscat_jax.attacks.batching import Batcher
 from wscat_jax.data.class_matching import match
 from wscat_jax.data.prepared import Data
 from wscat_jax.data.sources import Known, Purpose
-from wscat_jax.evaluation import model_check
+from wscat_jax.evaluation import chance
 from wscat_jax.experiment import given_model
 from wscat_jax.experiment.resolved_run import Run
 from wscat_jax.methods import registry
 from wscat_jax.models import external, pretrained, source
-from wscat_jax.models.external import ExternalModel, Normalisation
-from wscat_jax.results import accuracy_interval
+from wscat_jax.models.external import ExternalModel
 from wscat_jax.settings import ExperimentSettings
-from wscat_jax.teachers.classifier import input_shape, resized
 from wscat_jax.utils.errors import UserError
-from wscat_jax.utils.pixels import to_float
 
 METHOD = "classifier"
-SIZE_ADVICE = "images of {0} x {0}, as its attribute image_shape or its image processor can state"
 
 log = logging.getLogger(__name__)
 
 
 def load(
-    settings: ExperimentSettings, load_data: Callable[..., Data], stated: Normalisation | None
+    settings: ExperimentSettings, load_data: Callable[..., Data]
 ) -> tuple[ExternalModel | None, Data]:
-    """A new run's classifier if there is one, and its data."""
-    teacher = source.parse(settings.teacher.model or "")
-    has_teacher, is_wanted = (
-        registry.find(settings.method).teacher,
-        settings.teacher.method == METHOD,
-    )
-    if (
-        has_teacher
-        and not (is_wanted or settings.data.classes)
-        and _is_only_encoder(teacher, load_data)
-    ):
-        log.info("%s has other classes than the data, so it serves without its head.", teacher.name)
-        return None, load_data(purpose=Purpose.TRAIN)
-    if not (
-        model := has_teacher
-        and external.load_if_classifier(teacher, _normalisation(settings, stated))
-    ):
-        if has_teacher and is_wanted:
-            raise UserError(
-                f"teacher.model is {teacher.name!r}, but must name a trained classifier."
-            )
-        if settings.data.classes:
-            raise UserError("data.classes is for a trained classifier, and this run has none.")
+    """Returns a new run's classifier if it has one, and its data."""
+    model = _find_classifier(settings, load_data)
+    if model is None:
+        for name in ("data.classes", "data.resize"):
+            if settings.values()[name]:
+                raise UserError(f"{name} is for a trained classifier, and this run has none.")
         return None, load_data(purpose=Purpose.TRAIN)
     model = given_model.with_classes(model, settings.data.classes)
     data = load_data(purpose=Purpose.KNOWN_CLASSES, known=Known(class_names=model.class_names))
     data.check_testable()
-    model = given_model.with_logits(model, data)
-    _check(model, data.with_classes(model.class_names), settings)
-    return model, data
+    return _checked(model, data, settings), data
 
 
-def reload(run: Run, stated: Normalisation | None) -> ExternalModel:
-    """The classifier of a run that was stopped before it had its pseudo-labels."""
+def reload(run: Run) -> ExternalModel:
+    """Returns the classifier of a run that was stopped before it had its pseudo-labels."""
     teacher = run.source(run.settings.teacher.model, is_trained=True)
-    model = external.load(teacher, _normalisation(run.settings, stated))
-    model = given_model.with_logits(model._replace(class_names=run.data.class_names), run.data)
-    _check(model, run.data, run.settings)
+    model = external.load(teacher, run.settings.stated_normalisation)
+    return _checked(model._replace(class_names=run.data.class_names), run.data, run.settings)
+
+
+def _find_classifier(
+    settings: ExperimentSettings, load_data: Callable[..., Data]
+) -> ExternalModel | None:
+    """Loads `teacher.model` if it is a trained classifier, and no other teacher is stated."""
+    method = settings.teacher.method
+    is_other_stated = "teacher.method" in settings.stated and method not in ("", METHOD)
+    if is_other_stated or not registry.find(settings.method).teacher:
+        return None
+    teacher = source.parse(settings.teacher.model or "")
+    if method != METHOD and not settings.data.classes and _is_only_encoder(teacher, load_data):
+        log.info("%s has other classes than the data, so it serves without its head.", teacher.name)
+        return None
+    model = external.load_if_classifier(teacher, settings.stated_normalisation)
+    if model is None and method == METHOD:
+        raise UserError(f"teacher.model is {teacher.name!r}, but must name a trained classifier.")
     return model
 
 
-def _normalisation(
-    settings: ExperimentSettings, stated: Normalisation | None
-) -> Normalisation | None:
-    """`custom` has none of its own, so any that it holds is the user's."""
-    data = settings.data
-    return stated or ((data.mean, data.std) if data.mean and data.name == "custom" else None)
+def _checked(model: ExternalModel, data: Data, settings: ExperimentSettings) -> ExternalModel:
+    """Returns the model fitted to the data, unless it is misread or could teach nothing.
 
-
-def _check(model: ExternalModel, data: Data, settings: ExperimentSettings) -> None:
-    """It needs no gradient. Test images serve only where there are no labelled training images."""
-    sample = given_model.sample(model, data, of_test=not (data.known_labels >= 0).any())
-    shape = input_shape(model, sample.originals, data.dataset.image_shape[-1])
-    images = to_float(np.stack([*resized(model, sample.originals[:8], shape)]))
-    model_check.check_fixed(model.logits_fn, Batcher(model.logits_fn, shape), images)
-    predicted = given_model.check_reading(
-        model, data, sample, is_order_stated=bool(settings.data.classes), size_advice=SIZE_ADVICE
-    )
-    classes = np.unique(sample.labels)
-    accuracy = 100 * np.mean([np.mean(predicted[sample.labels == c] == c) for c in classes])
-    (low, high), chance = accuracy_interval(accuracy, len(predicted)), 100 / max(len(classes), 2)
-    if low <= chance and high < (100 + chance) / 2:
-        raise UserError(
-            f"The teacher {model.name} is right on {accuracy:.1f}% of {len(predicted)} labelled "
-            f"images, by the mean over the classes, where a guess gets {chance:.1f}%. Check its "
-            "normalisation (data.mean, data.std) and its classes (data.classes), or choose another."
-        )
+    Test images serve only where there are no labelled training images.
+    """
+    model = given_model.with_resizing(model, data, settings.data.resize)
+    model = given_model.with_logits(model, data)
+    of_test = not (data.known_labels >= 0).any()
+    answers = given_model.check_reading(model, data, settings, is_teacher=True, of_test=of_test)
+    for warning in answers.warnings:
+        log.warning("%s", warning)
+    failure = chance.describe_failure(answers.predictions, answers.labels, len(model.class_names))
+    if failure:
+        raise UserError(f"The teacher {model.name} {failure}. Choose another.")
+    return model
 
 
 def _is_only_encoder(teacher: source.Source, load_data: Callable[..., Data]) -> bool:

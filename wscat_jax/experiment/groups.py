@@ -11,10 +11,11 @@ from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.methods import METHODS
 from wscat_jax.report.groups import Group, varying_keys
 from wscat_jax.results import Results
-from wscat_jax.settings import KEYS, shapes_training
+from wscat_jax.settings import KEYS, ExperimentSettings, shapes_training
 from wscat_jax.training import history
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import UserError, list_some
+from wscat_jax.utils.keys import distinct_values
 
 PER_SEED_KEYS = ("data.pseudo_labels", "train.start_from", "weights")  # Each seed may have its own.
 
@@ -25,6 +26,7 @@ class Member(NamedTuple):
     workdir: Workdir
     results: Results
     keys: dict[str, Any]  # All that shaped its training, but for the seed.
+    settings: ExperimentSettings
 
     @property
     def shared_keys(self) -> dict[str, Any]:
@@ -33,7 +35,7 @@ class Member(NamedTuple):
 
 def read_runs(directories: Iterable[Path], epsilon: float | None = None) -> list[Member]:
     """The runs in or below the `directories`, by seed. A copy of a run is read only once."""
-    runs = {}
+    runs = []
     for directory in directories:
         folders = [path.parent for path in files.find(directory, "results.json")]
         found = [Workdir.of_results(files.absolute(folder)) for folder in folders]
@@ -41,10 +43,22 @@ def read_runs(directories: Iterable[Path], epsilon: float | None = None) -> list
         found = [workdir for workdir in found if workdir.results_dir in (workdir.root, top)]
         if not found:
             raise UserError(f"There is no run with a results.json in or below {directory}.")
-        for run in (_read(workdir, epsilon) for workdir in found):
-            results = run.results
-            runs[results.identity, results.seed, repr((run.keys, results.num_images))] = run
-    return sorted(runs.values(), key=lambda run: run.results.seed)
+        runs += [_read(workdir, epsilon) for workdir in found]
+    return without_copies(runs)
+
+
+def read_run(root: Path) -> Member:
+    """Returns the finished run in `root`, with its own results."""
+    return _read(Workdir(files.absolute(root)), None)
+
+
+def without_copies(runs: Iterable[Member]) -> list[Member]:
+    """Returns the runs by seed, with one of each set of copies."""
+    distinct = {}
+    for run in runs:
+        results = run.results
+        distinct[results.identity, results.seed, repr((run.keys, results.num_images))] = run
+    return sorted(distinct.values(), key=lambda run: run.results.seed)
 
 
 def table_rows(runs: Sequence[Member]) -> list[Group]:
@@ -64,7 +78,10 @@ def table_rows(runs: Sequence[Member]) -> list[Group]:
     # A seed that occurs twice splits its row by the per-seed keys, and failing that by the model.
     for key in (lambda run: repr(run.keys), lambda run: run.results.identity.model):
         rows = [part for row in rows for part in (_split(row, key) if _repeats(row) else [row])]
-    return [Group("", _common_keys(row), [run.results for run in row]) for row in rows]
+    shown = distinct_values([_common_keys(row) for row in rows])
+    return [
+        Group("", keys, [run.results for run in row]) for row, keys in zip(rows, shown, strict=True)
+    ]
 
 
 def read_group(name: str, runs: Sequence[Member]) -> Group:
@@ -88,23 +105,25 @@ def read_group(name: str, runs: Sequence[Member]) -> Group:
 
 def _read(workdir: Workdir, epsilon: float | None) -> Member:
     stored = open_run(workdir).config
+    settings = stored.settings
     if epsilon is not None:
-        other = workdir.at(Threat(epsilon, norm=stored.settings.norm))
+        other = workdir.at(Threat(epsilon, norm=settings.norm))
         workdir = other if other.results.exists() else workdir
     results = open_run(workdir).results()
     if epsilon is not None and f"{results.epsilon:.6g}" != f"{epsilon:.6g}":
         raise UserError(
             f"Run `wscat evaluate --workdir={workdir.root} --epsilon={epsilon!r}` first."
         )
-    values = sorted(stored.settings.values().items())
+    values = sorted(settings.values().items())
     unread = results.info.unread_keys or ()
-    if stored.settings.method in METHODS:  # Older runs have no record of them.
-        unread = unread_keys.find(stored.settings)
+    if settings.method in METHODS:  # Older runs have no record of them.
+        unread = unread_keys.find(settings)
     keys = {
         name: v for name, v in values if shapes_training(name) and name not in ("seed", *unread)
     }
     keys |= {"method": results.info.method, "model": results.info.model}
-    return Member(workdir, results, keys | {"data": stored.data, "weights": stored.weights})
+    keys |= {"data": stored.data, "weights": stored.weights}
+    return Member(workdir, results, keys, settings)
 
 
 def _split(runs: Sequence[Member], *signatures: Callable[[Member], Any]) -> list[list[Member]]:

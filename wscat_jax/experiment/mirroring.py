@@ -9,6 +9,7 @@ from wscat_jax.data.prepared import Data
 from wscat_jax.methods import registry
 from wscat_jax.models import pretrained, source
 from wscat_jax.models.external import ExternalModel
+from wscat_jax.presets import FOR_PHOTOGRAPHS
 from wscat_jax.settings import ExperimentSettings
 from wscat_jax.teachers import features
 from wscat_jax.teachers.classifier import predict
@@ -27,7 +28,8 @@ def choose(settings: ExperimentSettings, data: Data, teacher: ExternalModel | No
     """Only the presets for photographs mirror, and only if their teacher does not mind."""
     if settings.data.name in MIRRORED_IN_THE_PAPER:
         return True
-    if settings.teacher.method != "frozen":  # Those presets set it, whatever the teacher's model.
+    has_preset = not set(settings.choices).isdisjoint(FOR_PHOTOGRAPHS)
+    if settings.teacher.method != "frozen" and not (teacher and has_preset):
         return False
     has_teacher = registry.find(settings.method).teacher and len(data.split.unlabeled)
     if not has_teacher or settings.data.pseudo_labels:  # No model is loaded just for this.

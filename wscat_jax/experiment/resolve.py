@@ -4,69 +4,53 @@ import contextlib
 import dataclasses
 import functools
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 from wscat_jax import config
+from wscat_jax.data.class_matching import stated_classes
 from wscat_jax.data.dataset import Dataset
 from wscat_jax.data.prepared import Data, prepare
 from wscat_jax.data.sources import NOTHING, Known, Purpose
-from wscat_jax.experiment import auto_config, given_teacher, mirroring
+from wscat_jax.experiment import auto_config, given_teacher, mirroring, stages
 from wscat_jax.experiment.migration import open_run
 from wscat_jax.experiment.resolved_run import Run
 from wscat_jax.experiment.stored_run import StoredRun
-from wscat_jax.experiment.workdir import OTHER_TEST, StoredConfig, Workdir
-from wscat_jax.models import model_file, source
-from wscat_jax.models.external import Normalisation
+from wscat_jax.experiment.workdir import StoredConfig, Workdir
+from wscat_jax.models import model_file, source, tensor_files
 from wscat_jax.presets import AUTO
-from wscat_jax.settings import ExperimentSettings, differences
+from wscat_jax.settings import ExperimentSettings
 from wscat_jax.utils import files, plugins
-from wscat_jax.utils.errors import UserError, list_some
+from wscat_jax.utils.errors import UserError
 
 PATH_KEYS = ("data.path", "data.labels", "data.pseudo_labels", "data.extra", "train.start_from")
 
 log = logging.getLogger(__name__)
 
 
-def resumed(given: ExperimentSettings, explicit: Collection[str], root: Path) -> ExperimentSettings:
-    """A run that has begun keeps its values, but for the `explicit` keys. Those may conflict."""
-    if not (stored := _stored(root)):
-        return given
-    kept = stored.config.settings
-    values = {name: value for name, value in given.values().items() if value is not AUTO}
-    if kept.teacher.method == given_teacher.METHOD:  # It was chosen, whatever was given.
-        del values["teacher.method"]
-    settings = kept.updated({name: values[name] for name in explicit if name in values})
-    if unused := differences(settings.values(), settings.values() | values):
-        log.warning("%s keeps the config that it began with: %s.", root, list_some(unused, "; "))
-    return settings
-
-
-def for_training(
-    settings: ExperimentSettings,
-    root: Path,
-    dataset: Dataset | None = None,
-    normalisation: Normalisation | None = None,
-) -> Run:
-    """A `dataset` takes the place of the config's. A `normalisation` is a given classifier's."""
+def for_training(settings: ExperimentSettings, root: Path, dataset: Dataset | None = None) -> Run:
+    """Returns the run to train or resume. A `dataset` takes the place of the config's."""
     load = functools.partial(load_data, root=root, dataset=dataset)
     if stored := _stored(root):  # It goes by what it has stored.
         names = stored.config.class_names
         data = load(settings, purpose=stored.config.purpose, known=Known(class_names=names))
-        run = with_data(settings, root, data, names)
+        run = _with_inputs(with_data(settings, root, data, names))
         is_labelled = run.workdir.pseudo_labels.exists() or run.workdir.model.exists()
         if settings.teacher.method != given_teacher.METHOD or is_labelled:
             return run
-        return dataclasses.replace(run, teacher=given_teacher.reload(run, normalisation))
+        return dataclasses.replace(run, teacher=given_teacher.reload(run))
     settings = auto_config.with_model_sizes(settings)
-    teacher, data = given_teacher.load(settings, functools.partial(load, settings), normalisation)
+    teacher, data = given_teacher.load(settings, functools.partial(load, settings))
     data.check_testable()
     names = teacher.class_names if teacher else ()
     if settings.data.flip is AUTO:
         settings = settings.updated({"data.flip": mirroring.choose(settings, data, teacher)})
     if teacher:
         settings = settings.updated({"teacher.method": given_teacher.METHOD})
-    return dataclasses.replace(with_data(settings, root, data, names), teacher=teacher)
+    run = _with_inputs(with_data(settings, root, data, names))
+    return dataclasses.replace(run, teacher=teacher)
 
 
 def for_evaluation(settings: ExperimentSettings, root: Path) -> Run:
@@ -99,9 +83,22 @@ def load_data(
         settings, known = _with_history(settings, stored, known)
     elif stored and stored.workdir.model.exists():
         known = known._replace(seen=stored.seen_images())
-    if stored:
-        return stored.load_data(settings, dataset, purpose=purpose, known=known)
-    return prepare(settings.data, settings.seed, dataset, purpose=purpose, known=known)
+
+    def load(settings: ExperimentSettings) -> Data:
+        if stored:
+            return stored.load_data(settings, dataset, purpose=purpose, known=known)
+        return prepare(settings.data, settings.seed, dataset, purpose=purpose, known=known)
+
+    data = load(settings)
+    if not known.shape or data.dataset.image_shape == known.shape:
+        return data
+    height, width, channels = known.shape  # Files have taken that shape, so these are arrays.
+    if height != width or channels != data.dataset.image_shape[-1]:
+        raise UserError(
+            f"The model takes images of shape {known.shape}, but these have "
+            f"{data.dataset.image_shape}. Bring them to its shape, or give them as image files."
+        )
+    return load(settings.updated({"data.image_size": height}))
 
 
 def with_data(
@@ -126,8 +123,32 @@ def with_data(
         test=data.test_fingerprint,
         weights=None,
         class_names=matched.class_names if class_names else (),
+        stated=before.stated if stored else sorted(settings.stated),
     )
     return Run(Workdir(root), settings, matched, record)
+
+
+def _with_inputs(run: Run) -> Run:
+    """Returns the run with fingerprints of the files, besides its data, that it trains from.
+
+    `Run.check_same` then refuses a file that has been replaced. One that is gone keeps its stored
+    fingerprint, since a run that has no more use for it should still open.
+    """
+    data, found = run.settings.data, {}
+    if data.pseudo_labels and files.run_path(data.pseudo_labels).is_file():
+        arrays = files.read_npz(files.run_path(data.pseudo_labels))
+        used = [arrays[name] for name in ("rows", "labels", "probabilities") if name in arrays]
+        found["data.pseudo_labels"] = files.fingerprint(used)
+    if data.classes.endswith(".txt") and files.user_path(data.classes).is_file():
+        found["data.classes"] = files.fingerprint([np.array(stated_classes(data.classes))])
+    if run.settings.train.start_from:
+        parent = Workdir(files.run_path(run.settings.train.start_from))
+        if parent.model.exists():
+            found["train.start_from"] = files.fingerprint(tensor_files.read(parent.model).values())
+    run = run.recording(inputs={**run.config.inputs, **found})
+    if run.workdir.model.exists() and data.extra and files.run_path(data.extra).exists():
+        return run.recording(extra=stages.extra_fingerprint(run.settings))  # Else `Plan` does it.
+    return run
 
 
 def _on_own_data(settings: ExperimentSettings, stored: StoredRun) -> Run:
@@ -152,7 +173,7 @@ def _on_other_test(settings: ExperimentSettings, stored: StoredRun) -> Run:
     data = load_data(settings, root, purpose=Purpose.TEST, known=known)
     run = with_data(settings, root, data, known.class_names)
     log.info("%s", run.data.class_matching)
-    workdir = Workdir(root, root / f"{OTHER_TEST}{run.data.test_fingerprint[:8]}")
+    workdir = Workdir(root).on_other_test(run.data.test_fingerprint)
     return dataclasses.replace(run, workdir=workdir).recording(
         data=before.data, weights=before.weights
     )

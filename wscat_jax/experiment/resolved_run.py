@@ -29,6 +29,8 @@ class Run:
     Attributes:
         config: what `config.json` holds, or will hold once the run is registered.
         teacher: a classifier that had to be loaded to learn the run's classes.
+        is_audit: whether its model is read from elsewhere by this very command. Its settings then
+            replace the stored ones, since they say how to read that model.
     """
 
     workdir: Workdir
@@ -36,6 +38,7 @@ class Run:
     data: Data
     config: StoredConfig
     teacher: ExternalModel | None = None
+    is_audit: bool = False
 
     @property
     def threat(self) -> Threat:
@@ -54,9 +57,7 @@ class Run:
         if not self.workdir.config.exists():
             return
         before, root = open_run(self.workdir).config, self.workdir.root
-        causes = differences(before.settings.values(), self.settings.values())
-        if (before.data, before.extra) != (self.config.data, self.config.extra):
-            causes.append("its training data differs")
+        causes = [] if self.is_audit and before.weights else self._differences(before)
         if before.weights != self.config.weights:
             causes.append("its model came from elsewhere")
         if not causes:
@@ -64,13 +65,23 @@ class Run:
         when = "" if self.workdir.model.exists() or before.weights else " once it has finished"
         advice = f"To go on from its weights{when}, add --config.train.start_from={root}."
         if self.config.weights:
-            advice = "Each audit needs its own."
+            advice = "Each model from elsewhere needs its own."
         if not when and len(causes) == 1 and causes[0].startswith("epsilon "):
             advice += " To attack it at another radius, use evaluate --epsilon."
         raise UserError(
             f"{root} holds a run with another config: {'; '.join(causes)}. Choose another "
             f"--workdir. {advice}"
         )
+
+    def _differences(self, before: StoredConfig) -> list[str]:
+        """Says in words what makes this another training run than the stored one."""
+        causes = differences(before.settings.values(), self.settings.values())
+        if (before.data, before.extra) != (self.config.data, self.config.extra):
+            causes.append("its training data differs")
+        for name, fingerprint in before.inputs.items():
+            if self.config.inputs.get(name) != fingerprint:
+                causes.append(f"what {name} names has changed")
+        return causes
 
     @contextlib.contextmanager
     def lock(self) -> Iterator[None]:
@@ -90,6 +101,8 @@ class Run:
         with hosts.together():
             if hosts.is_leader():
                 self.check_same()
+                if self.is_audit:
+                    self._set_aside_other_threat()
                 content = {"format_version": files.WORKDIR_VERSION, **self.config._asdict()}
                 files.write_json(self.workdir.config, content)
         with hosts.together():
@@ -97,6 +110,24 @@ class Run:
             if not self.workdir.config.exists():
                 raise UserError(f"Every host must see the same {root}. Put it on a shared disk.")
             self.check_same()
+
+    def _set_aside_other_threat(self) -> None:
+        """Moves the results to the folder of their threat, if the audit's own is another now."""
+        workdir = self.workdir
+        if not workdir.config.exists():
+            return
+        before = open_run(workdir).config.settings
+        threat = Threat(before.epsilon, norm=before.norm)
+        if threat == self.threat:
+            return
+        aside = workdir.at(threat)
+        for place in (workdir, aside):
+            place.check_own_results()
+        for path in (workdir.evaluation, workdir.outcomes, workdir.report, workdir.results):
+            if path.exists():
+                aside.results_dir.mkdir(exist_ok=True)
+                files.write_bytes(aside.results_dir / path.name, path.read_bytes())
+                path.unlink()
 
     def save_labels(self) -> None:
         """The record is for later runs. The table is for the user, who may edit it."""

@@ -1,7 +1,7 @@
 """Runs one config in one work directory, from its data to its report."""
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from wscat_jax.attacks.threat import Threat
@@ -9,9 +9,9 @@ from wscat_jax.data.dataset import Dataset, to_arrays
 from wscat_jax.evaluation.evaluate import CURVE_SCALES
 from wscat_jax.experiment import resolve, unread_keys, write_results
 from wscat_jax.experiment.plan import Plan
+from wscat_jax.experiment.resolved_run import Run
 from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.experiment.write_results import Subject
-from wscat_jax.models.external import Normalisation
 from wscat_jax.results import Results
 from wscat_jax.settings import ExperimentSettings
 from wscat_jax.utils import files, hosts
@@ -19,30 +19,43 @@ from wscat_jax.utils import files, hosts
 log = logging.getLogger(__name__)
 
 
+def plan_training(
+    settings: ExperimentSettings,
+    root: Path,
+    dataset: Dataset | None = None,
+    peers: Sequence[Path] = (),
+) -> tuple[Run, Plan | None]:
+    """Makes every check that comes before compiling, and writes nothing.
+
+    It takes the arguments of `train`, and returns the run, with the plan of its training unless
+    that has finished.
+    """
+    run = resolve.for_training(settings, root, dataset)
+    run.check_same()
+    if run.workdir.model.exists():
+        return run, None
+    plan = Plan(run, peers)
+    return plan.checked(run), plan
+
+
 def train(
     settings: ExperimentSettings,
     root: Path,
     dataset: Dataset | None = None,
     peers: Sequence[Path] = (),
-    normalisation: Normalisation | None = None,
-    explicit: Collection[str] = (),
 ) -> Results:
     """Trains, or resumes, and then evaluates.
 
     A `dataset` takes the place of the config's. It is stored, so that later commands find it.
-    `peers` are other runs, one of which may have trained the teacher already. A `normalisation` is
-    that of a classifier which is given as the teacher. `explicit` are the keys that the user gave.
+    `peers` are other runs, one of which may have trained the teacher already.
     """
     with hosts.together():
-        run = resolve.for_training(settings, root, dataset, normalisation)
-        run.check_same()
-        plan = None if run.workdir.model.exists() else Plan(run, peers)
-        run = plan.checked(run) if plan else run
+        run, plan = plan_training(settings, root, dataset, peers)
     with run.lock():
         log.info("%s", run.data.describe())
         if plan:  # A step that proves too large is refused before the directory is registered.
             plan.announce()
-            unread_keys.mention(run.settings, explicit)
+            unread_keys.mention(run.settings, run.settings.stated)
             plan.compile()
         run.register()
         if dataset and hosts.is_leader():
@@ -68,6 +81,8 @@ def evaluate(
     others = [None if subject.is_external and t == run.threat else t for t in threats] or [None]
     with hosts.together():
         run.check_same()
+        for other in filter(None, others):
+            run.workdir.at(other).check_own_results()
     with run.lock():
         if subject.is_external or (not threats and run.workdir.is_main):
             run.register()

@@ -1,25 +1,24 @@
 """Many runs at once: a grid of keys, or the rows of one of the paper's tables, over seeds."""
 
-import contextlib
 import hashlib
 import itertools
 import logging
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from wscat_jax import methods
+from wscat_jax import config, methods
 from wscat_jax.evaluation import differences
-from wscat_jax.experiment import dry_run, groups, resolve, run, write_results
+from wscat_jax.experiment import dry_run, resolve, run, sweep_summary, write_results
+from wscat_jax.experiment.request import Request, to_settings
 from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.report import comparison, paper, tables
 from wscat_jax.report.groups import Comparison, Group
 from wscat_jax.settings import ExperimentSettings
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import PartlyDone, UserError, check_choice, list_some
-from wscat_jax.utils.keys import format_value
 
 MAX_RUNS = 1000
 MAX_NAME_LENGTH = 100
@@ -35,9 +34,8 @@ log = logging.getLogger(__name__)
 class SweepConfig(NamedTuple):
     """One config of a sweep, which is run for every seed."""
 
-    name: str
     folder: str  # Relative to the sweep's work directory.
-    settings: ExperimentSettings
+    request: Request
 
 
 def rows(table: str, dataset: str | None = None) -> list[paper.PaperRow]:
@@ -47,10 +45,13 @@ def rows(table: str, dataset: str | None = None) -> list[paper.PaperRow]:
     return [row for row in TABLES[table] if dataset in (None, row.dataset)]
 
 
-def of_row(settings: ExperimentSettings) -> SweepConfig:
-    data = settings.data
-    parts = f"{data.name}-{data.num_labeled or 'all'}", settings.model, settings.method
-    return SweepConfig(" ".join(parts), "/".join(parts).replace(":", "."), settings)
+def of_row(request: Request) -> SweepConfig:
+    """Returns a row of a named sweep, in a folder named by its data, its model and its method."""
+    assert request.config is not None
+    values = config.flatten(request.config) | dict(request.flags)
+    data = f"{values['data.name']}-{values['data.num_labeled'] or 'all'}"
+    folder = "/".join([data, values["model"], values["method"]])
+    return SweepConfig(folder.replace(":", "."), request)
 
 
 def combinations(grid: Mapping[str, Sequence[Any]], num_seeds: int) -> list[dict[str, Any]]:
@@ -60,59 +61,39 @@ def combinations(grid: Mapping[str, Sequence[Any]], num_seeds: int) -> list[dict
     return [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
 
 
-def of_grid(values: Mapping[str, Any], settings: ExperimentSettings) -> SweepConfig:
-    """It is named by the `values` that the grid gave it."""
+def of_grid(values: Mapping[str, Any], request: Request) -> SweepConfig:
+    """Returns the config that the grid's `values` make of a request, in a folder named by them."""
     texts = {key: f"{v:.8g}" if isinstance(v, float) else str(v) for key, v in values.items()}
-    name = " ".join(f"{key}={format_value(key, value)}" for key, value in values.items())
     folder = ",".join(f"{key}={quote(texts[key], safe='')}" for key in sorted(texts))
     if len(folder) > MAX_NAME_LENGTH:
         folder = f"{folder[:MAX_NAME_LENGTH]}-{hashlib.sha256(folder.encode()).hexdigest()[:8]}"
-    return SweepConfig(name or settings.method, folder, settings)
+    return SweepConfig(folder, request.with_flags(values))
 
 
 def run_all(
     configs: Iterable[SweepConfig],
-    explicit: Collection[str],
     seeds: Sequence[int],
     root: Path,
     form: str,
     *,
     is_dry_run: bool = False,
 ) -> str:
-    """Trains what is not finished, a seed at a time. Writes the sweep's table and page.
+    """Trains what is not finished, a seed at a time, and returns the table of the sweep's folder.
 
-    A run that has begun keeps its config, and is refused if that differs in an `explicit` key.
+    Each run's request becomes its settings just as it would for `train`.
     """
-    unique = {config.folder: config for config in configs}
+    requests = dict(configs)
     runs = {}
-    for seed, (folder, config) in itertools.product(seeds, unique.items()):
-        workdir, settings = root / folder / f"seed{seed}", config.settings.updated({"seed": seed})
-        runs[workdir] = resolve.resumed(settings, {*explicit, "seed"}, workdir)
+    for seed, (folder, request) in itertools.product(seeds, requests.items()):
+        workdir = root / folder / f"seed{seed}"
+        runs[workdir] = to_settings(request.with_flags({"seed": seed}), workdir)
+    sweep_summary.check_own_files(root)
     if is_dry_run:
-        return dry_run.describe(runs, explicit)
-    failures = _train(runs, explicit, root)
-    if not (done := [workdir for workdir in runs if workdir not in failures]):
+        return dry_run.describe(runs)
+    failures = _train(runs, root)
+    if len(failures) == len(runs):
         raise next(iter(failures.values()))
-    table_rows = groups.table_rows(groups.read_runs(done))
-    files.write_bytes(root / "sweep.csv", f"{tables.render(table_rows, 'csv')}\n".encode())
-    members = {
-        name: [workdir for workdir in done if workdir.parent == root / folder]
-        for name, folder, _ in unique.values()
-    }
-    parts = _page_parts(
-        [
-            groups.read_group(name, groups.read_runs(workdirs))
-            for name, workdirs in members.items()
-            if workdirs
-        ]
-    )
-    files.write_bytes(root / "sweep.html", comparison.render(parts).encode())
-    for name in comparison.CHARTS:
-        (root / f"sweep_{name}.pdf").unlink(missing_ok=True)
-        if chart := parts.get(name):
-            files.write_bytes(root / f"sweep_{name}.pdf", chart.pdf())
-    log.info("sweep.csv, sweep.html and its plots as PDF are in %s", root)
-    table = tables.render(table_rows, form)
+    table = tables.render(sweep_summary.write(root, list(runs), left_out=failures), form)
     if failures:
         names = list_some(list(map(str, failures)))
         raise PartlyDone(f"The table lacks the runs that failed: {names}.", table)
@@ -127,9 +108,7 @@ def compare(first: Group, second: Group, *, page: Path) -> Comparison:
     return found
 
 
-def _train(
-    runs: Mapping[Path, ExperimentSettings], explicit: Collection[str], root: Path
-) -> dict[Path, UserError]:
+def _train(runs: Mapping[Path, ExperimentSettings], root: Path) -> dict[Path, UserError]:
     """A run that fails, as by diverging, does not keep the others from their turn."""
     finished = {workdir for workdir in runs if _is_finished(runs[workdir], workdir)}
     known = sorted({*runs, *(path.parent for path in files.find(root, "config.json"))})
@@ -141,7 +120,7 @@ def _train(
             continue
         peers = [other for other in known if other.name == workdir.name]
         try:
-            run.train(settings, workdir, peers=peers, explicit=explicit)
+            run.train(settings, workdir, peers=peers)
         except UserError as error:
             if not Workdir(workdir).config.exists():  # It is a mistake in its config or its data.
                 raise
@@ -157,17 +136,3 @@ def _is_finished(settings: ExperimentSettings, root: Path) -> bool:
     existing = resolve.for_training(settings, root)
     existing.check_same()
     return write_results.is_up_to_date(existing)
-
-
-def _page_parts(all_groups: Sequence[Group]) -> dict[str, Any]:
-    """Each group is set against the first one that was attacked alike, on the same images."""
-    baselines: list[Group] = []
-    comparisons = []
-    for group in all_groups:
-        for baseline in baselines:
-            with contextlib.suppress(UserError):
-                comparisons.append(differences.compare(baseline, group))
-                break
-        else:
-            baselines.append(group)
-    return comparison.parts(all_groups, comparisons)

@@ -1,5 +1,6 @@
 """Evaluates a finished run, and writes its results, outcomes and report."""
 
+import contextlib
 import dataclasses
 import logging
 from collections.abc import Sequence
@@ -17,14 +18,15 @@ from wscat_jax.evaluation.cache import EvalCache
 from wscat_jax.evaluation.evaluate import CURVE_SCALES, evaluate
 from wscat_jax.evaluation.identity import identify
 from wscat_jax.evaluation.scores import percent
+from wscat_jax.experiment import outdated
 from wscat_jax.experiment.migration import open_run
 from wscat_jax.experiment.resolved_run import Run
 from wscat_jax.experiment.stored_run import OUTCOME_PREFIX, PROFILE_PREFIX
-from wscat_jax.experiment.workdir import NESTED, Workdir
+from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.methods import registry
 from wscat_jax.models import Classifier, model_file
 from wscat_jax.report import page, radii, verdicts
-from wscat_jax.results import Results, RunInfo, Scores
+from wscat_jax.results import Identity, Results, RunInfo, Scores
 from wscat_jax.teachers import pseudo_labels
 from wscat_jax.training import history
 from wscat_jax.utils import files, hosts
@@ -75,44 +77,55 @@ def evaluate_run(
     pseudo = files.read_arrays(workdir.pseudo_labels) if workdir.pseudo_labels.exists() else {}
     cache = (run.workdir if threat == run.threat else workdir).evaluation
     with hosts.together():
-        for folder in (workdir.results_dir, cache.parent) if hosts.is_leader() else ():
-            folder.mkdir(exist_ok=True)
+        if hosts.is_leader():
+            for place in (workdir, Workdir(workdir.root, cache.parent)):
+                place.check_own_results()
+                place.results_dir.mkdir(exist_ok=True)
 
     def write_partial(scores: Scores) -> None:
         if hosts.is_leader():
             content = {"seed": seed, "epsilon": threat.epsilon, **scores.to_dict()}
             files.write_json(workdir.partial_results, content)
 
-    results = evaluate(
-        subject.model,
-        *run.data.test,
-        epsilon=threat.epsilon,
-        norm=threat.norm,
-        class_names=run.data.class_names if subject.is_external else None,
-        seed=seed,
-        curve_scales=curve_scales,
-        cache=cache,
-        keep_adversarial=bool(adversarial_path),
-        is_shuffled=True,
-        fail_under=fail_under,
-        on_partial=write_partial,
-        **{name: value for name, value in vars(run.settings.eval).items() if name != "theory"},
-    )
+    try:
+        results = evaluate(
+            subject.model,
+            *run.data.test,
+            epsilon=threat.epsilon,
+            norm=threat.norm,
+            class_names=run.data.class_names if subject.is_external else None,
+            seed=seed,
+            curve_scales=curve_scales,
+            cache=cache,
+            keep_adversarial=bool(adversarial_path),
+            is_shuffled=True,
+            fail_under=fail_under,
+            on_partial=write_partial,
+            **{name: value for name, value in vars(run.settings.eval).items() if name != "theory"},
+        )
+    except UserError:  # If the model is refused because it has changed, its old figures must go.
+        with contextlib.suppress(UserError):
+            identity = _identify(subject.model, run, threat)
+            if hosts.is_leader():
+                outdated.remove(workdir, identity)
+        raise
     if not hosts.is_leader():
         return results
     results = _with_run(results, subject, pseudo, cache, is_other_threat=bool(other_threat))
+    outdated.remove(workdir, results.identity)
     files.write_bytes(
         workdir.report, page.render(results, epochs, pseudo.get("probabilities")).encode()
     )
     _write(results, workdir)
     _offer_more_images(results, subject)
-    _remove_outdated(workdir, results)
     if adversarial_path:
         _write_adversarial(results, run, adversarial_path)
     return results
 
 
 def write_curve(curve: Sequence[Results], workdir: Workdir) -> None:
+    """Writes the table and the page of one model's results at several radii."""
+    workdir.check_own_results()
     workdir.results_dir.mkdir(exist_ok=True)
     files.write_bytes(workdir.curve_table, f"{radii.as_text(curve, 'csv')}\n".encode())
     files.write_bytes(workdir.curve_page, radii.render(curve).encode())
@@ -123,10 +136,15 @@ def is_up_to_date(run: Run) -> bool:
     if not (run.workdir.model.exists() and run.workdir.results.exists()):
         return False
     results, model = open_run(run.workdir).results(), model_file.read(run.workdir.model)
-    batcher = Batcher(model, run.data.dataset.image_shape, run.settings.eval.batch_size)
-    identity = identify(batcher, run.data.test, run.threat)
+    identity = _identify(model, run, run.threat)
     is_same = (results.identity, results.info.eval) == (identity, vars(run.settings.eval))
     return is_same and not results.is_false
+
+
+def _identify(model: Any, run: Run, threat: Threat) -> Identity:
+    """Returns the identity that an evaluation of the model on the run's test images would have."""
+    batcher = Batcher(model, run.data.test.images.shape[1:], run.settings.eval.batch_size)
+    return identify(batcher, run.data.test, threat)
 
 
 def _with_run(
@@ -189,32 +207,6 @@ def _write(results: Results, workdir: Workdir) -> None:
     files.write_arrays(workdir.outcomes, images | outcomes | shown | robust)
     files.write_json(workdir.results, results.to_dict() | {"verdict": verdicts.verdict(results)})
     workdir.partial_results.unlink(missing_ok=True)
-
-
-def _remove_outdated(workdir: Workdir, results: Results) -> None:
-    """Removes an earlier model's results from the run's other folders. Caches check themselves."""
-    nested = (folder for start in NESTED for folder in workdir.root.glob(f"{start}*"))
-    folders = [workdir.main, *map(Workdir.of_results, nested)]
-    outdated = [
-        other for other in folders if other.results.exists() and _is_outdated(other, results)
-    ]
-    for other in outdated:
-        for path in (other.results, other.outcomes, other.report):
-            path.unlink(missing_ok=True)
-    for other in folders if outdated else ():
-        other.curve_table.unlink(missing_ok=True)
-        other.curve_page.unlink(missing_ok=True)
-
-
-def _is_outdated(other: Workdir, current: Results) -> bool:
-    try:
-        theirs = open_run(other).own_results().identity.model
-        if theirs.outputs:
-            return theirs != current.identity.model
-        open_run(other).results()  # The oldest results are known only by the main ones.
-    except UserError:
-        return not other.is_main
-    return False
 
 
 def _write_adversarial(results: Results, run: Run, path: Path) -> None:

@@ -2,8 +2,6 @@
 
 import functools
 import inspect
-import json
-import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,13 +10,15 @@ import flax.linen as nn
 import numpy as np
 from jax import Array
 from jax.tree_util import Partial
-from PIL import Image
 
-from wscat_jax.models import hub, tensor_files
+from wscat_jax.models import hub, processor, resizing, tensor_files
+from wscat_jax.models.classifier import Classifier
+from wscat_jax.models.resizing import Resizing
 from wscat_jax.models.source import Kind, Source
 from wscat_jax.models.torch_model import from_torch
-from wscat_jax.utils import files, gpus, pixels, plugins
+from wscat_jax.utils import files, gpus, plugins
 from wscat_jax.utils.errors import UserError
+from wscat_jax.utils.logit_names import by_logit
 
 Normalisation = tuple[Sequence[float], Sequence[float]]  # Each channel's mean and std.
 
@@ -27,31 +27,35 @@ FACTORY = (
     "package.module:factory must take no arguments, and return a PyTorch module or a JAX function "
     "from images to logits."
 )
-SIZE_KEYS = ("size", "crop_size", "crop_pct", "resample")  # Of a Hugging Face image processor.
-
-
-class Resizing(NamedTuple):
-    """How a model brings a uint8 image [H, W, C] of any size to the size that it takes."""
-
-    apply: Callable[[np.ndarray], np.ndarray]
-    channels: int
-    description: str
-    is_stated: bool = False  # Whether the user has chosen it. A published one may be out of date.
 
 
 class ExternalModel(NamedTuple):
+    """A classifier from elsewhere, and all that is known of how to use it.
+
+    Attributes:
+        name: as messages and results call it.
+        logits_fn: takes resized images in [0, 1], and normalises them itself.
+        normalisation: the one that `logits_fn` applies.
+        resizing: None, if it takes the images as they are.
+        class_names: by logit. They are empty if it names none.
+        declared: those of "classes", "size" and "normalisation" that the model itself gives.
+        is_torch: whether PyTorch runs it.
+    """
+
     name: str
-    logits_fn: Callable[[Array], Array]  # Of resized images in [0, 1]. It normalises them itself.
+    logits_fn: Callable[[Array], Array]
     normalisation: Normalisation
-    resizing: Resizing | None  # Without one, it takes the images as they are.
-    class_names: Sequence[str]  # Empty, if it does not state them.
-    is_normalisation_stated: bool = False
+    resizing: Resizing | None
+    class_names: Sequence[str]
+    declared: frozenset[str]
+    is_torch: bool
 
     def describe(self) -> str:
-        resizing = self.resizing.description if self.resizing else "does not resize the images"
+        """Says in words how an image reaches the model."""
+        sizing = self.resizing.description if self.resizing else "does not resize the images"
         mean, std = (", ".join(map("{:.4g}".format, part)) for part in self.normalisation)
         return (
-            f"{self.name} {resizing}. Epsilon applies to those pixels, in [0, 1]. They are then "
+            f"{self.name} {sizing}. Epsilon applies to those pixels, in [0, 1]. They are then "
             f"normalised with mean {mean} and std {std}."
         )
 
@@ -119,20 +123,47 @@ def _build(name: str, factory: Callable[[], Any]) -> Any:
 
 
 def _from_callable(name: str, model: Any, stated: Normalisation | None) -> ExternalModel:
+    """Reads what a factory has returned, by its attributes.
+
+    A timm module keeps the `pretrained_cfg` of its architecture whatever it is later trained on.
+    So that is a guess, and only the other attributes declare anything.
+    """
     if not callable(model):
         raise UserError(f"{name} returns a {type(model).__name__}. {FACTORY}")
-    timm, shape = getattr(model, "pretrained_cfg", {}), getattr(model, "image_shape", ())
     is_torch = any(kind.__module__ == "torch.nn.modules.module" for kind in type(model).__mro__)
+    timm = getattr(model, "pretrained_cfg", None) or {}
     if timm and is_torch:
         timm = _with_channels(timm, model)
-    normalisation = stated or ((timm["mean"], timm["std"]) if timm else NO_NORMALISATION)
-    resizing = stretching(*shape) if shape else _timm_resizing(timm) if timm else None
-    names = getattr(model, "class_names", None) or timm.get("label_names") or ()
+    shape = _image_shape(name, model)
+    normalises = isinstance(model, Classifier) or getattr(model, "normalises_input", False)
+    names = by_logit(getattr(model, "class_names", None), f"The attribute class_names of {name}")
+    names = names or by_logit(timm.get("label_names"), f"label_names of {name}")
+    known = {"classes": names, "size": shape, "normalisation": normalises}
+    declared = frozenset(part for part, value in known.items() if value)
+
+    normalisation = (timm["mean"], timm["std"]) if timm and not normalises else NO_NORMALISATION
+    normalisation = stated or normalisation
+    own_resizing = resizing.of_timm(timm) if timm else None
+    if shape:
+        own_resizing = resizing.stretching(*shape)
     if is_torch:
         model = _on_best_device(model, normalisation)
     elif normalisation != NO_NORMALISATION:
         model = Partial(functools.partial(_normalised, model), *np.array(normalisation, np.float32))
-    return ExternalModel(name, model, normalisation, resizing, names, bool(stated))
+    return ExternalModel(name, model, normalisation, own_resizing, names, declared, is_torch)
+
+
+def _image_shape(name: str, model: Any) -> tuple[int, ...]:
+    """Returns a model's attribute `image_shape`, which is empty if it has none."""
+    given = getattr(model, "image_shape", None)
+    shape = np.array(() if given is None else given, object).ravel().tolist()
+    are_sides = all(isinstance(side, int | np.integer) and side > 0 for side in shape)
+    if shape and not (len(shape) == 3 and are_sides and shape[-1] <= 4):
+        raise UserError(
+            f"The attribute image_shape of {name} is {given!r}, but must be (H, W, C), with 1 to 4 "
+            "channels last, also for PyTorch."
+        )
+    return tuple(map(int, shape))
 
 
 def _with_channels(config: dict[str, Any], module: Any) -> dict[str, Any]:
@@ -145,18 +176,29 @@ def _with_channels(config: dict[str, Any], module: Any) -> dict[str, Any]:
 
 
 def _from_timm(source: Source, stated: Normalisation | None) -> ExternalModel:
+    """Loads a model that timm has saved. Its config describes these very weights."""
     with plugins.reported_as_user_error(
         f"Cannot load the timm model {source.name}", "It needs timm: pip install timm."
     ):
         import timm
 
-        config = source.config()
-        options = config.get("model_args", {}) | {"num_classes": config["num_classes"]}
-        module = timm.create_model(config["architecture"], pretrained=False, **options)
-    with plugins.reported_as_user_error(f"Cannot load the weights of {source.name}", ""):
+    config = source.config()
+    pretrained_cfg, options = config["pretrained_cfg"], config.get("model_args") or {}
+    with plugins.reported_as_user_error(f"Cannot load the timm model {source.name}", ""):
+        channels, *sides = pretrained_cfg["input_size"]
+        sides = np.broadcast_to(options.get("img_size") or sides, 2).tolist()
+        size = {"input_size": (channels, *sides)}
+        module = timm.create_model(
+            config["architecture"],
+            pretrained=False,
+            pretrained_cfg_overlay=size,  # A network of a fixed size, such as a ViT, needs it.
+            **options | {"num_classes": config["num_classes"]},
+        )
         timm.models.load_checkpoint(module, str(source.file(hub.WEIGHTS)))
-    module.pretrained_cfg = config["pretrained_cfg"] | {"label_names": config.get("label_names")}
-    return _from_callable(files.public_name(source.absolute), module, stated)
+    names = config.get("label_names") or pretrained_cfg.get("label_names")
+    module.pretrained_cfg = pretrained_cfg | size | {"label_names": names}
+    model = _from_callable(files.public_name(source.absolute), module, stated)
+    return model._replace(declared=model.declared | {"size", "normalisation"})
 
 
 def _normalised(model: Callable[[Array], Array], mean: Array, std: Array, images: Array) -> Array:
@@ -172,7 +214,7 @@ def _on_best_device(module: Any, normalisation: Normalisation) -> Any:
         module = module.cuda(gpus.first())
     else:
         gpus.warn_if_unused("PyTorch", "Install its build for CUDA 13.")
-    return from_torch(module.eval(), mean=mean, std=std)
+    return from_torch(module, mean=mean, std=std)
 
 
 def _from_hugging_face(source: Source, stated: Normalisation | None) -> ExternalModel:
@@ -183,82 +225,38 @@ def _from_hugging_face(source: Source, stated: Normalisation | None) -> External
     except ImportError as error:
         raise UserError(f"{name} needs the `torch` extra: pip install '.[torch]'.") from error
     options = {"revision": source.commit(), "trust_remote_code": False}
+    names, config = source.class_names(), source.config()
+    # Without `id2label` or `num_labels`, `transformers` would build a head for two classes.
+    count = {} if config.get("id2label") or "num_labels" in config else {"num_labels": len(names)}
     with plugins.reported_as_user_error(
         f"Cannot load the model {name}",
         "Give the name of an image classifier on Hugging Face, or a folder to which both the model "
         "and its image processor were saved with save_pretrained. No code in a folder is run, so a "
         "model that needs its own goes by package.module:factory.",
     ):
-        processor = transformers.AutoImageProcessor.from_pretrained(source.absolute, **options)
+        image_processor = transformers.AutoImageProcessor.from_pretrained(
+            source.absolute, **options
+        )
         module, loading = transformers.AutoModelForImageClassification.from_pretrained(
-            source.absolute, dtype=torch.float32, output_loading_info=True, **options
+            source.absolute, dtype=torch.float32, output_loading_info=True, **options, **count
         )
         if loading["missing_keys"]:
             raise ValueError(f"it has no weights for {min(loading['missing_keys'])}")
-        own, resizing, is_bgr = _split_processor(
-            processor, getattr(module.config, "num_channels", 3)
-        )
+        channels = getattr(module.config, "num_channels", 3)
+        own, own_resizing, is_bgr = processor.split(image_processor, channels)
     if is_bgr:
         module.register_forward_pre_hook(lambda _, inputs: inputs[0].flip(1))
-    logits_fn = _on_best_device(module, stated or own)
-    name, names = files.public_name(source.absolute), source.class_names()
-    names = names if len(names) > 1 else []  # One logit stands for two classes.
-    return ExternalModel(name, logits_fn, stated or own, resizing, names, bool(stated))
-
-
-def _split_processor(processor: Any, channels: int) -> tuple[Normalisation, Resizing, bool]:
-    """Its normalisation, its resizing, and whether it turns RGB into BGR.
-
-    Its outputs for black, white and red show these, whatever options make them up.
-    """
-
-    def as_processed(image: np.ndarray) -> np.ndarray:
-        batch = processor(pixels.to_pil(image), return_tensors="pt")["pixel_values"]
-        return np.moveaxis(batch[0].numpy(), 0, -1)
-
-    def process(image: np.ndarray) -> np.ndarray:
-        return as_processed(image)[..., :: -1 if is_bgr else 1]
-
-    dark = np.zeros((256, 256, channels), np.uint8)
-    red = dark + (255 * (np.arange(channels) == 0)).astype(np.uint8)
-    is_bgr = bool((as_processed(red) - as_processed(dark)).sum(axis=(0, 1)).argmax())
-    black, white = process(dark), process(dark + 255)
-    height, width, _ = black.shape
-    low, high = (image[height // 2, width // 2].astype(float) for image in (black, white))
-
-    def resize(image: np.ndarray) -> np.ndarray:
-        return np.rint(255 * (process(image) - low) / (high - low)).clip(0, 255).astype(np.uint8)
-
-    options = json.loads(processor.to_json_string())
-    stated = ", ".join(f"{key} {options[key]}" for key in SIZE_KEYS if options.get(key))
-    description = (
-        f"brings the images to {height} x {width} with its {type(processor).__name__} ({stated})"
+    declared = {"size", "normalisation"}
+    if names == [str(number) for number in range(len(names))] or len(names) == 1:
+        names = []  # They are placeholders, or a single logit stands for two classes.
+    else:
+        declared.add("classes")
+    return ExternalModel(
+        name=files.public_name(source.absolute),
+        logits_fn=_on_best_device(module, stated or own),
+        normalisation=stated or own,
+        resizing=own_resizing,
+        class_names=names,
+        declared=frozenset(declared),
+        is_torch=True,
     )
-    normalisation = (-low / (high - low)).tolist(), (1 / (high - low)).tolist()
-    return normalisation, Resizing(resize, channels, description), is_bgr
-
-
-def stretching(height: int, width: int, channels: int) -> Resizing:
-    resize = functools.partial(pixels.resize, size=(height, width))
-    return Resizing(resize, channels, f"stretches the images to {height} x {width}", is_stated=True)
-
-
-def _timm_resizing(config: dict[str, Any]) -> Resizing:
-    """As timm evaluates: the shorter side is resized, and the centre is cut out."""
-    channels, height, width = config["input_size"]
-    fraction, method = config.get("crop_pct", 0.875), config.get("interpolation", "bicubic")
-    outer = math.floor(width / fraction), math.floor(height / fraction)
-
-    def resize(image: np.ndarray) -> np.ndarray:
-        picture, size = pixels.to_pil(image), outer
-        if config.get("crop_mode") != "squash":
-            scale = max(new / old for new, old in zip(outer, picture.size, strict=True))
-            size = int(picture.width * scale + 1e-9), int(picture.height * scale + 1e-9)
-        left, top = round((size[0] - width) / 2), round((size[1] - height) / 2)
-        resized = picture.resize(size, Image.Resampling[method.upper()])
-        return np.atleast_3d(np.asarray(resized.crop((left, top, left + width, top + height))))
-
-    description = (
-        f"resizes the images to {outer[1]} pixels ({method}), and cuts out {height} x {width}"
-    )
-    return Resizing(resize, channels, description)

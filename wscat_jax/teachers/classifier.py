@@ -15,9 +15,7 @@ from wscat_jax.teachers.interface import Images, PreparedTeacher, TeacherInputs
 from wscat_jax.utils.errors import UserError
 
 MAX_SIDE = 1024
-ADVICE = (
-    "Give it an attribute image_shape = (H, W, C) or, with --model, give --config.data.image_size."
-)
+ADVICE = "Give it an attribute image_shape = (H, W, C), or give --config.data.resize."
 
 
 def classifier(inputs: TeacherInputs) -> PreparedTeacher:

@@ -3,7 +3,8 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,27 @@ METHOD_SECTION = "method_settings"  # Holds the keys that a user's method declar
 def format_value(name: str, value: Any) -> str:
     """The value of the config key `name`, for people to read."""
     return format_epsilon(value) if name == "epsilon" else public_name(str(value))
+
+
+def distinct_values(configs: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Returns the configs with each path as its `public_name`, but still told apart.
+
+    Where a key has several paths that end alike, they are numbered in alphabetical order.
+    """
+    paths = defaultdict(set)
+    for values in configs:
+        for name, value in values.items():
+            if isinstance(value, str):
+                paths[name, public_name(value)].add(value)
+
+    def shown(name: str, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        alike = sorted(paths[name, public_name(value)])
+        number = f" ({alike.index(value) + 1})" if len(alike) > 1 else ""
+        return public_name(value) + number
+
+    return [{name: shown(name, value) for name, value in values.items()} for values in configs]
 
 
 def split_names(text: str) -> list[str]:
