@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 
@@ -166,5 +167,5 @@ def _from_stored(stored: np.ndarray, like: Any) -> Any:
     if not like.size:
         return like
     if devices.is_key(like):
-        return jax.random.wrap_key_data(stored, impl=jax.random.key_impl(like))
+        return jax.random.wrap_key_data(jnp.asarray(stored), impl=jax.random.key_impl(like))
     return stored

@@ -32,7 +32,7 @@ def to_host(tree: Any) -> Any:
         if not is_key(array):
             return np.array(array)
         bits = np.array(jax.random.key_data(array))
-        return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(array))
+        return jax.random.wrap_key_data(jnp.asarray(bits), impl=jax.random.key_impl(array))
 
     return jax.tree.map(copy, jax.device_get(tree))
 
