@@ -12,6 +12,7 @@ import wscat_jax
 from tests.support import linear_problem, truly_robust
 from wscat_jax.attacks import findings
 from wscat_jax.evaluation import misreading
+from wscat_jax.utils import files
 from wscat_jax.utils.errors import UserError
 
 MODEL, IMAGES, LABELS = linear_problem(size=64)
@@ -46,6 +47,8 @@ def one_logit(images):
         lambda x: (jax.nn.softmax(MODEL(x)), flat(x)),
         lambda x: jnp.pad(MODEL(x), ((0, 0), (0, 2)), constant_values=-jnp.inf),
         lambda x: 1e4 * MODEL(x),
+        lambda x: MODEL(x)[:, :, None, None],
+        lambda x: (jax.nn.softmax(MODEL(x)), MODEL(x)),
     ],
 )
 def test_an_unusual_form_is_measured_exactly(model):
@@ -75,12 +78,23 @@ def test_one_number_stands_for_two_classes(model):
         (lambda x: MODEL(x - x.mean(axis=0)), "other images of its batch"),
         (lambda x: MODEL(x) + jax.random.normal(jax.random.key(0), (len(x), 4)), "its place"),
         (lambda x: {"a": MODEL(x), "b": -MODEL(x)}, "logits alone"),
+        (lambda x: (-MODEL(x), MODEL(x)), "may each be its logits"),
+        (lambda x: (jnp.pad(MODEL(x) + 99, ((0, 0), (0, 2))), flat(x)[:, :4]), "may each be"),
+        (lambda x: (-MODEL(x), flat(x)), "was guessed to be its logits, but is no better"),
     ],
 )
 def test_a_model_that_breaks_the_attacks_assumptions_is_refused(model, cause, tmp_path):
     with pytest.raises(UserError, match=cause):
         measure(model, report=tmp_path / "report.html")
     assert not (tmp_path / "report.html").exists()
+
+
+@pytest.mark.parametrize("argument", ["report", "cache"])
+def test_a_file_of_another_kind_is_not_replaced(argument, tmp_path):
+    files.write_arrays(path := tmp_path / "labels.npz", {"labels": LABELS})
+    with pytest.raises(UserError, match="another name"):
+        measure(MODEL, **{argument: path})
+    assert list(files.read_arrays(path)) == ["labels"]
 
 
 def test_a_bad_or_constant_model_gets_its_figure():

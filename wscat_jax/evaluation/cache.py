@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from wscat_jax.results import Identity
-from wscat_jax.utils import files, hosts, progress
+from wscat_jax.utils import files, hosts, own_files, progress
 
 OnProgress = Callable[[float], object]  # It is told of work done, in images.
 Measure = Callable[[slice, OnProgress], np.ndarray]  # Gives one value for each of those images.
@@ -142,6 +142,16 @@ class EvalCache:
         allowed = SMALL_BYTES + BYTES_PER_SECOND * (time.monotonic() - self._written_at)
         if sum(entry.nbytes for entry in self._entries.values()) <= allowed:
             self.close()
+
+
+def is_cache(path: Path) -> bool:
+    """Says whether the file is the cache of an evaluation, by this release or an earlier one.
+
+    Raises:
+        UserError: if it is damaged, or was not written by wscat-jax.
+    """
+    files.check_arrays(path)
+    return any(own_files.holds_arrays(path, [name]) for name in ("identity", "subject"))
 
 
 def header(identity: Identity, seed: int) -> dict[str, np.ndarray]:

@@ -21,18 +21,20 @@ from wscat_jax.data import ordering
 from wscat_jax.data.dataset import Examples
 from wscat_jax.data.hashes import image_ids
 from wscat_jax.evaluation import forecast, forms, gate, headline, model_check, nrf, scores
-from wscat_jax.evaluation.cache import EvalCache
+from wscat_jax.evaluation.cache import EvalCache, is_cache
 from wscat_jax.evaluation.evaluator import Evaluator
 from wscat_jax.evaluation.identity import identify
 from wscat_jax.report import page
 from wscat_jax.results import ImageSet, ReportImages, Results, Scores
-from wscat_jax.utils import files, hosts
+from wscat_jax.utils import files, hosts, own_files
 from wscat_jax.utils.errors import UserError
+from wscat_jax.utils.logit_names import by_logit
 from wscat_jax.utils.pixels import to_float
 from wscat_jax.utils.version import versions
 
 CURVE_SCALES = (0.25, 0.5, 0.75, 1.5, 2)
 NUM_REPORT_IMAGES = 128
+NUM_GUESS_IMAGES = 256  # That check a guess of which output holds the logits.
 
 
 def evaluate(
@@ -107,14 +109,16 @@ def evaluate(
         )
     scales = sorted(x for x in {0, 1, *curve_scales} if x * epsilon <= threat.largest_epsilon)
     if report:
-        files.check_target(files.user_path(report), "report")
+        own_files.check_replaceable(files.user_path(report), "report", own_files.is_page)
         num_report_images = num_report_images or NUM_REPORT_IMAGES
+    if cache and not own_files.may_replace(files.run_path(cache), is_cache):
+        raise UserError(f"{cache} exists, and is no cache of an evaluation. Give another name.")
     sizes = {name: _limit(name, chosen, num_slow_images, num_pgd_images) for name in chosen}
     with jax.set_mesh(None):  # The batches lie on a mesh of their own.
-        model, batcher, class_names = _with_logits(model, test, class_names, batch_size)
-        test, extras = test._replace(labels=test.labels.astype(np.int32)), dict[str, Any]()
         # The order is the same whatever the limits are, so a cache serves other limits too.
-        order = np.arange(len(test.labels)) if is_shuffled else ordering.sample_order(test.images)
+        order = np.arange(len(test.images)) if is_shuffled else ordering.sample_order(test.images)
+        model, batcher, class_names = _with_logits(model, test, order, class_names, batch_size)
+        test, extras = test._replace(labels=test.labels.astype(np.int32)), dict[str, Any]()
         identity = identify(batcher, test, threat, order)
         saved = EvalCache(files.run_path(cache) if cache else None, identity, seed)
         taken = order[: num_images or None]
@@ -205,17 +209,32 @@ def _checked(images: Any, labels: Any, threat: Threat) -> Examples:
 
 
 def _with_logits(
-    model: Any, test: Examples, class_names: Sequence[str] | None, batch_size: int | None
+    model: Any,
+    test: Examples,
+    order: np.ndarray,
+    class_names: Sequence[str] | None,
+    batch_size: int | None,
 ) -> tuple[LogitsFn, Batcher, tuple[str, ...]]:
-    """The model as a `logits_fn` that fits the labels, its batcher, and a name for each logit."""
-    names = getattr(model, "class_names", ()) or () if class_names is None else class_names
+    """Returns the model as a `logits_fn` that fits the labels, its batcher, and its class names.
+
+    The first images in the `order` show what its output is.
+    """
+    if class_names is None:
+        class_names = getattr(model, "class_names", None)
+    names = by_logit(class_names, "class_names")
     expected = len(names) or max(len(np.unique(test.labels)), 2)
-    model, batcher = forms.as_logits(model, test.images, expected, batch_size)
+    first = test.images[order[: forms.NUM_IMAGES]]
+    logits_fn, batcher = forms.as_logits(model, first, expected, batch_size)
     images = jax.ShapeDtypeStruct(test.images.shape, np.float32)
-    num_classes = checks.check_logits(model, images, test.labels)
+    num_classes = checks.check_logits(logits_fn, images, test.labels)
     if len(names) not in (0, num_classes):
         raise UserError(f"The model has {num_classes} classes, but class_names {len(names)}.")
-    return model, batcher, tuple(map(str, names if len(names) else range(num_classes)))
+    if logits_fn is not model and forms.guessed_choice(logits_fn):
+        sample = test.take(order[:NUM_GUESS_IMAGES])
+        forms.check_rivals(logits_fn, *sample)
+        if not names:  # Else their number has decided.
+            forms.check_borne_out(logits_fn, *sample, num_classes)
+    return logits_fn, batcher, names or tuple(map(str, range(num_classes)))
 
 
 def _limit(

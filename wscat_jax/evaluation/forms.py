@@ -16,7 +16,8 @@ from wscat_jax.attacks.criteria import unmasked
 from wscat_jax.attacks.threat import Threat
 from wscat_jax.attacks.tracing import LogitsFn
 from wscat_jax.evaluation import chance
-from wscat_jax.evaluation.outputs import Choice, Output, ambiguity, choose
+from wscat_jax.evaluation.outputs import HOW_TO_CHOOSE, Choice, Output, ambiguity, choose
+from wscat_jax.utils.errors import UserError
 from wscat_jax.utils.pixels import to_float
 
 NUM_IMAGES = 8  # That show what the numbers are.
@@ -110,6 +111,19 @@ def check_rivals(model: LogitsFn, images: np.ndarray, labels: np.ndarray) -> Non
         predictions = predict(Converted(guess.model, rival.logits), images)
         if chance.is_clearly_better(predictions, labels, max(rival.width, 2)):
             raise ambiguity([guess.choice.chosen, rival])
+
+
+def check_borne_out(
+    model: LogitsFn, images: np.ndarray, labels: np.ndarray, num_classes: int
+) -> None:
+    """Refuses a model if the output that `as_logits` guessed is no better than chance."""
+    choice = guessed_choice(model)
+    failure = chance.describe_failure(predict(model, images), labels, num_classes)
+    if choice and failure:
+        raise UserError(
+            f"The model's output {choice.chosen.description} was guessed to be its logits, but "
+            f"{failure}. {HOW_TO_CHOOSE}"
+        )
 
 
 def _guessing(model: LogitsFn) -> Converted | None:
