@@ -27,6 +27,7 @@ from wscat_jax.utils.errors import UserError
 torch = pytest.importorskip("torch")
 
 IMAGES = np.random.default_rng(0).random((12, 6, 4, 3), np.float32)
+LABELS = np.arange(12) % 3
 
 
 @pytest.fixture
@@ -73,8 +74,8 @@ def test_its_identity_has_its_weights(module):
     assert identity() != before
 
 
-def measure(module, **options):
-    model, labels = models.from_torch(module), np.arange(12) % 3
+def measure(module, labels=LABELS, **options):
+    model = models.from_torch(module)
     return wscat_jax.evaluate(model, IMAGES, labels, epsilon=0.01, attacks="fgsm", **options)
 
 
@@ -105,7 +106,11 @@ def test_a_module_in_training_is_measured_in_inference_mode_and_left_as_it_was(m
     ],
 )
 def test_a_module_of_an_unusual_form_is_measured_exactly(forward, module):
-    plain, unusual = measure(module), measure(Wrapped(module, forward), batch_size=1)
+    # A guess of the logits is refused at chance, so the module must be right, and on all classes.
+    module[4].bias.data -= torch.tensor(np.mean(models.from_torch(module)(IMAGES).tolist(), axis=0))
+    labels = np.argmax(models.from_torch(module)(IMAGES).tolist(), axis=-1)
+    plain = measure(module, labels)
+    unusual = measure(Wrapped(module, forward), labels, batch_size=1)
     np.testing.assert_array_equal(unusual.outcomes["fgsm"], plain.outcomes["fgsm"])
     assert unusual.by_confidence["confidence"] == pytest.approx(plain.by_confidence["confidence"])
 
