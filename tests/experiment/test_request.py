@@ -136,6 +136,17 @@ def test_a_run_stores_what_was_stated(unbroken):
     assert read_settings(unbroken).stated == set(stated)
 
 
+@pytest.mark.parametrize(("mean", "is_stated"), [(0.4914, False), (0.5, True)])
+def test_an_earlier_run_keeps_a_normalisation_that_its_user_gave(mean, is_stated, finished):
+    stored = files.read_json(finished / "config.json") | {"format_version": 3}
+    del stored["stated"]
+    packaged = flags.load_config("cifar10").data
+    stored["config"]["data"] |= {"name": "cifar10", "std": packaged.std}
+    stored["config"]["data"]["mean"] = [mean, *packaged.mean[1:]]
+    files.write_json(finished / "config.json", stored)
+    assert bool(read_settings(finished).stated_normalisation) == is_stated
+
+
 def test_an_audit_measures_what_its_config_file_says_now(tmp_path):
     data, workdir = write_levels(tmp_path / "images/test"), tmp_path / "run"
     lines = [f"config.data.path = {str(data)!r}", "config.eval.attacks = 'fgsm'"]

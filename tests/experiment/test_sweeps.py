@@ -84,6 +84,7 @@ def test_only_an_equal_teacher_is_shared(change, is_shared, unbroken):
     settings = configuration.freeze(keys)
     assert bool(teacher_cache.find_labels(settings, stored.data, [unbroken])) == is_shared
     assert not teacher_cache.find_labels(settings, "other data", [unbroken])
+    assert not teacher_cache.find_labels(settings, stored.data, [unbroken], first_format=3)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ A run keeps the rules for data of the format that it began with, so that its spl
 
 Under format 3, only exact copies were kept apart, and a table gave no splits. Test images kept the
 order of their file if their labels began as CIFAR's do, and so did the digits. The record of seen
-images had no thumbnails.
+images had no thumbnails, and a run did not store which keys were stated.
 
 Under format 2, a name such as `none` was never a class, val/ never stood in for test/, and test
 images could be trained on. Results could be stored beside a warning that they are false.
@@ -63,6 +63,12 @@ Json = dict[str, Any]
 
 # The first test labels of CIFAR-10 and CIFAR-100.
 OFFICIAL_STARTS = ((3, 8, 8, 0, 6, 6, 1, 6, 3, 1), (49, 33, 72, 51, 71, 92, 15, 14, 23, 0))
+# Those of the packaged configs in formats 1 to 3. A run with any other had it from its user.
+PACKAGED_NORMALISATIONS = {
+    "cifar10": ((0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010)),
+    "cifar100": ((0.5071, 0.4865, 0.4409), (0.2673, 0.2564, 0.2762)),
+    "imagenet32": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+}
 MIXED_MEAN = (
     "The Mean is of columns that had different numbers of images. Run `evaluate` again for the "
     "Mean of one sample."
@@ -97,9 +103,22 @@ def open_run(workdir: Workdir) -> StoredRun:
         }
         if source.Kind.FACTORY in kinds and keys["train"].get("optimizer") == "muon":
             keys["train"]["optimizer"] = "muon_conv"  # Its dense layers got Adam.
+    if "stated" not in stored:
+        stored["stated"] = _known_as_stated(keys, is_audit=bool(stored.get("weights")))
     config = StoredConfig(**stored)
     kind = {1: Format1Run, 2: Format2Run, 3: Format3Run}.get(config.first_format, StoredRun)
     return kind(workdir, config, open_run)
+
+
+def _known_as_stated(keys: Json, *, is_audit: bool) -> list[str]:
+    """Returns the keys of an earlier run that only its user can have set, and that still matter."""
+    data, stated = keys["data"], []
+    normalisation = tuple(data.get("mean", ())), tuple(data.get("std", ()))
+    if normalisation[0] and normalisation != PACKAGED_NORMALISATIONS.get(data["name"]):
+        stated += ["data.mean", "data.std"]
+    if is_audit and data.get("image_size"):
+        stated.append("data.image_size")
+    return stated
 
 
 class Format3Run(StoredRun):

@@ -154,7 +154,7 @@ class Plan:
         spec = dataclasses.replace(spec, loss=dataclasses.replace(spec.loss, epsilon_ramp=0.0))
         self.student = self.student._replace(spec=spec, start=start)
         self.seen_images = self.seen_images.union(parent.seen_images())
-        outside_data = parent.info().outside_data
+        outside_data = parent.info().without_paths().outside_data
         self._inherited = {"started_from": str(parent.workdir.root), "outside_data": outside_data}
 
     def _initialized(self, student: Stage) -> Stage:
@@ -191,7 +191,10 @@ class Plan:
             return teachers.from_file(run.workdir.pseudo_labels, inputs)
         if given:
             return teachers.from_file(files.run_path(given), inputs)
-        if shared := teacher_cache.find_labels(settings, data.fingerprint, peers):
+        shared = teacher_cache.find_labels(
+            settings, data.fingerprint, peers, run.config.first_format
+        )
+        if shared:
             return teachers.from_file(shared, inputs)
         check_choice("teacher", name, teachers.TEACHERS)
         self._sources.insert(0, inputs.source)
@@ -263,6 +266,8 @@ class Plan:
 
 
 def _join_sources(sources: Sequence[str | None]) -> str | None:
-    """Each pretrained model or file once. A source may itself be such a list."""
-    names = (name for source in sources if source for name in source.split(" and "))
+    """Returns each model or file once, by its public name. A source may itself be such a list."""
+    names: list[str] = []
+    for source in filter(None, sources):
+        names += files.public_name(source).split(" and ")
     return " and ".join(dict.fromkeys(names)) or None

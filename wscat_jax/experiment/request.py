@@ -87,7 +87,7 @@ def to_config(request: Request, root: Path) -> config.Config:
         if parent and not origin.config.exists():
             origin = Workdir(files.run_path(parent))
         stored = open_run(origin).config
-        base = config.from_stored(stored.config, stored.stated or ())
+        base = config.from_stored(stored.config, stored.stated)
         if "norm" in request.flags:  # The stored radius is one of the stored norm.
             base.stated.pop("epsilon", None)
     requested = config.update(base, request.flags)

@@ -9,7 +9,7 @@ from wscat_jax.experiment.migration import open_run
 from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.methods import registry
 from wscat_jax.settings import KEYS, ExperimentSettings, differences
-from wscat_jax.utils import plugins
+from wscat_jax.utils import files, plugins
 
 # The keys under `train` that a teacher reads too.
 SHARED = (
@@ -42,13 +42,19 @@ def as_teacher(settings: ExperimentSettings, method: str) -> ExperimentSettings:
 
 
 def find_labels(
-    settings: ExperimentSettings, fingerprint: str, peers: Iterable[Path]
+    settings: ExperimentSettings,
+    fingerprint: str,
+    peers: Iterable[Path],
+    first_format: int = files.WORKDIR_VERSION,
 ) -> Path | None:
-    """The pseudo-labels of one of the `peers` that had the same data and the same teacher."""
+    """The pseudo-labels of one of the `peers` that had the same data and the same teacher.
+
+    A run splits its data by the rules of its `first_format`, so that must be the same too.
+    """
     wanted = _teacher_keys(settings)
     for peer in map(Workdir, peers):
         stored = open_run(peer).config if peer.pseudo_labels.exists() else None
-        if stored and stored.data == fingerprint:
+        if stored and (stored.data, stored.first_format) == (fingerprint, first_format):
             is_usable = not plugins.is_untrusted(stored.settings.method)
             if is_usable and not differences(_teacher_keys(stored.settings), wanted):
                 return peer.pseudo_labels

@@ -32,12 +32,12 @@ class StoredConfig(NamedTuple):
     revisions: Mapping[str, str] = {}  # The commit of each model that came from the hub.
     class_names: Sequence[str] = ()  # Those of a model from elsewhere, which the data's match.
     extra: str | None = None  # A fingerprint of `data.extra`.
-    stated: Sequence[str] | None = None  # The keys that the user gave.
+    stated: Sequence[str] = ()  # The keys that the user gave.
     inputs: Mapping[str, str] = {}  # By key, a fingerprint of each other file that it trains from.
 
     @property
     def settings(self) -> ExperimentSettings:
-        return config.freeze(config.from_stored(self.config, self.stated or ()))
+        return config.freeze(config.from_stored(self.config, self.stated))
 
     @property
     def purpose(self) -> Purpose:
