@@ -67,3 +67,12 @@ def test_memory_is_that_of_the_answers():
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < features.nbytes
+
+
+def test_the_variants_of_an_image_share_a_fold():
+    rng, shown = np.random.default_rng(0), np.tile(np.arange(60), 5)
+    features = rng.normal(size=(60, 64))[shown] + rng.normal(0, 0.01, (300, 64))
+    labels = rng.integers(0, 4, 60)[shown]
+    answers = probe.fit_predict(features.astype(np.float32), labels, 4, 0, first_copy=shown)
+    guesses = answers.held_out_probabilities.argmax(axis=1)
+    assert np.mean(guesses == labels[answers.held_out]) < 0.5

@@ -186,6 +186,7 @@ class Plan:
                 "teacher", teacher_cache.as_teacher(settings, method), run
             ),
             encoder_dtype=self._encoder_dtype,
+            first_copy=None if data.near_pairs is None else data.first_copy,
         )
         if run.workdir.pseudo_labels.exists():
             return teachers.from_file(run.workdir.pseudo_labels, inputs)

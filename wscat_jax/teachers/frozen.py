@@ -22,7 +22,8 @@ def frozen(inputs: TeacherInputs) -> PreparedTeacher:
     def pseudo_label() -> PseudoLabels:
         start = time.monotonic()
         encoded = features.encode(encoder, inputs.train.originals, used)
-        fitted = probe.fit_predict(encoded, labels, inputs.num_classes, inputs.seed)
+        first_copy = None if inputs.first_copy is None else inputs.first_copy[used]
+        fitted = probe.fit_predict(encoded, labels, inputs.num_classes, inputs.seed, first_copy)
         held_out = used[fitted.held_out]
         unseen = np.ones(len(held_out), bool)
         unfamiliar = used[outliers.find(encoded, labels, inputs.num_classes)]

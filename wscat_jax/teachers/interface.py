@@ -32,6 +32,7 @@ class TeacherInputs(NamedTuple):
     classifier: ExternalModel | None  # That model, if it is a trained classifier.
     stage: Callable[[str], Stage]  # Sets up the training of the teacher's network by a method.
     encoder_dtype: DTypeLike = np.float32  # Of a frozen encoder's products.
+    first_copy: np.ndarray | None = None  # Is equal for the copies of one training image.
 
 
 class PreparedTeacher(NamedTuple):

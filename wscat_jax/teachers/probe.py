@@ -22,9 +22,17 @@ class ProbeResult(NamedTuple):
 
 
 def fit_predict(
-    features: np.ndarray, labels: np.ndarray, num_classes: int, seed: int
+    features: np.ndarray,
+    labels: np.ndarray,
+    num_classes: int,
+    seed: int,
+    first_copy: np.ndarray | None = None,
 ) -> ProbeResult:
-    """`labels` are -1 where there is none. Confidence is calibrated by cross-validation."""
+    """Fits a probe, and calibrates its confidence by cross-validation.
+
+    `labels` are -1 where there is none. Rows share a fold if `first_copy` is equal for them or,
+    without that, if their features are equal.
+    """
     centre = features.mean(axis=0, dtype=np.float64).astype(np.float32)
 
     def normalised(rows: np.ndarray) -> np.ndarray:
@@ -33,7 +41,8 @@ def fit_predict(
 
     known = np.flatnonzero(labels >= 0)
     inputs, targets = normalised(features[known]), labels[known]
-    folds = _folds(targets, first_copies(short_hashes(inputs)), seed)
+    groups = short_hashes(inputs) if first_copy is None else first_copy[known]
+    folds = _folds(targets, first_copies(groups), seed)
     logits = np.zeros((len(known), num_classes), np.float32)
     for fold in np.unique(folds[folds >= 0]):
         out = folds == fold
