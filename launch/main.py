@@ -154,15 +154,23 @@ def run(arguments: Sequence[str]) -> str:
     args.overrides = flags.overrides(args, rest)
     cluster = [vars(args).get(name) for name in ("coordinator", "num_processes", "process_id")]
     if not vars(args).get("distributed") and cluster == [None, None, None]:
-        return args.action(args)
+        return _act(args)
     # Only process 0 writes the cache. A host that compiles alone waits for ever for the others'
     # share of the GPU's autotuning. So only a cache that the user names is used.
     jax.config.update("jax_compilation_cache_dir", os.environ.get(CACHE_VARIABLE))
     hosts.join(*cluster)
     log.setLevel(logging.INFO if hosts.is_leader() else logging.ERROR)
-    printed = args.action(args)
+    printed = _act(args)
     hosts.leave()
     return printed
+
+
+def _act(args: argparse.Namespace) -> str:
+    """Runs the command's action. No code of the user's may choose the exit status."""
+    try:
+        return args.action(args)
+    except SystemExit as error:  # Status 0 would read as a gate that passed.
+        raise UserError(f"Your own code called sys.exit({error.code!r}) during the run.") from error
 
 
 def set_up() -> None:

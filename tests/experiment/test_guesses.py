@@ -161,7 +161,7 @@ def test_class_names_may_be_an_array_or_a_dict(names, tmp_path):
         {"image_shape": (8, 8)},
         {"image_shape": (3, 8, 8)},
         {"image_shape": 8},
-        {"class_names": "abc"},
+        {"class_names": {"a", "b"}},
         {"class_names": {"a": 0, "b": 0}},
     ],
 )
@@ -190,6 +190,15 @@ def test_a_users_exit_is_never_the_gates_status(place, status, data, monkeypatch
     assert main.main([*command, f"--workdir={data.parent / 'audit'}"]) == 2
     assert "exit" in capsys.readouterr().err.lower()
     sys.modules.pop("leaves", None)
+
+
+def leaving_attack(key, logits_fn, images, labels, **threat):
+    sys.exit(0)
+
+
+def test_an_exit_in_a_users_attack_is_an_error(data):
+    with pytest.raises(UserError, match=r"sys\.exit\(0\)"):
+        audit(_by_level, data, f"--config.eval.attacks={__name__}:leaving_attack")
 
 
 @pytest.mark.slow

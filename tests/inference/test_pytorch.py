@@ -96,6 +96,6 @@ def test_no_other_models_files_are_overwritten(unbroken, tmp_path):
         main.run([*command, f"--out={tmp_path / 'new'}"])
     assert {path.name for path in (tmp_path / "new").iterdir()} == {"model.py", "model.safetensors"}
     (tmp_path / "model.py").write_text("mine")
-    for folder in (tmp_path, unbroken):
-        with pytest.raises(UserError, match="another model's files"):
+    for folder, cause in ((tmp_path, "another model's files"), (unbroken, "directory of a run")):
+        with pytest.raises(UserError, match=cause):
             main.run([*command, f"--out={folder}"])

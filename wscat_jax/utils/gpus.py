@@ -83,9 +83,6 @@ def of_task(variables: Mapping[str, str]) -> list[int] | None:
     return gpus[place::num_tasks]
 
 
-of_slurm_task = of_task
-
-
 def count_with_driver() -> int:
     """Returns how many GPUs NVIDIA's driver shows this process, or 0 if there is no driver.
 

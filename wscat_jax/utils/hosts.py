@@ -26,7 +26,7 @@ def join(coordinator: str | None, num_processes: int | None, process_id: int | N
     if coordinator is not None and not re.fullmatch(r".+:\d+", coordinator):
         raise UserError(f"The coordinator {coordinator!r} lacks its host or its port. {advice}")
     try:
-        own_gpus = gpus.of_slurm_task(os.environ)
+        own_gpus = gpus.of_task(os.environ)
         jax.distributed.initialize(coordinator, num_processes, process_id, own_gpus)
     except (ValueError, RuntimeError) as error:
         raise UserError(f"Cannot join the other hosts: {error} {advice}") from error

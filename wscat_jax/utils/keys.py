@@ -172,10 +172,3 @@ def build(settings_class: type, values: Mapping[str, Any], section: str = METHOD
     """A `settings_class` of its own keys among `values`."""
     keys = declared(settings_class, section)
     return settings_class(**{key.field: values[name] for name, key in keys.items()})
-
-
-def gather(settings_class: type, *sections: Any) -> Any:
-    """A `settings_class` whose fields come from the first of the `sections` that has them."""
-    values = {name: v for section in reversed(sections) for name, v in vars(section).items()}
-    names = (field.name for field in dataclasses.fields(settings_class))
-    return settings_class(**{name: values[name] for name in names if name in values})

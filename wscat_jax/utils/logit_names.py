@@ -24,8 +24,7 @@ def by_logit(names: Any, origin: str) -> tuple[str, ...]:
         return _from_dict(names, origin)
     if hasattr(names, "tolist"):
         names = names.tolist()
-    is_list = isinstance(names, Sequence) and not isinstance(names, str | bytes)
-    if not is_list or any(np.ndim(name) for name in names):
+    if not isinstance(names, Sequence) or any(np.ndim(name) for name in names):
         raise UserError(
             f"{origin} must be a list of names in the order of the logits, or a dict between "
             "their numbers and the names."
