@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+import numpy as np
+
 from wscat_jax import config
 from wscat_jax.settings import KEYS, THREAT_KEYS, shapes_training
 from wscat_jax.utils import files, keys, numbers
@@ -44,11 +46,11 @@ def load_config(spec: str) -> config.Config:
     if file.resolve() not in map(Path.resolve, PACKAGED.values()):
         _, packaged, _ = _run_config_file(PACKAGED.get(loaded.data.name, PACKAGED["custom"]), "")
         for key, value in assigned.items():
-            is_repeated = key in packaged and packaged[key] == value
+            is_repeated = key in packaged and np.array_equal(packaged[key], value)
             is_measured = key in THREAT_KEYS or not shapes_training(key)
-            if not is_repeated or (is_measured and values[key] == value):
+            if not is_repeated or (is_measured and values[key] == packaged[key]):
                 stated[key] = value
-    method = config.named_method(loaded.choices)
+    method = config.named_method(keys.split_names(choices))
     if method:
         stated["method"] = method
     loaded.norm = KEYS["norm"].default  # A file that states only its norm gets that norm's radius.
@@ -67,7 +69,7 @@ def _run_config_file(file: Path, choices: str) -> tuple[dict[str, Any], dict[str
     except (Exception, SystemExit) as error:  # The file is the user's, and may fail in any way.
         raise UserError(f"Cannot load the config {file}: {error!r}") from error
     if isinstance(loaded, config.Config):
-        return values, loaded.stated, loaded.choices
+        return values, config.stated_values(loaded), loaded.choices
     return values, values, []  # A plain ConfigDict holds only what the file has put there.
 
 

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from flax import traverse_util
-from ml_collections import ConfigDict
+from ml_collections import ConfigDict, FieldReference
 
 from wscat_jax import presets
 from wscat_jax.attacks import checks, variants
@@ -61,7 +61,7 @@ class Config(ConfigDict):
         if value is presets.AUTO or isinstance(value, ConfigDict):
             self.stated.pop(self._prefix + key, None)
         else:
-            self.stated[self._prefix + key] = self[key]
+            self.stated[self._prefix + key] = value
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Restores a copy. ConfigDict would assign every key, and so state them all."""
@@ -109,6 +109,14 @@ def choose(config: Config, choices: str, **own: presets.Preset) -> Config:
         config.method = methods[0]
     config.choices.extend(names)
     return config
+
+
+def stated_values(config: Config) -> dict[str, Any]:
+    """Returns the value of each stated key. One that refers to another key has that one's value."""
+    return {
+        name: value.get() if isinstance(value, FieldReference) else value
+        for name, value in config.stated.items()
+    }
 
 
 def named_method(choices: Iterable[str]) -> str | None:

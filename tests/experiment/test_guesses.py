@@ -134,6 +134,16 @@ def test_both_ways_out_of_a_doubt_are_given_and_work(data):
     assert audit(model, data, *shlex.split(found[2]))["accuracy"]["natural"] == 100
 
 
+def test_a_stated_normalisation_has_the_models_channels_and_not_the_datas(data):
+    model = with_attributes(lambda x: _by_level(x / 2 + 0.5), image_shape=(8, 8, 3))
+    halves = "--config.data.mean=.5,.5,.5", "--config.data.std=.5,.5,.5"
+    assert audit(model, data, *halves)["accuracy"]["natural"] == 100
+    with pytest.raises(UserError, match="3 channels, but its mean has 2 values"):
+        audit(model, data, "--config.data.mean=.5,.5", "--config.data.std=.5,.5")
+    with pytest.raises(UserError, match="equally many"):
+        audit(model, data, halves[0])
+
+
 def test_few_images_or_uneven_classes_do_not_mislead_the_judgement_of_chance():
     two, uneven = np.array([0, 1]), np.repeat([0, 1], [95, 5])
     assert chance.describe_failure(two, two, 2) is None

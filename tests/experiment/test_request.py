@@ -61,6 +61,14 @@ def test_no_preset_overrides_what_a_config_file_assigns(tmp_path):
     assert settings_of(f"{path}:trades,finetune", tmp_path).method == "trades"
 
 
+def test_a_config_file_keeps_its_own_order_and_references(tmp_path):
+    lines = ["config.method = 'uat'", "config.teacher.epochs = config.train.get_ref('epochs')"]
+    lines += ["config.train.epochs = 7"]
+    path = write_config(tmp_path / "mine.py", *lines, start="choose(defaults(), 'trades')")
+    settings = settings_of(path, tmp_path)
+    assert (settings.method, settings.teacher.epochs) == ("uat", 7)
+
+
 @pytest.mark.parametrize(
     ("lines", "keys", "expected"),
     [
@@ -174,6 +182,9 @@ def test_a_flag_that_is_taken_out_of_an_audits_command_no_longer_holds(tmp_path)
     main.run([*command, "--config.epsilon=2/255"])
     assert "epsilon 2/255" in main.run(again)
     assert "epsilon 8/255" in main.run(command)
+    shutil.rmtree(workdir)
+    assert "in L2" in main.run([*command, "--config.norm=l2"])
+    assert "in L2" not in main.run([*command, "--config.epsilon=2/255"])
 
 
 def test_a_trained_run_is_attacked_at_the_radius_of_the_config_file(finished, tmp_path):

@@ -49,6 +49,8 @@ def of_model(settings: ExperimentSettings, root: Path, name: str) -> Subject:
     settings = _with_stated_size(settings)
     if settings.data.resize and settings.data.image_size:
         raise UserError("data.resize and data.image_size both say how to resize. Keep one.")
+    if len(settings.data.mean) != len(settings.data.std):
+        raise UserError("data.mean and data.std must have equally many values.")
     # If this very reading once gave results, then a refusal shows that they no longer hold.
     is_repeated = stored and stored.weights == origin.absolute and _reads_alike(stored, settings)
     on_refusal = outdated.removed_on_refusal if is_repeated else contextlib.nullcontext
@@ -57,7 +59,9 @@ def of_model(settings: ExperimentSettings, root: Path, name: str) -> Subject:
         model = external.load(origin, settings.stated_normalisation)
     model = given_model.with_classes(model, settings.data.classes)
     known = Known(class_names=model.class_names)
-    data = resolve.load_data(settings, root, purpose=Purpose.TEST, known=known)
+    # The normalisation is for the model's channels, which need not be the data's.
+    of_data = settings.updated({"data.mean": (), "data.std": ()})
+    data = resolve.load_data(of_data, root, purpose=Purpose.TEST, known=known)
     data.check_testable(is_external=True)
     with on_refusal(workdir):
         side = settings.data.image_size

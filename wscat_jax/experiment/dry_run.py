@@ -22,7 +22,7 @@ def describe(runs: Mapping[Path, ExperimentSettings]) -> str:
     lines, first, checked = [], dict[str, Any](), set()
     for root, given in runs.items():
         Workdir(root).check_usable()
-        signature = repr(given.updated({"seed": 0}))
+        signature = repr(given.values() | {"seed": 0})
         if signature in checked and not Workdir(root).config.exists():
             continue
         settings, plan = _resolved(given, root)

@@ -43,6 +43,12 @@ def with_logits(model: ExternalModel, data: Data) -> ExternalModel:
     """Returns the same model, with logits as its output and a name for each."""
     originals = data.test_originals(forms.NUM_IMAGES)
     shape, names = input_shape(model, originals, data.dataset.image_shape[-1]), model.class_names
+    if len(model.normalisation[0]) not in (1, shape[-1]):
+        raise UserError(
+            f"{model.name} gets images of {shape[-1]} channels, but its mean has "
+            f"{len(model.normalisation[0])} values. Correct data.mean and data.std, or give it an "
+            "attribute image_shape = (H, W, C)."
+        )
     images = np.stack([*resized(model, originals, shape)])
     advice = "If it takes another shape, give it an attribute image_shape = (H, W, C)."
     if not model.is_torch and "torch" in sys.modules:

@@ -113,18 +113,20 @@ def for_evaluation(
     if not Workdir(root).config.exists():
         settings = to_settings(request, root, is_audit=is_audit)
         return settings, _threats(radii, settings.norm)
-    own = open_run(Workdir(root)).config.settings
-    threat_flags = {name: request.flags[name] for name in THREAT_KEYS if name in request.flags}
-    if is_audit and not (radii or threat_flags):  # It takes its config as that is now.
-        return to_settings(request, root, is_audit=True), []
+    stored = open_run(Workdir(root)).config.settings
+    own = Threat(stored.epsilon, norm=stored.norm)
+    if is_audit and not radii and request.flags.keys().isdisjoint(THREAT_KEYS):
+        return to_settings(request, root, is_audit=True), []  # Its config's threat becomes its own.
 
-    stated = {} if request.config is None else request.config.stated
-    asked = Threat(own.epsilon, norm=own.norm)
-    for values in (stated, threat_flags):
-        asked = _with_stated(asked, values)
+    if is_audit:
+        requested = to_config(request, root)
+        asked = Threat(requested.epsilon, norm=requested.norm)
+    else:
+        in_file = {} if request.config is None else request.config.stated
+        asked = _with_stated(_with_stated(own, in_file), request.flags)
     pinned = request.with_flags({"epsilon": own.epsilon, "norm": own.norm})
     settings = to_settings(pinned, root, is_audit=is_audit)
-    if not radii and asked == Threat(own.epsilon, norm=own.norm):
+    if not radii and asked == own:
         return settings, []
     return settings, _threats(radii or [asked.epsilon], asked.norm)
 
