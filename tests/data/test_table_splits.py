@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import write_folders
-from wscat_jax.data import label_record
+from wscat_jax.data import label_record, layout
 from wscat_jax.data.prepared import prepare
 from wscat_jax.data.sources import Known, Purpose
 from wscat_jax.settings import DataSettings
@@ -62,6 +62,9 @@ def test_the_column_holds_images_out_of_a_train_folder_and_puts_none_back(tmp_pa
     ("lines", "message"),
     [
         (table([*SPLITS[:19], "holdout"]), "row 21 gives the unknown split 'holdout'"),
+        (table(["train", "holdout"] * 10, "path,label,partition"), "unknown split 'holdout'"),
+        (table(["Training", "PublicTest"] * 10, "path,label,x"), "unknown split 'PublicTest'"),
+        (table([False, True] * 10, "path,label,is_valid"), "unknown split 'False'"),
         (table([0, 1] * 10), "row 2 gives the unknown split '0'"),
         (table([*SPLITS[:19], ""]), "row 21 gives no split"),
         ([*table(SPLITS), "x/0000.png,a,test"], "give x/0000.png different splits"),
@@ -126,3 +129,18 @@ def test_a_table_does_not_pool_folders_that_look_like_splits(splits, tmp_path):
     folders = {f"{split}/{name}": name for split in splits for name in ("cats", "dogs")}
     with pytest.raises(UserError, match="look like splits"):
         load(tmp_path, by_folder(tmp_path, folders), Purpose.TEST)
+
+
+def test_folders_that_a_model_names_as_classes_are_no_splits(tmp_path):
+    write_folders(tmp_path, {f"{name}/{time}": 2 for name in ("Cat", "dog") for time in "ab"})
+    known = Known(class_names=("cat", "dog"))
+    data = prepare(DataSettings(path=str(tmp_path)), 1, purpose=Purpose.TEST, known=known)
+    assert (data.class_names, len(data.split.test)) == (("Cat", "dog"), 8)
+
+
+def test_a_folder_that_is_named_for_training_too_is_not_held_out():
+    assert list(map(layout.likely_split, ["val_train", "seg_test", "cats"])) == [
+        "train",
+        "test",
+        "",
+    ]

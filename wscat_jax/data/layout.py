@@ -9,10 +9,11 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from wscat_jax.data import image_io
+from wscat_jax.data.class_names import canonical
 from wscat_jax.data.manifest import FOLDERS, HELD_OUT, SPLITS, Entry, Manifest
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import UserError, list_some
@@ -28,13 +29,14 @@ SPLIT_WORD = re.compile(
 log = logging.getLogger(__name__)
 
 
-def walk(root: Path, table_suffix: str | None = None) -> Manifest:
+def walk(root: Path, table_suffix: str | None = None, classes: Collection[str] = ()) -> Manifest:
     """The images below `root`, which must follow the layout unless a table labels them.
 
-    Other files with the table's suffix are skipped without a warning.
+    Other files with the table's suffix are skipped without a warning. Bare folders that are all
+    among the known `classes` are no splits, whatever they look like.
     """
     if table_suffix is None:
-        splits = _split_folders(root)
+        splits = _split_folders(root, classes)
         paths = {_name(path, root): path for path in _layout_images(splits)}
         implied, wrapped = ["test"] if root in splits.values() else [], set()
     else:
@@ -57,8 +59,8 @@ def split_of(folder_name: str) -> str:
 
 def likely_split(folder_name: str) -> str:
     """Returns the split that a word in a folder's name suggests, or "" if there is none."""
-    match = SPLIT_WORD.search(folder_name.lower())
-    return match[1] if match else ""
+    words = SPLIT_WORD.findall(folder_name.lower())
+    return "train" if "train" in words else next(iter(words), "")
 
 
 def skipped_images(root: Path, manifest: Manifest) -> Manifest:
@@ -109,7 +111,7 @@ def _entry(path: str, split_folder: str = "", class_folder: str = "") -> Entry:
     return Entry(path, split, class_folder, FOLDERS)
 
 
-def _split_folders(root: Path) -> dict[str, Path]:
+def _split_folders(root: Path, classes: Collection[str]) -> dict[str, Path]:
     """Bare class folders are the test images, even if one is called train."""
     splits: dict[str, Path] = {}
     others = []
@@ -120,7 +122,8 @@ def _split_folders(root: Path) -> dict[str, Path]:
             raise UserError(f"{root} has both {splits[split].name} and {folder.name}. Keep one.")
     has_classes = any(child.is_dir() for folder in splits.values() for child in _children(folder))
     if not (has_classes or "unlabeled" in splits) and (others or not splits):
-        _refuse_splits_as_classes(root)
+        if not set(map(canonical, others)) <= set(map(canonical, classes)):
+            _refuse_splits_as_classes(root)
         return {"test": root}
     warn_of_skipped(others, root)
     return splits

@@ -104,7 +104,7 @@ def read_manifest(
     names = {*known.class_names, *(label.name for label in known.labels.values())}
     doubtful = DoubtfulNames(names, is_final=known.has_every_class)
     columns = Columns(settings.path_column, settings.label_column)
-    walked = layout.walk(root, table_suffix)
+    walked = layout.walk(root, table_suffix, names)
     return labeling.amend(
         walked, root, table, columns, known.labels, doubtful, tables_give_splits=tables_give_splits
     )

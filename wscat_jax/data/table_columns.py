@@ -15,7 +15,8 @@ BOOKKEEPING = re.compile(
     r"|comments?|guess|confidence|source"
 )
 FLAGS = {"0": False, "0.0": False, "false": False, "": False, "1": True, "1.0": True, "true": True}
-SPLIT_NAME = re.compile(r"(data|dataset)?split(name)?")
+SPLIT_NAME = re.compile(r"(data|dataset)?split(name)?|is(train|test|val)\w*")
+LIKELY_SPLIT_NAME = re.compile(r"(data|image)?(sub)?set|partition|usage|phase|stage|fold")
 SPLIT_CELLS = {
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["val", "valid", "validation", "dev"], "val"),
@@ -100,16 +101,23 @@ def label_columns(
 def split_column(header: Sequence[str], rows: Sequence[Row], labels: Collection[str]) -> str:
     """Returns the column that gives each image's split, or "" if there is none.
 
-    It is called split, or else it names both the training split and a held-out one, in words that
-    are not the table's `labels`. `header` lacks the columns of images and of labels.
+    Its name or its cells show that. The cells need only hint at a split, as PublicTest does, so
+    that a word which is not known is refused and not passed over. Words that are the table's
+    `labels` do not count. `header` lacks the columns of images and of labels.
     """
     for column in header:
         if SPLIT_NAME.fullmatch(key(column)):
             return column
     for column in header:
         cells = {row.get(column, "") for row in rows}.difference(labels)
-        splits = set(map(split_of_cell, cells))
-        if "train" in splits and splits & {"val", "test"}:
+        if len(cells) <= MAX_ALL_DIFFERENT:
+            words = set(map(key, cells))
+        else:  # It may be free text, so only whole cells count.
+            words = set(map(split_of_cell, cells))
+        training = {word for word in words if "train" in word}
+        held_out = {word for word in words - training if re.search("test|val|dev", word)}
+        has_likely_name = LIKELY_SPLIT_NAME.fullmatch(key(column))
+        if (training and held_out) or (has_likely_name and (training or held_out)):
             return column
     return ""
 
