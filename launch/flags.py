@@ -31,8 +31,7 @@ def load_config(spec: str) -> config.Config:
     """Returns the config of FILE.py[:CHOICES] or NAME[:CHOICES].
 
     It states the method after the colon, and the keys that a user's own file assigns. Those hold
-    over the presets. A line that only repeats the packaged config of its data set is that config's,
-    so a copy of a packaged config takes presets as the original does.
+    over the presets.
     """
     name, _, choices = spec.partition(":")
     if not name.endswith(".py"):
@@ -42,20 +41,36 @@ def load_config(spec: str) -> config.Config:
     loaded = config.from_stored(values)
     loaded.choices.extend(dict.fromkeys([*applied, *keys.split_names(choices)]))
 
-    stated: dict[str, Any] = {}
-    if file.resolve() not in map(Path.resolve, PACKAGED.values()):
-        _, packaged, _ = _run_config_file(PACKAGED.get(loaded.data.name, PACKAGED["custom"]), "")
-        for key, value in assigned.items():
-            is_repeated = key in packaged and np.array_equal(packaged[key], value)
-            is_measured = key in THREAT_KEYS or not shapes_training(key)
-            if not is_repeated or (is_measured and values[key] == packaged[key]):
-                stated[key] = value
+    is_packaged = file.resolve() in map(Path.resolve, PACKAGED.values())
+    stated = {} if is_packaged else _without_copied_lines(assigned, config.flatten(loaded))
     method = config.named_method(keys.split_names(choices))
     if method:
         stated["method"] = method
     loaded.norm = KEYS["norm"].default  # A file that states only its norm gets that norm's radius.
     loaded.stated.clear()
     return config.update(loaded, stated)
+
+
+def _without_copied_lines(assigned: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns what a user's file assigns, less what it has merely copied from a packaged config.
+
+    A file is a copy if it repeats most of the lines of its data set's config, or imports them. It
+    should take presets as the original does. But it still states what an evaluation measures.
+
+    Args:
+        assigned: what the file assigns.
+        values: every key's value once the presets have been applied.
+    """
+    _, packaged, _ = _run_config_file(PACKAGED.get(values["data.name"], PACKAGED["custom"]), "")
+    shared = packaged.keys() & assigned.keys()
+    repeated = {key for key in shared if np.array_equal(assigned[key], packaged[key])}
+    if 2 * len(repeated) <= len(packaged):
+        return dict(assigned)
+    stated = {key: value for key, value in assigned.items() if key not in repeated}
+    for key in repeated:
+        if (key in THREAT_KEYS or not shapes_training(key)) and values[key] == packaged[key]:
+            stated[key] = values[key]
+    return stated
 
 
 def _run_config_file(file: Path, choices: str) -> tuple[dict[str, Any], dict[str, Any], list[str]]:

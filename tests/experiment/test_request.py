@@ -87,7 +87,11 @@ def test_only_the_users_normalisation_is_stated(tmp_path):
     copy = shutil.copy(flags.PACKAGED["cifar10"], tmp_path / "copy.py")
     for spec in ("cifar10", copy):
         assert settings_of(spec, tmp_path).stated_normalisation is None
-    mean, std = flags.load_config("cifar10").data.mean, (1.0, 1.0, 1.0)
+    packaged = flags.load_config("cifar10").data
+    lines = [f"config.data.{key} = {packaged[key]!r}" for key in ("name", "mean", "std")]
+    own = settings_of(write_config(tmp_path / "mine.py", *lines), tmp_path)
+    assert own.stated_normalisation == (packaged.mean, packaged.std)
+    mean, std = packaged.mean, (1.0, 1.0, 1.0)
     assert settings_of("cifar10", tmp_path, **{"data.std": std}).stated_normalisation == (mean, std)
 
 
@@ -194,6 +198,11 @@ def test_a_trained_run_is_attacked_at_the_radius_of_the_config_file(finished, tm
     assert "epsilon 8/255" in printed
     assert read_results(finished / "epsilon-0.0313725")["epsilon"] == 8 / 255
     assert read_results(finished) == before
+
+
+def test_a_radius_that_is_not_stated_is_the_runs_own_and_that_is_said(finished, caplog):
+    main.run(["evaluate", "--config=digits", f"--workdir={finished}"])
+    assert "at its own epsilon of 0.05. For the config's 0.2, add --epsilon" in caplog.text
 
 
 @pytest.mark.parametrize("command", ["train", "sweep --seeds=1,2"])

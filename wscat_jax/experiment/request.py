@@ -118,15 +118,17 @@ def for_evaluation(
     if is_audit and not radii and request.flags.keys().isdisjoint(THREAT_KEYS):
         return to_settings(request, root, is_audit=True), []  # Its config's threat becomes its own.
 
-    if is_audit:
-        requested = to_config(request, root)
-        asked = Threat(requested.epsilon, norm=requested.norm)
-    else:
+    requested = to_config(request, root)
+    asked = of_config = Threat(requested.epsilon, norm=requested.norm)
+    if not is_audit:  # A trained run keeps its own threat, unless another is stated.
         in_file = {} if request.config is None else request.config.stated
         asked = _with_stated(_with_stated(own, in_file), request.flags)
     pinned = request.with_flags({"epsilon": own.epsilon, "norm": own.norm})
     settings = to_settings(pinned, root, is_audit=is_audit)
     if not radii and asked == own:
+        if of_config != own:
+            message = "%s is attacked at its own epsilon of %s. For the config's %s, add --epsilon."
+            log.warning(message, root, own.describe(), of_config.describe())
         return settings, []
     return settings, _threats(radii or [asked.epsilon], asked.norm)
 
