@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.flax
+import safetensors.numpy
 
 import wscat_jax
 from launch import main
@@ -84,8 +85,16 @@ def test_an_export_replaces_neither_an_edit_nor_a_run(unbroken, finished, tmp_pa
     main.run([*command, f"--out={out}"])
     with (out / "model.py").open("a") as file:
         file.write("# My edit.\n")
+    main.run([*command, f"--out={tmp_path / 'tuned'}"])
+    weights = tmp_path / "tuned/model.safetensors"
+    tuned = {name: 2 * tensor for name, tensor in tensor_files.read(weights).items()}
+    weights.write_bytes(safetensors.numpy.save(tuned, tensor_files.read_metadata(weights)))
     (finished / "model.safetensors").unlink()
-    for folder, cause in ((out, "has been edited"), (finished, "work directory of a run")):
+    for folder, cause in (
+        (out, "has been edited"),
+        (weights.parent, "has been edited"),
+        (finished, "work directory of a run"),
+    ):
         before = contents(folder)
         with pytest.raises(UserError, match=cause):
             main.run([*command, f"--out={folder}"])
@@ -188,7 +197,7 @@ def test_an_audit_on_new_test_images_leaves_no_figure_of_the_old_ones(audited):
 )
 def test_a_changed_model_that_is_refused_leaves_no_figure(changed, audited):
     with pytest.raises(UserError, match=r"its batch|no gradient"):
-        audit(changed, audited)
+        audit(changed, audited, "--config.data.resize=own")
     assert figures(audited) == []
     assert (audited.parent / "audit/evaluation.npz").exists()
 
@@ -197,4 +206,6 @@ def test_a_mistake_in_a_command_removes_no_figure(audited):
     for flag in ("--config.data.classes=a,b", "--config.data.path=nowhere"):
         with pytest.raises(UserError):
             audit(_by_level, audited, flag)
+    with pytest.raises(UserError, match="returns a str"):
+        audit("no model", audited)
     assert len(figures(audited)) == 3

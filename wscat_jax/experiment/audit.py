@@ -51,19 +51,18 @@ def of_model(settings: ExperimentSettings, root: Path, name: str) -> Subject:
         raise UserError("data.resize and data.image_size both say how to resize. Keep one.")
     if len(settings.data.mean) != len(settings.data.std):
         raise UserError("data.mean and data.std must have equally many values.")
-    # If this very reading once gave results, then a refusal shows that they no longer hold.
-    is_repeated = stored and stored.weights == origin.absolute and _reads_alike(stored, settings)
-    on_refusal = outdated.removed_on_refusal if is_repeated else contextlib.nullcontext
-
-    with on_refusal(workdir):
-        model = external.load(origin, settings.stated_normalisation)
+    model = external.load(origin, settings.stated_normalisation)
     model = given_model.with_classes(model, settings.data.classes)
-    known = Known(class_names=model.class_names)
-    # The normalisation is for the model's channels, which need not be the data's.
-    of_data = settings.updated({"data.mean": (), "data.std": ()})
-    data = resolve.load_data(of_data, root, purpose=Purpose.TEST, known=known)
-    data.check_testable(is_external=True)
-    with on_refusal(workdir):
+    on_refusal: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+    if stored and _is_same_audit(stored, origin, settings):
+        on_refusal = outdated.removed_if_changed(workdir, model.logits_fn)
+
+    with on_refusal:
+        # The normalisation is for the model's channels, which need not be the data's.
+        of_data = settings.updated({"data.mean": (), "data.std": ()})
+        known = Known(class_names=model.class_names)
+        data = resolve.load_data(of_data, root, purpose=Purpose.TEST, known=known)
+        data.check_testable(is_external=True)
         side = settings.data.image_size
         model = given_model.with_resizing(model, data, settings.data.resize, side)
         model = given_model.with_logits(model, data)
@@ -135,16 +134,12 @@ def _with_stated_size(settings: ExperimentSettings) -> ExperimentSettings:
     return settings.updated({"data.image_size": side, "num_blocks": settings.num_blocks or 0})
 
 
-def _reads_alike(stored: StoredConfig, settings: ExperimentSettings) -> bool:
-    """Says whether the stored audit had the same data, and stated the same about its model."""
-    before = stored.settings
-    paths = (files.absolute(files.run_path(keys.data.path)) for keys in (before, settings))
-    names = "data.name", "data.classes", "data.resize", "data.image_size"
-    return (
-        len(set(paths)) == 1
-        and before.stated_normalisation == settings.stated_normalisation
-        and all(before.values()[name] == settings.values()[name] for name in names)
-    )
+def _is_same_audit(
+    stored: StoredConfig, origin: source.Source, settings: ExperimentSettings
+) -> bool:
+    """Says whether the stored audit had this model's name, and stated the same normalisation."""
+    is_normalised_alike = stored.settings.stated_normalisation == settings.stated_normalisation
+    return stored.weights == origin.absolute and is_normalised_alike
 
 
 def _audit_run(

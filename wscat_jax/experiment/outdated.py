@@ -5,14 +5,23 @@ since it checks its own identity. So results that turn out to hold after all cos
 """
 
 import contextlib
+import logging
 from collections.abc import Iterator
+from typing import Any
 
+import numpy as np
+
+from wscat_jax.data.dataset import Examples
+from wscat_jax.evaluation import forms
+from wscat_jax.evaluation.identity import identify
 from wscat_jax.experiment.migration import open_run
 from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.results import Identity, Results
-from wscat_jax.utils import hosts
+from wscat_jax.utils import files, hosts
 from wscat_jax.utils.errors import UserError
 from wscat_jax.utils.io_errors import RESULT_FOLDERS
+
+log = logging.getLogger(__name__)
 
 
 def remove(workdir: Workdir, current: Identity) -> None:
@@ -35,19 +44,39 @@ def remove(workdir: Workdir, current: Identity) -> None:
 
 
 @contextlib.contextmanager
-def removed_on_refusal(workdir: Workdir) -> Iterator[None]:
-    """Removes all the results of a model if the block refuses it.
+def removed_if_changed(workdir: Workdir, model: Any) -> Iterator[None]:
+    """If the block refuses the model, removes the results that are not of this very model.
 
-    Use it only where the same reading of the model gave those results. A refusal then shows that
-    the model has changed. A missing package or file shows nothing of the kind.
+    A refusal may just as well come from the data or from a flag, and then the results stay.
+
+    Args:
+        workdir: where earlier results may lie.
+        model: maps images to any form of logits, and normalises them as it did for those results.
     """
     try:
         yield
-    except UserError as error:
-        if hosts.is_leader() and not isinstance(error.__cause__, ImportError | OSError):
+    except UserError:
+        earlier = _own_results(workdir) if workdir.config.exists() else []
+        stale = [folder for folder, results in earlier if _has_changed(model, folder, results)]
+        if stale and hosts.is_leader():
             with workdir.lock():
-                _remove([folder for folder, _ in _own_results(workdir)])
+                _remove(stale)
         raise
+
+
+def _has_changed(model: Any, folder: Workdir, results: Results) -> bool:
+    """Says whether the model's fingerprint is no longer the one of these results."""
+    try:
+        shape = tuple(files.read_arrays(folder.outcomes)["image_shape"])
+    except UserError:  # Without the shape of its images, there is nothing to compare.
+        return False
+    images = np.random.default_rng(0).integers(0, 256, (forms.NUM_IMAGES, *shape), np.uint8)
+    test = Examples(images, np.zeros(len(images), np.int32))
+    try:
+        _, batcher = forms.as_logits(model, images, len(results.class_names))
+        return identify(batcher, test, results.identity.threat).model != results.identity.model
+    except Exception:  # The user's code ran on such images before, and fails on them now.
+        return True
 
 
 def _own_results(workdir: Workdir) -> list[tuple[Workdir, Results]]:
@@ -74,6 +103,7 @@ def _has_its_name(folder: Workdir, identity: Identity) -> bool:
 def _remove(folders: list[Workdir]) -> None:
     """Removes the figures in these folders, and each curve over radii that shows any of them."""
     for folder in folders:
+        log.info("Removing the results in %s, which no longer hold.", folder.results_dir)
         for path in (folder.results, folder.partial_results, folder.outcomes, folder.report):
             path.unlink(missing_ok=True)
         with contextlib.suppress(UserError):

@@ -20,7 +20,7 @@ from wscat_jax.models.classifier import AnyNetwork, Classifier, build_network, s
 from wscat_jax.models.custom_model import CustomNetwork
 from wscat_jax.models.network import Variables
 from wscat_jax.models.vit import Vit, VitConfig
-from wscat_jax.utils import files
+from wscat_jax.utils import files, own_files
 from wscat_jax.utils.errors import UserError
 
 VIT_PREFIX = "mean_pooled."
@@ -69,7 +69,8 @@ def to_bytes(classifier: Classifier) -> bytes:
     else:
         prefix = VIT_PREFIX * isinstance(classifier.network, Vit)
         weights = {prefix + k: v for k, v in state_dict.to_state_dict(classifier.variables).items()}
-    return safetensors.numpy.save(weights, metadata(classifier))
+    digest = own_files.weights_digest(weights)
+    return safetensors.numpy.save(weights, metadata(classifier) | {"digest": digest})
 
 
 def is_export(path: Path) -> bool:

@@ -3,9 +3,13 @@
 A command replaces a file only if one of these functions recognises it. A name proves nothing.
 """
 
+import json
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
 
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import UserError
@@ -15,6 +19,7 @@ HEAD_BYTES = 4096
 PAGE_MARK = b"background: #fff4dc; border-left: 4px solid #e69500;"
 # Every exported model describes its preprocessing, in safetensors and in ONNX alike.
 MODEL_MARKS = (b"format_version", b"architecture", b"class_names", b"normalization")
+ONNX_START = b"\x08"  # The tag of its first field.
 TABLE_STARTS = (b"Epsilon,", b"Data,Model,Method,")  # A curve over radii, and a sweep.
 
 
@@ -51,9 +56,21 @@ def is_table(path: Path) -> bool:
 
 
 def is_model(path: Path) -> bool:
-    """Says whether the file is a model that we exported, as safetensors or as ONNX."""
+    """Says whether the file is a model that we exported, whose weights nobody has edited since."""
     content = path.read_bytes()
-    return all(mark in content for mark in MODEL_MARKS)
+    if not all(mark in content for mark in MODEL_MARKS):
+        return False
+    try:
+        weights = safetensors.numpy.load(content)
+    except (safetensors.SafetensorError, TypeError, KeyError):
+        return content.startswith(ONNX_START)
+    header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+    return header.get("__metadata__", {}).get("digest") in (None, weights_digest(weights))
+
+
+def weights_digest(weights: Mapping[str, np.ndarray]) -> str:
+    """Returns the digest that an export holds of its own weights."""
+    return files.fingerprint(weights[name] for name in sorted(weights))
 
 
 def holds_arrays(path: Path, names: Sequence[str]) -> bool:
