@@ -139,6 +139,11 @@ def test_a_sweeps_summary_covers_the_runs_of_other_commands(sweep):
     assert {row["train.beta"]: row["Runs"] for row in rows} == {"0.0": "3", "1.0": "1"}
 
 
+def test_a_config_of_a_sweep_may_be_a_link_to_another_disk(sweep, tmp_path, tmp_path_factory):
+    (tmp_path / "train.beta=0").symlink_to(tmp_path_factory.mktemp("scratch"))
+    assert [row["Runs"] for row in sweep("--seeds=1", "--grid=train.beta=0")] == ["1"]
+
+
 def test_a_job_reads_the_runs_only_once_it_is_its_turn(unbroken, tmp_path, monkeypatch):
     monkeypatch.setattr(sweep_summary.comparison, "render", lambda parts: "")
     settings = read_settings(unbroken)

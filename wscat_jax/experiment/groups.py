@@ -49,7 +49,7 @@ def read_runs(directories: Iterable[Path], epsilon: float | None = None) -> list
 
 def read_run(root: Path) -> Member:
     """Returns the finished run in `root`, with its own results."""
-    return _read(Workdir(files.absolute(root)), None)
+    return _read(Workdir(root), None)
 
 
 def without_copies(runs: Iterable[Member]) -> list[Member]:

@@ -120,7 +120,7 @@ def _named_groups(root: Path, runs: Sequence[Member]) -> list[Group]:
 
 def _name(root: Path, run: Member, values: Mapping[str, Any]) -> str:
     """Returns a config's name, which has its `values` of the keys that its folder is named for."""
-    relative = run.workdir.root.parent.relative_to(files.absolute(root))
+    relative = run.workdir.root.parent.relative_to(root)
     if not relative.parts:
         return run.results.info.method
     if "=" not in relative.name:  # A row of a named sweep.
