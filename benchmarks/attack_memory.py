@@ -10,8 +10,9 @@ from unittest import mock
 import inputs
 import jax
 
-from wscat_jax.attacks import batching, ensemble, search
+from wscat_jax.attacks import ensemble, search
 from wscat_jax.attacks.threat import Threat
+from wscat_jax.runtime import batching
 from wscat_jax.utils.pixels import to_float
 
 

@@ -27,7 +27,8 @@ from wscat_jax import attacks, models
 from wscat_jax.attacks import apgd, ensemble, fab, squares
 from wscat_jax.attacks.threat import NORMS
 from wscat_jax.data import image_io
-from wscat_jax.models import external, source
+from wscat_jax.external import loading
+from wscat_jax.models import source
 from wscat_jax.teachers.classifier import input_shape, resized
 from wscat_jax.training import devices
 from wscat_jax.utils.keys import number
@@ -44,7 +45,7 @@ def built_in(args: argparse.Namespace, device: str) -> tuple[Any, Any, np.ndarra
 
 
 def hugging_face(args: argparse.Namespace, device: str) -> tuple[Any, Any, np.ndarray, np.ndarray]:
-    model = external.load(source.parse(args.model, is_trained=True))
+    model = loading.load(source.parse(args.model, is_trained=True))
     paths = image_io.find(args.photos)[: args.num_images]
     images = to_float(np.stack([*resized(model, paths, input_shape(model, paths, 3))]))
     module = model.logits_fn.runner.module  # type: ignore[attr-defined]

@@ -36,12 +36,13 @@ from tabulate import tabulate
 from wscat_jax.launch import flags
 
 from wscat_jax import config
-from wscat_jax.attacks import batching, ensemble, gradient, registry, search
+from wscat_jax.attacks import ensemble, gradient, registry, search
 from wscat_jax.attacks.threat import NORMS, Threat
-from wscat_jax.experiment import auto_config
 from wscat_jax.methods import METHODS
 from wscat_jax.models import Classifier, Network, pretrained, source
 from wscat_jax.models.classifier import shapes_of
+from wscat_jax.pipeline import auto_config
+from wscat_jax.runtime import batching
 from wscat_jax.training import memory
 from wscat_jax.training.devices import AXIS
 from wscat_jax.training.input_pipeline import FlatImages

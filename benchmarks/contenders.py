@@ -14,10 +14,10 @@ from wscat_jax.launch import cores
 
 from wscat_jax import methods
 from wscat_jax.attacks import threat
-from wscat_jax.experiment import auto_config
 from wscat_jax.models import Classifier, Network, pretrained, source
 from wscat_jax.models.classifier import AnyNetwork
 from wscat_jax.models.torch_import import CIFAR10
+from wscat_jax.pipeline import auto_config
 from wscat_jax.training.devices import AXIS, to_host
 from wscat_jax.training.input_pipeline import FlatImages
 from wscat_jax.training.state import StepSettings, StepSpec, init_state

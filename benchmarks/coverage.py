@@ -14,7 +14,7 @@ import numpy as np
 from scipy import stats
 from tabulate import tabulate
 
-from wscat_jax.evaluation import differences
+from wscat_jax.sweeps import differences
 
 EASE, SUITING, SHARED_LUCK, NOISE = 1.0, 0.15, 0.1, 0.3  # Standard deviations.
 

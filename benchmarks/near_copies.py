@@ -67,7 +67,7 @@ CHANGES: dict[str, Callable[[Image.Image], Image.Image]] = {
 
 def report(title: str, path: Path) -> None:
     """Prints how many of the test images at `path` an audit leaves out."""
-    split = prepare(DataSettings(path=str(path)), 0, purpose=sources.Purpose.TEST).split
+    split = prepare(DataSettings(path=str(path)), 0, load_mode=sources.LoadMode.TEST).split
     count, total = len(split.unscored), len(split.unscored) + len(split.test)
     print(f"{title}: {count} of {total} left out, {count / total:.2%}", flush=True)
 

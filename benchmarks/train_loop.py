@@ -13,8 +13,8 @@ import numpy as np
 
 from wscat_jax import config
 from wscat_jax.data.dataset import from_arrays
-from wscat_jax.experiment import resolve
-from wscat_jax.experiment.plan import Plan
+from wscat_jax.pipeline import resolve
+from wscat_jax.pipeline.plan import Plan
 from wscat_jax.training import devices, loop
 from wscat_jax.training.profiling import profile_step
 

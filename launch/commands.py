@@ -16,20 +16,22 @@ from wscat_jax import config
 from wscat_jax.attacks.registry import bounded
 from wscat_jax.attacks.threat import Threat
 from wscat_jax.attacks.variants import attack_names
-from wscat_jax.experiment import audit, dry_run, groups, resolve, run, sweeps
-from wscat_jax.experiment.migration import open_run
-from wscat_jax.experiment.request import Request, for_evaluation, to_config, to_settings
-from wscat_jax.experiment.workdir import Workdir
-from wscat_jax.experiment.write_results import Subject
 from wscat_jax.inference import export as exporting
 from wscat_jax.inference import predict as predicting
 from wscat_jax.models import Classifier
-from wscat_jax.report import comparison, radii, summary
-from wscat_jax.report import tables as tabulating
+from wscat_jax.pipeline import audit, dry_run, resolve, run
+from wscat_jax.pipeline.request import Request, for_evaluation, to_config, to_settings
+from wscat_jax.pipeline.write_results import Subject
+from wscat_jax.report import radii, summary
 from wscat_jax.results import Results
+from wscat_jax.runtime import gpus, hosts
 from wscat_jax.settings import ExperimentSettings
-from wscat_jax.utils import files, gpus, hosts, own_files, plugins
+from wscat_jax.sweeps import comparison, grids, grouping
+from wscat_jax.sweeps import tables as tabulating
+from wscat_jax.utils import files, own_files, plugins
 from wscat_jax.utils.errors import BelowThreshold, UserError
+from wscat_jax.workdir.migration import open_run
+from wscat_jax.workdir.paths import Workdir
 
 from . import cores, flags
 
@@ -92,40 +94,40 @@ def export(args: Namespace) -> str:
 def sweep(args: Namespace) -> str:
     grid = flags.grid(args.grid, args.overrides)
     request = _request(args.config, args.overrides)
-    combinations = sweeps.combinations(grid, len(flags.seeds(args)))
-    return _run_all(args, [sweeps.of_grid(values, request) for values in combinations])
+    combinations = grids.combinations(grid, len(flags.seeds(args)))
+    return _run_all(args, [grids.of_grid(values, request) for values in combinations])
 
 
 def reproduce(args: Namespace) -> str:
     configs = []
-    for row in sweeps.rows(args.table, args.dataset):
+    for row in grids.rows(args.table, args.dataset):
         choices = f"supervised,{row.method}" if row.supervised else row.method
         request = _request(f"{row.dataset}:{choices}", {"model": row.model, **args.overrides})
-        configs.append(sweeps.of_row(request))
+        configs.append(grids.of_row(request))
     return _run_all(args, configs)
 
 
 def tables(args: Namespace) -> str:
-    return tabulating.render(groups.table_rows(groups.read_runs(args.directories)), args.format)
+    return tabulating.render(grouping.table_rows(grouping.read_runs(args.directories)), args.format)
 
 
 def compare(args: Namespace) -> str:
     both = [
-        groups.read_group(name, groups.read_runs([path], args.epsilon))
+        grouping.read_group(name, grouping.read_runs([path], args.epsilon))
         for name, path in zip(_short_names([args.a, args.b]), (args.a, args.b), strict=True)
     ]
     _check_out(args.out, "--out", own_files.is_page)
-    return comparison.as_text(sweeps.compare(*both, page=args.out), args.format)
+    return comparison.as_text(grids.compare(*both, page=args.out), args.format)
 
 
 def _request(spec: str | None, overrides: Mapping[str, Any]) -> Request:
     return Request(flags.load_config(spec) if spec else None, overrides)
 
 
-def _run_all(args: Namespace, configs: Sequence[sweeps.SweepConfig]) -> str:
+def _run_all(args: Namespace, configs: Sequence[grids.SweepConfig]) -> str:
     _set_up_process([request for _, request in configs], args.workdir)
     seeds = flags.seeds(args)
-    return sweeps.run_all(configs, seeds, args.workdir, args.format, is_dry_run=args.dry_run)
+    return grids.run_all(configs, seeds, args.workdir, args.format, is_dry_run=args.dry_run)
 
 
 def _short_names(paths: Sequence[Path]) -> list[str]:

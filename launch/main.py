@@ -19,10 +19,10 @@ if not __package__:  # Run as a script, from a checkout that need not be install
 
 import jax
 
-from wscat_jax.experiment import sweeps
 from wscat_jax.inference import export
-from wscat_jax.report import tables
-from wscat_jax.utils import files, gpus, hosts, io_errors, plugins, progress
+from wscat_jax.runtime import gpus, hosts
+from wscat_jax.sweeps import grids, tables
+from wscat_jax.utils import files, io_errors, plugins, progress
 from wscat_jax.utils.errors import (
     BelowThreshold,
     Interrupted,
@@ -130,7 +130,7 @@ def parser() -> argparse.ArgumentParser:
         metavar="KEY=A,B",
         help="a config key and its values, such as train.beta=0,0.05; give it once for each key",
     )
-    reproduce.add_argument("table", choices=sweeps.TABLES)
+    reproduce.add_argument("table", choices=grids.TABLES)
     reproduce.add_argument("--dataset", help="run only the rows of this data set")
     table.add_argument("directories", type=flags.run_path, nargs="+", metavar="DIR")
     compare.add_argument("a", type=flags.run_path, metavar="A", help="a run, or a folder of seeds")

@@ -30,7 +30,7 @@ from tests.support import (
 )
 from wscat_jax import models
 from wscat_jax.attacks import ensemble, registry, squares
-from wscat_jax.experiment import write_results
+from wscat_jax.pipeline import write_results
 from wscat_jax.report import page
 
 SHARED = ROOT.parent / "shared"

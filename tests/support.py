@@ -17,8 +17,6 @@ from wscat_jax import methods
 from wscat_jax.attacks.registry import Attack
 from wscat_jax.attacks.threat import Threat
 from wscat_jax.data import sources
-from wscat_jax.experiment.migration import open_run
-from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.models import state_dict
 from wscat_jax.models.architectures import MODELS
 from wscat_jax.models.classifier import shapes_of
@@ -28,6 +26,8 @@ from wscat_jax.results import Identity, ModelFingerprint, Results, RunInfo, Scor
 from wscat_jax.settings import DataSettings
 from wscat_jax.training import history
 from wscat_jax.training.input_pipeline import Sampler
+from wscat_jax.workdir.migration import open_run
+from wscat_jax.workdir.paths import Workdir
 
 ROOT = Path(__file__).parents[1]
 REFERENCE = ROOT / "tests/reference"

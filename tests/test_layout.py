@@ -9,16 +9,20 @@ from tests.support import ROOT
 PACKAGE = ROOT / "wscat_jax"
 LAYERS = [
     "utils",
-    "losses settings",
+    "losses settings runtime",
     "models data attacks",
     "results objectives",
     "report",
     "methods",
     "training",
-    "teachers evaluation inference",
+    "evaluation inference",
+    "external",
+    "teachers",
     "presets",
     "config",
-    "experiment",
+    "workdir",
+    "pipeline",
+    "sweeps",
     "api",
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names.split()}

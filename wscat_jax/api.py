@@ -8,14 +8,14 @@ from numpy.typing import ArrayLike
 
 from wscat_jax import config, presets
 from wscat_jax.data.dataset import from_arrays
-from wscat_jax.experiment import run
-from wscat_jax.experiment.migration import open_run
-from wscat_jax.experiment.request import Request, to_settings
-from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.models import Classifier
 from wscat_jax.models.custom_model import Factory
+from wscat_jax.pipeline import run
+from wscat_jax.pipeline.request import Request, to_settings
 from wscat_jax.utils import files, plugins, progress
 from wscat_jax.utils.errors import UserError
+from wscat_jax.workdir.migration import open_run
+from wscat_jax.workdir.paths import Workdir
 
 
 @plugins.scope()

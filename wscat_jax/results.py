@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self, TypedDict
 
 import numpy as np
 
-from wscat_jax.attacks.findings import TOLERANCE, agree
+from wscat_jax.attacks.diagnostics import TOLERANCE, agree
 from wscat_jax.attacks.threat import Threat
 from wscat_jax.utils.files import public_name
 

@@ -11,9 +11,9 @@ from hypothesis.extra.numpy import arrays
 
 from tests.support import linear_problem
 from wscat_jax.attacks import registry, search
-from wscat_jax.attacks.batching import Batcher
 from wscat_jax.attacks.ensemble import MEMBERS
 from wscat_jax.attacks.threat import NORMS, Threat
+from wscat_jax.runtime.batching import Batcher
 
 MODEL, IMAGES, _ = linear_problem()
 ORDERS = {"linf": np.inf, "l2": 2}

@@ -10,11 +10,11 @@ from tests.support import write_folders
 from wscat_jax.data import dataset, splits
 from wscat_jax.data.hashes import SeenImages
 from wscat_jax.data.prepared import prepare
-from wscat_jax.data.sources import Known, Purpose
+from wscat_jax.data.sources import DataContext, LoadMode
 from wscat_jax.settings import DataSettings
 from wscat_jax.utils import files
 
-AUDITS = [Purpose.TEST, Purpose.KNOWN_CLASSES]
+AUDITS = [LoadMode.TEST, LoadMode.KNOWN_CLASSES]
 
 
 @pytest.fixture(scope="module")
@@ -35,8 +35,10 @@ def arrays(train, test=None, labels=None):
     return dataset.from_arrays(given)
 
 
-def load(root, purpose=Purpose.TRAIN, **known):
-    return prepare(DataSettings(path=str(root)), 1, purpose=purpose, known=Known(**known))
+def load(root, load_mode=LoadMode.TRAIN, **context):
+    return prepare(
+        DataSettings(path=str(root)), 1, load_mode=load_mode, context=DataContext(**context)
+    )
 
 
 def unscored_names(data):
@@ -72,19 +74,19 @@ def test_a_run_does_not_train_on_near_copies_of_its_test_images(folder):
     assert not used & {"train/a/0.png", "train/a/2.png", "train/a/4.png"}
 
 
-@pytest.mark.parametrize("purpose", AUDITS)
+@pytest.mark.parametrize("load_mode", AUDITS)
 @pytest.mark.parametrize("name", ["train", "training", "unlabeled", "old photos"])
-def test_an_audit_does_not_score_copies_of_the_images_beside_the_test(name, purpose, folder):
+def test_an_audit_does_not_score_copies_of_the_images_beside_the_test(name, load_mode, folder):
     shutil.copy(folder / "train/b/1.png", folder / "test/b/exact.png")
     shutil.copytree(folder / "test", folder / "test backup")
     (folder / "train").rename(folder / name)
-    assert unscored_names(load(folder, purpose)) == [*COPIES, "test/b/exact.png"]
+    assert unscored_names(load(folder, load_mode)) == [*COPIES, "test/b/exact.png"]
 
 
 def test_an_audit_of_arrays_does_not_score_near_copies(photographs):
     test = np.concatenate([altered(photographs[:10]), photographs[200:]])
     given = {"x_train": photographs[:200], "x_test": test, "y_test": np.arange(66) % 2}
-    data = prepare(DataSettings(), 1, dataset.from_test_arrays(given), purpose=Purpose.TEST)
+    data = prepare(DataSettings(), 1, dataset.from_test_arrays(given), load_mode=LoadMode.TEST)
     assert sorted(data.split.unscored) == list(range(10))
 
 
@@ -93,14 +95,16 @@ def test_a_record_finds_near_copies_at_another_size_and_through_a_child(photogra
     test = np.concatenate([altered(photographs[:10]), photographs[200:]])
     later = arrays(photographs[100:200], test)
     record = stored(parent.seen_images, tmp_path)
-    child = prepare(DataSettings(), 1, later, known=Known(seen=record))
+    child = prepare(DataSettings(), 1, later, context=DataContext(seen=record))
     assert sorted(child.split.unscored) == list(range(100, 110))
 
     record = stored(child.seen_images.union(record), tmp_path)
-    again = prepare(DataSettings(), 1, later, known=Known(seen=record))
+    again = prepare(DataSettings(), 1, later, context=DataContext(seen=record))
     assert [rows.tolist() for rows in again.split] == [rows.tolist() for rows in child.split]
     other = arrays(photographs[240:], altered(photographs[[20, 120, 95]], 2))
-    data = prepare(DataSettings(), 1, other, purpose=Purpose.TEST, known=Known(seen=record))
+    data = prepare(
+        DataSettings(), 1, other, load_mode=LoadMode.TEST, context=DataContext(seen=record)
+    )
     assert data.test_rows.tolist() == [2]
 
 
@@ -153,18 +157,20 @@ def test_a_variant_of_a_training_image_is_not_scored(roboflow, tmp_path):
     variant = f"{trained.replace('train', 'test')}.rf.{'f' * 32}.png"
     write_folders(roboflow, {"test/a": 3, "test/b": 3})
     (roboflow / "test/a/0000.png").rename(roboflow / variant)
-    for purpose in AUDITS:
-        assert unscored_names(load(roboflow, purpose)) == [variant]
+    for load_mode in AUDITS:
+        assert unscored_names(load(roboflow, load_mode)) == [variant]
     shutil.rmtree(roboflow / "train")
-    assert unscored_names(load(roboflow, Purpose.TEST, seen=seen)) == [variant]
+    assert unscored_names(load(roboflow, LoadMode.TEST, seen=seen)) == [variant]
 
 
 def test_a_published_split_keeps_its_near_copies_also_once_the_run_has_finished(photographs):
     published = arrays(photographs[:100], altered(photographs[:10]))._replace(is_published=True)
     data = prepare(DataSettings(), 1, published)
-    known = Known(seen=data.seen_images)
-    for purpose in Purpose:
-        assert not prepare(DataSettings(), 1, published, purpose=purpose, known=known).left_out
+    context = DataContext(seen=data.seen_images)
+    for load_mode in LoadMode:
+        assert not prepare(
+            DataSettings(), 1, published, load_mode=load_mode, context=context
+        ).left_out
 
 
 @pytest.mark.slow
@@ -177,4 +183,4 @@ def test_the_real_cifar_is_known_in_a_file(shared):
     data = prepare(DataSettings(), 1, arrays(train, test))
     assert not data.left_out
     assert data.test_rows.tolist() == list(range(10_000))
-    assert prepare(DataSettings(), 1, arrays(train[:5000], test), purpose=Purpose.TEST).left_out
+    assert prepare(DataSettings(), 1, arrays(train[:5000], test), load_mode=LoadMode.TEST).left_out

@@ -7,8 +7,8 @@ from launch import main
 from tests.support import digits_arrays, read_results, read_settings
 from wscat_jax.data import extra, sources
 from wscat_jax.data.hashes import short_hashes
-from wscat_jax.experiment import resolve, stages
-from wscat_jax.experiment.plan import Plan
+from wscat_jax.pipeline import resolve, stages
+from wscat_jax.pipeline.plan import Plan
 from wscat_jax.settings import DataSettings
 from wscat_jax.utils.errors import UserError
 

@@ -12,7 +12,7 @@ from PIL import Image
 from tests.support import assert_trees_equal, load_folder, write_folders
 from wscat_jax.data import cache, image_io
 from wscat_jax.data.prepared import prepare
-from wscat_jax.data.sources import Known
+from wscat_jax.data.sources import DataContext
 from wscat_jax.settings import DataSettings
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import UserError
@@ -159,8 +159,8 @@ def test_a_doubtful_folder_is_a_class_if_the_test_or_a_model_has_it(name, root):
     write_folders(root, {f"train/{name}": 5})
     with pytest.raises(UserError, match=r"give test/ a folder of that name.*to unlabeled/"):
         load(root)
-    known = Known(class_names=["cat", "dog", name])
-    assert name in prepare(DataSettings(path=str(root)), 1, known=known).class_names
+    context = DataContext(class_names=["cat", "dog", name])
+    assert name in prepare(DataSettings(path=str(root)), 1, context=context).class_names
     data = load(write_folders(root, {f"test/{name}": 6}))
     assert (data.class_names[-1], len(data.split.test)) == (name, 14)
 

@@ -29,7 +29,7 @@ def test_the_first_images_are_a_fair_sample_whatever_the_files_order(labels):
 def test_cifar_keeps_its_official_order(side, cifar_test):
     images, labels = cifar_test
     arrays = dataset.from_test_arrays({"x_test": images, "y_test": labels})
-    data = prepare(DataSettings(image_size=side), 1, arrays, purpose=sources.Purpose.TEST)
+    data = prepare(DataSettings(image_size=side), 1, arrays, load_mode=sources.LoadMode.TEST)
     assert data.test_rows.tolist() == list(range(256))
 
 
@@ -37,15 +37,15 @@ def test_every_severity_is_sampled_of_a_file_that_has_cifars_labels(cifar_test):
     images, labels = cifar_test
     corrupted = np.concatenate([images * (1 - severity / 10) for severity in range(1, 6)])
     arrays = dataset.from_test_arrays({"x_test": corrupted, "y_test": np.tile(labels, 5)})
-    data = prepare(DataSettings(), 1, arrays, purpose=sources.Purpose.TEST)
+    data = prepare(DataSettings(), 1, arrays, load_mode=sources.LoadMode.TEST)
     assert np.bincount(data.test_rows[:200] // 256, minlength=5).min() > 25
 
 
-@pytest.mark.parametrize("purpose", [sources.Purpose.TRAIN, sources.Purpose.TEST])
-def test_the_digits_give_the_same_sample_as_a_file(purpose, tmp_path):
+@pytest.mark.parametrize("load_mode", [sources.LoadMode.TRAIN, sources.LoadMode.TEST])
+def test_the_digits_give_the_same_sample_as_a_file(load_mode, tmp_path):
     built_in = DataSettings(name="digits")
     np.savez(tmp_path / "digits.npz", **dataset.to_arrays(sources.load(built_in)))
-    given = prepare(DataSettings(path=str(tmp_path / "digits.npz")), 1, purpose=purpose)
+    given = prepare(DataSettings(path=str(tmp_path / "digits.npz")), 1, load_mode=load_mode)
     np.testing.assert_array_equal(given.test.images, prepare(built_in, 1).test.images)
 
 

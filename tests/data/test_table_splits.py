@@ -5,7 +5,7 @@ import pytest
 from tests.support import write_folders
 from wscat_jax.data import label_record, layout
 from wscat_jax.data.prepared import prepare
-from wscat_jax.data.sources import Known, Purpose
+from wscat_jax.data.sources import DataContext, LoadMode
 from wscat_jax.settings import DataSettings
 from wscat_jax.utils.errors import UserError
 
@@ -13,10 +13,10 @@ SPLITS = ["train"] * 12 + ["val"] * 4 + ["test"] * 4
 TEST_NAMES = [f"x/{number:04}.png" for number in range(16, 20)]
 
 
-def load(root, lines, purpose=Purpose.TRAIN, **known):
+def load(root, lines, load_mode=LoadMode.TRAIN, **context):
     (root / "labels.csv").write_text("\n".join(lines))
     settings = DataSettings(path=str(root), labels=str(root / "labels.csv"))
-    return prepare(settings, 1, purpose=purpose, known=Known(**known))
+    return prepare(settings, 1, load_mode=load_mode, context=DataContext(**context))
 
 
 def table(splits, header="path,label,split", folder="x"):
@@ -46,8 +46,8 @@ def root(tmp_path):
 def test_the_column_gives_the_split(lines, root):
     data = load(root, lines)
     assert (len(data.split.labeled), len(data.split.validation)) == (12, 4)
-    for purpose in Purpose:
-        assert sorted(load(root, lines, purpose).test_names(20)) == TEST_NAMES
+    for load_mode in LoadMode:
+        assert sorted(load(root, lines, load_mode).test_names(20)) == TEST_NAMES
 
 
 def test_the_column_holds_images_out_of_a_train_folder_and_puts_none_back(tmp_path):
@@ -102,7 +102,7 @@ def test_a_later_run_inherits_the_splits_with_the_labels(root):
 )
 def test_a_class_may_be_named_like_a_split(labels, tmp_path):
     lines = by_folder(tmp_path, labels)
-    audited, trained = load(tmp_path, lines, Purpose.TEST), load(tmp_path, lines)
+    audited, trained = load(tmp_path, lines, LoadMode.TEST), load(tmp_path, lines)
     audited.check_testable(is_external=True)
     assert audited.class_names == trained.class_names == tuple(labels.values())
     assert (len(audited.split.test), len(trained.split.test)) == (30, 6)
@@ -113,28 +113,28 @@ def test_a_test_folder_with_one_of_the_classes_is_still_a_split(tmp_path):
     assert {name[:5] for name in load(tmp_path, lines).test_names(30)} == {"test/"}
 
 
-@pytest.mark.parametrize("purpose", [Purpose.TEST, Purpose.KNOWN_CLASSES])
+@pytest.mark.parametrize("load_mode", [LoadMode.TEST, LoadMode.KNOWN_CLASSES])
 @pytest.mark.parametrize(
     "splits",
     [("training_set", "test_set"), ("a", "b"), ("training_set/training_set", "test_set/test_set")],
 )
-def test_folders_that_may_be_splits_are_not_taken_for_classes(splits, purpose, tmp_path):
+def test_folders_that_may_be_splits_are_not_taken_for_classes(splits, load_mode, tmp_path):
     write_folders(tmp_path, {f"{split}/{name}": 3 for split in splits for name in ("cats", "dogs")})
     with pytest.raises(UserError, match="may be splits or classes"):
-        prepare(DataSettings(path=str(tmp_path)), 1, purpose=purpose)
+        prepare(DataSettings(path=str(tmp_path)), 1, load_mode=load_mode)
 
 
 @pytest.mark.parametrize("splits", [("training_set", "test_set"), ("all/train", "all/val")])
 def test_a_table_does_not_pool_folders_that_look_like_splits(splits, tmp_path):
     folders = {f"{split}/{name}": name for split in splits for name in ("cats", "dogs")}
     with pytest.raises(UserError, match="look like splits"):
-        load(tmp_path, by_folder(tmp_path, folders), Purpose.TEST)
+        load(tmp_path, by_folder(tmp_path, folders), LoadMode.TEST)
 
 
 def test_folders_that_a_model_names_as_classes_are_no_splits(tmp_path):
     write_folders(tmp_path, {f"{name}/{time}": 2 for name in ("Cat", "dog") for time in "ab"})
-    known = Known(class_names=("cat", "dog"))
-    data = prepare(DataSettings(path=str(tmp_path)), 1, purpose=Purpose.TEST, known=known)
+    context = DataContext(class_names=("cat", "dog"))
+    data = prepare(DataSettings(path=str(tmp_path)), 1, load_mode=LoadMode.TEST, context=context)
     assert (data.class_names, len(data.split.test)) == (("Cat", "dog"), 8)
 
 

@@ -7,12 +7,12 @@ import pytest
 
 from tests.support import linear_problem, make_results, truly_robust
 from wscat_jax import attacks
-from wscat_jax.attacks.batching import Batcher
 from wscat_jax.attacks.registry import ATTACKS, Attack
 from wscat_jax.attacks.threat import Threat
 from wscat_jax.data.dataset import Examples
 from wscat_jax.evaluation.cache import EvalCache
 from wscat_jax.evaluation.evaluator import Evaluator, coupled_batch_size
+from wscat_jax.runtime.batching import Batcher
 
 MODEL, IMAGES, LABELS = linear_problem(size=101)
 LABELS[::10] = (LABELS[::10] + 1) % 4

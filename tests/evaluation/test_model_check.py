@@ -10,8 +10,8 @@ import pytest
 
 import wscat_jax
 from tests.support import linear_problem, truly_robust
-from wscat_jax.attacks import findings
-from wscat_jax.evaluation import misreading
+from wscat_jax.attacks import diagnostics
+from wscat_jax.external import misreading
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import UserError
 
@@ -152,8 +152,8 @@ def test_huge_logits_hide_neither_dropout_nor_a_mixed_batch(change):
 @pytest.mark.parametrize("num_classes", [2, 1000])
 def test_the_rounding_of_another_device_is_not_taken_for_a_change(scale, num_classes):
     logits, rounding = scale * np.random.default_rng(0).normal(size=(2, 8, num_classes))
-    assert findings.agree(logits, logits + 1e-5 * rounding)
-    assert not findings.agree(logits, logits + 1e-1 * rounding)
+    assert diagnostics.agree(logits, logits + 1e-5 * rounding)
+    assert not diagnostics.agree(logits, logits + 1e-1 * rounding)
 
 
 def test_the_check_takes_its_images_at_random():

@@ -12,11 +12,11 @@ from huggingface_hub import constants
 from launch import flags
 from tests.support import write_encoder, write_folders
 from wscat_jax import config
-from wscat_jax.experiment import resolve
-from wscat_jax.experiment.plan import Plan
-from wscat_jax.experiment.request import Request, to_settings
 from wscat_jax.models import pretrained
 from wscat_jax.models.source import parse
+from wscat_jax.pipeline import resolve
+from wscat_jax.pipeline.plan import Plan
+from wscat_jax.pipeline.request import Request, to_settings
 from wscat_jax.utils.errors import UserError
 
 NAME, OLD, NEW = "someone/model", "a" * 40, "b" * 40

@@ -18,9 +18,10 @@ import wscat_jax
 from launch import main
 from tests.support import ROOT, normal, read_results
 from wscat_jax import attacks, models
-from wscat_jax.attacks.batching import Batcher
-from wscat_jax.models import external, torch_modes
+from wscat_jax.external import loading
+from wscat_jax.models import torch_modes
 from wscat_jax.models.source import parse
+from wscat_jax.runtime.batching import Batcher
 from wscat_jax.utils import pixels
 from wscat_jax.utils.errors import UserError
 
@@ -236,7 +237,7 @@ def test_a_processor_of_one_channel_or_of_swapped_ones_is_followed(kind, tmp_pat
     for part in (model, processor):
         part.save_pretrained(tmp_path)
     image = np.random.default_rng(0).integers(0, 256, (8, 8, channels), np.uint8)
-    loaded = external.load(parse(str(tmp_path)))
+    loaded = loading.load(parse(str(tmp_path)))
     np.testing.assert_array_equal(loaded.resizing.apply(image), image)
     logits = model(**processor(pixels.to_pil(image), return_tensors="pt")).logits.detach()
     np.testing.assert_allclose(loaded.logits_fn(image[None] / 255), logits, atol=1e-5)
@@ -245,8 +246,8 @@ def test_a_processor_of_one_channel_or_of_swapped_ones_is_followed(kind, tmp_pat
 def test_a_timm_module_of_one_channel_gets_the_mean_of_its_normalisation(monkeypatch):
     module = torch.nn.Sequential(torch.nn.Conv2d(1, 2, 8), torch.nn.Flatten())
     module.pretrained_cfg = {"input_size": (3, 8, 8), "mean": (0.1, 0.2, 0.6), "std": (1, 2, 3)}
-    monkeypatch.setattr(external.plugins, "load", lambda *args: lambda: module)
-    loaded = external.load(parse("timm:model"))
+    monkeypatch.setattr(loading.plugins, "load", lambda *args: lambda: module)
+    loaded = loading.load(parse("timm:model"))
     assert (loaded.resizing.channels, loaded.normalisation) == (1, (pytest.approx((0.3,)), (2,)))
 
 
@@ -261,7 +262,7 @@ def test_a_published_model_that_cannot_be_used_says_why(config, cause, tmp_path,
     monkeypatch.setitem(sys.modules, "timm", None)
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(UserError, match=cause):
-        external.load(parse(str(tmp_path)))
+        loading.load(parse(str(tmp_path)))
 
 
 @pytest.fixture
@@ -288,7 +289,7 @@ def test_a_hugging_face_model_gets_its_own_preprocessing_and_classes(hugging_fac
         image.save(tmp_path / "images" / name / f"{number}.png")
         logits = model(**processor(image, return_tensors="pt")).logits.detach()
         answers.append(model.config.id2label[int(logits.argmax())] == name)
-    loaded = external.load(parse(str(folder)))
+    loaded = loading.load(parse(str(folder)))
     resized = loaded.resizing.apply(np.asarray(image))
     np.testing.assert_allclose(loaded.logits_fn(resized[None] / 255), logits, atol=1e-5)
     flags = [f"--config.data.path={tmp_path / 'images'}", "--config.eval.attacks=fgsm"]
@@ -302,16 +303,16 @@ def test_a_folder_without_a_head_or_a_processor_or_with_code_is_refused(hugging_
     folder, model, _ = hugging_face
     model.resnet.save_pretrained(folder)
     with pytest.raises(UserError, match="no weights for classifier"):
-        external.load(parse(str(folder)))
+        loading.load(parse(str(folder)))
     (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     kinds = '"AutoConfig": "own.C", "AutoModelForImageClassification": "own.M"'
     (folder / "config.json").write_text(f'{{"model_type": "own", "auto_map": {{{kinds}}}}}')
     with pytest.raises(UserError, match="No code in a folder is run"):
-        external.load(parse(str(folder)))
+        loading.load(parse(str(folder)))
     assert not (tmp_path / "ran").exists()
     (folder / "preprocessor_config.json").unlink()
     with pytest.raises(UserError, match="image processor"):
-        external.load(parse(str(folder)))
+        loading.load(parse(str(folder)))
 
 
 def test_only_a_gpus_attack_steps_may_round_to_tf32(module):

@@ -12,10 +12,10 @@ import pytest
 from launch import main
 from tests.support import epochs, read_results, read_settings
 from wscat_jax.data.prepared import prepare
-from wscat_jax.experiment.migration import open_run
-from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import UserError
+from wscat_jax.workdir.migration import open_run
+from wscat_jax.workdir.paths import Workdir
 
 
 @pytest.fixture

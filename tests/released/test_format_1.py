@@ -19,13 +19,13 @@ from launch.flags import PACKAGED
 from tests.support import digits_arrays, epochs, read_results
 from wscat_jax import config as configuration
 from wscat_jax.data import sources
-from wscat_jax.experiment.migration import open_run
-from wscat_jax.experiment.plan import Plan
-from wscat_jax.experiment.workdir import Workdir
+from wscat_jax.pipeline.plan import Plan
 from wscat_jax.report import summary
 from wscat_jax.settings import DataSettings
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import UserError
+from wscat_jax.workdir.migration import open_run
+from wscat_jax.workdir.paths import Workdir
 
 
 def assert_figures(workdir, expected, most_images=0):

@@ -9,7 +9,7 @@ import pytest
 
 from launch import main
 from tests.support import epochs, read_results, read_settings
-from wscat_jax.experiment import resolve
+from wscat_jax.pipeline import resolve
 from wscat_jax.utils.errors import UserError
 
 

@@ -12,9 +12,9 @@ from launch import main
 from tests.support import epochs, read_results, read_settings, write_folders
 from wscat_jax.data.dataset import from_arrays
 from wscat_jax.data.prepared import prepare
-from wscat_jax.data.sources import Known, Purpose
-from wscat_jax.experiment.migration import Format3Run, open_run
-from wscat_jax.experiment.workdir import StoredConfig, Workdir
+from wscat_jax.data.sources import DataContext, LoadMode
+from wscat_jax.workdir.migration import Format3Run, open_run
+from wscat_jax.workdir.paths import StoredConfig, Workdir
 
 
 @pytest.fixture(autouse=True)
@@ -32,13 +32,13 @@ def contents(folder):
 
 def own_data(name):
     stored = open_run(Workdir(Path(name)))
-    return stored.load_data(stored.config.settings, purpose=Purpose.TRAIN)
+    return stored.load_data(stored.config.settings, load_mode=LoadMode.TRAIN)
 
 
 def load_as_format_3(keys, dataset=None):
     stored = Format3Run(None, StoredConfig({}, "", first_format=3), None)
     settings = read_settings(Path("finished")).updated({"data.num_labeled": 0, **keys})
-    return stored.load_data(settings, dataset, purpose=Purpose.TRAIN)
+    return stored.load_data(settings, dataset, load_mode=LoadMode.TRAIN)
 
 
 def mirror_a_training_image_into(folder):
@@ -95,7 +95,7 @@ def test_its_record_finds_near_copies_by_its_data_and_opens_without_that():
     stored = open_run(Workdir(Path("finetuned")))
     settings = stored.config.settings.updated({"data.path": "other", "data.labels": ""}).data
     seen = stored.seen_images()
-    data = prepare(settings, 1, purpose=Purpose.TEST, known=Known(seen=seen))
+    data = prepare(settings, 1, load_mode=LoadMode.TEST, context=DataContext(seen=seen))
     assert data.left_out == {"test": 1}
     shutil.rmtree("photos")
     np.testing.assert_array_equal(stored.seen_images().hashes, seen.hashes)

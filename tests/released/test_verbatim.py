@@ -6,9 +6,9 @@ from launch import flags
 from tests.support import digits_arrays, write_folders
 from wscat_jax import config
 from wscat_jax.data.dataset import from_arrays
-from wscat_jax.data.sources import Purpose
-from wscat_jax.experiment.migration import Format1Run
-from wscat_jax.experiment.workdir import StoredConfig
+from wscat_jax.data.sources import LoadMode
+from wscat_jax.workdir.migration import Format1Run
+from wscat_jax.workdir.paths import StoredConfig
 
 SORTED = np.arange(500) // 50
 
@@ -16,7 +16,7 @@ SORTED = np.arange(500) // 50
 def prepare(keys, dataset=None):
     settings = config.freeze(config.update(flags.load_config("custom"), keys))
     stored = Format1Run(None, StoredConfig({}, "", test_order="file", first_format=1), None)
-    return stored.load_data(settings, dataset, purpose=Purpose.TRAIN)
+    return stored.load_data(settings, dataset, load_mode=LoadMode.TRAIN)
 
 
 def test_any_text_is_a_class(tmp_path):

@@ -10,11 +10,11 @@ import pytest
 from PIL import Image
 
 from tests.support import read_results
-from wscat_jax.experiment.migration import open_run
-from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.report import plots
 from wscat_jax.report.page import render
 from wscat_jax.results import ReportImages
+from wscat_jax.workdir.migration import open_run
+from wscat_jax.workdir.paths import Workdir
 
 
 def test_the_page_is_self_contained_and_complete(unbroken):

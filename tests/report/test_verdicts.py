@@ -1,9 +1,9 @@
 import pytest
 
 from tests.support import make_results, make_scores, read_results
-from wscat_jax.experiment.migration import open_run
-from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.report import summary, verdicts
+from wscat_jax.workdir.migration import open_run
+from wscat_jax.workdir.paths import Workdir
 
 TEACHER_ON_TEST = {"teacher_test_accuracy": 75, "teacher_test_num_images": 512}
 

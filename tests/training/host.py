@@ -16,12 +16,12 @@ import optax
 import tests.support  # noqa: F401  It names the tiny architecture.
 import wscat_jax
 from launch import main
-from wscat_jax.attacks.batching import Batcher
 from wscat_jax.attacks.threat import Threat
 from wscat_jax.evaluation.cache import EvalCache
 from wscat_jax.evaluation.evaluator import Evaluator
 from wscat_jax.evaluation.identity import identify
-from wscat_jax.experiment import write_results
+from wscat_jax.pipeline import write_results
+from wscat_jax.runtime.batching import Batcher
 from wscat_jax.training import devices, input_pipeline, loop
 from wscat_jax.training.state import init_state
 from wscat_jax.training.step import compile_train_step

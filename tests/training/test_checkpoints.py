@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from launch import main
-from tests.experiment.test_bucket import bucket  # noqa: F401
 from tests.support import assert_same_run, assert_trees_equal, signal_at
+from tests.workdir.test_bucket import bucket  # noqa: F401
 from wscat_jax.training import checkpoints, devices
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import Interrupted, UserError

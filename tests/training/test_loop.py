@@ -23,8 +23,8 @@ from tests.support import (
 from wscat_jax.attacks.threat import Threat
 from wscat_jax.data.prepared import prepare
 from wscat_jax.evaluation.evaluator import validate
-from wscat_jax.experiment import stages
-from wscat_jax.experiment.stages import stage_seed
+from wscat_jax.pipeline import stages
+from wscat_jax.pipeline.stages import stage_seed
 from wscat_jax.training import devices, loop
 from wscat_jax.training.step import compile_train_step
 from wscat_jax.utils import files

@@ -10,9 +10,10 @@ import jax
 
 import wscat_jax
 from tests.support import linear_problem
-from wscat_jax.attacks import batching, registry, squares
+from wscat_jax.attacks import registry, squares
 from wscat_jax.evaluation.evaluator import Evaluator
-from wscat_jax.utils import files, hosts
+from wscat_jax.runtime import batching, hosts
+from wscat_jax.utils import files
 
 CASES = ("less free memory", "runs out of memory", "own disk")
 EPSILON = 0.04

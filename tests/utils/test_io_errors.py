@@ -13,12 +13,12 @@ from PIL import Image
 
 from launch import main
 from tests.support import load_folder, read_results, write_folders
-from wscat_jax.experiment.stored_run import StoredRun
-from wscat_jax.experiment.workdir import Workdir
 from wscat_jax.report import page
 from wscat_jax.training.checkpoints import Checkpoints
 from wscat_jax.utils import files, io_errors
 from wscat_jax.utils.errors import Interrupted, UserError
+from wscat_jax.workdir.paths import Workdir
+from wscat_jax.workdir.stored_run import StoredRun
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from jax import Array, lax
 from wscat_jax import losses
 from wscat_jax.attacks.criteria import is_correct, logit_of, margin, unmasked
 from wscat_jax.attacks.search import UNTARGETED, AttackBatch, Search, StepResult, select
-from wscat_jax.attacks.tracing import LogitsFn
+from wscat_jax.runtime.tracing import LogitsFn
 
 
 class State(NamedTuple):

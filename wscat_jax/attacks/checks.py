@@ -13,9 +13,9 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
-from wscat_jax.attacks.findings import SOFTMAX
+from wscat_jax.attacks.diagnostics import SOFTMAX
 from wscat_jax.attacks.threat import NORMS, ROUNDING, Threat
-from wscat_jax.attacks.tracing import AnyArray, LogitsFn, is_traced
+from wscat_jax.runtime.tracing import AnyArray, LogitsFn, is_traced
 from wscat_jax.utils.errors import UserError, check_choice, warn
 
 CHANGES_STATE = (

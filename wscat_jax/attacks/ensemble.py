@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from wscat_jax.attacks import apgd, checks, fab, findings, search, squares
-from wscat_jax.attacks.batching import Batcher, take
+from wscat_jax.attacks import apgd, checks, diagnostics, fab, search, squares
 from wscat_jax.attacks.threat import UNIT, Bounds, Scalar, Threat
-from wscat_jax.attacks.tracing import AnyArray, LogitsFn, as_pytree, is_traced
+from wscat_jax.runtime.batching import Batcher, take
+from wscat_jax.runtime.tracing import AnyArray, LogitsFn, as_pytree, is_traced
 from wscat_jax.utils.errors import warn
 
 MEMBERS = {  # In the order in which they run.
@@ -147,10 +147,10 @@ def _attack(
 ) -> Any:
     checks.check_threat(images, threat)
     if any(member.loss is None for member in searches):  # Only Square depends on the layout.
-        warn(*findings.in_layout(images.shape))
+        warn(*diagnostics.in_layout(images.shape))
     batch = search.make_batch(key, images, labels, threat)
     checks.check_logits(logits_fn, batch.images, labels)
-    warn(*findings.in_two_calls(logits_fn, batch.images))
+    warn(*diagnostics.in_two_calls(logits_fn, batch.images))
     if is_traced(*jax.tree.leaves((batch, as_pytree(logits_fn, batch.images)))):
         return _attack_traced(searches, logits_fn, batch)
     with jax.set_mesh(None):  # The batches lie on a mesh of their own.
@@ -165,9 +165,9 @@ def _attack_on_host(
     result, rows = batch.images.copy(), np.arange(len(batch.labels))
     if len(rows):
         last_loss = next((member.loss for member in searches[::-1] if member.loss), None)
-        measure = functools.partial(batcher.map, findings.logits_and_grad_norms(last_loss))
+        measure = functools.partial(batcher.map, diagnostics.logits_and_grad_norms(last_loss))
         moved = batcher.map(_random_step, batch)
-        warn(*findings.probe(measure, batch.images, batch.labels, moved=moved))
+        warn(*diagnostics.probe(measure, batch.images, batch.labels, moved=moved))
     for member in searches:
         if len(rows):
             result[rows], robust = search.run(member, batcher, take(batch, rows))

@@ -8,7 +8,7 @@ from jax import Array, lax
 from wscat_jax.attacks.criteria import is_correct, logit_of, margin, unmasked
 from wscat_jax.attacks.search import AttackBatch, Search, StepResult, select
 from wscat_jax.attacks.threat import LINF, UNIT, Bounds, Norm, sign
-from wscat_jax.attacks.tracing import LogitsFn
+from wscat_jax.runtime.tracing import LogitsFn
 
 MAX_BIAS = 0.1
 OVERSHOOT = 1.05

@@ -11,10 +11,10 @@ import numpy as np
 from jax import Array, lax
 
 from wscat_jax import losses
-from wscat_jax.attacks import checks, findings
+from wscat_jax.attacks import checks, diagnostics
 from wscat_jax.attacks.criteria import Loss, margin
 from wscat_jax.attacks.threat import UNIT, Bounds, Scalar, Threat
-from wscat_jax.attacks.tracing import AnyArray, LogitsFn, attack_precision, is_traced, jit_once
+from wscat_jax.runtime.tracing import AnyArray, LogitsFn, attack_precision, is_traced, jit_once
 from wscat_jax.utils.errors import warn
 
 NUM_STEPS = 20
@@ -211,7 +211,7 @@ def _maximize_checked(
     points = maximize(key, value, images, threat, step_size, num_steps, init, unroll)
     if not is_traced(points):
         is_finite = jit_once(lambda x: jnp.isfinite(_grad(value, x)).all((1, 2, 3)), points)
-        warn(*findings.in_gradients(np.where(is_finite(points), 1, np.nan)))
+        warn(*diagnostics.in_gradients(np.where(is_finite(points), 1, np.nan)))
     return (points, objective(points)[1]) if has_aux else points
 
 
@@ -255,9 +255,9 @@ def _probe(
     The probe slices its arrays, which a mesh's explicit axes forbid. So it gets copies on the host,
     and the model gets each batch in the shape and on the devices of the `points`.
     """
-    step = findings.logits_and_grad_norms(loss)
+    step = diagnostics.logits_and_grad_norms(loss)
 
-    def trace() -> findings.Measure:
+    def trace() -> diagnostics.Measure:
         compiled = jit_once(lambda x: step(logits_fn, (x, labels)), points)
 
         def measure(batch: tuple[Any, Any]) -> Any:
@@ -267,7 +267,7 @@ def _probe(
         return measure
 
     clean, classes, moved = jax.device_get((images, labels, points))
-    return findings.probe(trace(), clean, classes, moved=moved, retraced=trace())
+    return diagnostics.probe(trace(), clean, classes, moved=moved, retraced=trace())
 
 
 def _grad(objective: Callable[[Array], Array], points: Array) -> Array:

@@ -9,10 +9,10 @@ import numpy as np
 from jax import Array
 
 from wscat_jax.attacks import apgd, gradient, search
-from wscat_jax.attacks.batching import Batcher
 from wscat_jax.attacks.ensemble import MEMBERS
 from wscat_jax.attacks.search import AttackBatch
-from wscat_jax.attacks.tracing import LogitsFn
+from wscat_jax.runtime.batching import Batcher
+from wscat_jax.runtime.tracing import LogitsFn
 
 OTHER_COLUMNS = "robust", "natural", "mean", "nrf"  # Those of no attack within ε.
 

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from wscat_jax.attacks.batching import Batcher, take
 from wscat_jax.attacks.criteria import Loss, is_correct
 from wscat_jax.attacks.threat import Threat
-from wscat_jax.attacks.tracing import LogitsFn, attack_precision, is_traced
+from wscat_jax.runtime.batching import Batcher, take
+from wscat_jax.runtime.tracing import LogitsFn, attack_precision, is_traced
 
 UNTARGETED = -1
 

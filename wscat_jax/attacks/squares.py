@@ -10,7 +10,7 @@ from jax import Array
 from wscat_jax.attacks.criteria import is_correct, margin
 from wscat_jax.attacks.search import AttackBatch, Search, StepResult, select
 from wscat_jax.attacks.square_moves import MOVES
-from wscat_jax.attacks.tracing import LogitsFn
+from wscat_jax.runtime.tracing import LogitsFn
 
 FIRST_AREA = 0.8
 HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)  # The area halves after these queries.

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from jax.extend.core import Jaxpr
 
-from wscat_jax.attacks.tracing import equations, is_traced
+from wscat_jax.runtime.tracing import equations, is_traced
 from wscat_jax.utils.numbers import format_epsilon
 
 Scalar = float | Array

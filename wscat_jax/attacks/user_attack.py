@@ -10,10 +10,10 @@ import numpy as np
 from jax import Array
 
 from wscat_jax.attacks import gradient, search
-from wscat_jax.attacks.batching import Batcher, take
 from wscat_jax.attacks.registry import Attack
 from wscat_jax.attacks.threat import Threat
-from wscat_jax.attacks.tracing import LogitsFn
+from wscat_jax.runtime.batching import Batcher, take
+from wscat_jax.runtime.tracing import LogitsFn
 from wscat_jax.utils.plugins import reported_as_user_error
 
 CONTRACT = "attack(key, logits_fn, images, labels, *, epsilon) must return images like those given."

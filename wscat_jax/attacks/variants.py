@@ -12,11 +12,11 @@ import numpy as np
 
 from wscat_jax import attacks as library
 from wscat_jax.attacks import apgd, fab, gradient, squares
-from wscat_jax.attacks.batching import Batcher, take
 from wscat_jax.attacks.registry import ATTACKS, OTHER_COLUMNS, Attack, from_function, from_search
 from wscat_jax.attacks.search import AttackBatch
 from wscat_jax.attacks.threat import Threat
 from wscat_jax.attacks.user_attack import UserAttack
+from wscat_jax.runtime.batching import Batcher, take
 from wscat_jax.utils import numbers, plugins
 from wscat_jax.utils.errors import UserError, check_choice
 

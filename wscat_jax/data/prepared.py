@@ -19,7 +19,7 @@ from wscat_jax.data.dataset import (
     widest_span,
 )
 from wscat_jax.data.hashes import NO_NAME, SeenImages, first_copies, short_hashes
-from wscat_jax.data.sources import NOTHING, Known, Purpose
+from wscat_jax.data.sources import NO_CONTEXT, DataContext, LoadMode
 from wscat_jax.settings import DataSettings
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import UserError, list_some
@@ -240,15 +240,15 @@ def prepare(
     seed: int,
     dataset: Dataset | None = None,
     *,
-    purpose: Purpose = Purpose.TRAIN,
-    known: Known = NOTHING,
+    load_mode: LoadMode = LoadMode.TRAIN,
+    context: DataContext = NO_CONTEXT,
 ) -> Data:
     """Loads the data set that `settings` name, unless one is given, and splits it.
 
     A model that gives the classes is taken to have been trained on the data's training images.
     """
     if dataset is None:
-        dataset = sources.load(settings, purpose, known)
+        dataset = sources.load(settings, load_mode, context)
     elif settings.labels:
         raise UserError("data.labels names image files, so it cannot be used with arrays.")
     else:
@@ -256,17 +256,19 @@ def prepare(
     hashes, small = hash_pixels(dataset), copies.thumbnails_of(dataset)
     is_published = copies.is_published(dataset, hashes)
     assumed = SeenImages()
-    if purpose is not Purpose.TRAIN and len(dataset.test.labels):
+    if load_mode is not LoadMode.TRAIN and len(dataset.test.labels):
         assumed = copies.training_images(dataset, hashes, small)
-    seen, earlier_test = copies.exactly_seen(dataset, hashes, known.seen, assumed)
+    seen, earlier_test = copies.exactly_seen(dataset, hashes, context.seen, assumed)
     others = np.setdiff1d(copies.testable_rows(dataset), seen)
     if len(earlier_test) and not len(dataset.test.labels):
         others = np.intersect1d(others, earlier_test)
     if not is_published:
         seen = np.union1d(seen, copies.nearly_seen(dataset, small, others, assumed))
-    if known.seen.is_test_checked:  # So a run's test images stay the same once it has finished.
-        others = others[~np.isin(others, earlier_test) & ~np.isin(hashes[others], known.seen.test)]
-    seen = np.union1d(seen, copies.nearly_seen(dataset, small, others, known.seen))
+    if context.seen.is_test_checked:  # So a run's test images stay the same once it has finished.
+        others = others[
+            ~np.isin(others, earlier_test) & ~np.isin(hashes[others], context.seen.test)
+        ]
+    seen = np.union1d(seen, copies.nearly_seen(dataset, small, others, context.seen))
 
     if is_published or not len(dataset.train.labels):
         found = copies.Copies(first_copies(hashes))
@@ -275,12 +277,12 @@ def prepare(
     split = splits.split(
         dataset, settings, seed, found.first, seen, earlier_test, near_pairs=found.near_pairs
     )
-    if purpose is Purpose.TRAIN and not len(split.labeled):
+    if load_mode is LoadMode.TRAIN and not len(split.labeled):
         raise UserError(
             "Every labelled training image is also a test or a validation image, so none is left "
             "to train on. Keep each image in one place."
         )
-    if purpose is Purpose.TRAIN and not len(split.validation):
+    if load_mode is LoadMode.TRAIN and not len(split.validation):
         raise splits.too_few_labels("validation", settings.validation_share, len(split.labeled))
     return Data.of(dataset, settings, split, hashes, found.first, found.near_pairs, small)
 

@@ -40,7 +40,7 @@ IMAGENET32 = "imagenet_resized/32x32"
 log = logging.getLogger(__name__)
 
 
-class Purpose(enum.Enum):
+class LoadMode(enum.Enum):
     """What the data is read for, which decides what it must hold."""
 
     TRAIN = enum.auto()  # Its training labels give the classes, and some are validated on.
@@ -48,7 +48,7 @@ class Purpose(enum.Enum):
     TEST = enum.auto()  # Only its test images are needed, and others may be left unread.
 
 
-class Known(NamedTuple):
+class DataContext(NamedTuple):
     """What a model, or an earlier run, brings to the data."""
 
     shape: Shape = ()  # Image files take it.
@@ -58,25 +58,25 @@ class Known(NamedTuple):
     seen: SeenImages = SeenImages()
 
 
-NOTHING = Known()
+NO_CONTEXT = DataContext()
 
 
 def load(
-    settings: DataSettings, purpose: Purpose = Purpose.TRAIN, known: Known = NOTHING
+    settings: DataSettings, load_mode: LoadMode = LoadMode.TRAIN, context: DataContext = NO_CONTEXT
 ) -> Dataset:
     """The data at `data.path` or, if that is empty, the data set that `data.name` names."""
     name, side, (path, table) = settings.name, settings.image_size, locate(settings)
     check_image_size((side, side))
     if path and path.is_dir():
-        manifest = read_manifest(path, table, settings, purpose, known)
-        if purpose is Purpose.TRAIN:
-            return from_manifest(manifest, settings, purpose, known.shape)
+        manifest = read_manifest(path, table, settings, load_mode, context)
+        if load_mode is LoadMode.TRAIN:
+            return from_manifest(manifest, settings, load_mode, context.shape)
         skipped = layout.skipped_images(path, manifest)
-        return from_manifest(with_test(manifest), settings, purpose, known.shape, skipped)
+        return from_manifest(with_test(manifest), settings, load_mode, context.shape, skipped)
     if table:
         raise UserError("data.labels names image files, so data.path must be their folder.")
     if path:
-        return from_npz(path, side, purpose)
+        return from_npz(path, side, load_mode)
     if name == "custom":
         raise UserError("Say where your images are, with --config.data.path=FOLDER or FILE.npz.")
     return DATASETS[name](side) if name in DATASETS else catalog.load(name, side)
@@ -91,22 +91,28 @@ def read_manifest(
     root: Path,
     table: Path | None,
     settings: DataSettings,
-    purpose: Purpose,
-    known: Known,
+    load_mode: LoadMode,
+    context: DataContext,
     *,
     tables_give_splits: bool = True,
 ) -> Manifest:
     """Returns the images below `root`, with the splits and labels of their folders and tables."""
-    inherits_table = any(label.source != FOLDERS for label in known.labels.values())
+    inherits_table = any(label.source != FOLDERS for label in context.labels.values())
     table_suffix = table.suffix if table else ".csv" if inherits_table else None
-    if purpose is Purpose.TRAIN and table_suffix is None:
+    if load_mode is LoadMode.TRAIN and table_suffix is None:
         layout.require_train_folder(root)
-    names = {*known.class_names, *(label.name for label in known.labels.values())}
-    doubtful = DoubtfulNames(names, is_final=known.has_every_class)
+    names = {*context.class_names, *(label.name for label in context.labels.values())}
+    doubtful = DoubtfulNames(names, is_final=context.has_every_class)
     columns = Columns(settings.path_column, settings.label_column)
     walked = layout.walk(root, table_suffix, names)
     return labeling.amend(
-        walked, root, table, columns, known.labels, doubtful, tables_give_splits=tables_give_splits
+        walked,
+        root,
+        table,
+        columns,
+        context.labels,
+        doubtful,
+        tables_give_splits=tables_give_splits,
     )
 
 
@@ -126,7 +132,7 @@ def locate(settings: DataSettings) -> tuple[Path | None, Path | None]:
 def from_manifest(
     manifest: Manifest,
     settings: DataSettings,
-    purpose: Purpose,
+    load_mode: LoadMode,
     shape: Shape,
     skipped: Manifest | None = None,
 ) -> Dataset:
@@ -138,12 +144,12 @@ def from_manifest(
     unlabeled = [name for name, e in manifest.items() if e.split in HELD_OUT and not e.label]
     if unlabeled:
         log.warning("Skipped, as held out but without a label: %s.", list_some(unlabeled))
-    if purpose is Purpose.TRAIN:
+    if load_mode is LoadMode.TRAIN:
         _check_classes(manifest, root, settings.labels)
-    needed = for_testing(manifest) if purpose is Purpose.TEST else manifest
+    needed = for_testing(manifest) if load_mode is LoadMode.TEST else manifest
     if not any(entry.label and entry.split != "val" for entry in needed.values()):
         raise UserError(f"{root} has no labelled images to test on. Put them in test/CLASS/.")
-    cache_name = f"{root.resolve()}{' to test' * (purpose is Purpose.TEST)}"
+    cache_name = f"{root.resolve()}{' to test' * (load_mode is LoadMode.TEST)}"
     dataset = folders.decode(needed, cache_name, settings.image_size, shape)
     others = {n: e for n, e in manifest.items() if n not in needed and e.split not in HELD_OUT}
     others.update(skipped or {})
@@ -156,11 +162,11 @@ def from_manifest(
     return dataset._replace(unloaded=unloaded._replace(names=other_names))
 
 
-def from_npz(path: Path, side: int = 0, purpose: Purpose = Purpose.TRAIN) -> Dataset:
+def from_npz(path: Path, side: int = 0, load_mode: LoadMode = LoadMode.TRAIN) -> Dataset:
     arrays = files.read_npz(path)
     has_test = {"x_test", "y_test"} <= set(arrays)
-    is_test_only = purpose is Purpose.TEST or (
-        purpose is not Purpose.TRAIN and "x_train" not in arrays
+    is_test_only = load_mode is LoadMode.TEST or (
+        load_mode is not LoadMode.TRAIN and "x_train" not in arrays
     )
     return resized((from_test_arrays if has_test and is_test_only else from_arrays)(arrays), side)
 

@@ -12,7 +12,8 @@ import jax
 import numpy as np
 
 from wscat_jax.results import Identity
-from wscat_jax.utils import files, hosts, own_files, progress
+from wscat_jax.runtime import hosts
+from wscat_jax.utils import files, own_files, progress
 
 OnProgress = Callable[[float], object]  # It is told of work done, in images.
 Measure = Callable[[slice, OnProgress], np.ndarray]  # Gives one value for each of those images.

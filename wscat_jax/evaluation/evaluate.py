@@ -11,22 +11,31 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from wscat_jax.attacks import checks, variants
-from wscat_jax.attacks.batching import Batcher
 from wscat_jax.attacks.criteria import is_correct
 from wscat_jax.attacks.registry import ATTACKS, Attack, bounded
 from wscat_jax.attacks.threat import UNIT, Bounds, Threat
-from wscat_jax.attacks.tracing import LogitsFn
 from wscat_jax.attacks.user_attack import UserAttack
 from wscat_jax.data import ordering
 from wscat_jax.data.dataset import Examples
 from wscat_jax.data.hashes import image_ids
-from wscat_jax.evaluation import forecast, forms, gate, headline, model_check, nrf, scores
+from wscat_jax.evaluation import (
+    forecast,
+    gate,
+    headline,
+    logit_conversion,
+    model_check,
+    nrf,
+    scores,
+)
 from wscat_jax.evaluation.cache import EvalCache, is_cache
 from wscat_jax.evaluation.evaluator import Evaluator
 from wscat_jax.evaluation.identity import identify
 from wscat_jax.report import page
 from wscat_jax.results import ImageSet, ReportImages, Results, Scores
-from wscat_jax.utils import files, hosts, own_files
+from wscat_jax.runtime import hosts
+from wscat_jax.runtime.batching import Batcher
+from wscat_jax.runtime.tracing import LogitsFn
+from wscat_jax.utils import files, own_files
 from wscat_jax.utils.errors import UserError
 from wscat_jax.utils.logit_names import by_logit
 from wscat_jax.utils.pixels import to_float
@@ -223,17 +232,17 @@ def _with_logits(
         class_names = getattr(model, "class_names", None)
     names = by_logit(class_names, "class_names")
     expected = len(names) or max(len(np.unique(test.labels)), 2)
-    first = test.images[order[: forms.NUM_IMAGES]]
-    logits_fn, batcher = forms.as_logits(model, first, expected, batch_size)
+    first = test.images[order[: logit_conversion.NUM_IMAGES]]
+    logits_fn, batcher = logit_conversion.as_logits(model, first, expected, batch_size)
     images = jax.ShapeDtypeStruct(test.images.shape, np.float32)
     num_classes = checks.check_logits(logits_fn, images, test.labels)
     if len(names) not in (0, num_classes):
         raise UserError(f"The model has {num_classes} classes, but class_names {len(names)}.")
-    if logits_fn is not model and forms.guessed_choice(logits_fn):
+    if logits_fn is not model and logit_conversion.guessed_choice(logits_fn):
         sample = test.take(order[:NUM_GUESS_IMAGES])
-        forms.check_rivals(logits_fn, *sample)
+        logit_conversion.check_rivals(logits_fn, *sample)
         if not names:  # Else their number has decided.
-            forms.check_borne_out(logits_fn, *sample, num_classes)
+            logit_conversion.check_borne_out(logits_fn, *sample, num_classes)
     return logits_fn, batcher, names or tuple(map(str, range(num_classes)))
 
 

@@ -9,15 +9,15 @@ import jax
 import numpy as np
 
 from wscat_jax import losses
-from wscat_jax.attacks import findings, search, variants
-from wscat_jax.attacks.batching import Batcher, take
+from wscat_jax.attacks import diagnostics, search, variants
 from wscat_jax.attacks.criteria import is_correct
 from wscat_jax.attacks.registry import ATTACKS, Attack, bounded
 from wscat_jax.attacks.threat import Threat
-from wscat_jax.attacks.tracing import LogitsFn
 from wscat_jax.data.dataset import Examples
 from wscat_jax.evaluation.cache import EvalCache, OnProgress
-from wscat_jax.utils import hosts
+from wscat_jax.runtime import hosts
+from wscat_jax.runtime.batching import Batcher, take
+from wscat_jax.runtime.tracing import LogitsFn
 from wscat_jax.utils.pixels import to_float
 
 BATCHES_PER_SAVE = 8  # For the quick attacks. The slow ones save after every batch.
@@ -60,7 +60,7 @@ class Evaluator:
         saved = self.cache.saved("natural")[: min(NUM_RECHECKED, len(self.rows))]
         if len(saved):
             batch = self.batch(slice(len(saved)))
-            if not findings.agree(saved, self.logits_at(batch, batch.images)):
+            if not diagnostics.agree(saved, self.logits_at(batch, batch.images)):
                 self.cache.clear()
 
     def attack(self, name: str) -> Attack:
@@ -190,9 +190,9 @@ class Evaluator:
         return self.attack(member).run(self.batcher, batch, on_progress)
 
 
-def measure_gradients(batcher: Batcher) -> findings.Measure:
+def measure_gradients(batcher: Batcher) -> diagnostics.Measure:
     """The identity, the check and the forecast share this one compiled program."""
-    return functools.partial(batcher.map, findings.logits_and_grad_norms(losses.cross_entropy))
+    return functools.partial(batcher.map, diagnostics.logits_and_grad_norms(losses.cross_entropy))
 
 
 def _title(name: str, scale: float) -> str:

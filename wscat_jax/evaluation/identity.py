@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from wscat_jax.attacks.batching import Batcher
 from wscat_jax.attacks.threat import Threat
 from wscat_jax.data.dataset import Examples
 from wscat_jax.evaluation.evaluator import measure_gradients
 from wscat_jax.results import Identity, ModelFingerprint
+from wscat_jax.runtime.batching import Batcher
 from wscat_jax.utils import files
 from wscat_jax.utils.pixels import to_float
 

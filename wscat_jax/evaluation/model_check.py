@@ -7,13 +7,13 @@ its gradients as AutoAttack is built to find, is measured, and gets a warning.
 import jax
 import numpy as np
 
-from wscat_jax.attacks import findings, registry
-from wscat_jax.attacks.batching import Batcher
+from wscat_jax.attacks import diagnostics, registry
 from wscat_jax.attacks.criteria import margin
 from wscat_jax.attacks.threat import UNIT, Bounds
-from wscat_jax.attacks.tracing import LogitsFn
-from wscat_jax.evaluation import forms, scores
+from wscat_jax.evaluation import logit_conversion, scores
 from wscat_jax.evaluation.evaluator import Evaluator, measure_gradients
+from wscat_jax.runtime.batching import Batcher
+from wscat_jax.runtime.tracing import LogitsFn
 from wscat_jax.utils.errors import UserError
 
 MAX_GRADIENT_IMAGES, MIN_GRADIENT_IMAGES, MAX_GRADIENT_PIXELS = 128, 32, 2**20
@@ -35,13 +35,13 @@ def check_model(model: LogitsFn, evaluator: Evaluator, *, needs_gradients: bool)
     rows = slice(int(np.clip(size, MIN_GRADIENT_IMAGES, MAX_GRADIENT_IMAGES)))
     images, labels, *_ = evaluator.batch(rows)
     check_fixed(model, evaluator.batcher, images, evaluator.threat.bounds)
-    found = [*findings.in_logits(logits), *findings.in_layout(shape)]
-    on_noise = forms.outputs(evaluator.batcher, _noise(images, evaluator.threat.bounds))
+    found = [*diagnostics.in_logits(logits), *diagnostics.in_layout(shape)]
+    on_noise = logit_conversion.outputs(evaluator.batcher, _noise(images, evaluator.threat.bounds))
     if needs_gradients and not np.all(np.concatenate([logits, on_noise]) == logits[0]):
-        if (saturated := forms.is_saturated(model, logits)).any():
+        if (saturated := logit_conversion.is_saturated(model, logits)).any():
             raise UserError(
                 "The model gives probabilities that round to 0 or 1 at "
-                f"{findings.count(saturated)}, so no attack can follow them. Return the logits "
+                f"{diagnostics.count(saturated)}, so no attack can follow them. Return the logits "
                 "from before the softmax or the sigmoid."
             )
         is_finite = np.isfinite(logits[rows]).all(axis=-1)
@@ -58,17 +58,20 @@ def check_fixed(
     model: LogitsFn, batcher: Batcher, images: np.ndarray, bounds: Bounds = UNIT
 ) -> None:
     """Refuses a model whose logits for an image depend on anything but that image."""
-    batch, noise = images[np.arange(forms.NUM_IMAGES) % len(images)], _noise(images, bounds)
-    first = forms.outputs(batcher, batch)
+    batch, noise = (
+        images[np.arange(logit_conversion.NUM_IMAGES) % len(images)],
+        _noise(images, bounds),
+    )
+    first = logit_conversion.outputs(batcher, batch)
     # Tracing would freeze a function's randomness. A pytree's would be in its leaves.
     is_function = any(map(callable, jax.tree.leaves(model)))
-    if not findings.agree(first, forms.outputs(batcher, batch)) or (
-        is_function and findings.in_two_calls(model, images)
+    if not diagnostics.agree(first, logit_conversion.outputs(batcher, batch)) or (
+        is_function and diagnostics.in_two_calls(model, images)
     ):
-        raise UserError(findings.RANDOM)
+        raise UserError(diagnostics.RANDOM)
     noise[1::2] = batch[::2]  # Other places, among other images.
-    if not findings.agree(first[::2], forms.outputs(batcher, noise)[1::2]):
-        raise UserError(findings.MIXED_BATCH)
+    if not diagnostics.agree(first[::2], logit_conversion.outputs(batcher, noise)[1::2]):
+        raise UserError(diagnostics.MIXED_BATCH)
 
 
 def are_few(count: int, total: int) -> bool:
@@ -96,20 +99,20 @@ def _check_gradients(batcher: Batcher, images: np.ndarray, labels: np.ndarray) -
     """Large logits flatten the cross-entropy, but not the margin that the strong attacks follow."""
     _, norms = measure_gradients(batcher)((images, labels))
     if not np.isfinite(norms).all():
-        raise UserError(findings.in_gradients(norms)[0])
+        raise UserError(diagnostics.in_gradients(norms)[0])
     if not are_few(np.sum(norms == 0), len(norms)):
-        _, of_margin = batcher.map(findings.logits_and_grad_norms(margin), (images, labels))
+        _, of_margin = batcher.map(diagnostics.logits_and_grad_norms(margin), (images, labels))
         if not are_few(np.sum(of_margin == 0), len(norms)):
             raise UserError(
-                f"The model has no gradient at {findings.count(of_margin == 0)}, so the attacks "
+                f"The model has no gradient at {diagnostics.count(of_margin == 0)}, so the attacks "
                 "would overstate its robustness. Take any no_grad, detach, rounding or saturating "
                 "last step out of its forward pass."
             )
-    return findings.in_gradients(norms)
+    return diagnostics.in_gradients(norms)
 
 
 def _noise(images: np.ndarray, bounds: Bounds) -> np.ndarray:
-    shape = forms.NUM_IMAGES, *images.shape[1:]
+    shape = logit_conversion.NUM_IMAGES, *images.shape[1:]
     return np.random.default_rng(0).uniform(*bounds, shape).astype(np.float32)
 
 

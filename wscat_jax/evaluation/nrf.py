@@ -16,9 +16,9 @@ from jax import Array, lax
 from wscat_jax import losses
 from wscat_jax.attacks import criteria
 from wscat_jax.attacks.search import select
-from wscat_jax.attacks.tracing import attack_precision
 from wscat_jax.evaluation.cache import OnProgress
 from wscat_jax.evaluation.evaluator import Evaluator, coupled_batch_size
+from wscat_jax.runtime.tracing import attack_precision
 
 NUM_STEPS = 200
 PATIENCE = NUM_STEPS // 3

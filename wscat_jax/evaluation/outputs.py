@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from wscat_jax.attacks import checks, findings
+from wscat_jax.attacks import checks, diagnostics
 from wscat_jax.utils.errors import UserError
 
 HOW_TO_CHOOSE = (
@@ -88,7 +88,7 @@ def _one_of(outputs: Sequence[Output], run: Callable[[Output], np.ndarray]) -> O
     logits, distributions = [], []
     for output in outputs:
         values = run(output)
-        if findings.are_probabilities(values):
+        if diagnostics.are_probabilities(values):
             distributions.append(values)
         else:
             distributions.append(np.asarray(jax.nn.softmax(values)))

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from wscat_jax.attacks.tracing import LogitsFn, as_pytree
 from wscat_jax.evaluation.cache import EvalCache
 from wscat_jax.results import ModelProfile, ReportImages
+from wscat_jax.runtime.tracing import LogitsFn, as_pytree
 
 MAX_PICTURES = 32
 NUM_TIMINGS = 9

@@ -11,9 +11,9 @@ from jax import Array
 from wscat_jax import losses
 from wscat_jax.attacks import gradient
 from wscat_jax.attacks.threat import Threat
-from wscat_jax.attacks.tracing import attack_precision
 from wscat_jax.data.dataset import Examples
 from wscat_jax.evaluation.evaluator import coupled_batch_size
+from wscat_jax.runtime.tracing import attack_precision
 from wscat_jax.utils import progress
 from wscat_jax.utils.pixels import to_float
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from wscat_jax.attacks.batching import Batcher
 from wscat_jax.data import image_io
 from wscat_jax.models.classifier import Classifier, probabilities
 from wscat_jax.report.text import as_csv
+from wscat_jax.runtime.batching import Batcher
 from wscat_jax.utils import progress
 from wscat_jax.utils.errors import PartlyDone, UserError
 

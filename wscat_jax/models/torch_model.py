@@ -14,8 +14,9 @@ from flax import struct
 from jax import Array
 
 from wscat_jax.models import torch_inspection, torch_modes
-from wscat_jax.utils import gpus, plugins
-from wscat_jax.utils.callback import numpy_callback
+from wscat_jax.runtime import gpus
+from wscat_jax.runtime.callback import numpy_callback
+from wscat_jax.utils import plugins
 from wscat_jax.utils.errors import UserError
 
 # XLA calls back from any of its threads, and PyTorch would start a team of workers for each.

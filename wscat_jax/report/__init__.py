@@ -1,1 +1,1 @@
-"""What people read: the table and the page of one result, and those of many."""
+"""The table and the page of one model's results."""

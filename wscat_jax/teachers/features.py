@@ -9,10 +9,10 @@ import jax
 import numpy as np
 from jax import Array
 
-from wscat_jax.attacks.batching import Batcher
 from wscat_jax.data import hashes, image_io
 from wscat_jax.data.dataset import Originals
 from wscat_jax.models.pretrained import Encoder
+from wscat_jax.runtime.batching import Batcher
 from wscat_jax.teachers import inference
 from wscat_jax.utils import files, io_errors
 from wscat_jax.utils.pixels import resize, to_float

@@ -6,9 +6,10 @@ from collections.abc import Callable
 import numpy as np
 
 from wscat_jax.data.hashes import short_hashes
+from wscat_jax.runtime import hosts
 from wscat_jax.teachers.interface import Images, TeacherInputs
 from wscat_jax.teachers.pseudo_labels import HeldOutPredictions, LabeledPredictions, PseudoLabels
-from wscat_jax.utils import hosts, progress
+from wscat_jax.utils import progress
 
 CHUNK_SIZE = 256  # So many images are decoded together.
 

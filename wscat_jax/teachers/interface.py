@@ -7,7 +7,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from wscat_jax.data.dataset import Originals
-from wscat_jax.models.external import ExternalModel
+from wscat_jax.external.loading import ExternalModel
 from wscat_jax.models.source import Source
 from wscat_jax.teachers.pseudo_labels import PseudoLabels
 from wscat_jax.training.stage import Stage

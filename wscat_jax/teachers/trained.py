@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from wscat_jax.attacks.batching import Batcher
 from wscat_jax.models.classifier import probabilities
+from wscat_jax.runtime.batching import Batcher
 from wscat_jax.teachers import inference
 from wscat_jax.teachers.interface import Images, PreparedTeacher, TeacherInputs
 from wscat_jax.teachers.pseudo_labels import PseudoLabels

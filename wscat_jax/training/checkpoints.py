@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 
+from wscat_jax.runtime import hosts
 from wscat_jax.training import devices
-from wscat_jax.utils import files, hosts, io_errors
+from wscat_jax.utils import files, io_errors
 from wscat_jax.utils.errors import UserError
 
 MIN_INTERVAL = 5  # Seconds between saves.

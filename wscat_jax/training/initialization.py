@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from wscat_jax.attacks.batching import Batcher
 from wscat_jax.attacks.threat import NORMS
 from wscat_jax.models import Classifier
 from wscat_jax.models.vit import PATCH_PROJECTION, Vit
+from wscat_jax.runtime.batching import Batcher
 from wscat_jax.training.stage import Stage
 from wscat_jax.utils.pixels import to_float
 

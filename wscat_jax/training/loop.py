@@ -14,13 +14,14 @@ import jax
 import numpy as np
 
 from wscat_jax.models import Classifier
+from wscat_jax.runtime import hosts
 from wscat_jax.training import devices
 from wscat_jax.training.checkpoints import Checkpoints
 from wscat_jax.training.history import Epoch, HistoryLog, overfitting_warnings
 from wscat_jax.training.stage import Stage
 from wscat_jax.training.state import TrainState
 from wscat_jax.training.step import compile_train_step
-from wscat_jax.utils import hosts, progress
+from wscat_jax.utils import progress
 from wscat_jax.utils.errors import Interrupted, UserError
 
 PREFETCH_STEPS = 4  # How far the host runs ahead of the devices, which therefore never wait for it.

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import psutil
 
 from wscat_jax.models.classifier import AnyNetwork
+from wscat_jax.runtime import gpus
 from wscat_jax.training.state import StepSpec
-from wscat_jax.utils import gpus
 from wscat_jax.utils.errors import UserError, gibibytes
 
 COPIES_OF_WEIGHTS = 4  # Themselves, their gradient, their momentum and their average.

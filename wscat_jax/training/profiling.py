@@ -8,11 +8,11 @@ import jax
 import numpy as np
 
 from wscat_jax.data.dataset import Examples
+from wscat_jax.runtime import hosts
 from wscat_jax.training import devices, memory
 from wscat_jax.training.stage import Stage
 from wscat_jax.training.state import TrainState
 from wscat_jax.training.step import compile_train_step
-from wscat_jax.utils import hosts
 
 MIN_STEPS = 2
 

@@ -1,0 +1,1 @@
+"""Loads an external model, which was trained elsewhere, and checks that it is read rightly."""

@@ -1,0 +1,168 @@
+"""Turns what a user asks for into settings. Every command, and `fit`, goes through this module.
+
+Values come from three places. Each of them overrides the one before it.
+
+1. The config and its presets. Without a config, that of the work directory takes its place.
+2. The user's config file, whose assignments no preset overrides.
+3. The command: its flags, its data set and the choices after the colon.
+
+Keys that come from the last two are *stated*. A run that has begun keeps its stored values, so
+that it goes on with the training that it began. If the command itself contradicts them,
+`Run.check_same` refuses it.
+"""
+
+import copy
+import dataclasses
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from wscat_jax import config
+from wscat_jax.attacks import checks
+from wscat_jax.attacks.threat import NORMS, Threat
+from wscat_jax.presets import AUTO
+from wscat_jax.settings import THREAT_KEYS, ExperimentSettings, differences, shapes_training
+from wscat_jax.utils import files, plugins
+from wscat_jax.utils.errors import check_choice, list_some
+from wscat_jax.workdir.migration import open_run
+from wscat_jax.workdir.paths import Workdir
+
+DATA_KEYS = ("data.path", "data.labels", "data.path_column", "data.label_column")
+
+log = logging.getLogger(__name__)
+
+
+class Request(NamedTuple):
+    """What a command asks for.
+
+    Attributes:
+        config: what --config names, with its presets applied, or None if there is no such flag.
+        flags: the keys that the command sets, by their names with dots.
+    """
+
+    config: config.Config | None
+    flags: Mapping[str, Any]
+
+    def with_flags(self, flags: Mapping[str, Any]) -> "Request":
+        """Returns the same request, with further flags."""
+        return Request(self.config, {**self.flags, **flags})
+
+
+def to_settings(request: Request, root: Path, *, is_audit: bool = False) -> ExperimentSettings:
+    """Returns the checked settings of a request for the work directory `root`.
+
+    Code of the user's own is imported only if the request names it, and never because a stored
+    config does.
+
+    Args:
+        request: what the command asks for.
+        root: the work directory, which need not exist.
+        is_audit: whether a model from elsewhere is evaluated. There is then no training to protect,
+            and so a stored config overrides nothing.
+    """
+    requested = to_config(request, root)
+    named = config.flatten(requested) if request.config is not None else request.flags
+    plugins.trust(config.plugin_names(named))
+    settings = config.freeze(requested)
+    if request.config is None or not Workdir(root).config.exists():
+        return settings
+    stored = open_run(Workdir(root)).config.settings
+    if not is_audit:
+        return _resumed(request, settings, stored, root)
+    if settings.data.path or settings.data.name != stored.data.name:
+        return settings
+    # The request does not say where the data is, so it is where it was.
+    location = {name: stored.values()[name] for name in DATA_KEYS if name not in settings.stated}
+    return settings.updated(location)
+
+
+def to_config(request: Request, root: Path) -> config.Config:
+    """Returns the request's config with its flags applied, and checks it. It imports nothing."""
+    if request.config is not None:
+        base = copy.deepcopy(request.config)
+    else:
+        origin = Workdir(root)
+        parent = request.flags.get("train.start_from")
+        if parent and not origin.config.exists():
+            origin = Workdir(files.run_path(parent))
+        stored = open_run(origin).config
+        base = config.from_stored(stored.config, stored.stated)
+        if "norm" in request.flags:  # The stored radius is one of the stored norm.
+            base.stated.pop("epsilon", None)
+    requested = config.update(base, request.flags)
+    config.check(requested)
+    return requested
+
+
+def for_evaluation(
+    request: Request, root: Path, radii: Sequence[float], *, is_audit: bool
+) -> tuple[ExperimentSettings, list[Threat]]:
+    """Returns the settings of the work directory, and the other threats that are asked for.
+
+    A directory has one threat of its own, which a trained run never changes. If the request states
+    another, that one is measured, and its results get a folder of their own. The list is empty if
+    the request is for the directory's own threat alone.
+
+    Args:
+        request: what the command asks for.
+        root: the work directory.
+        radii: those of --epsilon, the largest last.
+        is_audit: as for `to_settings`.
+    """
+    if not Workdir(root).config.exists():
+        settings = to_settings(request, root, is_audit=is_audit)
+        return settings, _threats(radii, settings.norm)
+    stored = open_run(Workdir(root)).config.settings
+    own = Threat(stored.epsilon, norm=stored.norm)
+    if is_audit and not radii and request.flags.keys().isdisjoint(THREAT_KEYS):
+        return to_settings(request, root, is_audit=True), []  # Its config's threat becomes its own.
+
+    requested = to_config(request, root)
+    asked = of_config = Threat(requested.epsilon, norm=requested.norm)
+    if not is_audit:  # A trained run keeps its own threat, unless another is stated.
+        in_file = {} if request.config is None else request.config.stated
+        asked = _with_stated(_with_stated(own, in_file), request.flags)
+    pinned = request.with_flags({"epsilon": own.epsilon, "norm": own.norm})
+    settings = to_settings(pinned, root, is_audit=is_audit)
+    if not radii and asked == own:
+        if of_config != own:
+            message = "%s is attacked at its own epsilon of %s. For the config's %s, add --epsilon."
+            log.warning(message, root, own.describe(), of_config.describe())
+        return settings, []
+    return settings, _threats(radii or [asked.epsilon], asked.norm)
+
+
+def _with_stated(threat: Threat, values: Mapping[str, Any]) -> Threat:
+    """Returns the threat with any norm and radius among `values`. A new norm has its own radius."""
+    norm = values.get("norm", threat.norm)
+    check_choice("norm", norm, NORMS)
+    epsilon = threat.epsilon if norm == threat.norm else NORMS[norm].usual_epsilon
+    return Threat(values.get("epsilon", epsilon), norm=norm)
+
+
+def _threats(radii: Sequence[float], norm: str) -> list[Threat]:
+    """Returns a checked threat for each radius."""
+    threats = [Threat(epsilon, norm=norm) for epsilon in radii]
+    for threat in threats:
+        checks.check_epsilon(threat)
+    return threats
+
+
+def _resumed(
+    request: Request, given: ExperimentSettings, stored: ExperimentSettings, root: Path
+) -> ExperimentSettings:
+    """Returns the stored settings, with the values that the request may change or insists on."""
+    assert request.config is not None
+    values = {name: value for name, value in given.values().items() if value is not AUTO}
+    insisted = {*request.flags, "data.name"}
+    insisted |= {name for name in given.stated if not shapes_training(name)}
+    if config.named_method(request.config.choices):
+        insisted.add("method")
+    if stored.teacher.method == "classifier" and not request.flags.get("teacher.method"):
+        del values["teacher.method"]  # The run chose it, whatever its preset said.
+    settings = stored.updated({name: values[name] for name in insisted if name in values})
+    unused = differences(settings.values(), settings.values() | values)
+    if unused:
+        log.warning("%s keeps the config that it began with: %s.", root, list_some(unused, "; "))
+    return dataclasses.replace(settings, stated=stored.stated | (insisted & given.stated))

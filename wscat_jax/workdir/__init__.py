@@ -1,0 +1,1 @@
+"""What a run stores: the paths of its files, how they are read, and earlier formats."""
