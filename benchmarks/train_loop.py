@@ -14,9 +14,11 @@ import numpy as np
 from wscat_jax import config
 from wscat_jax.data.dataset import from_arrays
 from wscat_jax.pipeline import resolve
-from wscat_jax.pipeline.plan import Plan
+from wscat_jax.pipeline.plan import make_plan
+from wscat_jax.pipeline.stages import labeled_targets
 from wscat_jax.training import devices, loop
 from wscat_jax.training.profiling import profile_step
+from wscat_jax.training.stage import Duration
 
 TIMING_SECONDS = 10
 
@@ -34,10 +36,11 @@ def main() -> None:
     given = config.from_stored({**keys, "data.validation_share": 800 / 50_000})
     settings = config.freeze(given)
     with tempfile.TemporaryDirectory() as scratch:
-        stage = Plan(resolve.for_training(settings, Path(scratch), from_arrays(arrays))).student
-        history = loop.train(stage).loop_state.history
+        run = resolve.for_training(settings, Path(scratch), from_arrays(arrays))
+        stage, targets = make_plan(run).student, labeled_targets(run.data)
+        history = loop.train(stage, targets, Duration(stage.planned_steps)).loop_state.history
     whole = float(np.diff([epoch["seconds"] for epoch in history]).mean()) / stage.steps_per_epoch
-    bare = profile_step(stage, TIMING_SECONDS).step
+    bare = profile_step(stage, targets, TIMING_SECONDS).step
     times = {"loop_ms": round(1000 * whole, 1), "bare_ms": round(1000 * bare, 1)}
     facts = {"device": devices.describe(), "model": args.model, "num_images": args.num_images}
     print(json.dumps({**facts, **times, "overhead": round(whole / bare - 1, 3)}))

@@ -19,9 +19,11 @@ from wscat_jax.attacks.variants import attack_names
 from wscat_jax.inference import export as exporting
 from wscat_jax.inference import predict as predicting
 from wscat_jax.models import Classifier
-from wscat_jax.pipeline import audit, dry_run, resolve, run
+from wscat_jax.pipeline import audit, dry_run, resolve
+from wscat_jax.pipeline.evaluate import evaluate_threats
+from wscat_jax.pipeline.evaluated_model import EvaluatedModel
 from wscat_jax.pipeline.request import Request, for_evaluation, to_config, to_settings
-from wscat_jax.pipeline.write_results import Subject
+from wscat_jax.pipeline.train import train_and_evaluate
 from wscat_jax.report import radii, summary
 from wscat_jax.results import Results
 from wscat_jax.runtime import gpus, hosts
@@ -44,7 +46,7 @@ def train(args: Namespace) -> str:
     settings = to_settings(request, args.workdir)
     if args.dry_run:
         return dry_run.describe({args.workdir: settings})
-    return _summary(run.train(settings, args.workdir), args.workdir)
+    return _summary(train_and_evaluate(settings, args.workdir), args.workdir)
 
 
 def evaluate(args: Namespace) -> str:
@@ -59,10 +61,10 @@ def evaluate(args: Namespace) -> str:
     is_audit = bool(args.model or args.checkpoint)
     settings, threats = for_evaluation(request, args.workdir, args.epsilon, is_audit=is_audit)
     _check_evaluation(args, settings, threats)
-    subject = _subject(args, settings)
-    done = run.evaluate(subject, threats, args.save_adversarial, args.fail_under)
+    model = _evaluated_model(args, settings)
+    done = evaluate_threats(model, threats, args.save_adversarial, args.fail_under)
     parts = [_summary(results, workdir.results_dir) for workdir, results in done]
-    found, curve_page = [results for _, results in done], subject.run.workdir.curve_page
+    found, curve_page = [results for _, results in done], model.run.workdir.curve_page
     if len(found) > 1 and hosts.is_leader():
         parts += [f"\n{radii.as_text(found, 'markdown')}\n\nThe curve is {curve_page}"]
     for results in found:
@@ -150,14 +152,14 @@ def _check_evaluation(args: Namespace, settings: ExperimentSettings, threats: li
             _check_out(target, "--save-adversarial", is_ours)
 
 
-def _subject(args: Namespace, settings: ExperimentSettings) -> Subject:
+def _evaluated_model(args: Namespace, settings: ExperimentSettings) -> EvaluatedModel:
     if args.model:
         _trust([args.model])
         return audit.of_model(settings, args.workdir, args.model)
     if args.checkpoint:
         return audit.of_checkpoint(settings, args.workdir, args.checkpoint)
     with hosts.together():
-        return Subject.of(resolve.for_evaluation(settings, args.workdir))
+        return EvaluatedModel.of_finished_run(resolve.for_evaluation(settings, args.workdir))
 
 
 def _set_up_process(requests: Sequence[Request], root: Path) -> None:

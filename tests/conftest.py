@@ -30,7 +30,7 @@ from tests.support import (
 )
 from wscat_jax import models
 from wscat_jax.attacks import ensemble, registry, squares
-from wscat_jax.pipeline import write_results
+from wscat_jax.pipeline import evaluate
 from wscat_jax.report import page
 
 SHARED = ROOT.parent / "shared"
@@ -149,7 +149,7 @@ def optimized():
 @pytest.fixture
 def no_evaluation(monkeypatch):
     """A run ends once its model is stored."""
-    monkeypatch.setattr(write_results, "evaluate_run", lambda *args: None)
+    monkeypatch.setattr(evaluate, "evaluate_model", lambda *args: None)
     monkeypatch.setattr(commands, "_summary", lambda *args: "")
 
 

@@ -10,8 +10,8 @@ from wscat_jax import config, presets
 from wscat_jax.data.dataset import from_arrays
 from wscat_jax.models import Classifier
 from wscat_jax.models.custom_model import Factory
-from wscat_jax.pipeline import run
 from wscat_jax.pipeline.request import Request, to_settings
+from wscat_jax.pipeline.train import train_and_evaluate
 from wscat_jax.utils import files, plugins, progress
 from wscat_jax.utils.errors import UserError
 from wscat_jax.workdir.migration import open_run
@@ -65,7 +65,7 @@ def fit(
     if not progress.log.hasHandlers():
         progress.show_messages()
     frozen = to_settings(Request(custom, stated), root)
-    run.train(frozen, root, dataset)
+    train_and_evaluate(frozen, root, dataset)
     return load(root, model=model or frozen.model)
 
 

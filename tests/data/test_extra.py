@@ -8,7 +8,7 @@ from tests.support import digits_arrays, read_results, read_settings
 from wscat_jax.data import extra, sources
 from wscat_jax.data.hashes import short_hashes
 from wscat_jax.pipeline import resolve, stages
-from wscat_jax.pipeline.plan import Plan
+from wscat_jax.pipeline.plan import make_plan
 from wscat_jax.settings import DataSettings
 from wscat_jax.utils.errors import UserError
 
@@ -29,19 +29,18 @@ def path(tmp_path):
 def test_they_fill_their_share_of_a_batch_and_never_hold_a_held_out_image(path, unbroken, tmp_path):
     keys = {"data.extra": str(path), "train.extra_share": 0.25}
     run = resolve.for_training(read_settings(unbroken).updated(keys), tmp_path / "run")
-    plan = Plan(run)
+    plan = make_plan(run)
     assert plan.teacher.stage.extra is None
     student, source = plan.student, np.load(path)
     assert len(student.extra.rows) == 557 - 101 - len(run.data.validation.labels)
     held_out = short_hashes([*run.data.test.images, *run.data.validation.images])
+    labels = student.all_labels(stages.labeled_targets(run.data))
     for images, rows in student.batches(range(40)):
         images, rows = images.reshape(32, 8, 8, 1), rows.ravel()
         assert (rows >= 256).tolist() == [False] * 24 + [True] * 8
         np.testing.assert_array_equal(images[:24], student.images[rows[:24]])
         np.testing.assert_array_equal(images[24:], source["image"][rows[24:] - 256])
-        np.testing.assert_array_equal(
-            student.step_labels[rows[24:]], source["label"][rows[24:] - 256]
-        )
+        np.testing.assert_array_equal(labels[rows[24:]], source["label"][rows[24:] - 256])
         assert not np.isin(short_hashes(images), held_out).any()
     assert np.isin(short_hashes(source["image"][:200]), plan.seen_images.hashes).all()
 
@@ -102,10 +101,10 @@ def test_near_copies_of_held_out_images_are_left_out_and_the_others_are_recorded
     np.savez(path, image=images, label=np.arange(50) % 10)
     settings = read_settings(unbroken).updated({"data.extra": str(path), "train.extra_share": 0.25})
     run = resolve.for_training(settings, tmp_path / "run")
-    plan = Plan(run)
+    plan = make_plan(run)
     assert plan.student.extra.rows.tolist() == list(range(30, 50))
     assert len(plan.seen_images.thumbnails) == len(run.data.training_rows) + 20
-    assert stages.extra_fingerprint(settings) == plan.checked(run).config.extra
+    assert stages.extra_fingerprint(settings) == plan.run.config.extra
     assert stages.extra_fingerprint(settings.updated({"data.extra": ""})) is None
 
 

@@ -16,7 +16,7 @@ from tests.support import REFERENCE, read_results, write_folders
 from wscat_jax import config
 from wscat_jax.models import load_wide_resnet, torch_import
 from wscat_jax.pipeline import resolve
-from wscat_jax.pipeline.plan import Plan
+from wscat_jax.pipeline.plan import make_plan
 from wscat_jax.utils import files, plugins
 from wscat_jax.utils.errors import UserError
 
@@ -201,7 +201,7 @@ def taught(factory, data, **keys):
     plugins.trust([name := f"{__name__}:{factory}"])
     keys = {"data.path": str(data), "teacher.model": name, "model": "tiny"} | keys
     settings = config.freeze(config.update(flags.load_config("custom"), keys))
-    return Plan(resolve.for_training(settings, data.parent / "run")).teacher.pseudo_label()
+    return make_plan(resolve.for_training(settings, data.parent / "run")).teacher.pseudo_label()
 
 
 def test_a_teacher_is_read_as_an_audit_reads_it(data):

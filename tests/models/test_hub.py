@@ -15,7 +15,7 @@ from wscat_jax import config
 from wscat_jax.models import pretrained
 from wscat_jax.models.source import parse
 from wscat_jax.pipeline import resolve
-from wscat_jax.pipeline.plan import Plan
+from wscat_jax.pipeline.plan import make_plan
 from wscat_jax.pipeline.request import Request, to_settings
 from wscat_jax.utils.errors import UserError
 
@@ -85,7 +85,7 @@ def test_a_run_keeps_to_its_revision_when_the_model_changes(mirror, tmp_path, mo
         tmp_path / "run",
     )
     run = resolve.for_training(settings, root)
-    revisions = Plan(run).checked(run).config.revisions
+    revisions = make_plan(run).run.config.revisions
     assert revisions == {NAME: OLD}
     with run.lock():
         run.recording(revisions=revisions).register()
@@ -94,8 +94,12 @@ def test_a_run_keeps_to_its_revision_when_the_model_changes(mirror, tmp_path, mo
     assert parse(NAME).commit() == NEW
     mirror.requests.clear()
     resumed = to_settings(Request(flags.load_config("custom:finetune"), keys), root)
-    student = Plan(resolve.for_training(resumed, root)).student
-    assert student.spec.network.config.hidden_size == student.teacher_features.shape[1] == 16
+    plan = make_plan(resolve.for_training(resumed, root))
+    assert (
+        plan.student.spec.network.config.hidden_size
+        == plan.encoder.network.config.hidden_size
+        == 16
+    )
     assert {path.split("/")[-2] for path in mirror.requests} == {OLD}
 
 

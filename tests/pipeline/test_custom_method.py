@@ -16,7 +16,7 @@ from examples import ikl, mart, sparse_trades
 from launch import main
 from tests.support import SETTINGS, LinearCase, assert_same_run, epochs, read_settings, signal_at
 from wscat_jax import attacks, methods, objectives
-from wscat_jax.pipeline.plan import Plan
+from wscat_jax.pipeline import execute
 from wscat_jax.training.method_checks import CONTRACT
 from wscat_jax.utils.errors import Interrupted, UserError
 
@@ -188,7 +188,7 @@ def test_marts_loss_is_the_papers():
     [f"{MART} --config.train.soft_labels=true", f"{MART} --config.train.weight_perturbation=0.01"],
 )
 def test_an_option_that_a_method_uses_is_accepted(given, tiny_flags, tmp_path, monkeypatch):
-    monkeypatch.setattr(Plan, "compile", mock.Mock(side_effect=KeyboardInterrupt))
+    monkeypatch.setattr(execute, "compile_stages", mock.Mock(side_effect=KeyboardInterrupt))
     with pytest.raises(KeyboardInterrupt):
         main.run(["train", f"--workdir={tmp_path}", *tiny_flags, *given.split()])
 

@@ -98,8 +98,8 @@ def test_a_run_goes_on_with_more_patches_from_any_folder(finetuned, tmp_path, mo
     class Started(Exception):
         pass
 
-    def stop(stage):
-        raise Started(stage.start["params"])
+    def stop(stage, targets, duration):
+        raise Started(stage.initial_variables["params"])
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(loop, "train", stop)

@@ -18,9 +18,8 @@ from tests.external.test_guesses import audit
 from tests.support import read_results, read_settings
 from tests.sweeps.test_sweeps import pretend
 from wscat_jax.models import model_file, tensor_files
-from wscat_jax.pipeline import run
 from wscat_jax.report import page, radii
-from wscat_jax.sweeps import sweep_summary
+from wscat_jax.sweeps import grids, sweep_summary
 from wscat_jax.utils.errors import UserError
 
 QUICK = "--config.eval.theory=false"
@@ -124,7 +123,9 @@ def test_an_output_replaces_only_an_earlier_one_of_its_kind(command, finished, t
 @pytest.fixture
 def sweep(unbroken, tiny_flags, tmp_path, monkeypatch):
     """Runs a sweep whose runs are copies, and returns the rows of its sweep.csv."""
-    monkeypatch.setattr(run, "train", lambda settings, root, **_: pretend(unbroken, root, settings))
+    monkeypatch.setattr(
+        grids, "train_and_evaluate", lambda settings, root, **_: pretend(unbroken, root, settings)
+    )
 
     def rows(*flags):
         main.run(["sweep", f"--workdir={tmp_path}", *tiny_flags, *flags])

@@ -13,7 +13,7 @@ from tests.external.test_external_model import LEVELS, write_levels
 from tests.support import digits_arrays, read_results, read_settings
 from wscat_jax import config
 from wscat_jax.methods import METHODS
-from wscat_jax.pipeline import dry_run, run
+from wscat_jax.pipeline import dry_run, train
 from wscat_jax.pipeline.request import Request, to_settings
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import UserError
@@ -102,11 +102,11 @@ class Planned(Exception):
 def test_every_entrance_resolves_a_request_alike(tmp_path, monkeypatch):
     """The teacher labels rightly only if it gets its stated normalisation."""
 
-    def plan(*arguments, plan_training=run.plan_training):
+    def plan(*arguments, plan_training=train.plan_training):
         resolved, planned = plan_training(*arguments)
         raise Planned(resolved, planned.teacher.pseudo_label().labels)
 
-    monkeypatch.setattr(run, "plan_training", plan)
+    monkeypatch.setattr(train, "plan_training", plan)
     monkeypatch.setattr(dry_run, "plan_training", plan)
     classes = np.arange(120) % 12
     noise = np.random.default_rng(0).integers(-3, 4, (120, 8, 8))

@@ -61,7 +61,7 @@ def test_a_run_keeps_its_parents_test_images_and_outlives_it(tmp_path):
     rows = "".join(f"unlabeled/{n:04}.png,{'ab'[n % 2]}\n" for n in range(20))
     (table := tmp_path / "parent/to_label.csv").write_text(f"path,label\n{rows}")
     child = train(tmp_path / "child", **{"train.start_from": table.parent, "data.labels": table})
-    assert (child.test_names(100), child.counts["num_labeled"]) == (before, 62)
+    assert (child.test_names(100), child.num_labeled) == (before, 62)
     shutil.rmtree(table.parent)
     orphan = train(tmp_path / "child")
     assert (orphan.test_names(100), orphan.fingerprint) == (before, child.fingerprint)

@@ -19,7 +19,7 @@ from launch.flags import PACKAGED
 from tests.support import digits_arrays, epochs, read_results
 from wscat_jax import config as configuration
 from wscat_jax.data import sources
-from wscat_jax.pipeline.plan import Plan
+from wscat_jax.pipeline import execute
 from wscat_jax.report import summary
 from wscat_jax.settings import DataSettings
 from wscat_jax.utils import files
@@ -126,14 +126,14 @@ def test_a_run_of_the_released_fast_preset_resumes_with_its_command(tmp_path):
     released = {"attack_step_share": 0.5, "epsilon_ramp": 0.2, "robust_weight": 5.0}
     released |= {"soft_labels": False}
 
-    train = mock.create_autospec(Plan.train, side_effect=KeyboardInterrupt)
+    train = mock.create_autospec(execute.train_stages, side_effect=KeyboardInterrupt)
 
     def spec(*more):
         with pytest.raises(KeyboardInterrupt):
             main.run([*command, *more])
         return train.call_args.args[0].student.spec
 
-    with mock.patch.multiple(Plan, train=train, compile=mock.DEFAULT):
+    with mock.patch.multiple(execute, train_stages=train, compile_stages=mock.DEFAULT):
         assert spec().loss.robust_weight == 8
         stored = files.read_json(workdir / "config.json")
         stored["config"]["train"] |= released

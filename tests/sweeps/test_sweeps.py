@@ -11,7 +11,7 @@ import pytest
 from launch import flags, main
 from tests.support import assert_same_run, digits_arrays, epochs, read_results, read_settings
 from wscat_jax import config as configuration
-from wscat_jax.pipeline import run, teacher_cache
+from wscat_jax.pipeline import teacher_cache
 from wscat_jax.pipeline.request import Request
 from wscat_jax.report import page
 from wscat_jax.sweeps import grids
@@ -42,7 +42,7 @@ def test_a_sweep_shares_its_teacher_and_resumes(unbroken, tiny_flags, tmp_path, 
     assert (tmp_path / "sweep.csv").read_text() == f"{printed}\n"
     assert (tmp_path / "sweep.html").read_text().count('class="chart"') == 3
     assert [path.read_bytes()[:4] for path in tmp_path.glob("sweep_*.pdf")] == [b"%PDF"] * 3
-    monkeypatch.setattr(run, "train", None)
+    monkeypatch.setattr(grids, "train_and_evaluate", None)
     assert main.run(command) == printed
     with pytest.raises(UserError, match=r"beta is 0\.05 there"):
         main.run([*command, "--config.train.beta=1"])
@@ -83,9 +83,9 @@ def test_only_an_equal_teacher_is_shared(change, is_shared, unbroken):
     stored = open_run(Workdir(unbroken)).config
     keys = configuration.update(configuration.from_stored(stored.config), change)
     settings = configuration.freeze(keys)
-    assert bool(teacher_cache.find_labels(settings, stored.data, [unbroken])) == is_shared
-    assert not teacher_cache.find_labels(settings, "other data", [unbroken])
-    assert not teacher_cache.find_labels(settings, stored.data, [unbroken], first_format=3)
+    assert bool(teacher_cache.find_labels(settings, stored, [unbroken])) == is_shared
+    assert not teacher_cache.find_labels(settings, stored._replace(data="other data"), [unbroken])
+    assert not teacher_cache.find_labels(settings, stored._replace(first_format=3), [unbroken])
 
 
 @pytest.mark.parametrize(
@@ -172,7 +172,7 @@ def test_reproduce_skips_finished_runs(unbroken, tiny_flags, tmp_path, monkeypat
     train = mock.Mock(
         side_effect=lambda settings, root, *_, **__: pretend(unbroken, root, settings)
     )
-    monkeypatch.setattr(run, "train", train)
+    monkeypatch.setattr(grids, "train_and_evaluate", train)
     monkeypatch.setattr(grids.comparison, "render", lambda *args: "")
     command = ["reproduce", "digits", f"--workdir={tmp_path}", *tiny_flags[1:]]
     main.run([*command, "--seeds=1"])
@@ -188,7 +188,7 @@ def test_a_run_that_diverges_does_not_stop_the_others(unbroken, tiny_flags, tmp_
         if settings.train.beta == 1:
             raise UserError("The loss turned NaN.")
 
-    monkeypatch.setattr(run, "train", train)
+    monkeypatch.setattr(grids, "train_and_evaluate", train)
     monkeypatch.setattr(grids.comparison, "render", lambda *args: "")
     with pytest.raises(PartlyDone, match=r"failed: \S*beta=1/seed1\.$") as failure:
         main.run(

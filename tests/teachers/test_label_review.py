@@ -31,17 +31,16 @@ def test_only_clear_contradictions_are_doubted_and_only_unseen_answers_are_score
         "3,a,b,0.9500",
         "0,b,a,0.9000",
     ]
-    facts = label_review.score(PseudoLabels(np.arange(5), SHARES, 0, check), labels)
-    assert (facts["teacher_accuracy"], facts["teacher_num_images"]) == (50, 4)
+    score = label_review.score(PseudoLabels(np.arange(5), SHARES, 0, check), labels)
+    assert (score.accuracy, score.num_images) == (50, 4)
 
 
 @pytest.mark.parametrize(("accuracy", "classes", "weak"), [(23, 10, 1), (60, 10, 0), (60, 2, 1)])
 def test_a_weak_teacher_is_warned_of(accuracy, classes, weak, caplog):
     probs = np.eye(classes)[(np.arange(100) >= accuracy).astype(int)]
     check = LabeledPredictions(np.arange(100), probs, np.ones(100, bool))
-    fields = label_review.score(PseudoLabels(check.rows, probs, 0, check), np.zeros(100, int))
-    warnings = fields.get("warnings", [])
-    assert len(warnings) == caplog.text.count("custom:finetune") == weak
+    score = label_review.score(PseudoLabels(check.rows, probs, 0, check), np.zeros(100, int))
+    assert len(score.warnings) == caplog.text.count("custom:finetune") == weak
 
 
 def test_a_trained_teacher_is_scored_on_the_validation_images(unbroken):

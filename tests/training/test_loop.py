@@ -50,9 +50,9 @@ main.main(sys.argv[2:])
 WITHOUT_EVALUATION = """
 import sys, tests.support
 from launch import main
-from wscat_jax.experiment import write_results
+from wscat_jax.pipeline import evaluate
 
-write_results.evaluate_run = main.commands._summary = lambda *args: ""
+evaluate.evaluate_model = main.commands._summary = lambda *args: ""
 sys.exit(main.main())
 """
 

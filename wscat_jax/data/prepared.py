@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -80,10 +79,14 @@ class Data:
         return self.dataset.class_names
 
     @property
-    def counts(self) -> dict[str, Any]:
-        """The numbers of images, as the results name them. Validation images are labelled."""
-        num_labeled = len(self.split.labeled) + len(self.split.validation)
-        return {"num_labeled": num_labeled, "num_unlabeled": len(self.split.unlabeled)}
+    def num_labeled(self) -> int:
+        """The number of labelled images that the run trains or validates on."""
+        return len(self.split.labeled) + len(self.split.validation)
+
+    @property
+    def num_unlabeled(self) -> int:
+        """The number of training images whose labels are missing or hidden."""
+        return len(self.split.unlabeled)
 
     @functools.cached_property
     def label_sources(self) -> dict[str, int]:

@@ -20,8 +20,8 @@ from wscat_jax.external.preprocessing import input_shape, resized
 from wscat_jax.models import Classifier, model_file, resizing, source, state_dict, torch_import
 from wscat_jax.models.architectures import SILU
 from wscat_jax.pipeline import auto_config, outdated, resolve
+from wscat_jax.pipeline.evaluated_model import EvaluatedModel
 from wscat_jax.pipeline.resolved_run import Run
-from wscat_jax.pipeline.write_results import Subject
 from wscat_jax.presets import AUTO
 from wscat_jax.results import RunInfo
 from wscat_jax.settings import ExperimentSettings
@@ -34,7 +34,7 @@ from wscat_jax.workdir.paths import StoredConfig, Workdir
 log = logging.getLogger(__name__)
 
 
-def of_model(settings: ExperimentSettings, root: Path, name: str) -> Subject:
+def of_model(settings: ExperimentSettings, root: Path, name: str) -> EvaluatedModel:
     """Returns the classifier that --model names, with the test images as it takes them."""
     workdir = Workdir(root)
     stored = open_run(workdir).config if workdir.config.exists() else None
@@ -76,10 +76,10 @@ def of_model(settings: ExperimentSettings, root: Path, name: str) -> Subject:
     info = _run_info(model.name, run, [model.describe()], answers.warnings)
     if backend not in ("cpu", jax.default_backend()):
         info = dataclasses.replace(info, device=f"PyTorch's {backend} device")
-    return Subject(run, model.logits_fn, info, is_external=True)
+    return EvaluatedModel(run, model.logits_fn, info, is_external=True)
 
 
-def of_checkpoint(settings: ExperimentSettings, root: Path, checkpoint: Path) -> Subject:
+def of_checkpoint(settings: ExperimentSettings, root: Path, checkpoint: Path) -> EvaluatedModel:
     """Returns the model of the weights that --checkpoint names, and stores it in `root`."""
     settings = _with_stated_size(settings)
     if settings.data.resize not in ("", resizing.OWN):
@@ -118,7 +118,7 @@ def of_checkpoint(settings: ExperimentSettings, root: Path, checkpoint: Path) ->
     with run.lock():
         run.register()
         run.save_model(model, info, run.data.seen_images)
-    return Subject.of(run)
+    return EvaluatedModel.of_finished_run(run)
 
 
 def _with_stated_size(settings: ExperimentSettings) -> ExperimentSettings:
@@ -194,5 +194,6 @@ def _run_info(model: str, run: Run, notes: list[str], warnings: Sequence[str]) -
         device=devices.describe(),
         reading=notes,
         warnings=warnings,
-        **run.data.counts,
+        num_labeled=run.data.num_labeled,
+        num_unlabeled=run.data.num_unlabeled,
     )

@@ -6,7 +6,7 @@ from typing import Any
 
 from wscat_jax.data import sources
 from wscat_jax.pipeline import unread_keys
-from wscat_jax.pipeline.run import plan_training
+from wscat_jax.pipeline.train import plan_training
 from wscat_jax.presets import AUTO
 from wscat_jax.report.text import printable
 from wscat_jax.settings import ExperimentSettings

@@ -149,7 +149,9 @@ def _with_inputs(run: Run) -> Run:
             found["train.start_from"] = files.fingerprint(tensor_files.read(parent.model).values())
     run = run.recording(inputs={**run.config.inputs, **found})
     if run.workdir.model.exists() and data.extra and files.run_path(data.extra).exists():
-        return run.recording(extra=stages.extra_fingerprint(run.settings))  # Else `Plan` does it.
+        return run.recording(
+            extra=stages.extra_fingerprint(run.settings)
+        )  # Else `make_plan` does it.
     return run
 
 

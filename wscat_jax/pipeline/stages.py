@@ -12,66 +12,75 @@ from wscat_jax.data import extra, near_copies, splits
 from wscat_jax.data.dataset import Examples
 from wscat_jax.data.prepared import Data
 from wscat_jax.evaluation.evaluator import validate
-from wscat_jax.methods import registry
+from wscat_jax.methods import Method, registry
 from wscat_jax.models import pretrained
 from wscat_jax.models.classifier import AnyNetwork, build_network
 from wscat_jax.models.network import Variables
 from wscat_jax.models.source import Source
+from wscat_jax.pipeline import warm_start
 from wscat_jax.pipeline.resolved_run import Run
 from wscat_jax.settings import ExperimentSettings
 from wscat_jax.teachers.pseudo_labels import PseudoLabels
 from wscat_jax.training import method_checks
 from wscat_jax.training.input_pipeline import Sampler
-from wscat_jax.training.stage import Stage
+from wscat_jax.training.stage import Stage, Targets
 from wscat_jax.training.state import StepSpec
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import UserError
+from wscat_jax.workdir.stored_run import StoredRun
 
 PSEUDO_VALIDATION = 0.07  # The fraction to validate on, where there are no labels for that.
 
 
-def make_stage(name: str, settings: ExperimentSettings, run: Run) -> Stage:
-    """The checked stage. Under a time budget, it has the length that `steps.json` gives it."""
-    data, workdir, train, (images, labels) = run.data, run.workdir, settings.train, run.data.visible
-    method, seed = registry.find(settings.method), stage_seed(settings.seed, name)
-    steps_per_epoch = math.ceil(len(data.training_rows) / train.batch_size)
-    budgeted = files.read_json(workdir.steps)["steps"] if workdir.steps.exists() else {}
-    network, start = _network(run.source(settings.model), settings.num_blocks, data)
-    held_out = train.pseudo_validation if method.teacher else 0
-    if not len(data.split.validation):
-        held_out = held_out or PSEUDO_VALIDATION
-    unlabeled = splits.without_fraction(
-        data.split.unlabeled, held_out, seed, data.first_copy, data.near_pairs
-    )
-    if not len(data.split.validation) and len(unlabeled) == len(data.split.unlabeled):
-        raise UserError(
-            f"{len(data.training_rows)} images are too few to train and validate on. Put more in "
-            "unlabeled/."
-        )
-    more = _extra(settings, data, np.concatenate([data.split.labeled, unlabeled]))
-    streams = bool(more) or images.nbytes > settings.data.device_gib * 2**30
-    spec = dataclasses.replace(StepSpec.of(network, method, settings), streams=streams)
+def make_stage(
+    name: str, settings: ExperimentSettings, run: Run, parent: StoredRun | None = None
+) -> Stage:
+    """Builds a stage of the run's training, and refuses one that could not train.
+
+    Args:
+        name: "teacher" or "student".
+        settings: those that this stage trains by. A teacher's differ from the run's.
+        run: gives the data and the work directory.
+        parent: a finished run whose weights the stage starts from.
+    """
+    data, train = run.data, settings.train
+    images = data.visible.images
+    method = registry.find(settings.method)
+    seed = stage_seed(settings.seed, name)
+
+    network, initial_variables = _network(run.source(settings.model), settings.num_blocks, data)
+    if parent:
+        initial_variables = warm_start.initial_variables(parent, network, data)
+        settings = settings.updated({"train.epsilon_ramp": 0.0})  # Its weights need no easing in.
+
+    unlabeled = _unlabeled_rows_to_train_on(settings, method, data, seed)
+    extra_images = _load_extra(settings, data, np.concatenate([data.split.labeled, unlabeled]))
     sampler = Sampler(
         data.split.labeled,
         unlabeled,
         batch_size=train.batch_size,
         unlabeled_fraction=train.unlabeled_share if method.teacher or method.uses_unlabeled else 0,
         seed=seed,
-        extra=len(images) + more.rows if more else None,
+        extra=len(images) + extra_images.rows if extra_images else None,
         extra_fraction=train.extra_share,
     )
+    streams = bool(extra_images) or images.nbytes > settings.data.device_gib * 2**30
+
+    steps_per_epoch = math.ceil(len(data.training_rows) / train.batch_size)
+    planned_steps = train.epochs * steps_per_epoch
+    if run.workdir.steps.exists():  # An earlier command has shared out a time budget.
+        planned_steps = files.read_json(run.workdir.steps)["steps"].get(name, planned_steps)
+
     stage = Stage(
         name=name,
         method_name=settings.method,
-        spec=spec,
+        spec=dataclasses.replace(StepSpec.of(network, method, settings), streams=streams),
         sampler=sampler,
-        num_steps=budgeted.get(name, train.epochs * steps_per_epoch),
+        planned_steps=planned_steps,
         steps_per_epoch=steps_per_epoch,
         seed=seed,
         images=images,
-        labels=labels,
         class_names=data.class_names,
-        validation=data.validation,
         validate=functools.partial(
             validate,
             threat=run.threat if method.adversarial else None,
@@ -80,14 +89,35 @@ def make_stage(name: str, settings: ExperimentSettings, run: Run) -> Stage:
         ),
         validate_every=train.validate_every,
         later_margin=train.later_margin,
-        paths=workdir.stage_paths(name),
-        start=start,
-        extra=more,
+        paths=run.workdir.stage_paths(name),
+        extra=extra_images,
+        initial_variables=initial_variables,
+        is_warm_start=parent is not None,
     )
     stage.check()
     if settings.method not in registry.METHODS:
-        method_checks.check(stage, with_options=not workdir.config.exists())  # A run may resume.
+        # A run that has begun may resume, even if its method ignores one of its options.
+        method_checks.check(stage, with_options=not run.workdir.config.exists())
     return stage
+
+
+def _unlabeled_rows_to_train_on(
+    settings: ExperimentSettings, method: Method, data: Data, seed: int
+) -> np.ndarray:
+    """Returns the unlabelled rows, less those that validate the stage by their pseudo-labels."""
+    has_validation_labels = len(data.split.validation) > 0
+    held_out_fraction = settings.train.pseudo_validation if method.teacher else 0
+    if not has_validation_labels and not held_out_fraction:
+        held_out_fraction = PSEUDO_VALIDATION
+    rows = splits.without_fraction(
+        data.split.unlabeled, held_out_fraction, seed, data.first_copy, data.near_pairs
+    )
+    if not has_validation_labels and len(rows) == len(data.split.unlabeled):
+        raise UserError(
+            f"{len(data.training_rows)} images are too few to train and validate on. Put more in "
+            "unlabeled/."
+        )
+    return rows
 
 
 def extra_fingerprint(settings: ExperimentSettings) -> str | None:
@@ -103,7 +133,9 @@ def _extra_path(settings: ExperimentSettings) -> Path | None:
     return None
 
 
-def _extra(settings: ExperimentSettings, data: Data, trained_on: np.ndarray) -> extra.Extra | None:
+def _load_extra(
+    settings: ExperimentSettings, data: Data, trained_on: np.ndarray
+) -> extra.Extra | None:
     """Returns the images of `data.extra`, less the copies of any row that is not `trained_on`."""
     path = _extra_path(settings)
     if not path:
@@ -122,31 +154,48 @@ def _extra(settings: ExperimentSettings, data: Data, trained_on: np.ndarray) -> 
 
 
 def _network(source: Source, num_blocks: int, data: Data) -> tuple[AnyNetwork, Variables | None]:
-    """The network and, if it is pretrained, its first variables."""
-    name, num_classes, shape = source.name, len(data.class_names), data.dataset.image_shape
+    """Returns the network for the data, and its pretrained weights if it has any."""
+    num_classes, shape = len(data.class_names), data.dataset.image_shape
     if source.is_pretrained:
         return pretrained.for_finetuning(source, num_classes, shape, num_blocks)
     if num_blocks:
-        raise UserError(f"num_blocks is for a pretrained model, and {name} is none. Leave it out.")
-    return build_network(name, num_classes, data.normalisation, shape), None
+        raise UserError(
+            f"num_blocks is for a pretrained model, and {source.name} is none. Leave it out."
+        )
+    return build_network(source.name, num_classes, data.normalisation, shape), None
 
 
 def stage_seed(seed: int, name: str) -> int:
-    """The student starts from other weights than its teacher, and sees other batches."""
+    """Derives the seed of the stage called `name` from the run's `seed`.
+
+    The student thus starts from other weights than its teacher, and sees other batches.
+    """
     return int(np.random.SeedSequence([seed, name == "teacher"]).generate_state(1)[0])
 
 
-def with_pseudo_labels(student: Stage, pseudo: PseudoLabels) -> Stage:
-    """Fixed hard pseudo-labels simply join the labels. Others stay probabilities."""
-    held_out, settings = ~np.isin(pseudo.rows, student.sampler.unlabeled), student.spec.step
-    if held_out.any():
-        more = student.images[pseudo.rows[held_out]], pseudo.labels[held_out]
-        both = map(np.concatenate, zip(student.validation, more, strict=True))
-        student = student._replace(validation=Examples(*both))
-    if settings.soft_labels or settings.relabel_rate:
-        probs = np.zeros((len(student.labels), len(student.class_names)), np.float32)
-        probs[pseudo.rows] = pseudo.softened(settings.label_temperature)
-        return student._replace(pseudo_label_probs=probs)
-    labels = student.labels.copy()
+def labeled_targets(data: Data) -> Targets:
+    """Returns the targets that exist without a teacher: the labels that training may see."""
+    return Targets(data.visible.labels, data.validation)
+
+
+def with_pseudo_labels(targets: Targets, pseudo: PseudoLabels, student: Stage) -> Targets:
+    """Returns the student's `targets` with the teacher's pseudo-labels added.
+
+    Hard pseudo-labels that never change simply join the labels. Others stay probabilities. The
+    pseudo-labelled images that the student does not train on join its validation images.
+    """
+    is_held_out = ~np.isin(pseudo.rows, student.sampler.unlabeled)
+    if is_held_out.any():
+        validation = Examples(
+            np.concatenate([targets.validation.images, student.images[pseudo.rows[is_held_out]]]),
+            np.concatenate([targets.validation.labels, pseudo.labels[is_held_out]]),
+        )
+        targets = targets._replace(validation=validation)
+    step = student.spec.step
+    if step.soft_labels or step.relabel_rate:
+        probs = np.zeros((len(targets.labels), len(student.class_names)), np.float32)
+        probs[pseudo.rows] = pseudo.softened(step.label_temperature)
+        return targets._replace(pseudo_label_probs=probs)
+    labels = targets.labels.copy()
     labels[pseudo.rows] = pseudo.labels
-    return student._replace(labels=labels)
+    return targets._replace(labels=labels)

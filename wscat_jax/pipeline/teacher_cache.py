@@ -7,9 +7,9 @@ from typing import Any
 
 from wscat_jax.methods import registry
 from wscat_jax.settings import KEYS, ExperimentSettings, differences
-from wscat_jax.utils import files, plugins
+from wscat_jax.utils import plugins
 from wscat_jax.workdir.migration import open_run
-from wscat_jax.workdir.paths import Workdir
+from wscat_jax.workdir.paths import StoredConfig, Workdir
 
 # The keys under `train` that a teacher reads too.
 SHARED = (
@@ -42,22 +42,24 @@ def as_teacher(settings: ExperimentSettings, method: str) -> ExperimentSettings:
 
 
 def find_labels(
-    settings: ExperimentSettings,
-    fingerprint: str,
-    peers: Iterable[Path],
-    first_format: int = files.WORKDIR_VERSION,
+    settings: ExperimentSettings, config: StoredConfig, peers: Iterable[Path]
 ) -> Path | None:
-    """The pseudo-labels of one of the `peers` that had the same data and the same teacher.
+    """Returns the pseudo-label file of a peer that had the same data and teacher, if there is one.
 
-    A run splits its data by the rules of its `first_format`, so that must be the same too.
+    Args:
+        settings: those of the run that needs pseudo-labels.
+        config: that run's record, which identifies its training data.
+        peers: the work directories of other runs.
     """
-    wanted = _teacher_keys(settings)
+    wanted_keys = _teacher_keys(settings)
     for peer in map(Workdir, peers):
-        stored = open_run(peer).config if peer.pseudo_labels.exists() else None
-        if stored and (stored.data, stored.first_format) == (fingerprint, first_format):
-            is_usable = not plugins.is_untrusted(stored.settings.method)
-            if is_usable and not differences(_teacher_keys(stored.settings), wanted):
-                return peer.pseudo_labels
+        if not peer.pseudo_labels.exists():
+            continue
+        stored = open_run(peer).config
+        if not stored.has_same_data(config) or plugins.is_untrusted(stored.settings.method):
+            continue
+        if not differences(_teacher_keys(stored.settings), wanted_keys):
+            return peer.pseudo_labels
     return None
 
 

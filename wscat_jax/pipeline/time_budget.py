@@ -4,6 +4,7 @@ import bisect
 import logging
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from wscat_jax.runtime import hosts
 from wscat_jax.training.profiling import StepTiming
@@ -14,40 +15,64 @@ TIMING_FRACTION = 0.02  # Of the budget, for timing each stage.
 MAX_TIMING_SECONDS = 30
 MAX_STEPS = 2**24
 ATTACKED_FRACTION = 2 / 3  # A guess: validation attacks only the images that are right.
+LABELING_COST = 1 / 6  # Of an epoch of the teacher, since labelling needs only forward passes.
 
 log = logging.getLogger(__name__)
 
 
+class TimedStage(NamedTuple):
+    """A compiled stage, with the time that a step takes and the time that compiling has taken."""
+
+    stage: Stage
+    timing: StepTiming
+    setup_seconds: float
+
+
 def timing_seconds(minutes: float) -> float:
-    """For how long each stage's step is timed."""
+    """Returns for how many seconds each stage's step is timed, under a budget of `minutes`."""
     return min(TIMING_FRACTION * 60 * minutes, MAX_TIMING_SECONDS)
 
 
-def fit(timed: Sequence[tuple[Stage, StepTiming]], minutes: float, spent: float) -> dict[str, int]:
-    """Scales all stages by one factor, to end within `minutes`. `spent` seconds are gone."""
+def fit(timed_stages: Sequence[TimedStage], minutes: float, seconds_spent: float) -> dict[str, int]:
+    """Returns the number of steps of each stage, by its name, with which training ends in time.
 
-    def scaled(student_steps: int) -> dict[str, int]:
-        factor = student_steps / timed[-1][0].num_steps
-        return {stage.name: max(1, round(factor * stage.num_steps)) for stage, _ in timed}
+    All stages are scaled by one factor, and each gets at least one step.
 
-    def seconds(student_steps: int) -> float:
-        steps = scaled(student_steps)
-        return spent + sum(_seconds(stage, timing, steps[stage.name]) for stage, timing in timed)
+    Args:
+        timed_stages: the stages, of which the student's is the last.
+        minutes: the budget of the whole training.
+        seconds_spent: what has been used of it, besides the stages' setup.
+    """
+    stages = [timed.stage for timed in timed_stages]
 
-    fitting = bisect.bisect_right(range(1, MAX_STEPS), TARGET_FRACTION * 60 * minutes, key=seconds)
-    if not fitting:
-        log.warning("train.minutes is too short: one step a stage needs %.1f.", seconds(1) / 60)
-    fitting = int(hosts.gather([fitting]).min())
-    steps = ", and ".join(
-        f"the {name} has {count} steps" for name, count in scaled(fitting).items()
-    )
-    log.info("Expect about %d min of training: %s.", math.ceil(seconds(fitting) / 60), steps)
-    return scaled(fitting)
+    def scaled_steps(student_steps: int) -> dict[str, int]:
+        factor = student_steps / stages[-1].planned_steps
+        return {stage.name: max(1, round(factor * stage.planned_steps)) for stage in stages}
+
+    def total_seconds(student_steps: int) -> float:
+        steps = scaled_steps(student_steps)
+        each = [_stage_seconds(timed, steps[timed.stage.name]) for timed in timed_stages]
+        return seconds_spent + sum(each)
+
+    target_seconds = TARGET_FRACTION * 60 * minutes
+    student_steps = bisect.bisect_right(range(1, MAX_STEPS), target_seconds, key=total_seconds)
+    if not student_steps:
+        log.warning(
+            "train.minutes is too short: a single step of each stage needs %.1f minutes.",
+            total_seconds(1) / 60,
+        )
+    student_steps = hosts.smallest(student_steps)
+    steps = scaled_steps(student_steps)
+    lengths = ", and ".join(f"the {name} has {count} steps" for name, count in steps.items())
+    expected_minutes = math.ceil(total_seconds(student_steps) / 60)
+    log.info("Expect about %d min of training: %s.", expected_minutes, lengths)
+    return steps
 
 
-def _seconds(stage: Stage, timing: StepTiming, num_steps: int) -> float:
-    """A stage's time, with its validations and, for a teacher, its labelling."""
-    validations = math.ceil(num_steps / (stage.validate_every * stage.steps_per_epoch))
-    labelling = stage.steps_per_epoch / 6 if stage.name == "teacher" else 0  # Forward passes only.
-    training = stage.setup_seconds + (num_steps + labelling) * timing.step
-    return training + validations * ATTACKED_FRACTION * timing.validation
+def _stage_seconds(timed: TimedStage, num_steps: int) -> float:
+    """Returns the time that a stage takes, with its validations and a teacher's labelling."""
+    stage, timing = timed.stage, timed.timing
+    labeling_steps = LABELING_COST * stage.steps_per_epoch if stage.name == "teacher" else 0
+    training = timed.setup_seconds + (num_steps + labeling_steps) * timing.step
+    num_validations = math.ceil(num_steps / (stage.validate_every * stage.steps_per_epoch))
+    return training + num_validations * ATTACKED_FRACTION * timing.validation

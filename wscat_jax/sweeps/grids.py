@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from wscat_jax import config, methods
-from wscat_jax.pipeline import dry_run, resolve, run, write_results
+from wscat_jax.pipeline import dry_run, evaluate, resolve
 from wscat_jax.pipeline.request import Request, to_settings
+from wscat_jax.pipeline.train import train_and_evaluate
 from wscat_jax.settings import ExperimentSettings
 from wscat_jax.sweeps import comparison, differences, paper, sweep_summary, tables
 from wscat_jax.sweeps.groups import Comparison, Group
@@ -119,7 +120,7 @@ def _train(runs: Mapping[Path, ExperimentSettings], root: Path) -> dict[Path, Us
             continue
         peers = [other for other in known if other.name == workdir.name]
         try:
-            run.train(settings, workdir, peers=peers)
+            train_and_evaluate(settings, workdir, peers=peers)
         except UserError as error:
             if not Workdir(workdir).config.exists():  # It is a mistake in its config or its data.
                 raise
@@ -134,4 +135,4 @@ def _is_finished(settings: ExperimentSettings, root: Path) -> bool:
         return False
     existing = resolve.for_training(settings, root)
     existing.check_same()
-    return write_results.is_up_to_date(existing)
+    return evaluate.is_up_to_date(existing)

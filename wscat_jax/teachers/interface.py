@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from jax.typing import DTypeLike
 
-from wscat_jax.data.dataset import Originals
+from wscat_jax.data.dataset import Examples, Originals
 from wscat_jax.external.loading import ExternalModel
 from wscat_jax.models.source import Source
 from wscat_jax.teachers.pseudo_labels import PseudoLabels
@@ -24,6 +24,7 @@ class TeacherInputs(NamedTuple):
     train: Images
     labels: np.ndarray  # Those that may be trained on, and -1 for the other training images.
     known_labels: np.ndarray  # Those labels, and the validation images' too.
+    validation: Examples
     rows: np.ndarray  # The images to label.
     test: Images  # The first ones, to score the teacher on. They choose nothing.
     num_classes: int
@@ -40,7 +41,7 @@ class PreparedTeacher(NamedTuple):
 
     description: str
     pseudo_label: Callable[..., PseudoLabels]
-    stage: Stage | None = None  # If it trains. `pseudo_label` then takes it, at its final length.
+    stage: Stage | None = None  # If it trains. `pseudo_label` then takes its `Duration`.
 
 
 # A teacher is called before the work directory is locked. It may refuse, and must write nothing.

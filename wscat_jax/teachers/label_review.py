@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,26 +19,36 @@ MAX_OUTLIER_FRACTION = 0.05
 log = logging.getLogger(__name__)
 
 
-def score(pseudo: PseudoLabels, labels: np.ndarray) -> dict[str, Any]:
-    """The teacher's fields of the results. It warns of a weak teacher before the student trains.
+class TeacherScore(NamedTuple):
+    """A teacher's accuracy, in percent, on so many held-out labelled images, and any warnings."""
 
-    `labels` are those that are not hidden.
+    accuracy: float | None = None
+    num_images: int | None = None
+    warnings: Sequence[str] = ()
+
+
+def score(pseudo: PseudoLabels, labels: np.ndarray) -> TeacherScore:
+    """Scores the teacher on the `labels` that are not hidden, and logs the score and any warnings.
+
+    The user thus learns of a weak teacher, or of many outliers, before the student trains.
     """
-    if not pseudo.check or not len(correct := pseudo.check.outcomes(labels)):
-        return {}
-    accuracy, chance = 100 * float(correct.mean()), 100 / pseudo.probabilities.shape[-1]
-    fields: dict[str, Any] = {"teacher_accuracy": accuracy, "teacher_num_images": len(correct)}
-    words = teacher_score(accuracy, len(correct))
+    is_correct = pseudo.check.outcomes(labels) if pseudo.check else np.zeros(0, bool)
+    if not len(is_correct):
+        return TeacherScore(warnings=outlier_warnings(pseudo))
+    accuracy, chance = 100 * float(is_correct.mean()), 100 / pseudo.probabilities.shape[-1]
+    words = teacher_score(accuracy, len(is_correct))
+    warnings = []
     if accuracy >= chance + MIN_SKILL * (100 - chance):
         log.info("The teacher is %s.", words)
-        return fields
-    hint = "" if pseudo.outside_data else "for photographs, use --config=custom:finetune; or "
-    warning = (
-        f"The teacher is weak: it is {words}, and a student seldom does better. To mend that, "
-        f"{hint}label more images."
-    )
-    log.warning("%s", warning)
-    return fields | {"warnings": [warning]}
+    else:
+        hint = "" if pseudo.outside_data else "for photographs, use --config=custom:finetune; or "
+        warning = (
+            f"The teacher is weak: it is {words}, and a student seldom does better. To mend that, "
+            f"{hint}label more images."
+        )
+        log.warning("%s", warning)
+        warnings.append(warning)
+    return TeacherScore(accuracy, len(is_correct), warnings + outlier_warnings(pseudo))
 
 
 def least_certain(probabilities: np.ndarray) -> np.ndarray:

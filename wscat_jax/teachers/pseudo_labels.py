@@ -1,6 +1,7 @@
 """The file of pseudo-labels: a teacher's, or one that the user brings."""
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -104,16 +105,16 @@ def read(path: Path, unlabeled: np.ndarray, num_images: int, num_classes: int) -
     return PseudoLabels(unlabeled, chosen, seconds, check, outside_data, test, outliers)
 
 
-def test_predictions(arrays: dict[str, np.ndarray]) -> HeldOutPredictions | None:
+def test_predictions(arrays: Mapping[str, np.ndarray]) -> HeldOutPredictions | None:
     return _read_part(HeldOutPredictions, "test", arrays)
 
 
-def _read_part(kind: Any, prefix: str, arrays: dict[str, np.ndarray]) -> Any:
+def _read_part(kind: Any, prefix: str, arrays: Mapping[str, np.ndarray]) -> Any:
     names = [f"{prefix}_{name}" for name in kind._fields]
     return kind._make(map(arrays.get, names)) if names[0] in arrays else None
 
 
-def _probabilities(arrays: dict[str, np.ndarray], path: Path, num_classes: int) -> np.ndarray:
+def _probabilities(arrays: Mapping[str, np.ndarray], path: Path, num_classes: int) -> np.ndarray:
     """[N, K]. A label of -1 gives a row of zeros."""
     soft, hard = arrays.get("probabilities"), arrays.get("labels")
     if soft is not None and (soft.shape[1:] != (num_classes,) or soft.dtype.kind not in "biuf"):

@@ -7,15 +7,18 @@ from wscat_jax.runtime.batching import Batcher
 from wscat_jax.teachers import inference
 from wscat_jax.teachers.interface import Images, PreparedTeacher, TeacherInputs
 from wscat_jax.teachers.pseudo_labels import PseudoLabels
-from wscat_jax.training import initialization, loop
-from wscat_jax.training.stage import Stage
+from wscat_jax.training import loop
+from wscat_jax.training.stage import Duration, Targets
 
 
 def trained(method: str, inputs: TeacherInputs, *, flip_tta: bool = False) -> PreparedTeacher:
     """`flip_tta` is test-time augmentation by mirror images, which also needs `data.flip`."""
 
-    def pseudo_label(stage: Stage) -> PseudoLabels:
-        classifier, loop_state, _ = loop.train(initialization.fit_pretrained(stage))
+    stage = inputs.stage(method)
+
+    def pseudo_label(duration: Duration) -> PseudoLabels:
+        targets = Targets(inputs.labels, inputs.validation)
+        classifier, loop_state, _ = loop.train(stage, targets, duration)
         batcher = Batcher(classifier, stage.images.shape[1:])
 
         def of_pixels(pixels: np.ndarray) -> np.ndarray:
@@ -35,5 +38,4 @@ def trained(method: str, inputs: TeacherInputs, *, flip_tta: bool = False) -> Pr
             unseen=inputs.labels < 0,
         )
 
-    stage = inputs.stage(method)
     return PreparedTeacher(stage.describe(), pseudo_label, stage)

@@ -1,6 +1,6 @@
-"""Fits the first and last layers of a pretrained ViT to the data, before its first step.
+"""Makes the state that a stage starts from, and fits a pretrained ViT's outer layers to the data.
 
-Under new heads, the first gradients would wipe out its features (Kumar et al. 2022).
+Under new heads, the first gradients would wipe out the pretrained features (Kumar et al. 2022).
 """
 
 import math
@@ -11,9 +11,11 @@ from jax import Array
 
 from wscat_jax.attacks.threat import NORMS
 from wscat_jax.models import Classifier
+from wscat_jax.models.network import Variables
 from wscat_jax.models.vit import PATCH_PROJECTION, Vit
 from wscat_jax.runtime.batching import Batcher
-from wscat_jax.training.stage import Stage
+from wscat_jax.training.stage import Stage, Targets
+from wscat_jax.training.state import TrainState, init_state
 from wscat_jax.utils.pixels import to_float
 
 NUM_IMAGES = 1024
@@ -24,35 +26,45 @@ LOGIT_SCALE = 5.0  # Turns regressed probabilities into logits.
 Layer = dict[str, Any]
 
 
-def fit_pretrained(stage: Stage) -> Stage:
-    """The stage with fitted initial weights. One whose network is no ViT is left as it is."""
-    network = stage.spec.network
-    if not (stage.start and isinstance(network, Vit)):
-        return stage
-    rows, targets = _sample(stage)
-    params, images = dict(stage.start["params"]), stage.images[rows]
+def initial_state(stage: Stage, targets: Targets, key: Array) -> TrainState:
+    """Returns the state before the first step, with any pretrained ViT fitted to the data."""
+    variables, head = stage.initial_variables, None
+    if variables and stage.is_warm_start:
+        if targets.teacher_features is not None:  # A finished run keeps no distillation head.
+            rows, _ = _sample(stage, targets)
+            features = _features(stage, variables, stage.images[rows])
+            head = _distillation_head(targets, rows, features)
+    elif variables and isinstance(stage.spec.network, Vit):
+        variables, head = _fit_pretrained(stage, targets, stage.spec.network, variables)
+    state = init_state(
+        stage.spec, key, targets.pseudo_label_probs, variables, targets.teacher_features
+    )
+    if head is not None:
+        state.params["distillation_head"] = head
+    return state
+
+
+def _fit_pretrained(
+    stage: Stage, targets: Targets, network: Vit, variables: Variables
+) -> tuple[Variables, np.ndarray | None]:
+    """Returns a pretrained ViT's variables with fitted outer layers, and any distillation head."""
+    rows, class_probs = _sample(stage, targets)
+    params, images = dict(variables["params"]), stage.images[rows]
     if stage.spec.method.adversarial and stage.spec.loss.epsilon:
         projection = params[PATCH_PROJECTION]
         noise_std = NOISE_STD_PER_EPSILON * _per_pixel_epsilon(stage)
         params[PATCH_PROJECTION] = wiener_filtered(network, projection, images, noise_std)
+
+    # The last layer norm is set so that each feature has mean 0 and variance 1 on this data.
     ones = np.ones(network.config.hidden_size, np.float32)
-    params["layernorm"] = {"scale": ones, "bias": 0 * ones}
-    features = _features(stage, params, images)
+    params["layernorm"] = {"scale": ones, "bias": np.zeros_like(ones)}
+    features = _features(stage, {**variables, "params": params}, images)
     mean, std = features.mean(axis=0), np.sqrt(features.var(axis=0) + 1e-4)
     params["layernorm"] = {"scale": 1 / std, "bias": -mean / std}
     features = (features - mean) / std
-    params["fc"] = ridge_regression(features, LOGIT_SCALE * targets)
-    stage = stage._replace(start={**stage.start, "params": params})
-    return _with_distillation_head(stage, rows, features)
 
-
-def fit_distillation_head(stage: Stage) -> Stage:
-    """For the weights of a finished run, which keeps no such head."""
-    if not stage.start or stage.teacher_features is None:
-        return stage
-    rows, _ = _sample(stage)
-    features = _features(stage, stage.start["params"], stage.images[rows])
-    return _with_distillation_head(stage, rows, features)
+    params["fc"] = ridge_regression(features, LOGIT_SCALE * class_probs)
+    return {**variables, "params": params}, _distillation_head(targets, rows, features)
 
 
 def wiener_filtered(network: Vit, projection: Layer, images: np.ndarray, noise_std: float) -> Layer:
@@ -82,15 +94,17 @@ def ridge_regression(features: np.ndarray, targets: np.ndarray) -> Layer:
     return {"kernel": kernel, "bias": targets.mean(axis=0) - mean @ kernel}
 
 
-def _sample(stage: Stage) -> tuple[np.ndarray, np.ndarray]:
-    """Some training rows that have a label or a pseudo-label, and their class probabilities."""
-    rows, probs = stage.sampler.labeled, stage.pseudo_label_probs
+def _sample(stage: Stage, targets: Targets) -> tuple[np.ndarray, np.ndarray]:
+    """Returns random rows that have a label or pseudo-label, and their class probabilities."""
+    rows = stage.sampler.labeled
     if stage.spec.method.teacher:
         rows = np.concatenate([rows, stage.sampler.unlabeled])
     rows = np.random.default_rng(stage.seed).permutation(rows)[:NUM_IMAGES]
-    labels = stage.labels[rows, None]
-    targets = (labels == np.arange(len(stage.class_names))).astype(np.float32)
-    return rows, targets if probs is None else np.where(labels < 0, probs[rows], targets)
+    labels = targets.labels[rows, None]
+    one_hot = (labels == np.arange(len(stage.class_names))).astype(np.float32)
+    if targets.pseudo_label_probs is None:
+        return rows, one_hot
+    return rows, np.where(labels < 0, targets.pseudo_label_probs[rows], one_hot)
 
 
 def _per_pixel_epsilon(stage: Stage) -> float:
@@ -99,17 +113,19 @@ def _per_pixel_epsilon(stage: Stage) -> float:
     return loss.epsilon / NORMS[loss.norm].length(ones).item()  # type: ignore[arg-type]
 
 
-def _features(stage: Stage, params: dict[str, Layer], images: np.ndarray) -> np.ndarray:
-    model = stage.classifier({**(stage.start or {}), "params": params})
-    return Batcher(model, images.shape[1:]).map(_of_pixels, images)
+def _features(stage: Stage, variables: Variables, images: np.ndarray) -> np.ndarray:
+    """Returns the features that the stage's network, with these variables, gives uint8 images."""
+    return Batcher(stage.classifier(variables), images.shape[1:]).map(_of_pixels, images)
 
 
 def _of_pixels(model: Classifier, pixels: Array) -> Array:
     return model.logits_and_features(to_float(pixels))[1]
 
 
-def _with_distillation_head(stage: Stage, rows: np.ndarray, features: np.ndarray) -> Stage:
-    if stage.teacher_features is None:
-        return stage
-    head = ridge_regression(features, stage.teacher_features[rows].astype(np.float32))
-    return stage._replace(distillation_head=head["kernel"])
+def _distillation_head(
+    targets: Targets, rows: np.ndarray, features: np.ndarray
+) -> np.ndarray | None:
+    """Returns the matrix that best maps the `features` of these rows to the teacher's, if any."""
+    if targets.teacher_features is None:
+        return None
+    return ridge_regression(features, targets.teacher_features[rows].astype(np.float32))["kernel"]

@@ -15,10 +15,10 @@ import numpy as np
 
 from wscat_jax.models import Classifier
 from wscat_jax.runtime import hosts
-from wscat_jax.training import devices
+from wscat_jax.training import devices, initialization
 from wscat_jax.training.checkpoints import Checkpoints
 from wscat_jax.training.history import Epoch, HistoryLog, overfitting_warnings
-from wscat_jax.training.stage import Stage
+from wscat_jax.training.stage import Duration, Stage, Targets
 from wscat_jax.training.state import TrainState
 from wscat_jax.training.step import compile_train_step
 from wscat_jax.utils import progress
@@ -58,13 +58,13 @@ class Trained(NamedTuple):
     pseudo_label_probs: np.ndarray | None
 
 
-def train(stage: Stage) -> Trained:
-    """Trains the stage from its last checkpoint on."""
+def train(stage: Stage, targets: Targets, duration: Duration) -> Trained:
+    """Trains the stage from its last checkpoint on, and returns its best network."""
     with contextlib.ExitStack() as stack:
         caught = stack.enter_context(_caught_signals())
         checkpoints = Checkpoints(stage.paths.checkpoints)
         stack.callback(checkpoints.close)
-        loop, history = _Loop(stage, checkpoints), None
+        loop, history = _Loop(stage, targets, duration, checkpoints), None
         if hosts.is_leader():
             history = HistoryLog(
                 stage.paths.history, stage.paths.tensorboard, stage.name, loop.loop_state.history
@@ -80,23 +80,28 @@ def train(stage: Stage) -> Trained:
 
 
 class _Loop:
-    def __init__(self, stage: Stage, checkpoints: Checkpoints) -> None:
+    def __init__(
+        self, stage: Stage, targets: Targets, duration: Duration, checkpoints: Checkpoints
+    ) -> None:
+        self._validation, self._num_steps = targets.validation, duration.num_steps
         self._stage, self._checkpoints = stage, checkpoints
-        self._clock = time.monotonic() - stage.setup_seconds
+        self._clock = time.monotonic() - duration.setup_seconds
         self._pending: collections.deque[dict[str, jax.Array]] = collections.deque()
         init_key, key = jax.random.split(jax.random.key(stage.seed))
-        state = stage.init_state(init_key)
+        state = initialization.initial_state(stage, targets, init_key)
         self.best, self.loop_state = state.ema_variables(), LoopState()
         if checkpoints.latest_step() is not None:
             arrays, loop_state = checkpoints.restore(self._arrays(state))
             state = TrainState._make([*map(arrays["state"].get, STORED_FIELDS), state[-1]])
             self.best, self.loop_state = arrays["best"], LoopState(**loop_state)
             log.info("Resuming the %s at step %d.", stage.name, self.loop_state.step)
-        self.state, self._key, self._labels = devices.replicate((state, key, stage.step_labels))
+        self.state, self._key, self._labels = devices.replicate(
+            (state, key, stage.all_labels(targets))
+        )
 
     def run(self, history: HistoryLog | None, caught: list[int]) -> None:
         """Trains to the end, or until a signal is `caught`, and then saves."""
-        stage, done, num_steps = self._stage, self.loop_state.step, self._stage.num_steps
+        stage, done, num_steps = self._stage, self.loop_state.step, self._num_steps
         train_step, length = compile_train_step(stage.spec), devices.replicate(np.int32(num_steps))
         batches = stage.batches(range(done, num_steps))
         with progress.bar(stage.name, num_steps, done, hidden=not hosts.is_leader()) as bar:
@@ -164,7 +169,7 @@ class _Loop:
             "step": loop_state.step,
             **{name: total / length for name, total in loop_state.sums.items()},
         }
-        if epoch["epoch"] % stage.validate_every == 0 or loop_state.step == stage.num_steps:
+        if epoch["epoch"] % stage.validate_every == 0 or loop_state.step == self._num_steps:
             self._validate(epoch)
         self._tick()
         epoch["seconds"] = loop_state.seconds
@@ -177,7 +182,7 @@ class _Loop:
         stage, history = self._stage, self.loop_state.history
         ema_candidates = self.state.ema_candidates()
         metrics = [
-            stage.validate(stage.classifier(candidate), stage.validation)
+            stage.validate(stage.classifier(candidate), self._validation)
             for candidate in ema_candidates
         ]
         winner = max(range(len(metrics)), key=lambda number: _score(metrics[number]))

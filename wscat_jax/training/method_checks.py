@@ -90,7 +90,7 @@ def _trace(stage: Stage, spec: StepSpec) -> ClosedJaxpr:
     size = stage.sampler.batch_size // jax.device_count()
     pixels = jax.ShapeDtypeStruct((size, *stage.images.shape[1:]), jnp.uint8)
     soft_labels = jax.ShapeDtypeStruct((size, len(stage.class_names)), jnp.float32)
-    loss = functools.partial(_checked_loss, spec, stage.num_steps)
+    loss = functools.partial(_checked_loss, spec, stage.planned_steps)
     return jax.make_jaxpr(loss, axis_env=[(AXIS, jax.device_count())])(pixels, soft_labels)
 
 

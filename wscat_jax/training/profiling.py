@@ -10,8 +10,8 @@ import numpy as np
 from wscat_jax.data.dataset import Examples
 from wscat_jax.runtime import hosts
 from wscat_jax.training import devices, memory
-from wscat_jax.training.stage import Stage
-from wscat_jax.training.state import TrainState
+from wscat_jax.training.stage import Stage, Targets
+from wscat_jax.training.state import TrainState, init_state
 from wscat_jax.training.step import compile_train_step
 
 MIN_STEPS = 2
@@ -24,15 +24,21 @@ class StepTiming(NamedTuple):
     validation: float = 0.0  # If every image is attacked.
 
 
-def profile_step(stage: Stage, seconds: float) -> StepTiming:
+def profile_step(stage: Stage, targets: Targets, seconds: float) -> StepTiming:
     """Compiles the step, and refuses one that the devices cannot hold.
 
     It then times steps for about so many `seconds`, unless that is 0.
     """
     key = jax.random.key(0)
-    state = stage.init_state(key)
-    length = np.int32(stage.num_steps)
-    state, key, labels, length = devices.replicate((state, key, stage.step_labels, length))
+    state = init_state(
+        stage.spec,
+        key,
+        targets.pseudo_label_probs,
+        stage.initial_variables,
+        targets.teacher_features,
+    )
+    length = np.int32(stage.planned_steps)
+    state, key, labels, length = devices.replicate((state, key, stage.all_labels(targets), length))
     step, ((images, rows),) = compile_train_step(stage.spec), stage.batches([0])
     arguments = key, images, labels, rows, length
     needed = memory.compiled_bytes(step.lower(state, *arguments).compile())
@@ -53,14 +59,16 @@ def profile_step(stage: Stage, seconds: float) -> StepTiming:
     if seconds > MIN_STEPS * per_step:
         per_step = timed(math.ceil(seconds / per_step))
     return StepTiming(
-        *hosts.gather([per_step, _validation_seconds(stage, state)]).max(axis=0).tolist()
+        *hosts.gather([per_step, _validation_seconds(stage, targets.validation, state)])
+        .max(axis=0)
+        .tolist()
     )
 
 
-def _validation_seconds(stage: Stage, state: TrainState) -> float:
+def _validation_seconds(stage: Stage, validation: Examples, state: TrainState) -> float:
     """Times one batch. A network of zeros answers class 0, so all of that class are attacked."""
-    size, batch_size = len(stage.validation.labels), stage.sampler.batch_size
-    images = stage.validation.images[:batch_size]
+    size, batch_size = len(validation.labels), stage.sampler.batch_size
+    images = validation.images[:batch_size]
     zeros = stage.classifier(jax.tree.map(np.zeros_like, devices.to_host(state.ema_variables())))
     for _ in range(2):  # The first compiles.
         start = time.monotonic()

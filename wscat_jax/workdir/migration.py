@@ -382,7 +382,10 @@ class Format1Run(Format2Run):
         added: Json = {"method": settings.method, "dataset": settings.data.name}
         added["model"] = info.get("model") or model_file.architecture(workdir.model)
         if "num_labeled" not in info:
-            counts = _read_if_there(workdir.main.results) or self._data().counts
+            counts = _read_if_there(workdir.main.results)
+            if not counts:
+                data = self._data()
+                counts = {"num_labeled": data.num_labeled, "num_unlabeled": data.num_unlabeled}
             added |= {name: counts[name] for name in ("num_labeled", "num_unlabeled")}
         if self.config.weights:
             return added | {"uses_unlabeled": False, "adversarial_training": None} | info

@@ -43,6 +43,10 @@ class StoredConfig(NamedTuple):
     def load_mode(self) -> LoadMode:
         return LoadMode.KNOWN_CLASSES if self.class_names else LoadMode.TRAIN
 
+    def has_same_data(self, other: "StoredConfig") -> bool:
+        """Returns whether both runs have the same training images, split by the same rules."""
+        return (self.data, self.first_format) == (other.data, other.first_format)
+
 
 class Workdir:
     """The paths of a run. Its results lie in `results_dir`, which is `root` by default."""
