@@ -41,7 +41,8 @@ class Start(NamedTuple):
 
 def _model(name: str, rng: np.random.Generator) -> tuple[AnyNetwork, Any, StepSettings]:
     """A pretrained one is that of a short `custom:finetune` run, with a random head."""
-    if not (student := source.parse(name)).is_pretrained:
+    student = source.parse(name)
+    if not student.is_pretrained:
         return Network(name, 10, *CIFAR10), None, StepSettings()
     side, num_blocks = auto_config.finetuning_size(student, is_short=True)
     network, variables = pretrained.for_finetuning(student, 10, (side, side, 3), num_blocks)

@@ -62,8 +62,12 @@ def measure(args: argparse.Namespace, stack: contextlib.ExitStack) -> dict[str, 
     start = ours.run(contenders.call, "start")
     workers, first = {"wscat_jax": ours}, {"wscat_jax": ours.run(contenders.run, 1)}
 
-    peers = ["eager"] + ["autocast"] * (not on_cpu or has_bfloat16())
-    peers += ["compiled"] * (not on_cpu if args.compiled is None else args.compiled)
+    peers = ["eager"]
+    if not on_cpu or has_bfloat16():
+        peers.append("autocast")
+    is_compiled = not on_cpu if args.compiled is None else args.compiled
+    if is_compiled:
+        peers.append("compiled")
     if platform not in ("cpu", "gpu") or not importlib.util.find_spec("torch"):
         print("The peers are left out: they need PyTorch, and a CPU or a GPU.")
         peers = []

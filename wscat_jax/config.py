@@ -32,6 +32,8 @@ _REGISTRIES: dict[str, Collection[str]] = {
 
 
 class KeyHelp(NamedTuple):
+    """One config key as `--help` and the manual show it. `valid` lists the values that it takes."""
+
     name: str
     kind: type
     default: str
@@ -57,6 +59,7 @@ class Config(ConfigDict):
         self.__dict__.update(_prefix=prefix, stated={} if stated is None else stated, choices=[])
 
     def __setitem__(self, key: str, value: Any) -> None:
+        """Assigns a key, and records it as stated unless it is left to be chosen from the data."""
         super().__setitem__(key, value)
         if value is presets.AUTO or isinstance(value, ConfigDict):
             self.stated.pop(self._prefix + key, None)
@@ -71,8 +74,9 @@ class Config(ConfigDict):
 def defaults() -> Config:
     """Returns every key at the paper's setting for CIFAR-10. None of them is stated."""
     config = Config()
-    for section in (*filter(None, SECTIONS), keys.METHOD_SECTION):
-        config[section] = Config(f"{section}.", config.stated)
+    for section in (*SECTIONS, keys.METHOD_SECTION):
+        if section:  # The section without a name is the config itself.
+            config[section] = Config(f"{section}.", config.stated)
     for key in KEYS.values():
         holder = config[key.section] if key.section else config
         holder[key.field] = key.default
@@ -82,29 +86,35 @@ def defaults() -> Config:
     return config
 
 
-def choose(config: Config, choices: str, **own: presets.Preset) -> Config:
-    """Applies what follows the colon in --config: presets and a method, separated by commas.
+def choose(config: Config, choices: str, **own_presets: presets.Preset) -> Config:
+    """Applies what follows the colon in --config to the config, and returns the same config.
 
-    The presets are applied in their order. The method holds wherever it stands among them.
+    Args:
+        config: the config to change.
+        choices: presets and at most one method, separated by commas. The presets are applied in
+            their order. The method holds wherever it stands among them.
+        **own_presets: further presets by name, which may replace those that every config has.
     """
     shared = (presets.supervised, presets.fast, presets.pretrained, presets.finetune)
-    known = {preset.__name__: preset for preset in shared} | own
+    preset_by_name = {preset.__name__: preset for preset in shared} | own_presets
     names = keys.split_names(choices)
     for name in names:
         if not is_plugin(name):
-            check_choice("method or preset", name, [*METHODS, *known])
-    methods = list(dict.fromkeys(name for name in names if name not in known))
+            check_choice("method or preset", name, [*METHODS, *preset_by_name])
+    methods = list(dict.fromkeys(name for name in names if name not in preset_by_name))
     if len(methods) > 1:
         raise UserError(f"The config names two methods, {methods[0]} and {methods[1]}. Keep one.")
 
-    stated, teacher = dict(config.stated), config.teacher.method
+    stated_before = dict(config.stated)
+    teacher_before = config.teacher.method
     for name in names:
-        if name in known:
-            known[name](config)
-    if (methods[0] if methods else config.method) in registry.DEFINED_BY_TEACHER:
-        config.teacher.method = teacher  # Whatever a preset has made of it.
-    config.stated.clear()
-    config.stated.update(stated)
+        if name in preset_by_name:
+            preset_by_name[name](config)
+    method = methods[0] if methods else config.method
+    if method in registry.DEFINED_BY_TEACHER:  # No preset may change such a method's teacher.
+        config.teacher.method = teacher_before
+    config.stated.clear()  # What a preset assigns does not count as stated.
+    config.stated.update(stated_before)
     if methods:
         config.method = methods[0]
     config.choices.extend(names)
@@ -112,7 +122,7 @@ def choose(config: Config, choices: str, **own: presets.Preset) -> Config:
 
 
 def stated_values(config: Config) -> dict[str, Any]:
-    """Returns the value of each stated key. One that refers to another key has that one's value."""
+    """Returns the value of each stated key, with any reference to another key resolved."""
     return {
         name: value.get() if isinstance(value, FieldReference) else value
         for name, value in config.stated.items()
@@ -131,17 +141,20 @@ def flatten(config: ConfigDict) -> dict[str, Any]:
 
 
 def with_dots(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns keys that may be nested by their names with dots."""
+    """Returns the `values`, which may be nested by section, as a flat dict with dotted names."""
     return traverse_util.flatten_dict(dict(values), sep=".")
 
 
 def update(config: Config, values: Mapping[str, Any]) -> Config:
-    """States keys, given nested or with dots. It refuses unknown keys, and values of a wrong type.
+    """Assigns the `values` as stated keys, and returns the same config.
+
+    The values may be nested, or have names with dots. Unknown keys and wrong types are refused.
 
     Two keys bring another with them, unless that one is stated: a method that is defined by its
     teacher brings that teacher, and another norm brings its usual radius.
     """
-    flat, stated = with_dots(values), config.stated
+    flat = with_dots(values)
+    stated = config.stated
     implied: dict[str, Any] = {}
     method = flat.get("method", config.method)
     brings_teacher = method != config.method and method in registry.DEFINED_BY_TEACHER
@@ -160,7 +173,7 @@ def update(config: Config, values: Mapping[str, Any]) -> Config:
 def from_stored(stored: Mapping[str, Any], stated: Collection[str] = ()) -> Config:
     """Returns the config that `to_dict` gave, in which only the keys `stated` count as stated.
 
-    Keys that are newer than it keep their defaults.
+    Keys that `stored` lacks keep their defaults.
     """
     config = defaults()
     _assign(config, with_dots(stored))
@@ -204,19 +217,22 @@ def check(config: ConfigDict) -> None:
         elif name in _REGISTRIES:
             check_choice(name, value, _REGISTRIES[name])
         elif name == "epsilon":
-            # It knows the usual mistake, of giving grey levels.
+            # This check recognises the usual mistake of giving grey levels.
             checks.check_epsilon(Threat(value, norm=values["norm"]))
         else:
             key.check(value)
 
 
 def plugin_names(values: Mapping[str, Any]) -> list[Any]:
-    """The names that may be plugins among the `values` that a caller has given."""
+    """Returns the values of those keys that may name code of the user's own."""
     return [values.get(name) for name in PLUGIN_KEYS]
 
 
 def freeze(config: Config) -> ExperimentSettings:
-    """The checked config as frozen values. A method that may be imported fills in its own keys."""
+    """Checks the config, and returns it as frozen settings.
+
+    If the method is built in or trusted, its own keys are checked and get their defaults too.
+    """
     check(config)
     frozen = dataclasses.replace(
         ExperimentSettings().updated(flatten(config)),
@@ -233,12 +249,12 @@ def freeze(config: Config) -> ExperimentSettings:
 
 
 def as_stored(frozen: ExperimentSettings) -> dict[str, Any]:
-    """The nested keys that `from_stored` reads."""
+    """Returns the settings as nested dicts, which `config.json` stores and `from_stored` reads."""
     return traverse_util.unflatten_dict(dict(sorted(frozen.values().items())), ".")
 
 
 def describe_keys() -> list[KeyHelp]:
-    """Every key as `--help` and the manual list it, section by section."""
+    """Returns every key as `--help` and the manual list it, section by section."""
     entries = []
     for name, key in KEYS.items():
         default = "" if key.default == () else keys.format_value(name, key.default).lower()

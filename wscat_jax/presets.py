@@ -10,21 +10,20 @@ from wscat_jax.teachers.frozen import DEFAULT_ENCODER
 Preset = Callable[[ConfigDict], None]
 
 AUTO = None  # The value of a key that is to be chosen from the data and the device.
-TAILORED = tuple(name for name, key in KEYS.items() if key.automatic)  # These may be AUTO.
-_OPT_IN = ("teacher.model", "data.image_size", "num_blocks")  # Only some presets leave these open.
 FOR_PHOTOGRAPHS = ("pretrained", "finetune")
-SIZES = tuple(name for name in TAILORED if name not in _OPT_IN)
+# These keys may be AUTO too, but only the presets that need it make them so.
+_AUTO_IN_SOME_PRESETS = ("teacher.model", "data.image_size", "num_blocks")
 
 
 def supervised(config: ConfigDict) -> None:
-    """The setting of the paper's Table 1: every training image keeps its label."""
+    """Lets every training image keep its label, as in the paper's Table 1."""
     config.data.num_labeled = 0
     if config.method == "wscat":
         config.method = "wscat_sup"
 
 
 def fast(config: ConfigDict) -> None:
-    """Still WSCAT, with a stronger teacher and a cheaper attack. `docs/method.md` says why."""
+    """Gives WSCAT a stronger teacher and a cheaper attack. `docs/method.md` says why."""
     config.teacher.method = "fixmatch"
     config.teacher.model = AUTO
     config.train.attack_steps = 3
@@ -34,7 +33,7 @@ def fast(config: ConfigDict) -> None:
 
 
 def fast_at_full_size(config: ConfigDict) -> None:
-    """`fast`, with a network and a schedule for CIFAR on one large GPU."""
+    """Applies `fast`, and sets a network and a schedule for CIFAR on one large GPU."""
     fast(config)
     config.model = "wrn-28-10-silu"
     config.teacher.epochs = 150
@@ -53,7 +52,7 @@ def fast_at_full_size(config: ConfigDict) -> None:
 
 
 def cpu(config: ConfigDict) -> None:
-    """For CIFAR-10 on a CPU. `docs/method.md` says how it was chosen."""
+    """Sets a recipe for CIFAR-10 on a CPU. `docs/method.md` says how it was chosen."""
     config.model = "patch2-10-2-silu"
     config.data.crop_padding = 2
     config.teacher.method = "cutmix"
@@ -83,7 +82,7 @@ def cpu(config: ConfigDict) -> None:
 
 
 def pretrained(config: ConfigDict) -> None:
-    """For photographs: a frozen, pretrained teacher, and a student that learns in few steps."""
+    """Sets a recipe for photographs, with a frozen, pretrained teacher and a small student."""
     config.teacher.method = "frozen"
     config.data.zoom = 0.2
     config.data.jitter = 0.3
@@ -102,7 +101,7 @@ def pretrained(config: ConfigDict) -> None:
 
 
 def finetune(config: ConfigDict) -> None:
-    """For photographs: `pretrained`, with a pretrained ViT as the student too."""
+    """Applies `pretrained`, and makes the student a pretrained ViT too."""
     pretrained(config)
     config.method = "uat"
     config.model = DEFAULT_ENCODER
@@ -119,6 +118,14 @@ def finetune(config: ConfigDict) -> None:
 
 
 def own_data(config: ConfigDict) -> None:
-    """Leaves all that depends on the data's size to be chosen once the data is read."""
-    config.update_from_flattened_dict(dict.fromkeys(SIZES, AUTO))
+    """Suits a config to the user's own images, whose size is not known until they are read.
+
+    The network, the schedule and the evaluation's sizes are left to be chosen from the data. NRF
+    and the paper's bounds are left out, since they serve only to compare with the paper.
+    """
+    for name, key in KEYS.items():
+        if key.automatic and name not in _AUTO_IN_SOME_PRESETS:
+            config.update_from_flattened_dict({name: AUTO})
     config.cpu_devices = 0
+    config.eval.attacks = "fgsm,pgd,cw,apgd_short,autoattack"
+    config.eval.theory = False

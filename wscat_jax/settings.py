@@ -1,7 +1,7 @@
-"""Every config key, once: its default, range and help. The defaults are the paper's.
+"""Declares every config key, with its default, its range and its help.
 
-The types mirror the config's sections, so the key `train.beta` is `settings.train.beta`. The flags,
-the checks, `--help` and the manual's table all come from here.
+The defaults are the paper's. The types mirror the config's sections, so the key `train.beta` is
+`settings.train.beta`. The flags, the checks, `--help` and the manual's table all come from here.
 """
 
 import dataclasses
@@ -45,12 +45,12 @@ class DataSettings:
     )
     classes: str = key(
         "",
-        "The classes of a classifier that you give, in the order of its logits: names joined by "
+        "The classes of an external model, in the order of its logits: names joined by "
         "commas, or a .txt file with one in each line.",
     )
     resize: str = key(
         "",
-        "How the images are resized for a classifier that you give, such as bilinear-256,crop-224 "
+        "How the images are resized for an external model, such as bilinear-256,crop-224 "
         "or bicubic-224x224. With own, it keeps its own resizing, or none.",
     )
     mean: tuple[float, ...] = key(
@@ -106,7 +106,9 @@ class TrainSettings:
         "", "A finished run whose weights the student starts from, with no epsilon ramp."
     )
     minutes: float = key(
-        0.0, "Time budget that both stages' epochs are scaled to. 0 is none.", at_most=10**6
+        0.0,
+        "Minutes to train for, by scaling the epochs of both stages. 0 sets no limit.",
+        at_most=10**6,
     )
     epochs: int = key(
         100, "Number of the student's epochs.", above=0, at_most=10**6, automatic=True
@@ -124,7 +126,9 @@ class TrainSettings:
         1, "Epochs between validations. The last epoch is always validated.", above=0
     )
     later_margin: float = key(
-        0.0, "Points of validation CW accuracy that a later epoch may lose and be kept."
+        0.0,
+        "A later epoch is preferred to an earlier one even if its CW accuracy on the validation "
+        "images is lower by up to so many points.",
     )
     pseudo_validation: float = key(
         0.0, "Fraction of the pseudo-labelled images to validate on, up to 2,000.", below=1
@@ -275,23 +279,31 @@ class ExperimentSettings:
 
     @property
     def stated_normalisation(self) -> tuple[tuple[float, ...], tuple[float, ...]] | None:
-        """The mean and the std, if the user gave them. A packaged config's are for its networks."""
+        """The mean and the std of each channel if the user stated them, and otherwise None.
+
+        Those of a packaged config do not count, since they say nothing of an external model.
+        """
         if self.data.mean and not self.stated.isdisjoint({"data.mean", "data.std"}):
             return self.data.mean, self.data.std
         return None
 
     def values(self) -> dict[str, Any]:
-        """Every key's value, by its name with dots."""
-        return {name: operator.attrgetter(name)(self) for name in KEYS} | dict(self.method_settings)
+        """Returns every key's value, by its name with dots."""
+        values = {name: operator.attrgetter(name)(self) for name in KEYS}
+        return values | dict(self.method_settings)
 
     def updated(self, values: Mapping[str, Any]) -> "ExperimentSettings":
-        """A copy with these `values`, which go by their names with dots."""
+        """Returns a copy with these `values`, which go by their names with dots."""
         values = {**self.values(), **values}
         sections = {name: keys.build(kind, values, name) for name, kind in SECTIONS.items()}
-        of_method = {name: value for name, value in values.items() if name not in KEYS}
-        top = sections.pop("")
+        method_settings = {name: value for name, value in values.items() if name not in KEYS}
+        top_level = sections.pop("")
         return dataclasses.replace(
-            top, **sections, method_settings=of_method, stated=self.stated, choices=self.choices
+            top_level,
+            **sections,
+            method_settings=method_settings,
+            stated=self.stated,
+            choices=self.choices,
         )
 
 
@@ -310,18 +322,19 @@ KEYS = {
 
 
 def shapes_training(name: str) -> bool:
-    """Whether a run with another value of this key is another run. Evaluation keys may change."""
+    """Returns whether the key affects training, so that a resumed run must keep its value."""
     return not (name in KEYS and KEYS[name].may_change)
 
 
 def differences(stored: Mapping[str, Any], given: Mapping[str, Any]) -> list[str]:
-    """What would make the `given` values another training run."""
+    """Returns a phrase for each key that affects training, and whose two values differ."""
 
     def show(name: str, value: Any) -> str:
         return repr(value) if isinstance(value, str) else keys.format_value(name, value)
 
-    return [
-        f"{name} is {show(name, stored.get(name))} there and {show(name, given.get(name))} here"
-        for name in filter(shapes_training, {**stored, **given})
-        if stored.get(name) != given.get(name)
-    ]
+    phrases = []
+    for name in {**stored, **given}:
+        there, here = stored.get(name), given.get(name)
+        if shapes_training(name) and there != here:
+            phrases.append(f"{name} is {show(name, there)} there and {show(name, here)} here")
+    return phrases

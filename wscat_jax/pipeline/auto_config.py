@@ -12,44 +12,107 @@ from wscat_jax.presets import AUTO
 from wscat_jax.settings import ExperimentSettings
 from wscat_jax.training import memory
 
-SMALL_TEACHER = "wrn-16-4"
-PHOTO_SIDE = 48  # From here on, images get a network that shrinks them first.
+
+class EvalSizes(NamedTuple):
+    """The numbers of test images that an evaluation takes, named as the keys under `eval` are."""
+
+    num_images: int
+    num_slow_images: int
+    num_pgd_images: int
+    num_report_images: int
+
+    def as_keys(self) -> dict[str, int]:
+        """Returns the sizes by the names of their config keys."""
+        return {
+            "eval.num_images": self.num_images,
+            "eval.num_slow_images": self.num_slow_images,
+            "eval.num_pgd_images": self.num_pgd_images,
+            "eval.num_report_images": self.num_report_images,
+        }
 
 
-class Defaults(NamedTuple):
+class Budget(NamedTuple):
+    """How much training and evaluation a kind of device can afford.
+
+    Attributes:
+        batch_size: the largest batch size.
+        images_seen: how many images each stage trains on in all, if they have a relative cost of 1.
+        max_epochs: the most epochs, however few the images are.
+        eval_sizes: the numbers of test images.
+        small_network: the network for small images, unless the config names one.
+        photo_network: the network for photographs, unless the config names one.
+    """
+
     batch_size: int
-    images_seen: int  # By each stage, at the cost of 32×32 pixels.
+    images_seen: int
     max_epochs: int
-    test_sizes: tuple[int, ...]  # The values of `TEST_SIZE_KEYS`.
-    networks: tuple[str, str]  # For small images, and for photographs.
+    eval_sizes: EvalSizes
+    small_network: str = ""
+    photo_network: str = ""
 
 
-# On a CPU a run ends within an hour, where one epoch does. A frozen teacher leaves it all to the
-# student. An accelerator sees the paper's five million images.
-CPU = Defaults(64, 60_000, 30, (1000, 64, 0, 128), ("wrn-10-1", "photo-10-2"))
-CPU_STUDENT_ALONE = Defaults(64, 240_000, 150, (1000, 256, 0, 128), ("wrn-10-1", "photo-16-2"))
-ACCELERATOR = Defaults(128, 5_000_000, 300, (0, 1000, 0, 512), ("wrn-16-4", "photo-16-4"))
-ACCELERATOR_MANY_IMAGES = ACCELERATOR._replace(networks=("wrn-28-4", "photo-28-4"))
-# For a pretrained student. On a CPU, the figures are for one that costs `CPU_VIT_COST`.
-CPU_FINETUNING = Defaults(32, 34_000, 40, (1000, 32, 32, 32), ("", ""))
-ACCELERATOR_FINETUNING = Defaults(128, 1_500_000, 40, (0, 1000, 0, 512), ("", ""))
-CPU_LARGE_IMAGES = 256, 32, 0, 16  # The test sizes for a user's classifier of large images.
-TEST_SIZE_KEYS = (
-    "eval.num_images",
-    "eval.num_slow_images",
-    "eval.num_pgd_images",
-    "eval.num_report_images",
+# On a CPU, a run ends within an hour, provided that a single epoch does.
+CPU = Budget(
+    batch_size=64,
+    images_seen=60_000,
+    max_epochs=30,
+    eval_sizes=EvalSizes(1000, num_slow_images=64, num_pgd_images=0, num_report_images=128),
+    small_network="wrn-10-1",
+    photo_network="photo-10-2",
 )
+# A teacher that does not train leaves all of that hour to the student.
+CPU_STUDENT_ALONE = Budget(
+    batch_size=64,
+    images_seen=240_000,
+    max_epochs=150,
+    eval_sizes=EvalSizes(1000, num_slow_images=256, num_pgd_images=0, num_report_images=128),
+    small_network="wrn-10-1",
+    photo_network="photo-16-2",
+)
+# On an accelerator, a stage sees five million images, as in the paper.
+ACCELERATOR = Budget(
+    batch_size=128,
+    images_seen=5_000_000,
+    max_epochs=300,
+    eval_sizes=EvalSizes(0, num_slow_images=1000, num_pgd_images=0, num_report_images=512),
+    small_network="wrn-16-4",
+    photo_network="photo-16-4",
+)
+ACCELERATOR_MANY_IMAGES = ACCELERATOR._replace(small_network="wrn-28-4", photo_network="photo-28-4")
+# These two are for a pretrained student. The CPU's is for one that costs `CPU_VIT_COST`.
+CPU_FINETUNING = Budget(
+    batch_size=32,
+    images_seen=34_000,
+    max_epochs=40,
+    eval_sizes=EvalSizes(1000, num_slow_images=32, num_pgd_images=32, num_report_images=32),
+)
+ACCELERATOR_FINETUNING = Budget(
+    batch_size=128, images_seen=1_500_000, max_epochs=40, eval_sizes=ACCELERATOR.eval_sizes
+)
+# This is for the audit on a CPU of an external model that takes large images.
+CPU_LARGE_IMAGES = EvalSizes(256, num_slow_images=32, num_pgd_images=0, num_report_images=16)
 
-CPU_PATCHES, CPU_BLOCKS = 7, 8  # A side's patches and the blocks of a pretrained student on a CPU.
-CPU_VIT_COST = CPU_PATCHES**2 * CPU_BLOCKS * 384**2  # That of DINOv2-small, so reduced.
-# A time budget of fewer minutes, summed over the cores, gets a student of half that cost.
-SHORT_CORE_MINUTES, SHORT_PATCHES = 50, 5
+MANY_IMAGES = 20_000
+SMALL_TEACHER = "wrn-16-4"
+PHOTO_SIDE = 48  # Images with at least this side get a network that shrinks them first.
+MIN_COST = 0.25  # Below this relative cost, smaller images are not expected to train any faster.
+
+# A pretrained student on a CPU gets so many patches along each side, and so many blocks.
+CPU_PATCHES = 7
+CPU_BLOCKS = 8
+CPU_VIT_COST = CPU_PATCHES**2 * CPU_BLOCKS * 384**2  # The cost of DINOv2-small at that size.
+# A time budget of fewer minutes than this, summed over the cores, gets a student of half that cost.
+SHORT_CORE_MINUTES = 50
+SHORT_PATCHES = 5
 ACCELERATOR_SIDE = 224
 
 
 def with_model_sizes(settings: ExperimentSettings) -> ExperimentSettings:
-    """Chooses the keys that follow from a pretrained student, before the images are read."""
+    """Returns the settings with `data.image_size` and `num_blocks` chosen, if they are automatic.
+
+    Both follow from a pretrained student, and must be known before the images are read. For any
+    other student they become 0, which leaves the size to the data and keeps the whole network.
+    """
     unset = [name for name in ("data.image_size", "num_blocks") if settings.values()[name] is AUTO]
     student = source.parse(settings.model or "")
     side, num_blocks = 0, 0
@@ -61,9 +124,14 @@ def with_model_sizes(settings: ExperimentSettings) -> ExperimentSettings:
 
 
 def finetuning_size(student: source.Source, *, is_short: bool = False) -> tuple[int, int]:
-    """The side of the images, and the number of blocks or 0 for all, that suit this device."""
+    """Returns the image side and the number of blocks with which to fine-tune a ViT on this device.
+
+    The number of blocks is 0 if all are kept. `is_short` asks for smaller images on a CPU, to suit
+    a short time budget.
+    """
     config = pretrained.read_network(student).config
-    num_patches, num_blocks = ACCELERATOR_SIDE // config.patch_size, 0
+    num_patches = ACCELERATOR_SIDE // config.patch_size
+    num_blocks = 0
     if jax.default_backend() == "cpu":
         num_patches = min(SHORT_PATCHES if is_short else CPU_PATCHES, num_patches)
         num_blocks = min(CPU_BLOCKS, config.num_hidden_layers)
@@ -71,72 +139,103 @@ def finetuning_size(student: source.Source, *, is_short: bool = False) -> tuple[
 
 
 def choose(settings: ExperimentSettings, data: Data) -> dict[str, Any]:
-    """A value for each other key that may be automatic."""
+    """Returns the network, schedule and evaluation sizes that suit the data and the device.
+
+    The values go by the names of their config keys. The caller takes those that are automatic.
+    """
     height, width, _ = data.dataset.image_shape
-    size, devices, side = max(len(data.training_rows), 1), jax.device_count(), min(height, width)
-    is_frozen = settings.teacher.method in ("frozen", "classifier")
-    defaults = _defaults(size, is_frozen)
-    student = source.parse(model := settings.model or defaults.networks[side >= PHOTO_SIDE])
-    cost = max(height * width / (64 if _is_photo(model) else 32) ** 2, 0.25)
+    side = min(height, width)
+    num_images = max(len(data.training_rows), 1)
+    teacher_trains = settings.teacher.method not in ("frozen", "classifier")
+
+    budget = _budget(num_images, teacher_trains)
+    model = settings.model or (budget.photo_network if side >= PHOTO_SIDE else budget.small_network)
+    student = source.parse(model)
     if student.is_pretrained:
-        defaults, cost = _finetuning_defaults(student, settings.num_blocks, height * width)
-    largest_batch = min(defaults.batch_size, size / 8, 4 * defaults.batch_size / cost)
-    batch_size = max(8, int(largest_batch) // 8 * 8)
-    epochs = int(np.clip(round(defaults.images_seen / cost / size), 1, defaults.max_epochs))
-    unlabeled_fraction = len(data.split.unlabeled) / (size - len(data.split.validation))
+        budget, cost = _finetuning_budget(student, settings.num_blocks, height * width)
+    else:
+        reference_side = 64 if _is_photo_network(model) else 32  # Such images have a cost of 1.
+        cost = max(height * width / reference_side**2, MIN_COST)
+    epochs = int(np.clip(round(budget.images_seen / cost / num_images), 1, budget.max_epochs))
+
+    # A teacher that trains needs labels in each batch. A student needs the true class shares.
+    max_unlabeled_share = 0.75 if teacher_trains else 0.95
+    unlabeled_share = len(data.split.unlabeled) / (num_images - len(data.split.validation))
     chosen = {
         "model": model,
-        "data.flip": False,  # A run that trains has had it chosen by `mirroring`.
+        "data.flip": False,  # For a run that trains, `mirroring` has chosen this key already.
         "data.crop_padding": side // (16 if settings.data.zoom else 8),
         "teacher.epochs": epochs,
         "train.epochs": epochs,
-        "train.batch_size": batch_size + -batch_size % devices,
-        # A teacher that trains needs labels in each batch. A student needs the true class shares.
-        "train.unlabeled_share": round(min(unlabeled_fraction, 0.95 if is_frozen else 0.75), 6),
-        **dict(zip(TEST_SIZE_KEYS, defaults.test_sizes, strict=True)),
+        "train.batch_size": _batch_size(budget, num_images, cost),
+        "train.unlabeled_share": round(min(unlabeled_share, max_unlabeled_share), 6),
+        **budget.eval_sizes.as_keys(),
     }
     if settings.teacher.model is AUTO:
-        chosen["teacher.model"] = "" if is_frozen else _teacher_model(student)
+        chosen["teacher.model"] = _teacher_model(student) if teacher_trains else ""
     return chosen
 
 
 def external_test_sizes(image_shape: tuple[int, ...], backend: str) -> dict[str, int]:
-    """The sizes of the evaluation of a user's own classifier, which runs on `backend`."""
-    sizes = ACCELERATOR.test_sizes
-    if backend == "cpu":
-        sizes = CPU_LARGE_IMAGES if min(image_shape[:2]) > 2 * PHOTO_SIDE else CPU.test_sizes
-    return dict(zip(TEST_SIZE_KEYS, sizes, strict=True))
+    """Returns the `eval` keys that say how many test images an external model is attacked on.
+
+    Args:
+        image_shape: the shape of one image, as the model takes it.
+        backend: the kind of device that the model runs on, such as "cpu".
+    """
+    if backend != "cpu":
+        return ACCELERATOR.eval_sizes.as_keys()
+    if min(image_shape[:2]) > 2 * PHOTO_SIDE:
+        return CPU_LARGE_IMAGES.as_keys()
+    return CPU.eval_sizes.as_keys()
 
 
-def _defaults(size: int, is_frozen: bool) -> Defaults:
+def _budget(num_images: int, teacher_trains: bool) -> Budget:
+    """Returns this device's budget for a student that is trained from scratch."""
     if jax.default_backend() == "cpu":
-        return CPU_STUDENT_ALONE if is_frozen else CPU
-    return ACCELERATOR_MANY_IMAGES if size >= 20_000 else ACCELERATOR
+        return CPU if teacher_trains else CPU_STUDENT_ALONE
+    return ACCELERATOR_MANY_IMAGES if num_images >= MANY_IMAGES else ACCELERATOR
 
 
-def _finetuning_defaults(
+def _finetuning_budget(
     student: source.Source, num_blocks: int, num_pixels: int
-) -> tuple[Defaults, float]:
-    """A larger model is evaluated on fewer images on a CPU, so that it takes no longer."""
+) -> tuple[Budget, float]:
+    """Returns this device's budget for a pretrained student, and the relative cost of one image.
+
+    On a CPU, a larger model is evaluated on fewer images, so that its evaluation takes no longer.
+    """
     config = pretrained.read_network(student).config
-    num_blocks = num_blocks or config.num_hidden_layers
-    cost = num_pixels / config.patch_size**2 * num_blocks * config.hidden_size**2 / CPU_VIT_COST
     if jax.default_backend() != "cpu":
         return ACCELERATOR_FINETUNING, 1.0
-    sizes = tuple(math.ceil(size / max(cost, 1)) for size in CPU_FINETUNING.test_sizes)
-    return CPU_FINETUNING._replace(test_sizes=sizes), max(cost, 0.25)
+    num_blocks = num_blocks or config.num_hidden_layers
+    num_patches = num_pixels / config.patch_size**2
+    cost = num_patches * num_blocks * config.hidden_size**2 / CPU_VIT_COST
+    eval_sizes = EvalSizes(*(math.ceil(size / max(cost, 1)) for size in CPU_FINETUNING.eval_sizes))
+    return CPU_FINETUNING._replace(eval_sizes=eval_sizes), max(cost, MIN_COST)
+
+
+def _batch_size(budget: Budget, num_images: int, cost: float) -> int:
+    """Returns the budget's batch size, lowered for few or costly images, that all devices share."""
+    largest = min(budget.batch_size, num_images / 8, 4 * budget.batch_size / cost)
+    multiple_of_eight = max(8, int(largest) // 8 * 8)
+    return math.ceil(multiple_of_eight / jax.device_count()) * jax.device_count()
 
 
 def _teacher_model(student: source.Source) -> str:
-    """The student's network, unless that is one for small images and `SMALL_TEACHER` is smaller."""
+    """Returns the name of the teacher's network, which is usually the student's own.
+
+    If the student is a built-in network for small images, and has more weights than
+    `SMALL_TEACHER`, the teacher is that smaller network.
+    """
 
     def num_weights(name: str) -> int:
         return memory.sizes(Network(name, 2, (0.0,) * 3, (1.0,) * 3), (32, 32, 3))[0]
 
-    if student.kind is not source.Kind.BUILT_IN or _is_photo(student.name):
+    if student.kind is not source.Kind.BUILT_IN or _is_photo_network(student.name):
         return student.name
     return min(student.name, SMALL_TEACHER, key=num_weights)
 
 
-def _is_photo(model: str) -> bool:
+def _is_photo_network(model: str) -> bool:
+    """Returns whether `model` names one of the built-in networks that shrink their input first."""
     return model.startswith("photo-")

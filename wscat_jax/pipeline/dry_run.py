@@ -15,32 +15,40 @@ from wscat_jax.workdir.paths import Workdir
 
 
 def describe(runs: Mapping[Path, ExperimentSettings]) -> str:
-    """The first config in full, how the others differ from it, and the list of the runs.
+    """Checks the runs without training them, and returns a text that says what would be trained.
 
-    Of the new runs that differ only in their seed, the first stands for all.
+    The text has the first config in full, how the others differ from it, and the list of the runs.
+    Of the new runs that differ only in their seed, only the first is checked.
+
+    Args:
+        runs: the settings of each run, by its work directory.
     """
-    lines, first, checked = [], dict[str, Any](), set()
-    for root, given in runs.items():
-        Workdir(root).check_usable()
-        signature = repr(given.values() | {"seed": 0})
-        if signature in checked and not Workdir(root).config.exists():
+    lines: list[str] = []
+    first_values: dict[str, Any] = {}
+    described = set()
+    for root, requested in runs.items():
+        workdir = Workdir(root)
+        workdir.check_usable()
+        config_without_seed = repr(requested.values() | {"seed": 0})
+        if config_without_seed in described:
+            if workdir.config.exists():  # Each run that has begun must match its stored config.
+                _resolve(requested, root)
             continue
-        settings, plan = _resolved(given, root)
-        if signature not in checked:
-            if not Workdir(root).model.exists():
-                unread_keys.mention(settings, settings.stated)
-            values = settings.values()
-            changed = {k: v for k, v in values.items() if k not in first or first[k] != v}
-            heading = f"{root} differs from that in:" if first else f"The config of {root}:"
-            lines += [heading, *(f"  {k} = {_show(k, v)}" for k, v in changed.items()), *plan, ""]
-            first = first or values
-        checked.add(signature)
-    lines.append(f"{len(runs)} run{'s' * (len(runs) > 1)}. Nothing has been trained or written.")
-    lines += [f"  {root}: {_state(Workdir(root))}" for root in runs]
+        described.add(config_without_seed)
+        settings, plan_lines = _resolve(requested, root)
+        if not workdir.model.exists():
+            unread_keys.mention(settings, settings.stated)
+        lines.append(f"{root} differs from that in:" if first_values else f"The config of {root}:")
+        lines += [*_key_lines(settings.values(), first_values), *plan_lines, ""]
+        first_values = first_values or settings.values()
+
+    count = f"{len(runs)} runs" if len(runs) > 1 else "1 run"
+    lines.append(f"{count}. Nothing has been trained or written.")
+    lines += [f"  {root}: {_describe_progress(Workdir(root))}" for root in runs]
     return "\n".join(map(printable, lines))
 
 
-def _resolved(settings: ExperimentSettings, root: Path) -> tuple[ExperimentSettings, list[str]]:
+def _resolve(settings: ExperimentSettings, root: Path) -> tuple[ExperimentSettings, list[str]]:
     """Returns the settings with every key chosen, and lines that describe the data and the plan."""
     if sources.needs_download(settings.data):
         return settings, [f"{settings.data.name} is yet to be downloaded, so it was not checked."]
@@ -51,13 +59,24 @@ def _resolved(settings: ExperimentSettings, root: Path) -> tuple[ExperimentSetti
     return run.settings, lines
 
 
-def _show(name: str, value: Any) -> str:
+def _key_lines(values: Mapping[str, Any], baseline: Mapping[str, Any]) -> list[str]:
+    """Returns a line `key = value` for each of the `values` that the `baseline` does not share."""
+    return [
+        f"  {name} = {_format_value(name, value)}"
+        for name, value in values.items()
+        if name not in baseline or baseline[name] != value
+    ]
+
+
+def _format_value(name: str, value: Any) -> str:
+    """Returns the value of the config key `name` as text for the terminal."""
     if value is AUTO:
         return "chosen from the data"
     return repr(value) if isinstance(value, str) else keys.format_value(name, value)
 
 
-def _state(workdir: Workdir) -> str:
+def _describe_progress(workdir: Workdir) -> str:
+    """Returns a word or two that say whether the run is new, would resume, or has finished."""
     if workdir.model.exists():
         return "trained already"
     return "resumes" if workdir.config.exists() else "new"

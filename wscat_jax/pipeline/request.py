@@ -58,12 +58,12 @@ def to_settings(request: Request, root: Path, *, is_audit: bool = False) -> Expe
     Args:
         request: what the command asks for.
         root: the work directory, which need not exist.
-        is_audit: whether a model from elsewhere is evaluated. There is then no training to protect,
+        is_audit: whether an external model is evaluated. There is then no training to protect,
             and so a stored config overrides nothing.
     """
     requested = to_config(request, root)
-    named = config.flatten(requested) if request.config is not None else request.flags
-    plugins.trust(config.plugin_names(named))
+    named_by_user = config.flatten(requested) if request.config is not None else request.flags
+    plugins.trust(config.plugin_names(named_by_user))
     settings = config.freeze(requested)
     if request.config is None or not Workdir(root).config.exists():
         return settings
@@ -72,13 +72,17 @@ def to_settings(request: Request, root: Path, *, is_audit: bool = False) -> Expe
         return _resumed(request, settings, stored, root)
     if settings.data.path or settings.data.name != stored.data.name:
         return settings
-    # The request does not say where the data is, so it is where it was.
+    # The request does not say where the data is, so it stays where the last audit found it.
     location = {name: stored.values()[name] for name in DATA_KEYS if name not in settings.stated}
     return settings.updated(location)
 
 
 def to_config(request: Request, root: Path) -> config.Config:
-    """Returns the request's config with its flags applied, and checks it. It imports nothing."""
+    """Returns the request's config with its flags applied, and checks it. It imports nothing.
+
+    A request without a config takes the one that is stored in `root` or, if that holds no run yet,
+    the one of the run that `train.start_from` names.
+    """
     if request.config is not None:
         base = copy.deepcopy(request.config)
     else:
@@ -114,27 +118,37 @@ def for_evaluation(
         settings = to_settings(request, root, is_audit=is_audit)
         return settings, _threats(radii, settings.norm)
     stored = open_run(Workdir(root)).config.settings
-    own = Threat(stored.epsilon, norm=stored.norm)
+    own_threat = Threat(stored.epsilon, norm=stored.norm)
     if is_audit and not radii and request.flags.keys().isdisjoint(THREAT_KEYS):
-        return to_settings(request, root, is_audit=True), []  # Its config's threat becomes its own.
+        # The threat of the audit's config becomes the directory's own.
+        return to_settings(request, root, is_audit=True), []
 
     requested = to_config(request, root)
-    asked = of_config = Threat(requested.epsilon, norm=requested.norm)
-    if not is_audit:  # A trained run keeps its own threat, unless another is stated.
-        in_file = {} if request.config is None else request.config.stated
-        asked = _with_stated(_with_stated(own, in_file), request.flags)
-    pinned = request.with_flags({"epsilon": own.epsilon, "norm": own.norm})
-    settings = to_settings(pinned, root, is_audit=is_audit)
-    if not radii and asked == own:
-        if of_config != own:
-            message = "%s is attacked at its own epsilon of %s. For the config's %s, add --epsilon."
-            log.warning(message, root, own.describe(), of_config.describe())
-        return settings, []
-    return settings, _threats(radii or [asked.epsilon], asked.norm)
+    config_threat = Threat(requested.epsilon, norm=requested.norm)
+    if is_audit:
+        asked_threat = config_threat
+    else:  # A trained run keeps its own threat, unless another is stated.
+        stated_in_file = {} if request.config is None else request.config.stated
+        asked_threat = _with_stated(_with_stated(own_threat, stated_in_file), request.flags)
+    at_own_threat = request.with_flags({"epsilon": own_threat.epsilon, "norm": own_threat.norm})
+    settings = to_settings(at_own_threat, root, is_audit=is_audit)
+    if radii or asked_threat != own_threat:
+        return settings, _threats(radii or [asked_threat.epsilon], asked_threat.norm)
+    if config_threat != own_threat:
+        log.warning(
+            "%s is attacked at its own epsilon of %s. For the config's %s, add --epsilon.",
+            root,
+            own_threat.describe(),
+            config_threat.describe(),
+        )
+    return settings, []
 
 
 def _with_stated(threat: Threat, values: Mapping[str, Any]) -> Threat:
-    """Returns the threat with any norm and radius among `values`. A new norm has its own radius."""
+    """Returns the `threat` changed by the keys `norm` and `epsilon`, where `values` has them.
+
+    Another norm without an `epsilon` gets that norm's usual radius.
+    """
     norm = values.get("norm", threat.norm)
     check_choice("norm", norm, NORMS)
     epsilon = threat.epsilon if norm == threat.norm else NORMS[norm].usual_epsilon
@@ -150,19 +164,29 @@ def _threats(radii: Sequence[float], norm: str) -> list[Threat]:
 
 
 def _resumed(
-    request: Request, given: ExperimentSettings, stored: ExperimentSettings, root: Path
+    request: Request, requested: ExperimentSettings, stored: ExperimentSettings, root: Path
 ) -> ExperimentSettings:
-    """Returns the stored settings, with the values that the request may change or insists on."""
+    """Returns the stored settings of a run that has begun, with the request's own changes.
+
+    The command's flags and method replace stored values, and so do stated keys that do not affect
+    training. Any other difference is logged and ignored.
+
+    Args:
+        request: what the command asks for. It has a config.
+        requested: the settings that the request would give a new run.
+        stored: the settings in the run's `config.json`.
+        root: the work directory, for the warning.
+    """
     assert request.config is not None
-    values = {name: value for name, value in given.values().items() if value is not AUTO}
-    insisted = {*request.flags, "data.name"}
-    insisted |= {name for name in given.stated if not shapes_training(name)}
+    values = {name: value for name, value in requested.values().items() if value is not AUTO}
+    overriding = {*request.flags, "data.name"}
+    overriding |= {name for name in requested.stated if not shapes_training(name)}
     if config.named_method(request.config.choices):
-        insisted.add("method")
+        overriding.add("method")
     if stored.teacher.method == "classifier" and not request.flags.get("teacher.method"):
-        del values["teacher.method"]  # The run chose it, whatever its preset said.
-    settings = stored.updated({name: values[name] for name in insisted if name in values})
-    unused = differences(settings.values(), settings.values() | values)
-    if unused:
-        log.warning("%s keeps the config that it began with: %s.", root, list_some(unused, "; "))
-    return dataclasses.replace(settings, stated=stored.stated | (insisted & given.stated))
+        del values["teacher.method"]  # The run chose this teacher, whatever its preset said.
+    settings = stored.updated({name: values[name] for name in overriding if name in values})
+    ignored = differences(settings.values(), settings.values() | values)
+    if ignored:
+        log.warning("%s keeps the config that it began with: %s.", root, list_some(ignored, "; "))
+    return dataclasses.replace(settings, stated=stored.stated | (overriding & requested.stated))

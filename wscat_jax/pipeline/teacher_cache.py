@@ -1,4 +1,4 @@
-"""What decides a teacher, and finding another run whose teacher is the same."""
+"""Derives a teacher's settings, and finds another run that has trained the same teacher."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -27,18 +27,23 @@ STUDENT_KEYS = ["epsilon", "norm", "data.extra"] + [
 
 
 def as_teacher(settings: ExperimentSettings, method: str) -> ExperimentSettings:
-    """The teacher trains as the student would, but for the keys that it has of its own.
+    """Returns the settings by which a run's teacher trains, if its method is `method`.
 
-    Keys that only a student reads go back to their defaults, so that no teacher depends on them.
+    The teacher trains as the student would, except for its network, epochs and learning rate. Keys
+    that only a student reads go back to their defaults, so that no teacher depends on them.
     """
-    teacher, model = settings.teacher, settings.teacher.model or settings.model
+    model = settings.teacher.model or settings.model
     keeps_blocks = model == settings.model and method != "frozen"
-    return dataclasses.replace(settings, method_settings={}).updated(
-        {name: KEYS[name].default for name in STUDENT_KEYS}
-        | {"method": method, "teacher.method": method, "model": model}
-        | {"num_blocks": settings.num_blocks if keeps_blocks else 0}
-        | {"train.epochs": teacher.epochs, "train.learning_rate": teacher.learning_rate}
-    )
+    changes = {name: KEYS[name].default for name in STUDENT_KEYS}
+    changes |= {
+        "method": method,
+        "teacher.method": method,
+        "model": model,
+        "num_blocks": settings.num_blocks if keeps_blocks else 0,
+        "train.epochs": settings.teacher.epochs,
+        "train.learning_rate": settings.teacher.learning_rate,
+    }
+    return dataclasses.replace(settings, method_settings={}).updated(changes)
 
 
 def find_labels(
@@ -64,7 +69,9 @@ def find_labels(
 
 
 def _teacher_keys(settings: ExperimentSettings) -> dict[str, Any]:
+    """Returns the values that decide what a run's teacher learns."""
     method = settings.teacher.method or registry.find(settings.method).teacher
-    # Under a time budget, the student's epochs set the teacher's time.
-    budget = {"student's epochs": settings.train.epochs} if settings.train.minutes else {}
-    return as_teacher(settings, method or "").values() | budget
+    values = as_teacher(settings, method or "").values()
+    if settings.train.minutes:  # The student's epochs then set the teacher's share of the time.
+        values["student's epochs"] = settings.train.epochs
+    return values
