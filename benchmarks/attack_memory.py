@@ -17,6 +17,7 @@ from wscat_jax.utils.pixels import to_float
 
 
 def main() -> None:
+    """Prints the bytes that are held on the device, for each number of images."""
     parser = inputs.parser(__doc__)
     parser.add_argument("--num-images", type=int, nargs="+", default=[1000, 10_000])
     parser.add_argument("--steps", type=int, default=2, help="of each member, on one target")

@@ -14,6 +14,7 @@ REFERENCE_NAMES = {
 
 
 def main() -> None:
+    """Prints each attack's survivors beside those of the reference."""
     parser = inputs.parser(__doc__)
     parser.add_argument("--reference", default=inputs.SHARED / "reference/autoattack.npz")
     args = parser.parse_args()

@@ -62,6 +62,8 @@ Programs = Iterator[tuple[str, int, Callable[[], Any]]]  # A name, a batch size,
 
 
 class Target(NamedTuple):
+    """A set of devices to compile for, with the memory that JAX may use on each."""
+
     name: str
     backend: str
     mesh: Mesh
@@ -69,6 +71,8 @@ class Target(NamedTuple):
 
 
 class Recipe(NamedTuple):
+    """A config's training step, with the sizes of its data."""
+
     spec: StepSpec
     image_shape: tuple[int, ...]
     num_images: int
@@ -76,6 +80,7 @@ class Recipe(NamedTuple):
 
 
 def targets(gpu_spec: Path | None, counts: list[int]) -> Iterator[Target]:
+    """Yields a mesh of each of the `counts` of GPUs, and one of TPUs if libtpu is installed."""
     if gpu_spec:
         text = gpu_spec.read_text()
         (size,) = re.findall(r"device_memory_size: (\d+)", text)
@@ -91,7 +96,7 @@ def targets(gpu_spec: Path | None, counts: list[int]) -> Iterator[Target]:
 
 
 def recipe(name: str, overrides: dict[str, str]) -> Recipe:
-    """The student's step, with the sizes that an accelerator gets."""
+    """Returns the student's step of the config `name`, with the sizes that an accelerator gets."""
     settings = config.freeze(config.update(flags.load_config(name), overrides))
     student, method = source.parse(settings.model), METHODS[settings.method]
     if not student.is_pretrained:
@@ -105,12 +110,16 @@ def recipe(name: str, overrides: dict[str, str]) -> Recipe:
 
 
 def placed(tree: Any, mesh: Mesh, spec: PartitionSpec) -> Any:
+    """Returns the shapes of the tree's arrays, sharded over the `mesh` as `spec` says."""
     where = NamedSharding(mesh, spec)
     return jax.tree.map(lambda x: ShapeDtypeStruct(x.shape, x.dtype, sharding=where), tree)
 
 
 def lower_step(recipe: Recipe, mesh: Mesh) -> Any:
-    """As `compile_train_step` does, but `pmap` takes only devices that exist."""
+    """Lowers the training step for the `mesh`.
+
+    It uses `shard_map` where `compile_train_step` uses `pmap`, which takes only devices that exist.
+    """
     spec, count, key, features = recipe.spec, recipe.num_images, jax.random.key(0), None
     if spec.step.feature_distillation:
         features = ShapeDtypeStruct((count, spec.network.config.hidden_size), np.float16)
@@ -136,7 +145,7 @@ def lower_step(recipe: Recipe, mesh: Mesh) -> Any:
 
 
 def attack_programs(recipe: Recipe, target: Target, norm: str) -> Programs:
-    """At the batch size that the attacks would choose on the empty device."""
+    """Yields the attacks' programs, at the batch size that they would choose on an empty device."""
     network, mesh = recipe.spec.network, target.mesh
     weights = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes_of(network))
     classifier = Classifier(network, weights, ())
@@ -164,11 +173,13 @@ def attack_programs(recipe: Recipe, target: Target, norm: str) -> Programs:
 
 
 def programs(recipe: Recipe, target: Target, norm: str) -> Programs:
+    """Yields the training step's program, and then those of the attacks."""
     yield "step", recipe.batch_size, functools.partial(lower_step, recipe, target.mesh)
     yield from attack_programs(recipe, target, norm)
 
 
 def measure(lower: Callable[[], Any]) -> dict[str, Any]:
+    """Compiles a program, and returns its memory and its collectives, or else its error."""
     try:
         compiled = lower().compile()
     except jax.errors.JaxRuntimeError as error:
@@ -178,7 +189,10 @@ def measure(lower: Callable[[], Any]) -> dict[str, Any]:
 
 
 def collectives(text: str) -> collections.Counter[str]:
-    """How often one call of the program runs each. A loop's count for each of its turns."""
+    """Returns how often one call of a compiled program runs each collective.
+
+    A collective in a loop counts once for each turn of the loop.
+    """
     bodies = dict(re.findall(r"^(?:ENTRY )?%(\S+) [^\n]*\{\n(.*?)^\}", text, re.M | re.S))
 
     @functools.cache
@@ -197,6 +211,7 @@ def collectives(text: str) -> collections.Counter[str]:
 
 
 def main() -> int:
+    """Compiles every program for every target, prints the figures, and returns the exit status."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gpu-spec", type=Path, metavar="FILE", help="a GPU's target config")
     parser.add_argument("--num-gpus", type=flags.integers, default="1,8")

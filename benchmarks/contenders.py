@@ -40,7 +40,10 @@ class Start(NamedTuple):
 
 
 def _model(name: str, rng: np.random.Generator) -> tuple[AnyNetwork, Any, StepSettings]:
-    """A pretrained one is that of a short `custom:finetune` run, with a random head."""
+    """Returns the network of that name, any pretrained variables, and the settings of its step.
+
+    A pretrained network is that of a short `custom:finetune` run, with a random head.
+    """
     student = source.parse(name)
     if not student.is_pretrained:
         return Network(name, 10, *CIFAR10), None, StepSettings()
@@ -73,6 +76,7 @@ class Ours:
         self.compiled = compile_train_step(self.spec)
 
     def start(self) -> Start:
+        """Returns what a peer needs in order to repeat our first step."""
         key, images, labels = self.inputs
         rows = jnp.arange(self.rows.size)
         make = functools.partial(make_batch, self.spec.step, self.state, key, images[rows], labels)
@@ -84,14 +88,19 @@ class Ours:
         return Start(weights[0], weights[1], self.spec.loss, *arrays)
 
     def step(self) -> Any:
+        """Takes one training step, and returns its losses without waiting for them."""
         self.state, figures = self.compiled(self.state, *self.inputs, self.rows, self.num_steps)
         return figures
 
     def device_bytes(self) -> int | None:
+        """Returns the peak memory of the device, or None if the device does not report it."""
         return (self.device.memory_stats() or {}).get("peak_bytes_in_use")
 
     def flops(self) -> float:
-        """Of the products: 6 passes for the two losses, and 2 for each step of the attack."""
+        """Returns the floating-point operations in the convolutions and products of one step.
+
+        The two losses cost 6 forward passes, and each step of the attack costs 2.
+        """
         network = self.spec.network.clone(portable=True)
         classifier = Classifier(network, self.state.ema_variables(), ())
         forward = jax.make_jaxpr(lambda x: classifier(x))(jnp.zeros(self.shape))
@@ -99,7 +108,7 @@ class Ours:
         return 2 * products * (6 + 2 * self.spec.loss.attack_steps)
 
     def matrix_peak(self) -> float:
-        """The best FLOP/s of a large matrix product, in the precision of our step."""
+        """Returns the best FLOP/s of a large matrix product, in the precision of our step."""
         side = 2048 if self.device.platform == "cpu" else 8192
         matrix = jax.random.normal(jax.random.key(0), (side, side), self.spec.dtype)
         seconds = []
@@ -111,7 +120,7 @@ class Ours:
 
 
 def _depth(equation: Any) -> int:
-    """How many products each output of a convolution or a matrix product sums. Others have none."""
+    """Returns how many products an output of a convolution or matrix product sums, and else 0."""
     if equation.primitive.name == "conv_general_dilated":
         return math.prod(equation.invars[1].aval.shape[:3])
     if equation.primitive.name == "dot_general":
@@ -136,6 +145,7 @@ class Peer:
         )
 
     def device_bytes(self) -> int | None:
+        """Returns the peak memory of the GPU, or None on the CPU."""
         return self.torch.cuda.max_memory_allocated() if self.device == "cuda" else None
 
 
@@ -147,16 +157,18 @@ def set_up(batch_size: int) -> tuple[str, str]:
 
 
 def create(kind: type, *arguments: Any) -> None:
+    """Makes `kind(*arguments)` this process's contender."""
     global _contender
     _contender = kind(*arguments)
 
 
 def call(name: str) -> Any:
+    """Calls the method of that name on this process's contender, and returns its result."""
     return getattr(_contender, name)()
 
 
 def run(num_steps: int) -> tuple[float, dict[str, float]]:
-    """The seconds of a step, over steps that are sent back to back, and the last one's losses."""
+    """Runs steps back to back, and returns the seconds per step and the last step's losses."""
     begun = time.perf_counter()
     for _ in range(num_steps):
         figures = _contender.step()
@@ -165,5 +177,5 @@ def run(num_steps: int) -> tuple[float, dict[str, float]]:
 
 
 def peak_bytes() -> int:
-    """On the device or, for the CPU, in the whole process."""
+    """Returns the peak memory of the device or, for the CPU, of the whole process."""
     return _contender.device_bytes() or 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

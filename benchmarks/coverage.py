@@ -20,6 +20,8 @@ EASE, SUITING, SHARED_LUCK, NOISE = 1.0, 0.15, 0.1, 0.3  # Standard deviations.
 
 
 class Case(NamedTuple):
+    """One kind of simulated comparison between two groups of runs."""
+
     seeds: int
     images: int
     luck: float  # A run's own. 0.08 moves its accuracy by about 2.5 points.
@@ -42,7 +44,10 @@ CASES = [
 
 
 def simulate(case: Case, trials: int) -> dict[str, float]:
-    """In percent: how often it covers, how often one over the images alone would, and its width."""
+    """Simulates the case, and returns how often the interval covers the truth, in percent.
+
+    The result also has that coverage for an interval over the images alone, and the mean width.
+    """
     rng, skills = np.random.default_rng(0), np.array([0.5, 0.5 + case.gain])
     spread = np.linalg.norm([EASE, SUITING, SHARED_LUCK, case.luck, NOISE])
     truth, rows = 100 * np.diff(stats.norm.cdf(skills / spread)).item(), []

@@ -14,6 +14,7 @@ CLASSES = "t-shirt,trouser,pullover,dress,coat,sandal,shirt,sneaker,bag,ankle bo
 
 
 def main() -> None:
+    """Writes the folders train/, unlabeled/ and test/."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
     parser.add_argument("--source", type=Path, default="/usr/share/datasets/fashion-mnist")

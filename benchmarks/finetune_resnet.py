@@ -17,6 +17,7 @@ EPOCHS, BATCH_SIZE = 6, 20
 
 
 def main() -> None:
+    """Fine-tunes the model, and saves it with its image processor."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", type=Path)
     parser.add_argument("out", type=Path)

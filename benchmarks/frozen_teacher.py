@@ -20,6 +20,7 @@ from wscat_jax.teachers.frozen import DEFAULT_ENCODER
 
 
 def main() -> None:
+    """Prints the teacher's accuracy, and its gain from chosen and from random further labels."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="with train/, unlabeled/ and test/")
     parser.add_argument("truth", type=Path)

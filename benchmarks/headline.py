@@ -45,7 +45,7 @@ def coverage(size: int, sample_size: int, surviving: float, missed: float, trial
 
 
 def wrong_passes(total: int, needed: int) -> float:
-    """The exact chance, if the gate looks after every image."""
+    """Returns the exact chance that the gate passes wrongly, if it looks after every image."""
     too_many, passed = total - needed + 1, 0.0
     waiting = np.zeros(total + 1)  # By the number of survivors so far.
     waiting[0] = 1

@@ -17,6 +17,7 @@ EPSILON = 8 / 255
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
+    """Returns a parser with the flags that choose the model, the images and the seed."""
     flags = argparse.ArgumentParser(description=description)
     flags.add_argument(
         "--weights",
@@ -30,6 +31,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 
 
 def load(args: argparse.Namespace) -> tuple[models.Classifier, Examples]:
+    """Returns the model and the test images that the flags of `parser` name."""
     with tempfile.TemporaryDirectory() as scratch:
         path = args.data or Path(scratch, "cifar10.npz")
         if not args.data:
@@ -40,5 +42,6 @@ def load(args: argparse.Namespace) -> tuple[models.Classifier, Examples]:
 
 
 def correct(classifier: models.Classifier, images: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Returns for each image whether the classifier gets it right."""
     blocks = np.array_split(images, -(-len(images) // 256))
     return np.concatenate([classifier(block).argmax(axis=-1) for block in blocks]) == labels

@@ -21,7 +21,10 @@ from wscat_jax.settings import DataSettings
 
 
 def write(root: Path, numbers: range, side: int) -> None:
-    """A tenth of the images is labelled, a tenth is for testing, and the rest is unlabelled."""
+    """Writes a random image for each of the `numbers` into a data folder.
+
+    A tenth of the images is labelled, a tenth is for testing, and the rest is unlabelled.
+    """
     for number in numbers:
         part, label = number % 10, number // 10 % 10
         folder = root / {0: f"train/{label}", 1: f"test/{label}"}.get(part, "unlabeled")
@@ -31,6 +34,7 @@ def write(root: Path, numbers: range, side: int) -> None:
 
 
 def load(root: Path) -> tuple[float, int]:
+    """Loads the folder as `train` does, and returns the seconds taken and the peak bytes."""
     begun = time.perf_counter()
     data = prepare(DataSettings(path=str(root)), seed=1)
     _ = data.normalisation, data.seen_images, data.fingerprint  # Each is a pass over the images.
@@ -38,6 +42,7 @@ def load(root: Path) -> tuple[float, int]:
 
 
 def main() -> None:
+    """Prints the time and the memory of loading, for each number of images."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--num-images", type=int, nargs="+", default=[5000, 50_000])
     parser.add_argument("--side", type=int, default=32)

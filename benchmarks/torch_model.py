@@ -14,6 +14,8 @@ Activation = Callable[[torch.Tensor], torch.Tensor]
 
 
 class Block(nn.Module):
+    """One residual block of a WideResNet."""
+
     def __init__(self, inputs: int, width: int, stride: int, activate: Activation) -> None:
         super().__init__()
         self.activate = activate
@@ -24,6 +26,7 @@ class Block(nn.Module):
         self.convShortcut = nn.Conv2d(inputs, width, 1, stride, bias=False) if widens else None
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """Returns the sum of the residual and the shortcut."""
         activated = self.activate(self.bn1(x))
         residual = self.conv2(self.activate(self.bn2(self.conv1(activated))))
         return residual + (x if self.convShortcut is None else self.convShortcut(activated))
@@ -53,6 +56,7 @@ class WideResNet(nn.Module):
         self.load_state_dict({name: torch.tensor(value) for name, value in weights.items()})
 
     def features(self, images: torch.Tensor) -> torch.Tensor:
+        """Returns the pooled features [B, D]."""
         x = (images - self.mean) / self.std
         if self.patch > 1:  # A patch's row, its column and the colour become the channel.
             x = x.unflatten(3, (-1, self.patch)).unflatten(2, (-1, self.patch))
@@ -61,4 +65,5 @@ class WideResNet(nn.Module):
         return self.activate(self.bn1(x)).mean(dim=(2, 3))
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
+        """Returns the logits [B, K]."""
         return self.fc(self.features(images))

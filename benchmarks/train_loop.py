@@ -24,6 +24,7 @@ TIMING_SECONDS = 10
 
 
 def main() -> None:
+    """Prints the time of a step within the loop, and that of a bare step."""
     on_cpu = jax.default_backend() == "cpu"
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="wrn-10-1" if on_cpu else "wrn-28-10")

@@ -28,6 +28,7 @@ HEADERS = ("", "ms per step", "peak GiB", "compile s", "share of matrix peak")
 
 
 def arguments() -> argparse.Namespace:
+    """Parses the command line."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", help="a WideResNet or a pretrained ViT; on the CPU, wrn-10-1")
     parser.add_argument("--batch-size", type=int, default=128)
@@ -40,7 +41,11 @@ def arguments() -> argparse.Namespace:
 
 
 def agree(name: str, theirs: dict[str, float], ours: dict[str, float], rough: bool) -> bool:
-    """KL gets more room than the rest: it is small, and one flipped sign in the attack spreads."""
+    """Returns whether a peer's losses match ours, and prints a warning if they do not.
+
+    KL gets more room than the rest: it is small, and one flipped sign in the attack spreads.
+    `rough` widens every tolerance, for bfloat16.
+    """
     for part, value in ours.items():
         tolerance = (0.02 if part == "kl" else 0.002) * (10 if rough else 1)
         if not math.isclose(value, theirs[part], rel_tol=tolerance):
@@ -50,6 +55,8 @@ def agree(name: str, theirs: dict[str, float], ours: dict[str, float], rough: bo
 
 
 def measure(args: argparse.Namespace, stack: contextlib.ExitStack) -> dict[str, Any]:
+    """Times our step and its peers in turns, and returns all the figures."""
+
     def process() -> Worker:
         return stack.enter_context(contextlib.closing(Worker()))
 
@@ -118,6 +125,7 @@ def measure(args: argparse.Namespace, stack: contextlib.ExitStack) -> dict[str, 
 
 
 def main() -> None:
+    """Prints the figures as a table, and then as JSON."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs the GPU too.
     os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
     with contextlib.ExitStack() as stack:

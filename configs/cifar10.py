@@ -12,6 +12,7 @@ from wscat_jax.presets import cpu, fast_at_full_size
 
 
 def get_config(choices: str = "") -> Config:
+    """Returns the config for CIFAR-10, changed by what follows the colon in --config."""
     config = defaults()
     config.cpu_devices = 0
     config.data.name = "cifar10"

@@ -13,6 +13,7 @@ from wscat_jax.presets import own_data
 
 
 def get_config(choices: str = "") -> Config:
+    """Returns the config for your own images, changed by what follows the colon in --config."""
     config = defaults()
     own_data(config)
     return choose(config, choices)

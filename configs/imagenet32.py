@@ -11,6 +11,7 @@ from wscat_jax.presets import fast_at_full_size
 
 
 def get_config(choices: str = "") -> Config:
+    """Returns the config for ImageNet32, changed by what follows the colon in --config."""
     config = defaults()
     config.cpu_devices = 0
     config.data.name = "imagenet32"

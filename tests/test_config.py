@@ -58,6 +58,13 @@ def test_the_cpu_preset_keeps_the_papers_problem_and_method():
     assert (cpu["eval.theory"], faithful["eval.theory"]) == (False, True)
 
 
+@pytest.mark.parametrize("name", ["custom", "custom:fast", "custom:pretrained", "custom:finetune"])
+def test_nrf_and_the_theory_are_left_to_the_papers_configs(name):
+    custom, paper = flags.load_config(name), flags.load_config("cifar10")
+    assert ("nrf" in custom.eval.attacks, custom.eval.theory) == (False, False)
+    assert ("nrf" in paper.eval.attacks, paper.eval.theory) == (True, True)
+
+
 def test_numpys_numbers_are_stored_as_plain_ones():
     config = configuration.from_stored({"seed": np.int64(3), "data.mean": np.float32([0.5])})
     assert json.dumps([config.seed, config.data.mean]) == "[3, [0.5]]"
