@@ -1,4 +1,4 @@
-"""Calls a NumPy function from a JAX program, without a way to deadlock.
+"""Calls a NumPy function from a JAX program, in a way that cannot deadlock.
 
 `jax.pure_callback` turns its arguments into JAX arrays, and XLA's thread pool copies the large
 ones. The callback waits for that copy while it holds a thread of the same pool. With one core, or
@@ -23,22 +23,28 @@ numpy_callback_p = Primitive("numpy_callback")
 
 
 def numpy_callback(function: Function, shape: tuple[int, ...], *arrays: Array) -> Array:
-    """`function(*arrays)`, which must be pure and give float32 of that `shape`."""
+    """Returns `function(*arrays)`, which is computed by NumPy even inside a compiled program.
+
+    The function must be pure, and must return a float32 array of the given `shape`.
+    """
     bind = functools.partial(numpy_callback_p.bind, function=function, shape=shape)
     return jax.custom_batching.sequential_vmap(bind)(*arrays)
 
 
 @numpy_callback_p.def_impl
 def _impl(*arrays: Array, function: Function, shape: tuple[int, ...]) -> Array:
+    """Calls the function directly, which is how the primitive runs outside `jit`."""
     return jnp.asarray(function(*map(np.asarray, arrays)))
 
 
 @numpy_callback_p.def_abstract_eval
 def _abstract_eval(*_: Any, function: Function, shape: tuple[int, ...]) -> Any:
+    """Returns the shape and type of the primitive's result, for tracing."""
     return jax.core.ShapedArray(shape, np.float32)
 
 
 def _lowering(context: Any, *operands: Any, function: Function, shape: tuple[int, ...]) -> Any:
+    """Emits the call of the Python function into a program that is being compiled."""
     results, _, _ = mlir.emit_python_callback(
         context,
         lambda *arrays: (function(*arrays),),

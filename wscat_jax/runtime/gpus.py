@@ -1,4 +1,4 @@
-"""Which GPUs a process takes, and how JAX shares them with PyTorch."""
+"""Chooses the GPUs that a process uses, and lets JAX share their memory with PyTorch."""
 
 import ctypes
 import logging
@@ -10,6 +10,8 @@ from pathlib import Path
 import jax
 
 NVIDIA_DEVICES = (Path("/dev/nvidiactl"), Path("/dev/dxg"))  # The second is Windows' under WSL.
+# The values of CUDA_VISIBLE_DEVICES that hide every GPU.
+NO_VISIBLE_DEVICES = ("", "-1")
 # XLA keeps this limit even when it allocates on demand. It refuses to start if both names are set.
 MEMORY_ADVICE = (
     "On a GPU, JAX takes at most 75% of the memory by default. To let it take more, set "
@@ -20,13 +22,23 @@ log = logging.getLogger(__name__)
 
 
 def allocate_on_demand() -> None:
-    """JAX would take three quarters of every GPU as it starts, and leave PyTorch the rest."""
+    """Makes JAX take GPU memory only as it needs it, unless the user has chosen otherwise.
+
+    By default, JAX takes three quarters of every GPU as it starts, and leaves PyTorch the rest.
+    """
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 def warn_if_unused(library: str, advice: str) -> None:
-    """For a `library` that runs on the CPU. It is silent if the user has asked for that."""
-    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    """Logs a warning if the machine has an NVIDIA GPU. Call it when a library runs on the CPU.
+
+    It is silent if the user has asked for the CPU.
+
+    Args:
+        library: the name of the library, such as "JAX".
+        advice: a sentence that says how to make the library use the GPU.
+    """
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in NO_VISIBLE_DEVICES
     wants_cpu = is_hidden or os.environ.get("JAX_PLATFORMS") == "cpu"
     if not wants_cpu and any(path.exists() for path in NVIDIA_DEVICES):
         log.warning(
@@ -38,17 +50,20 @@ def warn_if_unused(library: str, advice: str) -> None:
 
 
 def first() -> int:
-    """CUDA's number for this process's first GPU."""
-    in_jax = [
-        device.local_hardware_id for device in jax.local_devices() if device.platform == "gpu"
-    ]
-    return (of_task(os.environ) or in_jax or [0])[0]
+    """Returns CUDA's number for the first GPU of this process, or 0 if none is known."""
+    task_gpus = of_task(os.environ)
+    if task_gpus:
+        return task_gpus[0]
+    for device in jax.local_devices():
+        if device.platform == "gpu":
+            return device.local_hardware_id
+    return 0
 
 
 def of_task(variables: Mapping[str, str]) -> list[int] | None:
     """Returns this process's equal share of its host's GPUs, under Open MPI or Slurm.
 
-    JAX would give each process of theirs one GPU.
+    Left to itself, JAX would give each of their processes only one GPU.
 
     Args:
         variables: the process's environment.
@@ -58,7 +73,7 @@ def of_task(variables: Mapping[str, str]) -> list[int] | None:
         an empty list keeps every GPU visible.
     """
     visible = variables.get("CUDA_VISIBLE_DEVICES")
-    if "JAX_LOCAL_DEVICE_IDS" in variables or visible in ("", "-1"):
+    if "JAX_LOCAL_DEVICE_IDS" in variables or visible in NO_VISIBLE_DEVICES:
         return None
     # Open MPI comes first, since the processes of `mpirun` in a Slurm job inherit Slurm's names.
     is_open_mpi = "OMPI_COMM_WORLD_LOCAL_SIZE" in variables
@@ -66,21 +81,23 @@ def of_task(variables: Mapping[str, str]) -> list[int] | None:
         return None
 
     num_allocated = int(variables.get("SLURM_GPUS_ON_NODE", 0))
-    num_visible = len(visible.split(",")) if visible else count_with_driver() or num_allocated
+    num_visible = len(visible.split(",")) if visible else count_with_driver()
+    if not num_visible:
+        num_visible = num_allocated
     gpus = list(range(num_visible))
     if num_visible == 1 or num_visible < num_allocated:  # They have been shared out already.
         return gpus
 
     if is_open_mpi:
-        place = int(variables["OMPI_COMM_WORLD_LOCAL_RANK"])
+        local_rank = int(variables["OMPI_COMM_WORLD_LOCAL_RANK"])
         num_tasks = int(variables["OMPI_COMM_WORLD_LOCAL_SIZE"])
     else:
-        place = int(variables["SLURM_LOCALID"])
+        local_rank = int(variables["SLURM_LOCALID"])
         num_nodes = int(variables["SLURM_STEP_NUM_NODES"])
         num_tasks = math.ceil(int(variables["SLURM_NTASKS"]) / num_nodes)
     if not gpus and num_tasks > 1:  # Any GPUs are not NVIDIA's, and cannot be counted.
         return None
-    return gpus[place::num_tasks]
+    return gpus[local_rank::num_tasks]
 
 
 def count_with_driver() -> int:

@@ -6,15 +6,22 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
 Result = TypeVar("Result")
-Job = Callable[[threading.Event], Result]  # A long one should return early once the event is set.
+# A job is called with an event. A long job should return early once that event is set.
+Job = Callable[[threading.Event], Result]
 
 
 def run_all(jobs: Iterable[Job[Result]], num_threads: int) -> list[Result]:
-    """The jobs' results in order. A job is drawn, on this thread, only once a thread is free."""
-    stop, futures = threading.Event(), []
+    """Runs the jobs on so many threads, and returns their results in order.
+
+    The next job is taken from `jobs`, on the calling thread, only once a thread is free. If a job
+    fails, the others are told to stop and its error is raised.
+    """
+    stop = threading.Event()
+    futures: list[Future[Result]] = []
     running: set[Future[Result]] = set()
 
     def wait_for_room(max_running: int) -> None:
+        """Waits until at most so many jobs are running."""
         while len(running) > max_running:
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 running.remove(future)
