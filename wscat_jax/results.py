@@ -1,4 +1,4 @@
-"""The results of an evaluation, the identity of what they measure, and their form in JSON."""
+"""Defines the results of an evaluation, the identity of what they measure, and their JSON."""
 
 import dataclasses
 import functools
@@ -9,18 +9,22 @@ from typing import Any, NamedTuple, Self, TypedDict
 
 import numpy as np
 
-from wscat_jax.attacks.diagnostics import TOLERANCE, agree
+from wscat_jax.attacks.diagnostics import TOLERANCE, logits_agree
 from wscat_jax.attacks.threat import Threat
 from wscat_jax.utils.files import public_name
 
 
 def accuracy_interval(percent: float, num_images: int) -> list[float]:
-    """Wilson's 95% interval, in percent. It keeps a width at 0% and at 100%."""
+    """Returns Wilson's 95% interval for an accuracy on so many images, in percent.
+
+    The interval keeps a width at 0% and at 100%.
+    """
     return list(_wilson(round(percent * num_images / 100), num_images))
 
 
 @functools.cache
 def _wilson(count: int, total: int) -> tuple[float, ...]:
+    """Returns Wilson's 95% interval for `count` successes in `total` trials, in percent."""
     from scipy import stats  # It takes a second to import, which `predict` need not wait for.
 
     ends = stats.binomtest(count, total).proportion_ci(method="wilson")
@@ -29,16 +33,17 @@ def _wilson(count: int, total: int) -> tuple[float, ...]:
 
 @dataclasses.dataclass(frozen=True)
 class ModelFingerprint:
-    """A digest of a model's weights, and its outputs on fixed images.
+    """Identifies a model by a digest of its weights, and by its outputs on fixed images.
 
-    The outputs change with the model's code, which the weights do not show. Two fingerprints are
-    equal if they agree in all that both have seen. So one model is itself on any test set, and in
-    results that were stored without `logits`.
+    The outputs change with the model's code, which the weights do not show. Logits are compared
+    only on the images that both fingerprints have. So a model equals itself on any test set.
 
     Attributes:
         weights: the digest.
-        outputs: for each image of noise, a projection of its logits, and then its gradient's norm.
-        logits: those of the noise under "noise", and those of a few test images under their digest.
+        outputs: two rows, each with one number for each image of noise. The first has a random
+            projection of the logits, and the second has the norm of the input gradient.
+        logits: the logits of the noise under "noise", and those of a few test images under the
+            digest of these images.
     """
 
     weights: str
@@ -46,10 +51,11 @@ class ModelFingerprint:
     logits: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def __eq__(self, other: Any) -> bool:
+        """Returns whether the weights are the same, and the outputs agree up to rounding."""
         if self.weights != other.weights:
             return False
         for images in self.logits.keys() & other.logits.keys():
-            if not agree(self.logits[images], other.logits[images]):
+            if not logits_agree(self.logits[images], other.logits[images]):
                 return False
         return all(
             np.allclose(ours, theirs, rtol=0, atol=TOLERANCE * np.abs(ours).max())
@@ -57,32 +63,52 @@ class ModelFingerprint:
         )
 
     def __hash__(self) -> int:
+        """Returns a hash of the weights alone, since equal models may round differently."""
         return hash(self.weights)
 
 
 @dataclasses.dataclass(frozen=True)
 class Identity:
-    """What a result is a result of. Caches, tables and comparisons go by this alone."""
+    """The model, the images and the threat that a result was measured for.
+
+    Caches, tables and comparisons decide by this alone whether two results measure the same thing.
+
+    Attributes:
+        model: the model's fingerprint.
+        images: a digest of the test images, their labels and the order of sampling, if it is known.
+        threat: the limits on the attacks.
+    """
 
     model: ModelFingerprint
-    images: str | None  # A digest of the test images, their labels and the order of sampling.
+    images: str | None
     threat: Threat
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
-        threat = Threat.plain(**{"norm": "linf", **stored["threat"]})
-        return cls(ModelFingerprint(**stored["model"]), stored["images"], threat)
+        """Returns the identity that a JSON object describes. The norm is L∞ unless it is given."""
+        threat = stored["threat"]
+        return cls(
+            model=ModelFingerprint(**stored["model"]),
+            images=stored["images"],
+            threat=Threat.plain(threat["epsilon"], threat["bounds"], threat.get("norm", "linf")),
+        )
 
 
 class Baseline(TypedDict):
-    """The accuracy of always answering the commonest class."""
+    """The name of the commonest class, and the accuracy of always answering it, in percent."""
 
     label: str
     accuracy: float
 
 
 class ConfidenceCurve(TypedDict):
-    """The percentage of the images that reach each confidence, and the accuracy on those."""
+    """The clean accuracy on the images that the model is surest of.
+
+    Attributes:
+        confidence: rising levels of the largest softmax probability.
+        kept: the percentage of the images that reach each level.
+        accuracy: the accuracy on those images, in percent.
+    """
 
     confidence: list[float]
     kept: list[float]
@@ -90,83 +116,123 @@ class ConfidenceCurve(TypedDict):
 
 
 class Headline(TypedDict):
-    """How the robust figure of `worst_case` came about."""
+    """How the robust accuracy in `Results.worst_case` came about.
 
-    kind: (
-        str  # "measured" if AutoAttack saw every survivor, "upper bound" if none, else "estimate".
-    )
-    attacks: list[str]  # That it rests on.
-    num_survivors: int  # Of the attacks that ran on all the images.
-    num_in_sample: int  # Those of them that the other attacks took.
-    sample_margins: list[
-        float
-    ]  # What that sample adds to the interval, below and above, in points.
+    Attributes:
+        kind: "measured" if AutoAttack saw every survivor, "upper bound" if it saw none, and
+            otherwise "estimate".
+        attacks: the attacks whose outcomes count.
+        num_survivors: how many images withstood the attacks that ran on all of them.
+        num_in_sample: how many of those survivors are in AutoAttack's sample.
+        sample_margins: what that sample adds to the interval, below and above, in points.
+    """
+
+    kind: str
+    attacks: list[str]
+    num_survivors: int
+    num_in_sample: int
+    sample_margins: list[float]
 
 
 class Gate(TypedDict):
+    """Whether the robust accuracy reaches a threshold in percent, with the reason as a clause."""
+
     threshold: float
     passed: bool
     reason: str
 
 
 class EpsilonCurve(TypedDict):
+    """The accuracy under PGD at each radius, in percent, on a sample of `num_images` images."""
+
     num_images: int
     epsilon: list[float]
     pgd: list[float]
 
 
 class ImageSet(NamedTuple):
-    """Stands for the test images, so that two results can be compared without the data."""
+    """Identifies the test images, so that two results can be compared without the data.
 
-    ids: np.ndarray  # A uint64 for each image, from its pixels.
+    Attributes:
+        ids: a uint64 for each image, computed from its pixels.
+        labels: the class of each image.
+        shape: the [H, W, C] at which the images were evaluated.
+        originals: a uint64 for each image, computed from its file or its pixels at full size.
+    """
+
+    ids: np.ndarray
     labels: np.ndarray
     shape: tuple[int, ...]
-    originals: np.ndarray | None = None  # A uint64 for each one's file, or its pixels at full size.
+    originals: np.ndarray | None = None
 
 
 class ReportImages(NamedTuple):
-    """The first test images, as the report draws them. Each pair is (clean, under PGD)."""
+    """The first test images, with the data that the report's charts and pictures need.
+
+    Attributes:
+        names: a name for each picture.
+        labels: the class of each image.
+        images: the clean images and those under PGD, in [0, 1]. Like the names, both are empty if
+            no pictures may be shown.
+        logits: those of the clean images, and those under PGD.
+        features: the same pair for the model's features, or nothing if it offers none.
+        confusion: the matrix of `scores.confusion`, over all the clean test images.
+        robust: [radii, images]. Whether each image survives PGD at each radius of the curve.
+    """
 
     names: Sequence[str]
     labels: np.ndarray
-    images: Sequence[np.ndarray]  # In [0, 1].
+    images: Sequence[np.ndarray]
     logits: Sequence[np.ndarray]
-    features: Sequence[np.ndarray]  # Empty if the model offers none.
-    confusion: np.ndarray  # As `scores.confusion` counts it over all the clean test images.
-    robust: np.ndarray  # [radii, images]: which survive PGD at each radius of the curve.
+    features: Sequence[np.ndarray]
+    confusion: np.ndarray
+    robust: np.ndarray
 
 
 class ModelProfile(NamedTuple):
-    """What a comparison shows of one model besides its accuracies."""
+    """The facts about one model that a comparison shows besides its accuracies.
+
+    Attributes:
+        num_parameters: the model's size.
+        latency_ms: the time of a forward pass for one image.
+        robust: as in `ReportImages`.
+        names: the names of the first few of the report's images.
+        pixels: uint8 [2, images, H, W, C]. Those images, clean and under PGD.
+        predictions: [2, images]. The class that the model gives to each of them.
+    """
 
     num_parameters: int
-    latency_ms: float  # For one image.
-    robust: np.ndarray  # As in `ReportImages`.
-    names: np.ndarray  # Of the first few of those images.
-    pixels: np.ndarray  # uint8 [2, images, H, W, C]: clean, and under PGD.
-    predictions: np.ndarray  # [2, images]
+    latency_ms: float
+    robust: np.ndarray
+    names: np.ndarray
+    pixels: np.ndarray
+    predictions: np.ndarray
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _JsonValue:
-    """Its fields are the keys of a JSON object. Optional ones are left out while they are None."""
+    """A dataclass whose fields are the keys of a JSON object."""
 
     def to_dict(self) -> dict[str, Any]:
-        return {
-            field.name: getattr(self, field.name)
-            for field in dataclasses.fields(self)
-            if field.repr and not (field.default is None and getattr(self, field.name) is None)
-        }
+        """Returns the fields by name, but none with `repr=False` and no unset optional one."""
+        content = {}
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            is_unset = field.default is None and value is None
+            if field.repr and not is_unset:
+                content[field.name] = value
+        return content
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
+        """Returns the value that a JSON object describes. Keys that are no fields are ignored."""
         names = [field.name for field in dataclasses.fields(cls) if field.name in stored]
         return cls(**{name: stored[name] for name in names})
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RunInfo(_JsonValue):
-    """How a model was made. `docs/workdir.md` explains each field."""
+    """The record of how a model was made. `docs/workdir.md` explains each field."""
 
     method: str
     model: str
@@ -174,7 +240,7 @@ class RunInfo(_JsonValue):
     num_labeled: int
     num_unlabeled: int
     uses_unlabeled: bool
-    adversarial_training: bool | None  # None for an audit, as is the time.
+    adversarial_training: bool | None  # This and the next are None for an external model.
     train_seconds: float | None
     device: str
     warnings: Sequence[str] = ()
@@ -199,16 +265,19 @@ class RunInfo(_JsonValue):
     own_epsilon: float | None = None
 
     def without_paths(self) -> "RunInfo":
-        """Results are made to be shared, so a folder or a file goes by its last name."""
+        """Returns a copy that is fit to share, with each path cut down to its last name."""
         sources: Counter[str] = Counter()
         for source, count in (self.label_sources or {}).items():
             sources[public_name(source)] += count
         outside_data = _public_sources(self.outside_data or "", self.model)
+        started_from = self.started_from
+        if started_from:
+            started_from = public_name(started_from)
         return dataclasses.replace(
             self,
             model=public_name(self.model),
             outside_data=outside_data or None,
-            started_from=self.started_from and public_name(self.started_from),
+            started_from=started_from,
             label_sources=dict(sources) or None,
         )
 
@@ -240,7 +309,10 @@ def _public_sources(text: str, model: str) -> str:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Scores(_JsonValue):
-    """Percentages and their 95% intervals, under "natural" and the name of each attack."""
+    """Accuracies in percent, each with its 95% interval and its number of images.
+
+    Each dict has an entry for every column, such as "natural" and the name of each attack.
+    """
 
     accuracy: dict[str, float]
     interval: dict[str, list[float]]
@@ -254,7 +326,19 @@ class Scores(_JsonValue):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Results(Scores):
-    """All that `evaluate` measures. `docs/library.md` explains each field."""
+    """Everything that `evaluate` measures. `docs/library.md` explains most of the fields.
+
+    Attributes:
+        rows: the rows of the largest sample that was drawn at random. See `rows_of`.
+        theory: the estimates for the paper's theorems, if a run asked for them.
+        run: how the model was made, if the results are those of a run.
+        is_false: whether the figures are known to be wrong, so that they must not be shown as a
+            result. `evaluate` never sets it. It is set when stored results are read.
+        robust: each image's chance of being robust. Their mean is the robust accuracy.
+        image_set: identifies the test images.
+        report_images: the data for the report's charts and pictures.
+        profile: the model's size and latency, for a comparison.
+    """
 
     identity: Identity
     seed: int
@@ -265,7 +349,7 @@ class Results(Scores):
     worst_case: Scores | None = None
     headline: Headline | None = None
     gate: Gate | None = None
-    rows: list[int] | None = None  # Of the largest sample that was drawn. See `rows_of`.
+    rows: list[int] | None = None
     autoattack_stages: dict[str, float] | None = None
     nrf_distance: float | None = None
     baseline: Baseline | None = None
@@ -274,9 +358,9 @@ class Results(Scores):
     theory: Mapping[str, Any] | None = None
     versions: Mapping[str, str] | None = None
     run: RunInfo | None = None
-    # These stay out of the JSON.
-    is_false: bool = dataclasses.field(default=False, repr=False)  # As an old one's warnings show.
-    robust: np.ndarray | None = dataclasses.field(default=None, repr=False)  # Each image's chance.
+    # With `repr=False`, these fields stay out of the JSON.
+    is_false: bool = dataclasses.field(default=False, repr=False)
+    robust: np.ndarray | None = dataclasses.field(default=None, repr=False)
     outcomes: dict[str, np.ndarray] = dataclasses.field(default_factory=dict, repr=False)
     adversarial: dict[str, np.ndarray] = dataclasses.field(default_factory=dict, repr=False)
     image_set: ImageSet | None = dataclasses.field(default=None, repr=False)
@@ -285,23 +369,28 @@ class Results(Scores):
 
     @property
     def epsilon(self) -> float:
+        """The radius of the attacks."""
         return self.identity.threat.epsilon
 
     @property
     def info(self) -> RunInfo:
-        """`run`, for results that are known to be those of a run."""
+        """The field `run`, for callers that know these results to be those of a run."""
         assert self.run
         return self.run
 
     @property
     def robust_kind(self) -> str:
-        """As in `Headline`. Without one, `worst_case` is of the images that every attack took."""
+        """Whether the robust accuracy is "measured", an "estimate" or an "upper bound".
+
+        Without a `headline`, `worst_case` covers only the images that every attack took. It then
+        counts as measured if AutoAttack was among the attacks.
+        """
         if self.headline:
             return self.headline["kind"]
         return "measured" if "autoattack" in self.accuracy else "upper bound"
 
     def rows_of(self, column: str) -> np.ndarray:
-        """Returns the row of the given images that each entry of `outcomes[column]` is of.
+        """Returns, for each entry of `outcomes[column]`, its row among the caller's images.
 
         A column that covers all the images is in their own order. A smaller one has the first
         of `rows`, or the first images if those were in a random order already.
@@ -312,7 +401,10 @@ class Results(Scores):
         return np.array(self.rows[:size])
 
     def samples(self) -> list[Scores]:
-        """The scores of each sample of images, the largest first. The last has every column."""
+        """Returns the scores grouped by the number of images that they cover, the largest first.
+
+        The last group has every column, scored on the images that all columns share.
+        """
         samples = []
         for size in sorted(set(self.num_images.values()), reverse=True):
             names = [name for name, count in self.num_images.items() if count == size]
@@ -326,17 +418,23 @@ class Results(Scores):
         return [*samples[:-1], self.same_images or samples[-1]]
 
     def to_dict(self) -> dict[str, Any]:
-        """The content of `results.json`."""
-        fields = super().to_dict()
-        run = fields.pop("run").to_dict() if self.run else {}
-        for name in {"identity", "same_images", "worst_case"} & set(fields):
-            fields[name] = dataclasses.asdict(fields[name])
-        return run | {"epsilon": self.epsilon} | fields
+        """Returns the content of `results.json`, with the fields of `run` at the top level."""
+        content = self.run.to_dict() if self.run else {}
+        content["epsilon"] = self.epsilon
+        for name, value in super().to_dict().items():
+            if name in ("identity", "same_images", "worst_case"):
+                content[name] = dataclasses.asdict(value)
+            elif name != "run":
+                content[name] = value
+        return content
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
-        nested: dict[str, Any] = {"identity": Identity.from_dict(stored["identity"])}
-        nested["run"] = RunInfo.from_dict(stored) if "method" in stored else None
-        for name in {"same_images", "worst_case"} & set(stored):
-            nested[name] = Scores.from_dict(stored[name])
-        return super().from_dict({**stored, **nested})
+        """Returns the results that the content of a `results.json` describes, without arrays."""
+        fields = dict(stored)
+        fields["identity"] = Identity.from_dict(stored["identity"])
+        fields["run"] = RunInfo.from_dict(stored) if "method" in stored else None
+        for name in ("same_images", "worst_case"):
+            if name in stored:
+                fields[name] = Scores.from_dict(stored[name])
+        return super().from_dict(fields)

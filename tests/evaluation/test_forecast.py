@@ -21,3 +21,15 @@ def test_it_counts_the_work_that_is_left(tmp_path, monkeypatch, caplog):
     first, resumed = caplog.messages
     assert f"at epsilon 0.04 may take about {20 + 2 * 5 + 5} min" in first
     assert "about 5 min" in resumed
+
+
+@pytest.mark.parametrize(
+    ("shortest", "longest", "text"),
+    [
+        (5, 70, "about 1 min"),
+        (120, 120, "about 2 min"),
+        (120, 3 * 3600, "between 2 min and 3.0 hours, depending on how robust the model is"),
+    ],
+)
+def test_a_range_is_given_only_if_its_ends_differ(shortest, longest, text):
+    assert forecast.describe_time(shortest, longest) == text

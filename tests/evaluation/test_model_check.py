@@ -152,8 +152,8 @@ def test_huge_logits_hide_neither_dropout_nor_a_mixed_batch(change):
 @pytest.mark.parametrize("num_classes", [2, 1000])
 def test_the_rounding_of_another_device_is_not_taken_for_a_change(scale, num_classes):
     logits, rounding = scale * np.random.default_rng(0).normal(size=(2, 8, num_classes))
-    assert diagnostics.agree(logits, logits + 1e-5 * rounding)
-    assert not diagnostics.agree(logits, logits + 1e-1 * rounding)
+    assert diagnostics.logits_agree(logits, logits + 1e-5 * rounding)
+    assert not diagnostics.logits_agree(logits, logits + 1e-1 * rounding)
 
 
 def test_the_check_takes_its_images_at_random():

@@ -8,8 +8,14 @@ from wscat_jax.results import Results
 
 
 def summarize(outcomes, labels):
-    fields = scores.summarize(outcomes, np.zeros((len(labels), 3)), labels, "abc")
-    return Results(identity=make_results({}).identity, seed=0, **fields)
+    figures = scores.summarize(outcomes, np.zeros((len(labels), 3)), labels, "abc")
+    return Results(
+        identity=make_results({}).identity,
+        seed=0,
+        same_images=figures.same_images,
+        per_class=figures.per_class,
+        **figures.overall.to_dict(),
+    )
 
 
 def test_the_mean_is_harmonic_and_needs_all_five_parts():
@@ -56,8 +62,8 @@ def test_columns_of_unlike_sizes_are_also_scored_on_the_images_that_they_share()
 
 def test_the_mean_of_one_image_has_a_true_interval():
     outcomes = dict.fromkeys(scores.MEAN_OF, np.ones(1, bool))
-    fields = scores.summarize(outcomes, np.eye(2)[:1], np.zeros(1, int), "ab")
-    assert fields["interval"]["mean"] == pytest.approx([2.5, 100], abs=1)
+    figures = scores.summarize(outcomes, np.eye(2)[:1], np.zeros(1, int), "ab")
+    assert figures.overall.interval["mean"] == pytest.approx([2.5, 100], abs=1)
 
 
 def test_of_many_classes_neighbours_share_a_cell_of_the_confusion_matrix():

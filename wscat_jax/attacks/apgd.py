@@ -14,6 +14,8 @@ from wscat_jax.runtime.tracing import LogitsFn
 
 
 class State(NamedTuple):
+    """The state of Auto-PGD between two steps. Every field has one row for each image."""
+
     point: Array
     previous_point: Array
     previous_loss: Array
@@ -27,14 +29,21 @@ class State(NamedTuple):
 
 
 def search(num_steps: int = 100, num_targets: int = 0) -> Search:
-    """APGD-CE or, with targets, APGD-T. The two share one compiled program."""
+    """Returns the search of APGD-CE or, if `num_targets` is above 0, that of APGD-T.
+
+    The two share one compiled program.
+    """
     schedule = np.stack([np.arange(num_steps + 1), check_gaps(num_steps)], axis=1)
     loss = margin if num_targets else losses.cross_entropy
     return Search(_init, _step, schedule.astype(np.int32), num_targets, loss)
 
 
 def check_gaps(num_steps: int) -> np.ndarray:
-    """For the start and each step: the steps since the last check if one is due, or else 0."""
+    """Returns the schedule of the checks at which the step size may be halved.
+
+    It has an entry for the start and for each step. The entry is the number of steps since the
+    last check if a check is due, and 0 otherwise.
+    """
     gap, shrink, shortest = (max(int(fraction * num_steps), 1) for fraction in (0.22, 0.03, 0.06))
     gaps, step = np.zeros(num_steps + 1, int), gap
     while step <= num_steps:
@@ -45,7 +54,10 @@ def check_gaps(num_steps: int) -> np.ndarray:
 
 
 def targeted_loss(logits: Array, labels: Array, targets: Array) -> Array:
-    """The difference-of-logits ratio, or the plain difference with under four classes."""
+    """Returns each image's targeted difference-of-logits ratio.
+
+    With fewer than four classes the ratio is not defined, and the plain difference is returned.
+    """
     difference = logit_of(logits, targets) - logit_of(logits, labels)
     if logits.shape[-1] < 4:
         return difference
@@ -54,6 +66,7 @@ def targeted_loss(logits: Array, labels: Array, targets: Array) -> Array:
 
 
 def _init(batch: AttackBatch) -> State:
+    """Returns the first state: a random point at distance ε, and a step size of 2ε."""
     threat = batch.threat
     noise = threat.ball.sample(batch.keys(), batch.images)
     noise /= threat.ball.length(noise) + 1e-12
@@ -74,6 +87,11 @@ def _init(batch: AttackBatch) -> State:
 
 
 def _step(logits_fn: LogitsFn, batch: AttackBatch, state: State, entry: Array) -> StepResult:
+    """Scores the current point, halves the step size if a check says so, and takes a step.
+
+    `entry` holds the step's number and its entry of `check_gaps`.
+    """
+
     def objective(points: Array) -> tuple[Array, tuple[Array, Array]]:
         logits = unmasked(logits_fn(points))
         loss = jnp.where(

@@ -1,6 +1,6 @@
 """Refuses the arguments that no attack can take, with a `ValueError` that names the fix.
 
-Shapes and types are checked everywhere, and values wherever they are concrete.
+Shapes and types are always checked. Values are checked unless they are traced, as inside `jit`.
 """
 
 import contextlib
@@ -23,6 +23,13 @@ CHANGES_STATE = (
     "mode. Call model.eval() before you attack it. To train it, give an objective the module "
     "itself."
 )
+SCALING_ADVICE = (
+    "Divide 0..255 pixels by 255 and move any normalisation inside the model, or give "
+    "bounds=(low, high)."
+)
+# Images that stay within 1/200 of the range have probably been divided by 255 twice.
+TOO_DARK_RATIO = 200
+MAX_SHAPES_SHOWN = 4
 
 
 def check_epsilon(threat: Threat) -> None:
@@ -32,16 +39,17 @@ def check_epsilon(threat: Threat) -> None:
         return
     largest = threat.largest_epsilon
     for value in np.ravel(threat.epsilon):
-        if not 0 <= value <= largest:
-            why = ", a pixel's range" if threat.norm == "linf" else ""
-            fix = (
-                f" For {value:g} grey levels, write {value:g}/255." if value > largest == 1 else ""
-            )
-            raise UserError(f"epsilon is {value:g}, but it must lie in [0, {largest:g}]{why}.{fix}")
+        if 0 <= value <= largest:
+            continue
+        reason = ", a pixel's range" if threat.norm == "linf" else ""
+        message = f"epsilon is {value:g}, but it must lie in [0, {largest:g}]{reason}."
+        if largest == 1 and value > 1:
+            message += f" For {value:g} grey levels, write {value:g}/255."
+        raise UserError(message)
 
 
 def check_threat(images: AnyArray, threat: Threat) -> None:
-    """Refuses arrays that are no images, and images or an ε that do not fit the bounds."""
+    """Refuses an array that is not a batch of images, and images or an ε that exceed the bounds."""
     if is_traced(*jax.tree.leaves(threat.bounds)):  # As in an evaluation, which has checked them.
         return
     if not isinstance(images, AnyArray) or images.ndim != 4:
@@ -49,44 +57,52 @@ def check_threat(images: AnyArray, threat: Threat) -> None:
             f"Images must be an array [B, H, W, C], not {_describe(images)}. Add the axes that are "
             "missing, as in x[..., None] or x[:, :, None, None], and drop them inside the model."
         )
-    lows, highs = _check_bounds(threat.bounds, images.shape[-1])
-    low, high = lows.min(), highs.max()
-    advice = (
-        "Divide 0..255 pixels by 255 and move any normalisation inside the model, or give "
-        "bounds=(low, high)."
-    )
+    lows, highs = _bounds_by_channel(threat.bounds, images.shape[-1])
     if not jnp.issubdtype(images.dtype, jnp.floating):
         raise UserError(
-            f"Images must be floats in [{low:g}, {high:g}], not {images.dtype}. {advice}"
+            f"Images must be floats in [{lows.min():g}, {highs.max():g}], not {images.dtype}. "
+            f"{SCALING_ADVICE}"
         )
     if not is_traced(images) and images.size:
-        values = np.asarray(images)
-        lowest, highest = (f(values, axis=(0, 1, 2)).astype(float) for f in (np.min, np.max))
-        ends = np.array([lows, highs]).astype(images.dtype).astype(float)  # As the images round.
-        slack = ROUNDING * max(1, -low, high)
-        floor, ceiling = np.minimum(lows, ends[0]) - slack, np.maximum(highs, ends[1]) + slack
-        is_inside = (floor <= lowest) & (highest <= ceiling)
-        if not is_inside.all():
-            c = np.argmin(is_inside)
-            channel = f" in channel {c}" if len(lowest) > 1 else ""
-            raise UserError(
-                f"Images must lie in [{lows[c]:g}, {highs[c]:g}], but span [{lowest[c]:g}, "
-                f"{highest[c]:g}]{channel}. {advice}"
-            )
-        lowest, highest = lowest.min(), highest.max()
-        if lowest < highest <= low + (high - low) / 200:
-            warn(
-                f"The images span only [{lowest:g}, {highest:g}] of [{low:g}, {high:g}], so "
-                "epsilon swamps them. Were they divided by 255 once too often?"
-            )
+        _check_pixel_range(np.asarray(images), lows, highs)
     check_epsilon(threat)
 
 
-def _check_bounds(bounds: Any, channels: int) -> tuple[np.ndarray, np.ndarray]:
-    """The lowest and the highest value of each channel."""
+def _check_pixel_range(images: np.ndarray, lows: np.ndarray, highs: np.ndarray) -> None:
+    """Refuses pixels outside the bounds of their channel, and warns of images that are too dark."""
+    minima = images.min(axis=(0, 1, 2)).astype(float)
+    maxima = images.max(axis=(0, 1, 2)).astype(float)
+    low, high = lows.min(), highs.max()
+
+    # A pixel at a bound may lie beyond it once it is rounded to the type of the images.
+    rounded_lows = lows.astype(images.dtype).astype(float)
+    rounded_highs = highs.astype(images.dtype).astype(float)
+    slack = ROUNDING * max(1, -low, high)
+    floor = np.minimum(lows, rounded_lows) - slack
+    ceiling = np.maximum(highs, rounded_highs) + slack
+    is_inside = (floor <= minima) & (maxima <= ceiling)
+    if not is_inside.all():
+        channel = np.argmin(is_inside)
+        place = f" in channel {channel}" if len(minima) > 1 else ""
+        raise UserError(
+            f"Images must lie in [{lows[channel]:g}, {highs[channel]:g}], but span "
+            f"[{minima[channel]:g}, {maxima[channel]:g}]{place}. {SCALING_ADVICE}"
+        )
+
+    darkest, brightest = minima.min(), maxima.max()
+    if darkest < brightest <= low + (high - low) / TOO_DARK_RATIO:
+        warn(
+            f"The images span only [{darkest:g}, {brightest:g}] of [{low:g}, {high:g}], so "
+            "epsilon swamps them. Were they divided by 255 once too often?"
+        )
+
+
+def _bounds_by_channel(bounds: Any, channels: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the lowest and the highest value of each channel, or refuses malformed bounds."""
     with contextlib.suppress(TypeError, ValueError):
-        ends = (np.asarray(end, float).squeeze() for end in bounds)
-        lows, highs = (np.broadcast_to(end, channels) for end in ends)
+        low, high = bounds
+        lows = np.broadcast_to(np.asarray(low, float).squeeze(), channels)
+        highs = np.broadcast_to(np.asarray(high, float).squeeze(), channels)
         if np.all((-np.inf < lows) & (lows < highs) & (highs < np.inf)):
             return lows, highs
     raise UserError(
@@ -96,21 +112,28 @@ def _check_bounds(bounds: Any, channels: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def trace(function: Callable[[Any], Any], images: Any) -> tuple[Any, Any]:
-    """The program of a `function` that calls a model, and the shapes of its result."""
-    with _explained():
+    """Traces a function that calls a model, and returns its jaxpr and the shapes of its result.
+
+    It refuses a model that changes its own state.
+    """
+    with _refusing_state_changes():
         return jax.make_jaxpr(lambda x: function(x), return_shape=True)(images)
 
 
 def as_constant(objective: Callable[[Array], Array], images: Any) -> Callable[[Array], Array]:
-    """Stops the gradient to what `objective` closes over, so that no ascent is differentiated."""
-    with _explained():
+    """Returns `objective` with no gradient to the arrays that it closes over, such as weights.
+
+    An ascent of the result is therefore never differentiated. `images` are an example of its input.
+    """
+    with _refusing_state_changes():
         converted, closed_over = jax.closure_convert(lambda x: objective(x), jnp.asarray(images))
     constants = lax.stop_gradient(closed_over)
     return lambda points: converted(points, *constants)
 
 
 @contextlib.contextmanager
-def _explained() -> Iterator[None]:
+def _refusing_state_changes() -> Iterator[None]:
+    """Turns Flax's error for a module that changes its state in a trace into a `UserError`."""
     try:
         yield
     except Exception as error:
@@ -122,47 +145,85 @@ def _explained() -> Iterator[None]:
 def check_logits(
     logits_fn: LogitsFn, images: Any, labels: AnyArray, *, takes_soft: bool = False
 ) -> int:
-    """Refuses a model that gives no logits, and labels outside its classes, which it counts."""
+    """Refuses a model that returns no logits [B, K], and labels that do not fit it. Returns K.
+
+    Args:
+        logits_fn: the model, which is traced and not run.
+        images: a batch, or just its shape and type.
+        labels: class numbers [B].
+        takes_soft: whether the labels may also be probabilities [B, K].
+    """
     traced, logits = trace(logits_fn, images)
-    size, shape = images.shape[0], list(getattr(logits, "shape", ()))
-    if len(shape) != 2 or shape[0] != size or not jnp.issubdtype(logits.dtype, jnp.floating):
+    batch_size = images.shape[0]
+    num_classes = _count_classes(logits, batch_size)
+    is_soft = takes_soft and jnp.shape(labels) == (batch_size, num_classes)
+    if not is_soft:
+        _check_class_numbers(labels, batch_size, num_classes)
+
+    # Inside `jit` no value can be seen, but the program can. There even a new array is traced.
+    is_inside_trace = is_traced(jnp.zeros(()), images, *traced.consts)
+    if is_inside_trace and _ends_in_softmax(traced.jaxpr):
+        warn(SOFTMAX)
+    return num_classes
+
+
+def _count_classes(logits: Any, batch_size: int) -> int:
+    """Returns K if a model's output is floats [batch_size, K] with K > 1, or else refuses it."""
+    shape: tuple[int, ...] = getattr(logits, "shape", ())
+    if len(shape) != 2 or shape[0] != batch_size or not jnp.issubdtype(logits.dtype, jnp.floating):
         raise UserError(
-            f"logits_fn must return one array of floats [{size}, K] for {size} images, but returns "
-            f"{_describe(logits)}. Wrap it to give the logits alone, as in lambda x: model(x)[0]. "
-            "For a single logit z, give jnp.stack([-z, z], axis=-1) / 2."
+            f"logits_fn must return one array of floats [{batch_size}, K] for {batch_size} images, "
+            f"but returns {_describe(logits)}. Wrap it to give the logits alone, as in "
+            "lambda x: model(x)[0]. For a single logit z, give jnp.stack([-z, z], axis=-1) / 2."
         )
-    if shape[1] < 2:
+    _, num_classes = shape
+    if num_classes < 2:
         raise UserError(
             f"logits_fn must return logits [B, K] of at least two classes, but returns "
             f"{_describe(logits)}. For a single logit z, give jnp.hstack([-z, z]) / 2."
         )
-    is_soft = takes_soft and list(jnp.shape(labels)) == shape
-    if jnp.shape(labels) != (size,) and not is_soft:
+    return num_classes
+
+
+def _check_class_numbers(labels: AnyArray, batch_size: int, num_classes: int) -> None:
+    """Refuses labels that are not one number from 0 to `num_classes` - 1 for each image."""
+    if jnp.shape(labels) != (batch_size,):
         raise UserError(
-            f"Labels must be class numbers [{size}], not {_describe(labels)}. For one-hot "
+            f"Labels must be class numbers [{batch_size}], not {_describe(labels)}. For one-hot "
             "labels, give labels.argmax(axis=-1), and for a column of numbers, labels[:, 0]."
         )
-    if not (is_soft or is_traced(labels)) and not np.isin(labels, np.arange(shape[1])).all():
-        raise UserError(f"The model has {shape[1]} classes: labels must be 0..{shape[1] - 1}.")
-    if is_traced(jnp.zeros(()), images, *traced.consts) and _ends_in_softmax(traced.jaxpr):
-        warn(SOFTMAX)  # No value can be seen here, but the program can.
-    return shape[1]
+    if not is_traced(labels) and not np.isin(labels, np.arange(num_classes)).all():
+        raise UserError(
+            f"The model has {num_classes} classes: labels must be 0..{num_classes - 1}."
+        )
 
 
 def _ends_in_softmax(jaxpr: Jaxpr) -> bool:
-    """Whether the result is an exponential divided by something, in whatever type."""
-    producers = {id(result): eqn for eqn in jaxpr.eqns for result in eqn.outvars}
+    """Returns whether a program's result is an exponential divided by something.
+
+    It looks through changes of type, and into a nested program that computes the result.
+    """
+    producers = {}
+    for equation in jaxpr.eqns:
+        for variable in equation.outvars:
+            producers[id(variable)] = equation
     last = producers.get(id(jaxpr.outvars[0]))
     while last and last.primitive.name == "convert_element_type":
         last = producers.get(id(last.invars[0]))
-    if last and last.primitive.name == "div":
+    if not last:
+        return False
+    if last.primitive.name == "div":
         numerator = producers.get(id(last.invars[0]))
-        return bool(numerator and numerator.primitive.name == "exp")
-    return bool(last and any(map(_ends_in_softmax, jaxprs_in_params(last.params))))
+        return numerator is not None and numerator.primitive.name == "exp"
+    return any(_ends_in_softmax(inner) for inner in jaxprs_in_params(last.params))
 
 
 def _describe(value: Any) -> str:
+    """Returns a phrase for an error message, with the type of a value and its arrays' shapes."""
     if hasattr(value, "shape"):
         return f"{value.dtype} of shape {tuple(value.shape)}"
+    description = f"a {type(value).__name__}"
     shapes = [tuple(leaf.shape) for leaf in jax.tree.leaves(value) if hasattr(leaf, "shape")]
-    return f"a {type(value).__name__}" + (f" of the shapes {shapes[:4]}" if shapes else "")
+    if shapes:
+        description += f" of the shapes {shapes[:MAX_SHAPES_SHOWN]}"
+    return description

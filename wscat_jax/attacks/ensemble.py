@@ -35,7 +35,7 @@ def autoattack(
     bounds: Bounds = UNIT,
     norm: str = "linf",
 ) -> Array:
-    """APGD-CE, APGD-T, FAB-T and Square in turn, each on the images that are still correct.
+    """Runs APGD-CE, APGD-T, FAB-T and Square in turn, each on the images that are still correct.
 
     Pass all images in one call, outside `jit`: it batches them, spreads them over the devices and
     drops each image as it breaks. Inside `jit` it works too, but then every image costs the
@@ -72,7 +72,7 @@ def apgd_ce(
     bounds: Bounds = UNIT,
     norm: str = "linf",
 ) -> Array:
-    """Auto-PGD on the cross-entropy. See `autoattack` for the arguments and the result."""
+    """Runs Auto-PGD on the cross-entropy. See `autoattack` for the arguments and the result."""
     searches = [apgd.search(num_steps)]
     threat = Threat(epsilon, bounds, norm)
     return _attack(searches, key, logits_fn, images, labels, threat, batch_size)
@@ -91,7 +91,10 @@ def apgd_targeted(
     bounds: Bounds = UNIT,
     norm: str = "linf",
 ) -> Array:
-    """Auto-PGD towards each of the likeliest wrong classes. See `autoattack`."""
+    """Runs Auto-PGD towards each of the `num_targets` likeliest wrong classes.
+
+    See `autoattack` for the other arguments and the result.
+    """
     chex.assert_scalar_positive(num_targets)
     searches = [apgd.search(num_steps, num_targets)]
     threat = Threat(epsilon, bounds, norm)
@@ -111,7 +114,10 @@ def fab_targeted(
     bounds: Bounds = UNIT,
     norm: str = "linf",
 ) -> Array:
-    """FAB towards each of the likeliest wrong classes. See `autoattack`."""
+    """Runs FAB towards each of the `num_targets` likeliest wrong classes.
+
+    See `autoattack` for the other arguments and the result.
+    """
     chex.assert_scalar_positive(num_targets)
     searches = [fab.search(num_steps, num_targets)]
     threat = Threat(epsilon, bounds, norm)
@@ -130,7 +136,10 @@ def square(
     bounds: Bounds = UNIT,
     norm: str = "linf",
 ) -> Array:
-    """Square, which takes no gradient of `logits_fn`. See `autoattack`."""
+    """Runs Square, a random search of `num_queries` tries that needs no gradient.
+
+    See `autoattack` for the other arguments and the result.
+    """
     searches = [squares.search(num_queries)]
     threat = Threat(epsilon, bounds, norm)
     return _attack(searches, key, logits_fn, images, labels, threat, batch_size)
@@ -145,12 +154,13 @@ def _attack(
     threat: Threat,
     batch_size: int | None,
 ) -> Any:
+    """Checks the input, runs the searches in turn, and returns the attacked images."""
     checks.check_threat(images, threat)
     if any(member.loss is None for member in searches):  # Only Square depends on the layout.
-        warn(*diagnostics.in_layout(images.shape))
+        warn(*diagnostics.layout_warnings(images.shape))
     batch = search.make_batch(key, images, labels, threat)
     checks.check_logits(logits_fn, batch.images, labels)
-    warn(*diagnostics.in_two_calls(logits_fn, batch.images))
+    warn(*diagnostics.randomness_warnings(logits_fn, batch.images))
     if is_traced(*jax.tree.leaves((batch, as_pytree(logits_fn, batch.images)))):
         return _attack_traced(searches, logits_fn, batch)
     with jax.set_mesh(None):  # The batches lie on a mesh of their own.
@@ -162,12 +172,11 @@ def _attack(
 def _attack_on_host(
     searches: Sequence[search.Search], batcher: Batcher, batch: search.AttackBatch
 ) -> np.ndarray:
-    result, rows = batch.images.copy(), np.arange(len(batch.labels))
+    """Returns the attacked images, outside `jit`. A search gets only the images still correct."""
+    result = batch.images.copy()
+    rows = np.arange(len(batch.labels))
     if len(rows):
-        last_loss = next((member.loss for member in searches[::-1] if member.loss), None)
-        measure = functools.partial(batcher.map, diagnostics.logits_and_grad_norms(last_loss))
-        moved = batcher.map(_random_step, batch)
-        warn(*diagnostics.probe(measure, batch.images, batch.labels, moved=moved))
+        warn(*_model_warnings(searches, batcher, batch))
     for member in searches:
         if len(rows):
             result[rows], robust = search.run(member, batcher, take(batch, rows))
@@ -175,20 +184,37 @@ def _attack_on_host(
     return result
 
 
+def _model_warnings(
+    searches: Sequence[search.Search], batcher: Batcher, batch: search.AttackBatch
+) -> list[str]:
+    """Returns a warning for each behaviour of the model that would mislead these searches.
+
+    Gradients are checked for the loss of the last search that follows any.
+    """
+    losses = [member.loss for member in searches if member.loss]
+    last_loss = losses[-1] if losses else None
+    measure = functools.partial(batcher.map, diagnostics.logits_and_grad_norms(last_loss))
+    moved = batcher.map(_random_step, batch)
+    return diagnostics.probe(measure, batch.images, batch.labels, moved=moved)
+
+
 def _attack_traced(
     searches: Sequence[search.Search], logits_fn: LogitsFn, batch: search.AttackBatch
 ) -> Array:
+    """Returns the attacked images, inside `jit`. Each image keeps its first adversarial point."""
     wrong, _ = search.is_adversarial(logits_fn, (batch, batch.images))
     batch = search.shard_like(wrong, batch)
     logits_fn, batch = jax.lax.stop_gradient((as_pytree(logits_fn, batch.images), batch))
-    result, robust = batch.images, wrong | True
+    result = batch.images
+    robust = wrong | True  # All true, and sharded like the batch.
     for member in searches:
         points, survived = search.run_traced(member, logits_fn, batch)
-        result, robust = search.select(robust, points, result), robust & survived
+        result = search.select(robust, points, result)
+        robust = robust & survived
     return result
 
 
 def _random_step(logits_fn: LogitsFn, batch: search.AttackBatch) -> Array:
-    """A random point at distance ε from each image."""
+    """Returns a random point at distance ε from each image, clipped to the bounds."""
     images, threat = batch.images, batch.threat
     return threat.step(images, threat.ball.sample(batch.keys(), images), threat.epsilon, images)

@@ -18,13 +18,14 @@ MAX_TIME = 1e30  # Infinity would give NaN at a pixel that does not move.
 
 
 def search(num_steps: int = 100, num_targets: int = 9) -> Search:
+    """Returns the search of FAB-T, which takes `num_steps` steps towards each target class."""
     return Search(_init, _step, np.arange(num_steps, dtype=np.int32), num_targets, margin)
 
 
 def shortest_move(
     points: Array, normal: Array, change: Array, bounds: Bounds = UNIT, ball: Norm = LINF
 ) -> Array:
-    """The shortest move d with normal·d = change and points + d inside the `bounds`.
+    """Returns the shortest move d with normal·d = change and points + d inside the `bounds`.
 
     Each pixel moves at its speed in the norm's steepest direction, until it meets a bound. After a
     time t the move has gained Σ |normalᵢ| min(t·speedᵢ, roomᵢ). That is concave and piecewise
@@ -52,14 +53,21 @@ def shortest_move(
 
 
 def _total(values: Array) -> Array:
+    """Returns the sum over each image, as [B, 1, 1, 1]."""
     return jnp.sum(values, axis=(1, 2, 3), keepdims=True)
 
 
 def _init(batch: AttackBatch) -> Array:
+    """Returns the first point, which is the clean image."""
     return batch.images
 
 
 def _step(logits_fn: LogitsFn, batch: AttackBatch, point: Array, index: Array) -> StepResult:
+    """Moves the point just across the linearised boundary between its label and its target.
+
+    If the new point is misclassified, the next step starts a little nearer to the clean image.
+    """
+
     def negative_gap(points: Array) -> tuple[Array, Array]:
         logits = unmasked(logits_fn(points))
         gap = logit_of(logits, batch.labels) - logit_of(logits, batch.targets)

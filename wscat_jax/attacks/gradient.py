@@ -73,9 +73,10 @@ def maximize_l2(
     bounds: Bounds = UNIT,
     has_aux: bool = False,
 ) -> Any:
-    """`maximize_linf` in L2: each image moves by `step_size` along its gradient.
+    """Ascends `objective` as `maximize_linf` does, but within an L2 distance of `epsilon`.
 
-    By default it starts at distance `epsilon`, in a random direction.
+    In each step, an image moves by `step_size` along its gradient. By default the ascent starts at
+    distance `epsilon`, in a random direction.
     """
     threat = Threat(epsilon, bounds, "l2")
     return _maximize_checked(
@@ -96,7 +97,7 @@ def fgsm(
     bounds: Bounds = UNIT,
     norm: str = "linf",
 ) -> Array:
-    """One step of `epsilon` on the cross-entropy (Goodfellow et al. 2015).
+    """Returns images after one step of `epsilon` up the cross-entropy (Goodfellow et al. 2015).
 
     It follows the gradient's sign or, with `norm="l2"`, its direction.
     `key` is unused. It is taken so that all attacks are called alike.
@@ -119,7 +120,7 @@ def pgd(
     target: int | AnyArray | None = None,
     norm: str = "linf",
 ) -> Array:
-    """Ascent on the cross-entropy from a random start (Madry et al. 2018).
+    """Returns images that ascend the cross-entropy from a random start (Madry et al. 2018).
 
     `labels` may also be probabilities [B, K].
     With a `target`, which is one class or one for each image, it descends that class's
@@ -148,7 +149,10 @@ def cw(
     bounds: Bounds = UNIT,
     norm: str = "linf",
 ) -> Array:
-    """`pgd` on the margin of Carlini and Wagner (2017): largest wrong logit minus true logit."""
+    """Returns the images that `pgd` finds if it ascends the margin of Carlini and Wagner (2017).
+
+    The margin is the largest wrong logit minus the true logit.
+    """
     loss, threat = margin, Threat(epsilon, bounds, norm)
     return _attack(loss, key, logits_fn, images, labels, threat, step_size, num_steps, None, unroll)
 
@@ -163,7 +167,7 @@ def maximize(
     init: AnyArray | None = None,
     unroll: bool | None = False,
 ) -> Array:
-    """`maximize_linf` for any threat, without the checks of its input."""
+    """Ascends `objective` as `maximize_linf` does, for any threat and with no check of input."""
     given = lax.stop_gradient(jnp.asarray(images))
     clean = given.astype(jnp.promote_types(given.dtype, jnp.float32))  # Half loses small steps.
     threat = threat.widened_for(clean)
@@ -205,17 +209,18 @@ def _maximize_checked(
     unroll: bool | None,
     has_aux: bool,
 ) -> Any:
-    """Runs `maximize`, with checks of its input before and of the gradient after."""
+    """Checks the input, runs `maximize`, and warns if the gradient at the result is not finite."""
     checks.check_threat(images, threat)
     value = checks.as_constant((lambda x: objective(x)[0]) if has_aux else objective, images)
     points = maximize(key, value, images, threat, step_size, num_steps, init, unroll)
     if not is_traced(points):
         is_finite = jit_once(lambda x: jnp.isfinite(_grad(value, x)).all((1, 2, 3)), points)
-        warn(*diagnostics.in_gradients(np.where(is_finite(points), 1, np.nan)))
+        warn(*diagnostics.gradient_warnings(np.where(is_finite(points), 1, np.nan)))
     return (points, objective(points)[1]) if has_aux else points
 
 
 def _likelihood(logits: Array, targets: Array) -> Array:
+    """Returns the log-probability of each image's target class."""
     return -losses.cross_entropy(logits, targets)
 
 
@@ -231,7 +236,7 @@ def _attack(
     init: AnyArray | None,
     unroll: bool | None,
 ) -> Array:
-    """Runs `maximize` on the model's `loss`, with checks before and after."""
+    """Checks the input, runs `maximize` on the model's `loss`, and warns of a misleading model."""
     checks.check_threat(images, threat)
     checks.check_logits(logits_fn, images, labels, takes_soft=loss is not margin)
     classes = jnp.asarray(labels)
@@ -271,4 +276,5 @@ def _probe(
 
 
 def _grad(objective: Callable[[Array], Array], points: Array) -> Array:
+    """Returns the gradient of the summed `objective` at the points."""
     return jax.grad(lambda x: jnp.sum(objective(x)))(points)

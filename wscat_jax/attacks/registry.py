@@ -1,4 +1,4 @@
-"""The one table of the attacks that an evaluation can name."""
+"""The table of the built-in attacks that an evaluation can name."""
 
 import functools
 import warnings
@@ -14,19 +14,23 @@ from wscat_jax.attacks.search import AttackBatch
 from wscat_jax.runtime.batching import Batcher
 from wscat_jax.runtime.tracing import LogitsFn
 
-OTHER_COLUMNS = "robust", "natural", "mean", "nrf"  # Those of no attack within ε.
+# The columns of the results that do not belong to an attack within ε.
+OTHER_COLUMNS = ("robust", "natural", "mean", "nrf")
 
 
 class Attack(NamedTuple):
-    """An attack within the threat has a `run` or `members`. NRF, which is unbounded, has neither.
+    """An attack as an evaluation runs it and a report describes it.
+
+    A single attack has a `run`, and an ensemble has `members`. NRF has neither: it is not bounded
+    by ε, and `evaluation/nrf.py` runs it.
 
     Attributes:
         title: the heading of its column.
         explanation: completes a sentence that begins with the title.
-        run: `run(batcher, batch, on_progress)` gives the attacked images, and whether each is
-            still correct.
-        members: the names of other attacks, each of which runs on the survivors of the last.
-        slow: whether `num_slow_images` limits it.
+        run: `run(batcher, batch, on_progress)` returns the attacked images, and whether each is
+            still classified correctly.
+        members: the names of other attacks, each of which runs on the survivors of the one before.
+        slow: whether `num_slow_images` limits the number of images that it takes.
         num_gradients: the most work that `run` spends on one image, counted in gradients.
     """
 
@@ -41,20 +45,36 @@ class Attack(NamedTuple):
 def apply(
     function: Callable[..., Array], logits_fn: LogitsFn, batch: AttackBatch, **options: Any
 ) -> Array:
-    """Calls a `function` with the signature of `attacks.pgd`, with a key and an ε for each row."""
-    arguments = batch.keys(), logits_fn, batch.images, batch.labels
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # The model is checked.
-        return function(*arguments, **vars(batch.threat), **options)
+    """Attacks a batch with a function that has the signature of `attacks.pgd`.
+
+    The function gets a key, an ε and bounds for each image, and any further `options`. Its
+    warnings are silenced, since an evaluation has checked the model already.
+    """
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        return function(
+            batch.keys(),
+            logits_fn,
+            batch.images,
+            batch.labels,
+            epsilon=batch.threat.epsilon,
+            bounds=batch.threat.bounds,
+            norm=batch.threat.norm,
+            **options,
+        )
 
 
 def from_function(
     title: str, explanation: str, function: Callable[..., Array], **options: Any
 ) -> Attack:
+    """Returns the `Attack` that compiles and runs a function like `attacks.pgd` with `options`."""
     step = functools.partial(apply, function, **options)
 
-    def run(batcher: Batcher, batch: AttackBatch, _: Any) -> tuple[np.ndarray, np.ndarray]:
+    def run(
+        batcher: Batcher, batch: AttackBatch, on_progress: Any
+    ) -> tuple[np.ndarray, np.ndarray]:
         points = batcher.map(step, batch)
-        return points, ~batcher.map(search.is_adversarial, (batch, points))[0]
+        is_broken, _ = batcher.map(search.is_adversarial, (batch, points))
+        return points, ~is_broken
 
     return Attack(title, explanation, run, num_gradients=options.get("num_steps", 1))
 
@@ -62,11 +82,12 @@ def from_function(
 def from_search(
     title: str, explanation: str, member: search.Search, *, slow: bool = True
 ) -> Attack:
-    """A step without a gradient is a forward pass, which is about half the work."""
+    """Returns the `Attack` that runs a search, such as a member of AutoAttack."""
     num_steps = len(member.schedule) * max(member.num_targets, 1)
-    work = num_steps if member.loss else num_steps / 2
+    # A step without a gradient is a forward pass, which is about half the work.
+    num_gradients = num_steps if member.loss else num_steps / 2
     run = functools.partial(search.run, member)
-    return Attack(title, explanation, run, slow=slow, num_gradients=work)
+    return Attack(title, explanation, run, slow=slow, num_gradients=num_gradients)
 
 
 ATTACKS = {
@@ -122,5 +143,5 @@ ATTACKS = {
 
 
 def bounded(columns: Iterable[str]) -> list[str]:
-    """The attacks among the `columns` that keep within ε."""
+    """Returns the names, among those of the results' `columns`, of attacks that keep within ε."""
     return [name for name in columns if name not in OTHER_COLUMNS]

@@ -1,4 +1,4 @@
-"""What the four attacks of AutoAttack have in common: their form, their loop and their check."""
+"""Runs the four attacks of AutoAttack, which share one interface, one loop and one final check."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -16,7 +16,7 @@ from wscat_jax.runtime.tracing import LogitsFn, attack_precision, is_traced
 
 UNTARGETED = -1
 
-# The next state, the points tried, and which are adversarial.
+# A step returns the next state, the points that it tried, and whether each is adversarial.
 StepResult = tuple[Any, Array, Array]
 
 
@@ -30,10 +30,12 @@ class AttackBatch(NamedTuple):
     threat: Threat  # Its ε is float32 [B, 1, 1, 1], and its bounds are [B, 1, 1, C].
 
     def keys(self) -> Array:
+        """Returns a PRNG key for each image, which depends only on its seeds and its target."""
         keys = jax.random.wrap_key_data(self.seeds, impl="threefry2x32")
         return jax.vmap(jax.random.fold_in)(keys, self.targets - UNTARGETED)
 
     def project(self, points: Array) -> Array:
+        """Returns the `points` moved to where the threat allows them, around these images."""
         return self.threat.project(points, self.images)
 
 
@@ -56,6 +58,14 @@ class Search(NamedTuple):
 
 
 class _Carry(NamedTuple):
+    """The values that the loop of a search passes from one step to the next.
+
+    Attributes:
+        state: the attack's own state.
+        adversarial: each image's latest adversarial point, or the clean image if there is none.
+        found: whether each image has an adversarial point.
+    """
+
     state: Any
     adversarial: Any
     found: Any
@@ -64,7 +74,7 @@ class _Carry(NamedTuple):
 def make_batch(
     key: Array, images: Any, labels: Any, threat: Threat, ids: np.ndarray | None = None
 ) -> AttackBatch:
-    """Returns an untargeted batch.
+    """Returns the images, their labels and the threat as an untargeted `AttackBatch`.
 
     An image's randomness follows from the `key` and its id, which by default is its row.
     """
@@ -85,14 +95,20 @@ def make_batch(
 
 
 def select(condition: Array, chosen: Array, other: Array) -> Array:
-    """`jnp.where`, with one condition per image."""
+    """Returns the `chosen` image where the `condition` [B] holds, and the `other` elsewhere."""
     return jnp.where(condition[:, None, None, None], chosen, other)
 
 
 def is_adversarial(
     logits_fn: LogitsFn, candidates: tuple[AttackBatch, Array]
 ) -> tuple[Array, Array]:
-    """The one check of every result: the threat allows it, and it is misclassified in float32.
+    """Judges whether points are adversarial. Every attack's result passes through this check.
+
+    A point is adversarial if the threat allows it and the model misclassifies it in float32.
+
+    Args:
+        logits_fn: the model.
+        candidates: a batch, and one point for each of its images.
 
     Returns:
         Whether each point is adversarial, and its logits.
@@ -110,13 +126,13 @@ def run(
     batch: AttackBatch,
     on_progress: Callable[[float], object] = lambda images: None,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Attacks host images. As images break, the survivors are packed into fewer batches.
+    """Attacks images on the host. As images break, the survivors are packed into fewer batches.
 
     Args:
         search: the attack.
         batcher: the model.
         batch: at least one image.
-        on_progress: is told of work done, in images, which add up to the batch's.
+        on_progress: is called with the work just done, in images. The calls add up to the batch.
 
     Returns:
         The images, adversarial where the attack succeeded, and whether each is still correct.
@@ -135,7 +151,10 @@ def run(
 
 
 def run_traced(search: Search, logits_fn: LogitsFn, batch: AttackBatch) -> tuple[Array, Array]:
-    """`run` inside `jit` or `pmap`, where shapes are fixed and so nothing can be packed."""
+    """Returns what `run` does, inside `jit` or `pmap`.
+
+    Shapes are fixed there, so the survivors cannot be packed and every image takes every step.
+    """
     wrong, logits = is_adversarial(logits_fn, (batch, batch.images))
     schedule = jnp.asarray(search.schedule)
 
@@ -152,7 +171,7 @@ def run_traced(search: Search, logits_fn: LogitsFn, batch: AttackBatch) -> tuple
 
 
 def shard_like(flags: Array, rows: Any) -> Any:
-    """The same `rows`, typed as lying on the devices as the `flags` [B] do.
+    """Returns the `rows` unchanged in value, but typed as sharded like the `flags` [B].
 
     In `shard_map` and on explicit mesh axes, a loop must end with the types that it starts with.
     """
@@ -161,7 +180,11 @@ def shard_like(flags: Array, rows: Any) -> Any:
 
 
 def _targets(search: Search, logits: Any, labels: Any) -> Any:
-    """[runs, B]: the likeliest wrong classes of the images that are classified correctly."""
+    """Returns the target class of each image in each run of the search, as [runs, B].
+
+    The targets are the classes from the second likeliest on, which are the likeliest wrong ones if
+    the image is classified correctly. An untargeted search has one run.
+    """
     if not search.num_targets:
         return np.full((1, len(labels)), UNTARGETED, np.int32)
     return (-logits).argsort(axis=-1, stable=True)[:, 1 : 1 + search.num_targets].T
@@ -174,7 +197,7 @@ def _run_once(
     active: np.ndarray,
     on_steps: Callable[[int], object],
 ) -> tuple[np.ndarray, np.ndarray]:
-    """One run on the `active` rows. Returns the rows that it breaks, and their points."""
+    """Runs the search once on the `active` rows, and returns the broken rows and their points."""
     rows, advance = np.flatnonzero(active), step_fn(search.step)
     broken, points = [rows[:0]], [batch.images[:0]]
     carry: Any = batcher.map(init_fn(search.init), take(batch, rows)) if len(rows) else None
@@ -182,7 +205,8 @@ def _run_once(
         if len(rows):
             carry = batcher.repeat(advance, take(batch, rows), carry, search.schedule, span)
             # A GPU's steps round more coarsely than the final check. A rejected row goes on.
-            if len(claims := np.flatnonzero(carry.found)):
+            claims = np.flatnonzero(carry.found)
+            if len(claims):
                 candidates = take(batch, rows[claims]), carry.adversarial[claims]
                 carry.found[claims] = batcher.map(is_adversarial, candidates)[0]
             broken.append(rows[carry.found])
@@ -193,7 +217,10 @@ def _run_once(
 
 
 def _rounds(num_steps: int) -> Iterator[range]:
-    """The steps between repackings. Most images break early, so the first rounds are short."""
+    """Yields the ranges of steps after each of which the survivors are packed anew.
+
+    Most images break early, so the first rounds are short.
+    """
     start = 0
     while start < num_steps:
         stop = min(start + max(2, min(start, num_steps // 5)), num_steps)
@@ -203,6 +230,11 @@ def _rounds(num_steps: int) -> Iterator[range]:
 
 @functools.cache
 def init_fn(init: Callable[[AttackBatch], Any]) -> Callable[[LogitsFn, AttackBatch], _Carry]:
+    """Returns a function that makes a loop's first `_Carry` from a search's `init`.
+
+    It is the same function each time, so that it is compiled once.
+    """
+
     def start(logits_fn: LogitsFn, batch: AttackBatch) -> _Carry:
         return _Carry(init(batch), batch.images, jnp.zeros_like(batch.labels, bool))
 
@@ -211,6 +243,11 @@ def init_fn(init: Callable[[AttackBatch], Any]) -> Callable[[LogitsFn, AttackBat
 
 @functools.cache
 def step_fn(step: Callable[..., Any]) -> Callable[[LogitsFn, AttackBatch, _Carry, Array], _Carry]:
+    """Returns a function that advances a `_Carry` by a search's `step`, and records successes.
+
+    It is the same function each time, so that it is compiled once.
+    """
+
     def advance(logits_fn: LogitsFn, batch: AttackBatch, carry: _Carry, entry: Array) -> _Carry:
         with attack_precision():
             state, points, success = step(logits_fn, batch, carry.state, entry)

@@ -1,4 +1,4 @@
-"""Where Square starts, and how it changes one square of an image, in each norm."""
+"""Square's random moves in each norm: its start, and its change to one square of an image."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -15,10 +15,10 @@ TILES_PER_SIDE = 5  # Of the start in L2.
 
 
 class Moves(NamedTuple):
-    """Both functions give points that are yet to be projected.
+    """Square's two moves in one norm. Both return points that have yet to be projected.
 
     Attributes:
-        start: `start(batch)`.
+        start: `start(batch)` draws the first points.
         propose: `propose(keys, batch, points, sides, level)` changes a square of `sides[level]`.
     """
 
@@ -27,13 +27,15 @@ class Moves(NamedTuple):
 
 
 class _Square(NamedTuple):
+    """The place of a square in an image."""
+
     rows: Array  # [H, 1]: each pixel's row in the square.
     columns: Array  # [1, W]
     inside: Array  # [H, W, 1]
 
 
 def _square(draws: Array, side: Array, height: int, width: int) -> _Square:
-    """The square at the place that two uniform `draws` choose."""
+    """Returns the square of this `side` at the place that two uniform `draws` choose."""
     rows = jnp.arange(height)[:, None] - (draws[0] * (height - side + 1)).astype(jnp.int32)
     columns = jnp.arange(width)[None] - (draws[1] * (width - side + 1)).astype(jnp.int32)
     inside = (rows >= 0) & (rows < side) & (columns >= 0) & (columns < side)
@@ -41,11 +43,12 @@ def _square(draws: Array, side: Array, height: int, width: int) -> _Square:
 
 
 def _signs(draws: Array) -> Array:
+    """Returns -1 or 1 for each uniform draw, with equal chances."""
     return jnp.where(draws < 0.5, -1.0, 1.0)
 
 
 def _linf_start(batch: AttackBatch) -> Array:
-    """Vertical stripes."""
+    """Returns the images with random vertical stripes of ±ε added."""
     shape = (1, *batch.images.shape[2:])
     stripes = jax.vmap(lambda key: jax.random.rademacher(key, shape, jnp.float32))(batch.keys())
     return batch.images + batch.threat.epsilon * stripes
@@ -54,7 +57,10 @@ def _linf_start(batch: AttackBatch) -> Array:
 def _linf_propose(
     keys: Array, batch: AttackBatch, points: Array, sides: np.ndarray, level: Array
 ) -> Array:
-    """Each channel of the square goes to one end of its range."""
+    """Returns the points with each channel of one random square moved by ±2ε.
+
+    The projection then leaves that channel at one end of its range.
+    """
     height, width, channels = points.shape[1:]
 
     def draw(key: Array) -> Array:
@@ -66,7 +72,7 @@ def _linf_propose(
 
 
 def dipole(side: int) -> np.ndarray:
-    """The paper's η, of length 1: a peak in the upper half of a square, and a trough below it."""
+    """Returns the paper's pattern η, of length 1: a square with a peak above and a trough below."""
 
     def peak(height: int) -> np.ndarray:
         rows, columns = np.abs(np.arange(height) - height // 2), np.abs(np.arange(side) - side // 2)
@@ -79,7 +85,7 @@ def dipole(side: int) -> np.ndarray:
 
 
 def _l2_start(batch: AttackBatch) -> Array:
-    """A grid of dipoles, each turned and signed at random."""
+    """Returns the images with a grid of dipoles added, each turned and signed at random."""
     height, width, channels = batch.images.shape[1:]
     side = max(min(height, width) // TILES_PER_SIDE, 1)
     grid, pattern = (height // side, width // side), dipole(side)[..., None]
@@ -98,7 +104,10 @@ def _l2_start(batch: AttackBatch) -> Array:
 def _l2_propose(
     keys: Array, batch: AttackBatch, points: Array, sides: np.ndarray, level: Array
 ) -> Array:
-    """Clears one square, and spends its part of ε, and any spare, on a dipole in another."""
+    """Returns the points with one random square cleared, and a dipole added in another.
+
+    The dipole gets the part of ε that the two squares held, and any part that was unused.
+    """
     height, width, channels = points.shape[1:]
     sides = np.minimum(np.maximum(sides, 3) | 1, min(height, width))  # Odd, to have a centre.
     patterns = np.stack([np.pad(dipole(side), (0, sides[0] - side)) for side in sides])

@@ -44,20 +44,25 @@ class Norm(NamedTuple):
 
 
 def sign(grad: Array) -> Array:
-    """Like `jnp.sign`, but NaN gives 0, so that a broken gradient cannot leave the ε-ball."""
+    """Returns the sign of each value, and 0 for NaN, so that no gradient can leave the ε-ball."""
     return (grad > 0).astype(grad.dtype) - (grad < 0).astype(grad.dtype)
 
 
 def l2_length(vectors: Array) -> Array:
+    """Returns the L2 norm of each image in a batch, as [B, 1, 1, 1]."""
     return jnp.sqrt(jnp.sum(vectors**2, axis=(1, 2, 3), keepdims=True))
 
 
 def _linf_length(vectors: Array) -> Array:
+    """Returns the L∞ norm of each image in a batch, as [B, 1, 1, 1]."""
     return jnp.abs(vectors).max(axis=(1, 2, 3), keepdims=True)
 
 
 def _l2_direction(grad: Array) -> Array:
-    """Of length 1, or 0. It is scaled first, since the square of a tiny gradient underflows."""
+    """Returns each image's gradient scaled to length 1, or 0 where there is no gradient.
+
+    The gradient is first divided by its largest value, since the square of a tiny one underflows.
+    """
     finite = jnp.nan_to_num(grad.astype(jnp.float32), posinf=0, neginf=0)
     largest = _linf_length(finite)
     scaled = finite / jnp.where(largest > 0, largest, 1)
@@ -65,12 +70,17 @@ def _l2_direction(grad: Array) -> Array:
 
 
 def _l2_project(points: Array, images: Array, epsilon: Scalar) -> Array:
+    """Returns the nearest points that lie within an L2 distance of ε from the images."""
     length = l2_length(points - images)
     return jnp.where(length > epsilon, images + (points - images) * (epsilon / length), points)
 
 
 def _noise(draw: Callable[..., Array], key: Array, images: Array) -> Array:
-    """With one key for each image, an image's noise does not depend on its batch."""
+    """Returns noise in the shape of the images, which `draw(key, shape, dtype)` samples.
+
+    `key` is one key, or one for each image. In the second case, an image's noise does not depend
+    on its batch.
+    """
     if jax.random.key_data(key).ndim == 1:
         return draw(key, images.shape, images.dtype)
     size = math.prod(images.shape[1:])
@@ -99,7 +109,13 @@ NORMS = {"linf": LINF, "l2": L2}
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Threat:
-    """The points that an attack may use. Its numbers broadcast against the images."""
+    """The limits on the points that an attack may use. Its numbers broadcast against the images.
+
+    Attributes:
+        epsilon: the largest distance of a point from its image.
+        bounds: the lowest and the highest value of a pixel, or of each channel.
+        norm: the norm of that distance, "linf" or "l2".
+    """
 
     epsilon: Any
     bounds: tuple[Any, Any] = UNIT
@@ -107,26 +123,28 @@ class Threat:
 
     @classmethod
     def plain(cls, epsilon: Any, bounds: Bounds, norm: str) -> "Threat":
-        """A threat of floats and tuples, which can be hashed, compared and stored as JSON."""
+        """Returns a threat of floats and tuples, which can be hashed, compared and put in JSON."""
         ends = (np.asarray(end, float).squeeze().tolist() for end in bounds)
         low, high = (tuple(end) if isinstance(end, list) else end for end in ends)
         return cls(float(epsilon), (low, high), norm)
 
     @property
     def ball(self) -> Norm:
+        """The functions of this threat's norm."""
         return NORMS[self.norm]
 
     @property
     def largest_epsilon(self) -> float:
+        """The largest ε that is accepted for this norm and these bounds."""
         return self.ball.largest_epsilon * float(np.subtract(*self.bounds[::-1]).max())
 
     def describe(self) -> str:
-        """The radius as the field writes it. Without a norm, it is one in L∞."""
+        """Returns the radius as the field writes it, such as "8/255" in L∞, or "0.5 in L2"."""
         norm = "" if self.norm == "linf" else f" in {self.norm.upper()}"
         return format_epsilon(self.epsilon) + norm
 
     def widened_for(self, images: Any) -> "Threat":
-        """The threat with bounds that hold each image.
+        """Returns the threat with bounds for each image, widened where the image exceeds them.
 
         Inside `jit`, an image beyond the bounds cannot be refused. It then widens them for itself,
         so that no pixel is pulled further than ε.
@@ -137,21 +155,22 @@ class Threat:
         return dataclasses.replace(self, bounds=(low, high))
 
     def random_start(self, key: Array, images: Array) -> Array:
+        """Returns a random point near each image that the threat allows."""
         return self.project(images + self.epsilon * self.ball.sample(key, images), images)
 
     def step(self, points: Array, grad: Array, step_size: Scalar, images: Array) -> Array:
-        """One step of projected steepest ascent."""
+        """Returns the points after one step of projected steepest ascent along `grad`."""
         direction = self.ball.steepest_ascent(grad).astype(points.dtype)
         return self.project(points + step_size * direction, images)
 
     def project(self, points: Array, images: Array) -> Array:
-        """Moves the `points` to within ε of the `images`, and inside the bounds."""
+        """Returns the `points` moved to within ε of the `images`, and inside the bounds."""
         with jax.named_scope(PROJECTION_SCOPE.format(self.norm)):
             inside = jnp.clip(self.ball.project(points, images, self.epsilon), *self.bounds)
         return inside.astype(images.dtype)
 
     def allows(self, points: Array, images: Array) -> Array:
-        """Whether each point is within ε of its image and inside the bounds, up to rounding."""
+        """Returns whether each point is within ε of its image and the bounds, up to rounding."""
         slack = ROUNDING * jnp.maximum(-self.bounds[0], self.bounds[1])
         return jnp.all(jnp.abs(points - self.project(points, images)) <= slack, axis=(1, 2, 3))
 

@@ -1,4 +1,4 @@
-"""Runs a user's attack in an evaluation, and counts only what the threat allows."""
+"""Runs a user's own attack in an evaluation, and counts only the points that the threat allows."""
 
 import inspect
 import warnings
@@ -16,14 +16,23 @@ from wscat_jax.runtime.batching import Batcher, take
 from wscat_jax.runtime.tracing import LogitsFn
 from wscat_jax.utils.plugins import reported_as_user_error
 
-CONTRACT = "attack(key, logits_fn, images, labels, *, epsilon) must return images like those given."
+CONTRACT = (
+    "attack(key, logits_fn, images, labels, *, epsilon) must return the attacked images, in the "
+    "shape of its input."
+)
 
 
 class UserAttack:
-    """A function with the signature of `attacks.pgd`, which is called outside `jit`.
+    """Wraps a user's function with the signature of `attacks.pgd` as the `run` of an `Attack`.
 
-    It gets `norm` and `bounds` only if it takes them. Its randomness depends on its batch, so it
-    cannot be repeated to get the attacked images. With `keeps_images`, it remembers them.
+    The function is called outside `jit`, with one key for a whole batch. Its randomness therefore
+    depends on the batch, and it cannot be repeated later to get the attacked images.
+
+    Attributes:
+        name: the heading of the attack's column.
+        num_outside: how many of its points so far lay beyond ε or the bounds.
+        keeps_images: whether the adversarial images are remembered. A second call for the same
+            image then returns the remembered one.
     """
 
     def __init__(
@@ -33,58 +42,97 @@ class UserAttack:
         threat: Threat,
         options: Mapping[str, Any] | None = None,
     ) -> None:
-        self.name, self._function, self.num_outside = name, function, 0
+        """Refuses a function that cannot be called as an attack with the keyword `options`."""
+        self.name = name
+        self.num_outside = 0
         self.keeps_images = False
-        self._found: dict[int, np.ndarray] = {}
+        self._function = function
+        self._adversarial_by_id: dict[int, np.ndarray] = {}
         with reported_as_user_error(f"The attack {name} cannot be used", CONTRACT):
             signature = inspect.signature(function)
-            takes_any = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
-            bounds = tuple(np.float32(end) if np.ndim(end) else end for end in threat.bounds)
-            offered = {"norm": threat.norm, "bounds": bounds}
-            taken = {k: v for k, v in offered.items() if takes_any or k in signature.parameters}
-            self._options = {**(options or {}), "epsilon": threat.epsilon, **taken}
+            self._options = _keyword_arguments(signature, threat, options or {})
             signature.bind("key", "logits_fn", "images", "labels", **self._options)
 
     def as_attack(self) -> Attack:
+        """Returns the `Attack` that runs this one. Its cost is taken to be that of PGD."""
         return Attack(self.name, run=self, num_gradients=gradient.NUM_STEPS)
 
     def warnings(self) -> list[str]:
-        warning = (
+        """Returns a warning if the attack has gone beyond ε or the bounds."""
+        if not self.num_outside:
+            return []
+        return [
             f"The attack {self.name} went beyond epsilon or the bounds at {self.num_outside} "
             "images. Those do not count as broken, so its column overstates the robustness."
-        )
-        return [warning] if self.num_outside else []
+        ]
 
     def __call__(
         self, batcher: Batcher, batch: search.AttackBatch, on_progress: Callable[[float], object]
     ) -> tuple[np.ndarray, np.ndarray]:
-        ids, size = batch.seeds[:, 1], batcher.sizes[0]
-        points = np.array([self._found.get(n, x) for n, x in zip(ids, batch.images, strict=True)])
-        robust = ~np.isin(ids, list(self._found))
-        new = np.flatnonzero(robust)
-        for rows in (new[start : start + size] for start in range(0, len(new), size)):
+        """Attacks the images, a part at a time.
+
+        Returns:
+            The images, adversarial where the attack succeeded, and whether each withstood it.
+        """
+        image_ids = batch.seeds[:, 1]
+        points = batch.images.copy()
+        robust = np.ones(len(points), bool)
+        for row, image_id in enumerate(image_ids):
+            if image_id in self._adversarial_by_id:
+                points[row] = self._adversarial_by_id[image_id]
+                robust[row] = False
+
+        rows_to_attack = np.flatnonzero(robust)
+        part_size = batcher.sizes[0]
+        for start in range(0, len(rows_to_attack), part_size):
+            rows = rows_to_attack[start : start + part_size]
             part = take(batch, rows)
             attacked = self._attack(batcher.logits_fn, part)
             self.num_outside += int(np.sum(~batcher.map(_is_allowed, (part, attacked))))
-            broken = batcher.map(search.is_adversarial, (part, attacked))[0]
-            points[rows[broken]], robust[rows[broken]] = attacked[broken], False
+            is_broken, _ = batcher.map(search.is_adversarial, (part, attacked))
+            points[rows[is_broken]] = attacked[is_broken]
+            robust[rows[is_broken]] = False
             on_progress(len(rows))
+
         if self.keeps_images:
-            self._found.update(zip(ids[~robust], points[~robust], strict=True))
+            self._adversarial_by_id.update(zip(image_ids[~robust], points[~robust], strict=True))
         return points, robust
 
     def _attack(self, logits_fn: LogitsFn, batch: search.AttackBatch) -> np.ndarray:
-        arguments = batch.keys()[0], logits_fn, jnp.array(batch.images), jnp.array(batch.labels)
+        """Returns the points that the user's function gives. Any failure becomes a `UserError`."""
+        key = batch.keys()[0]
+        images, labels = jnp.array(batch.images), jnp.array(batch.labels)
         with (
             reported_as_user_error(f"The attack {self.name} failed", CONTRACT),
-            warnings.catch_warnings(action="ignore", category=UserWarning),  # The model is checked.
+            # The evaluation has checked the model, so the attacks need not warn of it again.
+            warnings.catch_warnings(action="ignore", category=UserWarning),
         ):
-            points = np.array(self._function(*arguments, **self._options), np.float32)
+            attacked = self._function(key, logits_fn, images, labels, **self._options)
+            points = np.array(attacked, np.float32)
             if points.shape != batch.images.shape:
                 raise ValueError(f"it gave the shape {points.shape} for {batch.images.shape}")
         return points
 
 
+def _keyword_arguments(
+    signature: inspect.Signature, threat: Threat, options: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Returns the `options` with `epsilon`, and `norm` and `bounds` if the function has them."""
+    parameters = signature.parameters
+    takes_any = any(one.kind is inspect.Parameter.VAR_KEYWORD for one in parameters.values())
+    arguments = dict(options)
+    arguments["epsilon"] = threat.epsilon
+    if takes_any or "norm" in parameters:
+        arguments["norm"] = threat.norm
+    if takes_any or "bounds" in parameters:
+        # A bound with a value for each channel becomes an array.
+        arguments["bounds"] = tuple(
+            np.float32(bound) if np.ndim(bound) else bound for bound in threat.bounds
+        )
+    return arguments
+
+
 def _is_allowed(logits_fn: LogitsFn, candidates: tuple[search.AttackBatch, Array]) -> Array:
+    """Returns whether the threat allows each point. `Batcher.map` passes the unused model."""
     batch, points = candidates
     return batch.threat.allows(points, batch.images)

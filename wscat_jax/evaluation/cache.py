@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import json
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,35 +15,46 @@ from wscat_jax.results import Identity
 from wscat_jax.runtime import hosts
 from wscat_jax.utils import files, own_files, progress
 
-OnProgress = Callable[[float], object]  # It is told of work done, in images.
-Measure = Callable[[slice, OnProgress], np.ndarray]  # Gives one value for each of those images.
+OnProgress = Callable[[float], object]  # It is called with the work just done, in images.
+Measure = Callable[[slice, OnProgress], np.ndarray]  # It returns a value for each image in a slice.
+
+MARKER_ENTRIES = ("identity", "subject")  # Every cache file has an entry of one of these names.
 
 SMALL_BYTES = 2**18  # A cache up to this size is written after every change.
 BYTES_PER_SECOND = 2**19  # A larger one waits so long between writes that it keeps to this rate.
 
 
 class EvalCache:
-    """Named columns, each with a value for the first so many images.
+    """The measurements of one evaluation, as named entries that may be kept in an `.npz` file.
 
-    With a `path`, they are kept there. What that file holds of another `identity` or `seed` is
-    dropped. Without an `identity`, the cache is a private one and shows no progress bars.
+    Most entries are columns. A column has one value for each of the first so many images, and
+    grows as more are measured.
 
-    Each write replaces the whole file, so a large cache is written less often, and what is written
-    in all grows only with the time that the work takes. `close` writes what is still unsaved.
+    Each write replaces the whole file. So a large cache is written less often, and the total that
+    is written grows only with the time that the work takes. `close` writes what is still unsaved.
     """
 
     def __init__(
         self, path: Path | None = None, identity: Identity | None = None, seed: int = 0
     ) -> None:
+        """Reads the file, and takes its entries if they are for this identity and this seed.
+
+        Args:
+            path: the file, which only the leader writes. With None, the cache stays in memory.
+            identity: the model, the images and the threat that are measured. With None, the cache
+                is a temporary one, and shows no progress bars.
+            seed: the seed of the attacks.
+        """
         self._path = path if hosts.is_leader() else None
-        self._is_quiet = not (identity and hosts.is_leader())
-        self._header = header(identity, seed) if identity else {}
+        self._shows_progress = identity is not None and hosts.is_leader()
+        self._header = _header(identity, seed) if identity else {}
         self._entries = dict(self._header)
         self._written_at = time.monotonic()
         self._has_unsaved = False
-        saved = files.read_arrays(path) if path and path.exists() else {}
-        if saved.get("seed") == seed and Identity.from_dict(_json(saved["identity"])) == identity:
-            self._entries = saved
+        if path and path.exists():
+            stored = files.read_arrays(path)
+            if _is_for(stored, identity, seed):
+                self._entries = stored
 
     def synchronize(self) -> None:
         """Gives every host the leader's entries. Every host must call it.
@@ -57,42 +68,56 @@ class EvalCache:
         self._entries = dict(self._header)
 
     def close(self) -> None:
-        """Writes the file now, if it lacks anything. The cache can still be used afterwards."""
+        """Writes any unsaved entries to the file. The cache can still be used afterwards."""
         if self._path and self._has_unsaved:
             files.write_arrays(self._path, self._entries)
             self._written_at = time.monotonic()
             self._has_unsaved = False
 
     def length(self, name: str) -> int:
-        """How many images the column holds so far."""
+        """Returns how many images the column holds so far."""
         return len(self.saved(name))
 
     def saved(self, name: str) -> np.ndarray:
+        """Returns the column as far as it has been measured, which may be an empty array."""
         return self._entries.get(name, np.zeros(0, bool))
 
     def names(self, prefix: str) -> list[str]:
+        """Returns the names of the entries that begin with `prefix`, the oldest first."""
         return [name for name in self._entries if name.startswith(prefix)]
 
-    def restart(self, name: str) -> None:
-        """Empties a column. What it held is kept, under a name that begins with its own."""
+    def rename(self, name: str, new_name: str) -> None:
+        """Gives an entry another name. It does nothing if there is no such entry."""
         if name in self._entries:
-            self._save(f"{name}: earlier {len(self.names(name))}", self._entries.pop(name))
+            self._save(new_name, self._entries.pop(name))
 
-    def largest(self, name: str, number: int, *, first: int = 0) -> int:
-        """The largest `number` that has been given under this `name`, which begins at `first`."""
-        if (largest := max(int(self._entries.get(name, first)), number)) != self._entries.get(name):
-            self._save(name, np.array(largest))
-        return largest
+    def record_maximum(self, name: str, number: int, *, initial: int = 0) -> int:
+        """Raises the entry `name` to `number` if it is smaller, and returns the entry's value.
+
+        An entry that does not exist yet starts at `initial`.
+        """
+        recorded = self._entries.get(name)
+        maximum = max(initial if recorded is None else int(recorded), number)
+        if maximum != recorded:
+            self._save(name, np.array(maximum))
+        return maximum
 
     def column(self, name: str, size: int, chunk: int, measure: Measure) -> np.ndarray:
-        """The values of the first `size` images. Missing ones are measured, `chunk` at a time."""
+        """Returns the values for the first `size` images, and measures any that are missing.
+
+        Args:
+            name: the column's name, which is also the title of its progress bar.
+            size: how many images are wanted.
+            chunk: how many images a host measures before the column is saved.
+            measure: returns the values for a slice of the images.
+        """
         with self.bar(name, [name], size) as on_progress:
             return self.extend(name, size, chunk, measure, on_progress)
 
     def extend(
         self, name: str, size: int, chunk: int, measure: Measure, on_progress: OnProgress
     ) -> np.ndarray:
-        """`column`, under a progress bar that the caller has opened.
+        """Does the same as `column`, but reports to a progress bar that the caller has opened.
 
         Every host must call it with the same `size`. Each measures a chunk of its own, and all get
         the whole column. If the hosts ask for different chunks, all take the smallest.
@@ -105,8 +130,8 @@ class EvalCache:
         while start < size:
             first = start + chunk * jax.process_index()
             rows = slice(first, min(first + chunk, size))
-            parts = hosts.exchange(measure(rows, on_progress) if first < size else None)
-            values = np.concatenate(parts)
+            local_values = measure(rows, on_progress) if first < size else None
+            values = np.concatenate(hosts.exchange(local_values))
             if column is None:
                 column = np.empty((size, *values.shape[1:]), values.dtype)
                 if start:
@@ -114,51 +139,72 @@ class EvalCache:
             column[start : start + len(values)] = values
             start += len(values)
             self._save(name, column[:start])
-            on_progress(0)
+            on_progress(0)  # The bar catches up with the saved images.
         return self.saved(name)
 
     @contextlib.contextmanager
     def bar(self, title: str, names: Sequence[str], size: int) -> Iterator[OnProgress]:
-        """One progress bar for filling the columns `names`. It is told of images not yet saved."""
+        """Shows one progress bar for filling each of the columns `names` to `size` images.
 
-        def saved() -> int:
+        It yields a function to call with this host's work on images that are not saved yet.
+        """
+
+        def num_saved() -> int:
             return sum(min(self.length(name), size) for name in names)
 
         total = size * len(names)
-        with progress.bar(title, total, saved(), hidden=self._is_quiet, delay=1) as bar:
-            yield lambda images: bar.update(
-                max(saved(), min(bar.n + images * jax.process_count(), total)) - bar.n
-            )
+        hidden = not self._shows_progress
+        with progress.bar(title, total, num_saved(), hidden=hidden, delay=1) as bar:
+
+            def on_progress(num_images: float) -> None:
+                # The other hosts are taken to have done as much as this one.
+                estimate = min(bar.n + num_images * jax.process_count(), total)
+                bar.update(max(num_saved(), estimate) - bar.n)
+
+            yield on_progress
 
     def value(self, name: str, measure: Callable[[], Any]) -> Any:
-        """A value that JSON can hold. Its `name` must state all else that decides it."""
+        """Returns the value that is saved under `name`, or else measures and saves it.
+
+        JSON must be able to hold the value. The name must state everything that the value depends
+        on, besides the cache's identity and seed.
+        """
         if name not in self._entries:
             self._save(name, np.array(json.dumps(measure())))
             self.close()
-        return _json(self._entries[name])
+        return _parse_json(self._entries[name])
 
     def _save(self, name: str, value: np.ndarray) -> None:
+        """Sets an entry, and writes the file unless its size makes it too soon for that."""
         self._entries[name] = value
         self._has_unsaved = True
-        allowed = SMALL_BYTES + BYTES_PER_SECOND * (time.monotonic() - self._written_at)
-        if sum(entry.nbytes for entry in self._entries.values()) <= allowed:
+        allowed_bytes = SMALL_BYTES + BYTES_PER_SECOND * (time.monotonic() - self._written_at)
+        if sum(entry.nbytes for entry in self._entries.values()) <= allowed_bytes:
             self.close()
 
 
 def is_cache(path: Path) -> bool:
-    """Says whether the file is the cache of an evaluation, by this release or an earlier one.
+    """Returns whether the file is the cache of an evaluation.
 
     Raises:
         UserError: if it is damaged, or was not written by wscat-jax.
     """
     files.check_arrays(path)
-    return any(own_files.holds_arrays(path, [name]) for name in ("identity", "subject"))
+    return any(own_files.holds_arrays(path, [name]) for name in MARKER_ENTRIES)
 
 
-def header(identity: Identity, seed: int) -> dict[str, np.ndarray]:
-    """The entries that say what a cache file is for."""
+def _header(identity: Identity, seed: int) -> dict[str, np.ndarray]:
+    """Returns the entries that record which evaluation a cache file belongs to."""
     return {"identity": np.array(json.dumps(dataclasses.asdict(identity))), "seed": np.array(seed)}
 
 
-def _json(entry: np.ndarray) -> Any:
+def _is_for(entries: Mapping[str, np.ndarray], identity: Identity | None, seed: int) -> bool:
+    """Returns whether a cache file's header has this identity and this seed."""
+    if entries.get("seed") != seed:
+        return False
+    return Identity.from_dict(_parse_json(entries["identity"])) == identity
+
+
+def _parse_json(entry: np.ndarray) -> Any:
+    """Returns the value of an entry that holds JSON text."""
     return json.loads(entry.item())

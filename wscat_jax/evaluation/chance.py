@@ -9,25 +9,31 @@ from wscat_jax.results import accuracy_interval
 
 
 def is_clearly_better(predictions: np.ndarray, labels: np.ndarray, num_classes: int) -> bool:
-    """Says whether the whole 95% interval of the accuracy lies above chance."""
+    """Returns whether the 95% interval of the mean accuracy by class lies wholly above chance."""
     low, _ = accuracy_interval(_accuracy(predictions, labels), len(labels))
     return low > _chance(labels, num_classes)
 
 
+def is_constant(predictions: np.ndarray, labels: np.ndarray) -> bool:
+    """Returns whether the model gives one class to all the images, although they have several."""
+    return len(set(predictions)) == 1 and len(set(labels)) > 1
+
+
 def describe_failure(predictions: np.ndarray, labels: np.ndarray, num_classes: int) -> str | None:
-    """Says in words how the answers are no better than chance. It returns None if they are.
+    """Returns a phrase on how the answers are no better than chance, or None if they are better.
 
     Few images can show nothing clearly. So an accuracy that is nearer to 100% than to chance also
     counts as better.
 
     Args:
-        predictions: the largest logit of each image.
+        predictions: the class that the model gives each image.
         labels: the true classes.
         num_classes: the number of logits.
     """
-    if len(set(predictions)) == 1 < len(set(labels)):
+    if is_constant(predictions, labels):
         return f"gives one class to all of {len(labels)} images"
-    accuracy, chance = _accuracy(predictions, labels), _chance(labels, num_classes)
+    accuracy = _accuracy(predictions, labels)
+    chance = _chance(labels, num_classes)
     if accuracy >= (100 + chance) / 2 or is_clearly_better(predictions, labels, num_classes):
         return None
     return (
@@ -43,6 +49,9 @@ def _accuracy(predictions: np.ndarray, labels: np.ndarray) -> float:
 
 
 def _chance(labels: np.ndarray, num_classes: int) -> float:
-    """Returns the accuracy of a guess among the data's classes or, if it has one, the model's."""
+    """Returns the accuracy of a random guess among the classes of the labels, in percent.
+
+    If the labels have only one class, the guess is among the model's `num_classes`.
+    """
     num_present = len(np.unique(labels))
     return 100 / (num_present if num_present > 1 else num_classes)

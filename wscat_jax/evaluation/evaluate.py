@@ -1,49 +1,64 @@
-"""`evaluate`: attacks any classifier on a test set, and scores it."""
+"""Defines `evaluate`, which attacks any classifier on a test set and scores it."""
 
 import contextlib
 import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from wscat_jax.attacks import checks, variants
-from wscat_jax.attacks.criteria import is_correct
-from wscat_jax.attacks.registry import ATTACKS, Attack, bounded
+from wscat_jax.attacks import variants
+from wscat_jax.attacks.registry import Attack, bounded
 from wscat_jax.attacks.threat import UNIT, Bounds, Threat
 from wscat_jax.attacks.user_attack import UserAttack
 from wscat_jax.data import ordering
 from wscat_jax.data.dataset import Examples
 from wscat_jax.data.hashes import image_ids
 from wscat_jax.evaluation import (
+    arguments,
+    attacked_images,
     forecast,
     gate,
     headline,
-    logit_conversion,
     model_check,
     nrf,
     scores,
 )
-from wscat_jax.evaluation.cache import EvalCache, is_cache
+from wscat_jax.evaluation.cache import EvalCache
+from wscat_jax.evaluation.columns import by_attack
 from wscat_jax.evaluation.evaluator import Evaluator
 from wscat_jax.evaluation.identity import identify
 from wscat_jax.report import page
-from wscat_jax.results import ImageSet, ReportImages, Results, Scores
+from wscat_jax.results import Gate, ImageSet, Results, Scores
 from wscat_jax.runtime import hosts
-from wscat_jax.runtime.batching import Batcher
 from wscat_jax.runtime.tracing import LogitsFn
-from wscat_jax.utils import files, own_files
-from wscat_jax.utils.errors import UserError
-from wscat_jax.utils.logit_names import by_logit
-from wscat_jax.utils.pixels import to_float
+from wscat_jax.utils import files
 from wscat_jax.utils.version import versions
 
 CURVE_SCALES = (0.25, 0.5, 0.75, 1.5, 2)
 NUM_REPORT_IMAGES = 128
-NUM_GUESS_IMAGES = 256  # That check a guess of which output holds the logits.
+PGD_FAMILIES = ("fgsm", "pgd", "cw")  # The attacks that `num_pgd_images` limits.
+SAMPLE_SIZE_ENTRY = "sample size"  # The cache keeps the size of AutoAttack's sample here.
+
+# For each attack to run, the most images that it takes. None stands for all of them.
+ImageLimits = Mapping[str, int | None]
+
+
+class _AttackResults(NamedTuple):
+    """What the attacks have measured.
+
+    Attributes:
+        outcomes: under "natural" and each attack's name, whether each image stayed correct.
+        autoattack_stages: the accuracy after each member of AutoAttack, if it ran.
+        nrf_distance: the mean L2 distance by which NRF moved an image, if it ran.
+    """
+
+    outcomes: dict[str, np.ndarray]
+    autoattack_stages: dict[str, float] | None
+    nrf_distance: float | None
 
 
 def evaluate(
@@ -108,85 +123,247 @@ def evaluate(
     Raises:
         ValueError: if no true figure can be given, as for a random model, or one with no gradient.
     """
-    test = _checked(images, labels, Threat(epsilon, bounds, norm))
+    # Check the arguments, and work out which attacks run on how many images.
+    test = arguments.checked_examples(images, labels, Threat(epsilon, bounds, norm))
     threat = Threat.plain(epsilon, bounds, norm)
-    chosen = variants.find(attacks, threat)
-    limits = num_images, num_slow_images, num_pgd_images, num_report_images
-    if min(*limits, batch_size or 0, *curve_scales) < 0:
-        raise UserError(
-            "The numbers of images, the batch size and the scales must not be negative."
-        )
-    scales = sorted(x for x in {0, 1, *curve_scales} if x * epsilon <= threat.largest_epsilon)
-    if report:
-        own_files.check_replaceable(files.user_path(report), "report", own_files.is_page)
-        num_report_images = num_report_images or NUM_REPORT_IMAGES
-    if cache and not own_files.may_replace(files.run_path(cache), is_cache):
-        raise UserError(f"{cache} exists, and is no cache of an evaluation. Give another name.")
-    sizes = {name: _limit(name, chosen, num_slow_images, num_pgd_images) for name in chosen}
+    attacks_by_name = variants.find(attacks, threat)
+    arguments.check_not_negative(
+        num_images,
+        num_slow_images,
+        num_pgd_images,
+        num_report_images,
+        batch_size or 0,
+        *curve_scales,
+    )
+    arguments.check_replaceable(report, cache)
+    if report and not num_report_images:
+        num_report_images = NUM_REPORT_IMAGES
+    limits = _image_limits(attacks_by_name, num_slow_images, num_pgd_images)
+    scales = _curve_scales(curve_scales, epsilon, threat.largest_epsilon)
+    measures_robustness = bool(bounded(attacks_by_name)) or fail_under is not None
+
+    # The order is the same whatever the limits are, so a cache serves other limits too.
+    order = np.arange(len(test.images)) if is_shuffled else ordering.sample_order(test.images)
+    rows = order[:num_images] if num_images else order
+
     with jax.set_mesh(None):  # The batches lie on a mesh of their own.
-        # The order is the same whatever the limits are, so a cache serves other limits too.
-        order = np.arange(len(test.images)) if is_shuffled else ordering.sample_order(test.images)
-        model, batcher, class_names = _with_logits(model, test, order, class_names, batch_size)
-        test, extras = test._replace(labels=test.labels.astype(np.int32)), dict[str, Any]()
-        identity = identify(batcher, test, threat, order)
-        saved = EvalCache(files.run_path(cache) if cache else None, identity, seed)
-        taken = order[: num_images or None]
-        evaluator = Evaluator(batcher, test, threat, seed, saved, chosen, taken)
-        evaluator.drop_outdated_cache()
-        saved.synchronize()
-        own = [attack.run for attack in chosen.values() if isinstance(attack.run, UserAttack)]
-        is_attacked = bool(bounded(chosen)) or fail_under is not None
-        needs_gradients = is_attacked or bool(num_report_images)
-        with contextlib.closing(saved):
-            for attack in own:  # Its code may have changed, which no identity shows.
-                saved.restart(evaluator.column_names(attack.name)[attack.name])
-                attack.keeps_images = keep_adversarial
-            warnings = model_check.check_model(model, evaluator, needs_gradients=needs_gradients)
-            forecast.announce(evaluator, sizes, num_report_images, scales)
-            sample_size = _fix_sample_size(evaluator, sizes)
-            outcomes = _attack(evaluator, model, sizes, on_partial, extras)
-            warnings += model_check.check_outcomes(evaluator, outcomes)
-            for attack in own:  # Each host has counted only among the images that it attacked.
-                attack.num_outside = int(hosts.gather([attack.num_outside]).sum())
-                warnings += attack.warnings()
-            if num_report_images:
-                extras |= _report_parts(evaluator, num_report_images, scales, pictures)
-            if fail_under is not None:
-                whole = dataclasses.replace(evaluator, order=order)
-                baseline = scores.baseline(evaluator.labels, class_names)["accuracy"]
-                beats_baseline = scores.wilson_interval(evaluator.natural)[0] > baseline
-                extras["gate"] = gate.decide(whole, fail_under, beats_baseline=beats_baseline)
-        natural, columns = evaluator.natural, evaluator.columns()
-        if is_attacked:
-            extras |= headline.estimate(natural, columns, sample_size)
-        if "autoattack" in outcomes:  # What any attack broke is not robust, even if it missed that.
-            size = len(outcomes["autoattack"])
-            outcomes["autoattack"] = headline.unbroken(natural, columns)[:size]
-        results = Results(
-            identity=identity,
-            seed=seed,
-            class_names=class_names,
-            warnings=warnings,
-            versions=versions(),
-            adversarial=_adversarial_images(evaluator, outcomes) if keep_adversarial else {},
-            image_set=_image_set(test, taken),
-            **scores.summarize(outcomes, evaluator.logits, evaluator.labels, class_names),
-            **extras,
+        # Bring the model's output to logits, and open the cache for this model and these images.
+        logits_fn, batcher, class_names = arguments.prepare_model(
+            model, test, order, class_names, batch_size
         )
+        test = test._replace(labels=test.labels.astype(np.int32))
+        identity = identify(batcher, test, threat, order)
+        eval_cache = EvalCache(files.run_path(cache) if cache else None, identity, seed)
+        evaluator = Evaluator(batcher, test, threat, seed, eval_cache, attacks_by_name, rows)
+        evaluator.drop_outdated_cache()
+        eval_cache.synchronize()
+
+        with contextlib.closing(eval_cache):  # Even a stopped evaluation saves its outcomes.
+            # Refuse a model on which the attacks would mislead.
+            _restart_user_attacks(evaluator, keep_images=keep_adversarial)
+            needs_gradients = measures_robustness or num_report_images > 0
+            warnings = model_check.check_model(
+                logits_fn, evaluator, needs_gradients=needs_gradients
+            )
+
+            # Run the attacks.
+            forecast.announce(evaluator, limits, num_report_images, scales)
+            sample_size = _record_sample_size(evaluator, limits)
+            measured = _run_attacks(evaluator, logits_fn, limits, on_partial)
+            warnings += model_check.masking_warnings(evaluator, measured.outcomes)
+            warnings += _user_attack_warnings(evaluator)
+
+            # Run the further attacks that the report and the gate need.
+            report_images = None
+            epsilon_curve = None
+            if num_report_images:
+                report_images = attacked_images.for_report(
+                    evaluator, num_report_images, scales, pictures=pictures
+                )
+                radii = [scale * threat.epsilon for scale in scales]
+                epsilon_curve = scores.epsilon_curve(radii, report_images.robust)
+            gate_decision = None
+            if fail_under is not None:
+                gate_decision = _decide_gate(evaluator, order, fail_under, class_names)
+
+        # Combine the outcomes of all attacks, with those that the cache has from earlier ones.
+        robustness = _robustness(evaluator, sample_size) if measures_robustness else None
+        outcomes = _with_strict_autoattack(measured.outcomes, evaluator)
+        summary = scores.summarize(outcomes, evaluator.logits, evaluator.labels, class_names)
+        adversarial = {}
+        if keep_adversarial:
+            adversarial = attacked_images.of_all_attacks(evaluator, outcomes)
+
+    results = Results(
+        accuracy=summary.overall.accuracy,
+        interval=summary.overall.interval,
+        num_images=summary.overall.num_images,
+        identity=identity,
+        seed=seed,
+        class_names=class_names,
+        warnings=warnings,
+        per_class=summary.per_class,
+        same_images=summary.same_images,
+        worst_case=robustness["worst_case"] if robustness else None,
+        headline=robustness["headline"] if robustness else None,
+        robust=robustness["robust"] if robustness else None,
+        gate=gate_decision,
+        autoattack_stages=measured.autoattack_stages,
+        nrf_distance=measured.nrf_distance,
+        baseline=summary.baseline,
+        by_confidence=summary.by_confidence,
+        epsilon_curve=epsilon_curve,
+        versions=versions(),
+        outcomes=outcomes,
+        adversarial=adversarial,
+        image_set=_image_set(test, rows),
+        report_images=report_images,
+    )
     results = _in_callers_order(results, order)
     if report and hosts.is_leader():
         files.write_bytes(files.user_path(report), page.render(results).encode())
     return results
 
 
-def _image_set(test: Examples, taken: np.ndarray) -> ImageSet:
-    """Returns what stands for the images of the natural column, in that column's final order."""
-    pixels, labels = test if len(taken) == len(test.labels) else test.take(taken)
-    return ImageSet(image_ids(pixels), labels, pixels.shape[1:])
+def _image_limits(
+    attacks: Mapping[str, Attack], num_slow_images: int, num_pgd_images: int
+) -> ImageLimits:
+    """Returns the most images that each attack takes, or None if it takes all.
+
+    FGSM, PGD and CW are limited only if the short APGD runs too, and covers all the images.
+    """
+    limits = {}
+    for name, attack in attacks.items():
+        limit = 0
+        if attack.slow:
+            limit = num_slow_images
+        elif variants.family(name) in PGD_FAMILIES and "apgd_short" in attacks:
+            limit = num_pgd_images
+        limits[name] = limit if limit else None
+    return limits
+
+
+def _curve_scales(
+    requested: Sequence[float], epsilon: float, largest_epsilon: float
+) -> list[float]:
+    """Returns 0, 1 and the requested multiples of ε in order, without any that is too large."""
+    return sorted(scale for scale in {0, 1, *requested} if scale * epsilon <= largest_epsilon)
+
+
+def _user_attacks(evaluator: Evaluator) -> list[UserAttack]:
+    """Returns those of the requested attacks that are the user's own functions."""
+    runs = [attack.run for attack in evaluator.attacks.values()]
+    return [run for run in runs if isinstance(run, UserAttack)]
+
+
+def _restart_user_attacks(evaluator: Evaluator, *, keep_images: bool) -> None:
+    """Makes the user's own attacks run anew, and remember their images if `keep_images`.
+
+    Their code may have changed since the cache was written, and no identity would show that.
+    """
+    for attack in _user_attacks(evaluator):
+        evaluator.restart(attack.name)
+        attack.keeps_images = keep_images
+
+
+def _user_attack_warnings(evaluator: Evaluator) -> list[str]:
+    """Returns a warning for each of the user's attacks that went beyond the threat, on any host."""
+    warnings = []
+    for attack in _user_attacks(evaluator):
+        # Each host has counted only among the images that it attacked.
+        attack.num_outside = int(hosts.gather([attack.num_outside]).sum())
+        warnings += attack.warnings()
+    return warnings
+
+
+def _record_sample_size(evaluator: Evaluator, limits: ImageLimits) -> int:
+    """Returns the size of AutoAttack's sample, and records it in the cache. Call it beforehand.
+
+    The size is the most images that any evaluation with this cache has asked AutoAttack to take.
+    A gate may have taken it further, but those images are no part of the sample.
+    """
+    num_requested = 0
+    if "autoattack" in limits:
+        num_requested = len(evaluator.natural[: limits["autoattack"]])
+    num_finished = evaluator.num_finished("autoattack")
+    return evaluator.cache.record_maximum(SAMPLE_SIZE_ENTRY, num_requested, initial=num_finished)
+
+
+def _run_attacks(
+    evaluator: Evaluator,
+    logits_fn: LogitsFn,
+    limits: ImageLimits,
+    on_partial: Callable[[Scores], object],
+) -> _AttackResults:
+    """Runs each attack on as many images as its limit allows, and returns what they measure.
+
+    `on_partial` is called with AutoAttack's scores each time that it has finished more images.
+    """
+
+    def on_finished(survivors: np.ndarray) -> None:
+        unbroken = headline.unbroken(survivors, evaluator.columns().values())
+        on_partial(scores.score({"autoattack": unbroken}))
+
+    outcomes = {"natural": evaluator.natural}
+    autoattack_stages = None
+    nrf_distance = None
+    for name, limit in limits.items():
+        if name == "nrf":
+            if nrf.applies(evaluator):
+                outcomes[name], nrf_distance = nrf.evaluate(evaluator, logits_fn, limit)
+            continue
+        if name == "autoattack":
+            stages = evaluator.stages(name, limit, on_finished=on_finished)
+            autoattack_stages = {member: scores.percent(alive) for member, alive in stages.items()}
+        outcomes[name] = evaluator.robust(name, limit)
+    return _AttackResults(outcomes, autoattack_stages, nrf_distance)
+
+
+def _decide_gate(
+    evaluator: Evaluator, order: np.ndarray, threshold: float, class_names: Sequence[str]
+) -> Gate:
+    """Decides whether the robust accuracy reaches the `threshold`, in percent.
+
+    The gate judges all the images in the `order`, even if the `evaluator` has only a sample.
+    """
+    baseline = scores.baseline(evaluator.labels, class_names)
+    lowest_accuracy, _ = scores.wilson_interval(evaluator.natural)
+    beats_baseline = lowest_accuracy > baseline["accuracy"]
+    on_all_images = dataclasses.replace(evaluator, order=order)
+    return gate.decide(on_all_images, threshold, beats_baseline=beats_baseline)
+
+
+def _robustness(evaluator: Evaluator, sample_size: int) -> headline.Robustness:
+    """Returns the robust accuracy that follows from every column in the cache."""
+    columns = evaluator.columns()
+    further_columns = [column for key, column in columns.items() if not key.is_whole_attack]
+    return headline.estimate(evaluator.natural, by_attack(columns), sample_size, further_columns)
+
+
+def _with_strict_autoattack(
+    outcomes: dict[str, np.ndarray], evaluator: Evaluator
+) -> dict[str, np.ndarray]:
+    """Returns the outcomes, with an image that any attack broke counted as broken by AutoAttack."""
+    if "autoattack" not in outcomes:
+        return outcomes
+    unbroken = headline.unbroken(evaluator.natural, evaluator.columns().values())
+    return {**outcomes, "autoattack": unbroken[: len(outcomes["autoattack"])]}
+
+
+def _image_set(test: Examples, rows: np.ndarray) -> ImageSet:
+    """Returns the ids and the labels of the evaluated `rows`, in the order of the final results.
+
+    That is the caller's order if all the images were taken, and otherwise that of the sample.
+    """
+    images, labels = test if len(rows) == len(test.labels) else test.take(rows)
+    return ImageSet(image_ids(images), labels, images.shape[1:])
 
 
 def _in_callers_order(results: Results, order: np.ndarray) -> Results:
-    """Puts the columns that cover all the images back in order, and names the rows of samples."""
+    """Returns the results with each column that covers all the images in the caller's order.
+
+    Smaller columns stay in the `order` of sampling, and `Results.rows` names their rows.
+    """
     if np.array_equal(order, np.arange(len(order))):
         return results
     places = np.argsort(order)
@@ -201,130 +378,8 @@ def _in_callers_order(results: Results, order: np.ndarray) -> Results:
     largest_sample = max((size for size in sizes if size < len(order)), default=0)
     return dataclasses.replace(
         results,
-        rows=order[:largest_sample].tolist() or None,
+        rows=order[:largest_sample].tolist() if largest_sample else None,
         outcomes={name: restored(column) for name, column in results.outcomes.items()},
         adversarial={name: restored(column) for name, column in results.adversarial.items()},
         robust=None if results.robust is None else restored(results.robust),
     )
-
-
-def _checked(images: Any, labels: Any, threat: Threat) -> Examples:
-    images = np.asarray(images)
-    is_uint8 = images.dtype == np.uint8 and all(map(np.array_equal, threat.bounds, UNIT))
-    checks.check_threat(to_float(images[:0]) if is_uint8 else images, threat)
-    if not len(images):
-        raise UserError("There are no images to evaluate on.")
-    return Examples(images, np.asarray(labels))
-
-
-def _with_logits(
-    model: Any,
-    test: Examples,
-    order: np.ndarray,
-    class_names: Sequence[str] | None,
-    batch_size: int | None,
-) -> tuple[LogitsFn, Batcher, tuple[str, ...]]:
-    """Returns the model as a `logits_fn` that fits the labels, its batcher, and its class names.
-
-    The first images in the `order` show what its output is.
-    """
-    if class_names is None:
-        class_names = getattr(model, "class_names", None)
-    names = by_logit(class_names, "class_names")
-    expected = len(names) or max(len(np.unique(test.labels)), 2)
-    first = test.images[order[: logit_conversion.NUM_IMAGES]]
-    logits_fn, batcher = logit_conversion.as_logits(model, first, expected, batch_size)
-    images = jax.ShapeDtypeStruct(test.images.shape, np.float32)
-    num_classes = checks.check_logits(logits_fn, images, test.labels)
-    if len(names) not in (0, num_classes):
-        raise UserError(f"The model has {num_classes} classes, but class_names {len(names)}.")
-    if logits_fn is not model and logit_conversion.guessed_choice(logits_fn):
-        sample = test.take(order[:NUM_GUESS_IMAGES])
-        logit_conversion.check_rivals(logits_fn, *sample)
-        if not names:  # Else their number has decided.
-            logit_conversion.check_borne_out(logits_fn, *sample, num_classes)
-    return logits_fn, batcher, names or tuple(map(str, range(num_classes)))
-
-
-def _limit(
-    name: str, chosen: Mapping[str, Attack], num_slow_images: int, num_pgd_images: int
-) -> int | None:
-    if chosen[name].slow:
-        return num_slow_images or None
-    is_limited = variants.family(name) in ("fgsm", "pgd", "cw") and "apgd_short" in chosen
-    return (num_pgd_images or None) if is_limited else None
-
-
-def _fix_sample_size(evaluator: Evaluator, sizes: Mapping[str, int | None]) -> int:
-    """The most images that AutoAttack has been asked to take. A gate may have taken it further."""
-    asked = len(evaluator.natural[: sizes.get("autoattack", 0)])
-    so_far = evaluator.cache.length([*evaluator.column_names("autoattack").values()][-1])
-    return evaluator.cache.largest("sample size", asked, first=so_far)
-
-
-def _attack(
-    evaluator: Evaluator,
-    model: LogitsFn,
-    sizes: Mapping[str, int | None],
-    on_partial: Callable[[Scores], object],
-    extras: dict[str, Any],
-) -> dict[str, np.ndarray]:
-    """Each attack's outcomes. The fields that only some attacks have are added to the `extras`."""
-
-    def on_finished(survivors: np.ndarray) -> None:
-        unbroken = headline.unbroken(survivors, evaluator.columns())
-        on_partial(scores.score({"autoattack": unbroken}))
-
-    outcomes = {"natural": evaluator.natural}
-    for name, size in sizes.items():
-        if name == "autoattack":
-            stages = evaluator.stages(name, size, on_finished=on_finished)
-            extras["autoattack_stages"] = {k: scores.percent(v) for k, v in stages.items()}
-        if name != "nrf":
-            outcomes[name] = evaluator.robust(name, size)
-        elif nrf.applies(evaluator):
-            outcomes[name], extras["nrf_distance"] = nrf.evaluate(evaluator, model, size)
-    return outcomes
-
-
-def _report_parts(
-    evaluator: Evaluator, num_images: int, scales: Sequence[float], pictures: bool
-) -> dict[str, Any]:
-    batch, batcher = evaluator.batch(slice(num_images)), evaluator.batcher
-    size, epsilon = len(batch.labels), evaluator.threat.epsilon
-    low, high = map(np.float32, evaluator.threat.bounds)
-    robust = np.stack([evaluator.robust("pgd", size, scale) for scale in scales])
-    curve = scores.epsilon_curve([scale * epsilon for scale in scales], robust)
-    views = batch.images, ATTACKS["pgd"].run(batcher, batch, lambda images: None)[0]
-    num_pictures = size if pictures else 0
-    has_features = hasattr(batcher.model, "logits_and_features")
-    report_images = ReportImages(
-        names=[f"image {row}" for row in evaluator.rows[:num_pictures]],
-        labels=batch.labels,
-        images=[(view[:num_pictures] - low) / (high - low) for view in views],
-        logits=[evaluator.logits_at(batch, view) for view in views],
-        features=[batcher.map(_features, view) for view in views if has_features],
-        confusion=scores.confusion(evaluator.logits, evaluator.labels),
-        robust=robust,
-    )
-    return {"epsilon_curve": curve, "report_images": report_images}
-
-
-def _features(model: Any, images: jax.Array) -> jax.Array:
-    return model.logits_and_features(images)[1]
-
-
-def _adversarial_images(evaluator: Evaluator, outcomes: scores.Outcomes) -> dict[str, np.ndarray]:
-    """Where AutoAttack missed an image that another attack broke, it takes that attack's."""
-    names = bounded(outcomes)
-    found = {name: evaluator.adversarial_images(name, len(outcomes[name])) for name in names}
-    others = evaluator.columns() if "autoattack" in names else {}
-    for name in filter(others.__contains__, {**ATTACKS, **evaluator.attacks}):
-        column = others[name][: len(outcomes["autoattack"])]
-        if len(rows := np.flatnonzero(others["autoattack"][: len(column)] & ~column)):
-            found["autoattack"][rows] = evaluator.adversarial_images(name, len(column))[rows]
-    for name in names:
-        batch = evaluator.batch(slice(len(found[name])))
-        logits = evaluator.logits_at(batch, found[name])
-        found[f"{name}_correct"] = is_correct(logits, batch.labels)
-    return found

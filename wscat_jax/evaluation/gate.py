@@ -15,65 +15,114 @@ from wscat_jax.evaluation import forecast, headline
 from wscat_jax.evaluation.evaluator import Evaluator
 from wscat_jax.results import Gate
 
-RISK = 0.0009  # Of a wrong pass.
-MIN_STEP = 8  # Survivors between two looks.
+RISK = 0.0009  # The largest chance that the gate passes a model which should fail.
+MIN_STEP = 8  # AutoAttack takes at least so many images between two looks of the test.
+ROUNDING = 1e-9  # Keeps a float's error from raising the number of images that must be robust.
 
 log = logging.getLogger(__name__)
 
 
 def decide(evaluator: Evaluator, threshold: float, *, beats_baseline: bool) -> Gate:
-    """Returns the decision. The `evaluator` has all the images, and `threshold` is in percent."""
+    """Attacks images until it is known whether the robust accuracy reaches the threshold.
+
+    Args:
+        evaluator: has all the test images, in random order.
+        threshold: the robust accuracy that passes, in percent.
+        beats_baseline: whether the model is clearly better than always answering the commonest
+            class. If it is not, the gate fails at once.
+    """
     if not beats_baseline:
         reason = "the model is not clearly better than always answering the commonest class"
         return Gate(threshold=threshold, passed=False, reason=reason)
-    natural, size = evaluator.natural, len(evaluator.natural)
-    needed, is_announced = math.ceil(threshold * size / 100 - 1e-9), False
-    if natural.sum() >= needed > 0:
-        evaluator.robust("apgd_short")
-    # AutoAttack's own members get ahead of it, and must not change which images count.
-    quick = {k: v for k, v in evaluator.columns().items() if not k.startswith("autoattack")}
-    rows = np.flatnonzero(headline.survivors(natural, quick))
-    while (alive := headline.unbroken(natural, columns := evaluator.columns())).sum() >= needed:
-        outcomes = alive[rows[rows < len(columns["autoattack"])]]
-        num_seen, num_broken = len(outcomes), int(np.sum(~outcomes))
-        if not (count := num_to_pass(len(rows), needed, num_seen, num_broken)):
+    natural = evaluator.natural
+    num_images = len(natural)
+    num_needed = math.ceil(threshold * num_images / 100 - ROUNDING)
+    if natural.sum() >= num_needed > 0:
+        evaluator.robust("apgd_short")  # This spares AutoAttack most images that can be broken.
+    candidates = _left_by_quicker_attacks(evaluator)
+
+    is_announced = False
+    while True:
+        alive = headline.unbroken(natural, evaluator.columns().values())
+        if alive.sum() < num_needed:
             reason = (
-                f"AutoAttack broke {num_broken} of the first {num_seen} of the {len(rows)} images "
-                "that quicker attacks left"
+                f"at most {100 * alive.mean():.2f}% of the {num_images} test images withstand the "
+                "attacks"
+            )
+            return Gate(threshold=threshold, passed=False, reason=reason)
+
+        seen = candidates[candidates < evaluator.num_finished("autoattack")]
+        num_broken = int(np.sum(~alive[seen]))
+        num_missing = num_to_pass(len(candidates), num_needed, len(seen), num_broken)
+        if not num_missing:
+            reason = (
+                f"AutoAttack broke {num_broken} of the first {len(seen)} of the {len(candidates)} "
+                "images that quicker attacks left"
             )
             return Gate(threshold=threshold, passed=True, reason=reason)
+
         if not is_announced:
-            least, most = (forecast.autoattack(evaluator, n) for n in (count, len(rows) - num_seen))
-            log.info(
-                "The gate needs %s more if AutoAttack breaks nothing, and at most %s.", least, most
-            )
+            _announce(evaluator, num_missing, num_unseen=len(candidates) - len(seen))
             is_announced = True
-        end = num_seen + max(min(count, evaluator.shared_capacity()), MIN_STEP)
-        evaluator.robust("autoattack", int(rows[end]) if end < len(rows) else size)
-    reason = f"at most {100 * alive.mean():.2f}% of the {size} test images withstand the attacks"
-    return Gate(threshold=threshold, passed=False, reason=reason)
+        step = max(min(num_missing, evaluator.shared_capacity()), MIN_STEP)
+        end = len(seen) + step
+        evaluator.robust(
+            "autoattack", int(candidates[end]) if end < len(candidates) else num_images
+        )
+
+
+def _left_by_quicker_attacks(evaluator: Evaluator) -> np.ndarray:
+    """Returns the places of the images that survived every other attack that ran on all images.
+
+    AutoAttack's members are left out. The first of them gets ahead of the whole ensemble, and must
+    not change which images the test counts.
+    """
+    columns = evaluator.columns()
+    quicker = [column for key, column in columns.items() if key.attack != "autoattack"]
+    return np.flatnonzero(headline.survivors(evaluator.natural, quicker))
+
+
+def _announce(evaluator: Evaluator, num_missing: int, num_unseen: int) -> None:
+    """Logs the time for the fewest images that would pass the gate, and for all that are left."""
+    seconds = forecast.autoattack_seconds_per_image(evaluator)
+    time = forecast.describe_time(num_missing * seconds, num_unseen * seconds)
+    log.info("To decide the gate, AutoAttack needs more images, which may take %s.", time)
 
 
 def num_to_pass(total: int, needed: int, num_seen: int, num_broken: int) -> int:
-    """How many more images must survive in a row, to show that `needed` of the `total` would."""
-    low, high = 0, max(needed - (num_seen - num_broken), 0)  # The latter is certain.
+    """Returns how many further images must survive AutoAttack in a row for the gate to pass.
+
+    Args:
+        total: how many images AutoAttack could take.
+        needed: how many of them must be robust.
+        num_seen: how many it has taken so far.
+        num_broken: how many of those it has broken.
+    """
+    too_many_broken = total - needed + 1
+    # A binary search. At its upper end, enough images have survived for certain.
+    low = 0
+    high = max(needed - (num_seen - num_broken), 0)
     while low < high:
         middle = (low + high) // 2
-        if _log_ratio(total, total - needed + 1, num_seen + middle, num_broken) >= -math.log(RISK):
+        log_ratio = _log_likelihood_ratio(total, too_many_broken, num_seen + middle, num_broken)
+        if log_ratio >= -math.log(RISK):
             high = middle
         else:
             low = middle + 1
     return low
 
 
-def _log_ratio(total: int, too_many: int, num_seen: int, num_broken: int) -> float:
-    """Of the likelihood that fewer than `too_many` can be broken, to that of exactly so many.
+def _log_likelihood_ratio(total: int, too_many: int, num_seen: int, num_broken: int) -> float:
+    """Returns the log of the evidence that fewer than `too_many` of `total` images can be broken.
 
-    The smaller counts weigh more, since the short attack seldom misses an image.
+    The evidence is a ratio of likelihoods of breaking `num_broken` of `num_seen` images. It sets a
+    weighted mean over all smaller counts of breakable images against exactly `too_many`. Smaller
+    counts weigh more, since the short attack seldom misses an image.
     """
     from scipy import special, stats  # They take a second to import.
 
     counts = np.arange(too_many + 1)
-    likelihoods = stats.hypergeom.logpmf(num_broken, total, counts, num_seen)
+    log_likelihoods = stats.hypergeom.logpmf(num_broken, total, counts, num_seen)
     weights = 1 / (counts[:-1] + 1) ** 1.5
-    return special.logsumexp(likelihoods[:-1], b=weights / weights.sum()) - likelihoods[-1]
+    log_mean = special.logsumexp(log_likelihoods[:-1], b=weights / weights.sum())
+    return log_mean - log_likelihoods[-1]

@@ -1,6 +1,6 @@
-"""The one figure of robustness, from attacks on all the images and AutoAttack on a sample of them.
+"""Estimates the robust accuracy from attacks on all images and AutoAttack on a sample of them.
 
-It is the share that survives every attack which ran on all the images, times the share of those
+The figure is the share that survives every attack which ran on all images, times the share of those
 survivors, within the sample, that survive the other attacks too. That is two-phase sampling, whose
 variance is that of a share of all the images, plus that of the second factor among the survivors.
 The interval adds the two in quadrature (Zou and Donner 2008). The first has its Wilson interval.
@@ -10,75 +10,108 @@ miss the truth far too often.
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypedDict
 
 import numpy as np
 
 from wscat_jax.evaluation.scores import percent, score
-from wscat_jax.results import Headline, accuracy_interval
-
-# By attack: whether each of the first images survived it. An ensemble's members may be among them.
-Columns = Mapping[str, np.ndarray]
+from wscat_jax.results import Headline, Scores, accuracy_interval
 
 
-def unbroken(natural: np.ndarray, columns: Columns) -> np.ndarray:
-    """The images that are classified correctly, and that no attack has broken so far."""
+class Robustness(TypedDict):
+    """The robust accuracy, under the names that its parts have in `Results`.
+
+    Attributes:
+        worst_case: the accuracies "natural" and "robust", with their intervals.
+        headline: how the robust accuracy came about.
+        robust: each image's chance of being robust. Their mean is the robust accuracy.
+    """
+
+    worst_case: Scores
+    headline: Headline
+    robust: np.ndarray
+
+
+def unbroken(natural: np.ndarray, columns: Iterable[np.ndarray]) -> np.ndarray:
+    """Returns whether each image is classified correctly, and no attack has broken it so far.
+
+    Args:
+        natural: whether each clean image is classified correctly.
+        columns: for each attack, whether each of the first so many images survived it.
+    """
     alive = natural.copy()
-    for column in columns.values():
+    for column in columns:
         alive[: len(column)] &= column[: len(alive)]
     return alive
 
 
-def survivors(natural: np.ndarray, columns: Columns) -> np.ndarray:
-    """Those that survive every attack which ran on all the images."""
-    return unbroken(natural, {k: v for k, v in columns.items() if len(v) >= len(natural)})
+def survivors(natural: np.ndarray, columns: Iterable[np.ndarray]) -> np.ndarray:
+    """Returns what `unbroken` does, but counts only the attacks that ran on all the images."""
+    return unbroken(natural, [column for column in columns if len(column) >= len(natural)])
 
 
-def estimate(natural: np.ndarray, columns: Columns, sample_size: int) -> dict[str, Any]:
-    """Returns the fields of `Results` that hold the figure.
+def estimate(
+    natural: np.ndarray,
+    columns: Mapping[str, np.ndarray],
+    sample_size: int,
+    further_columns: Sequence[np.ndarray] = (),
+) -> Robustness:
+    """Returns the robust accuracy under all the attacks together, with its interval.
 
-    AutoAttack's sample is the first `sample_size` images, a number that was fixed beforehand. Only
-    that sample is extrapolated. What any attack broke beyond it only caps the figure, since a gate
-    stops where it does for a reason, and the report's PGD is there for its charts.
+    Only AutoAttack's sample is extrapolated. An image that any attack broke beyond the sample only
+    caps the figure, since a gate stops where it does for a reason, and the report's PGD is there
+    for its charts.
+
+    Args:
+        natural: whether each clean image is classified correctly.
+        columns: under each attack's name, whether each of the first so many images survived it.
+        sample_size: AutoAttack's sample is the first so many images. The number must have been
+            fixed before any outcome was seen.
+        further_columns: outcomes that count too, but are not listed as attacks, such as those of
+            an ensemble's members.
     """
-    size = len(natural)
-    alive = unbroken(natural, columns)
-    survived = survivors(natural, columns)
-    num_survivors = int(survived.sum())
-    num_attacked = len(columns.get("autoattack", ()))
-    is_measured = not alive[num_attacked:].any()
-    sample_size = size if is_measured else min(sample_size, num_attacked)
-    in_sample = alive[:sample_size][survived[:sample_size]]
+    num_images = len(natural)
+    all_columns = [*columns.values(), *further_columns]
+    alive = unbroken(natural, all_columns)
+    is_survivor = survivors(natural, all_columns)
+    num_survivors = int(is_survivor.sum())
 
-    robust = percent(alive)
-    chances = alive.astype(float)  # They add up to the figure.
+    num_attacked = len(columns.get("autoattack", ()))
+    has_seen_all_alive = not alive[num_attacked:].any()
+    sample_size = num_images if has_seen_all_alive else min(sample_size, num_attacked)
+    # For each survivor in the sample, whether it withstood the other attacks too.
+    in_sample = alive[:sample_size][is_survivor[:sample_size]]
+
+    accuracy = percent(alive)
+    chances = alive.astype(float)
     margins = [0.0, 0.0]
-    if is_measured:
+    if has_seen_all_alive:
         kind = "measured"
     elif len(in_sample):
         kind = "estimate"
-        robust = min(num_survivors * percent(in_sample) / size, robust)
-        margins = sample_margins(int(in_sample.sum()), len(in_sample), num_survivors, size)
-        num_expected = robust * size / 100 - in_sample.sum()
+        accuracy = min(num_survivors * percent(in_sample) / num_images, accuracy)
+        margins = sample_margins(int(in_sample.sum()), len(in_sample), num_survivors, num_images)
+        # The unbroken images beyond the sample share equally the robustness that is expected there.
+        num_expected = accuracy * num_images / 100 - in_sample.sum()
         chances[sample_size:] *= num_expected / alive[sample_size:].sum()
     else:
         kind = "upper bound"
         if sample_size:  # The sample held no survivor, so AutoAttack might break them all.
-            margins = [robust, 0.0]
+            margins = [accuracy, 0.0]
 
     worst_case = score({"natural": natural, "robust": alive})
-    worst_case.accuracy["robust"] = robust
+    worst_case.accuracy["robust"] = accuracy
     if any(margins):
-        worst_case.interval["robust"] = interval(robust, size, margins)
+        worst_case.interval["robust"] = interval(accuracy, num_images, margins)
     headline = Headline(
         kind=kind,
-        attacks=[name for name, column in columns.items() if ": " not in name and len(column)],
+        attacks=[name for name, column in columns.items() if len(column)],
         num_survivors=num_survivors,
         num_in_sample=len(in_sample),
         sample_margins=margins,
     )
-    return {"worst_case": worst_case, "headline": headline, "robust": chances}
+    return Robustness(worst_case=worst_case, headline=headline, robust=chances)
 
 
 def sample_margins(
@@ -94,16 +127,20 @@ def sample_margins(
     """
     share = num_robust / num_in_sample
     low, high = _clopper_pearson(num_robust, num_in_sample)
-    unseen = 1 - num_in_sample / num_survivors
-    points = 100 * num_survivors / num_images * math.sqrt(unseen)
+    share_unseen = 1 - num_in_sample / num_survivors
+    points = 100 * num_survivors / num_images * math.sqrt(share_unseen)
     return [(share - low) * points, (high - share) * points]
 
 
 def interval(robust: float, num_images: int, margins: Sequence[float]) -> list[float]:
-    """Returns the figure's 95% interval, over the test images and AutoAttack's sample of them."""
+    """Returns the 95% interval of the robust accuracy, in percent.
+
+    It combines the uncertainty from `num_images` test images with the `sample_margins`.
+    """
     low, high = accuracy_interval(robust, num_images)
-    below = math.hypot(robust - low, margins[0])
-    above = math.hypot(high - robust, margins[1])
+    margin_below, margin_above = margins
+    below = math.hypot(robust - low, margin_below)
+    above = math.hypot(high - robust, margin_above)
     return [max(robust - below, 0.0), min(robust + above, 100.0)]
 
 

@@ -12,53 +12,72 @@ from wscat_jax.runtime.batching import Batcher
 from wscat_jax.utils import files
 from wscat_jax.utils.pixels import to_float
 
-NUM_PROBES = 8
-MAX_LOGITS = 32  # That a fingerprint keeps of one image.
+NUM_PROBES = 8  # The model is run on so many images of noise, and on as many test images.
+MAX_LOGITS = 32  # A fingerprint keeps at most so many logits of one image.
 
 
 def identify(
     batcher: Batcher, test: Examples, threat: Threat, order: np.ndarray | None = None
 ) -> Identity:
-    """Returns the identity of an evaluation that takes the `test` images in that `order`.
+    """Returns the identity of an evaluation: fingerprints of the model and images, and the threat.
+
+    Args:
+        batcher: runs the model.
+        test: all the test images and their labels.
+        threat: the limits on the attacks.
+        order: the order in which the images are sampled. With None, they are taken in turn.
+    """
+    in_turn = np.arange(len(test.labels))
+    if order is None:
+        order = in_turn
+    first_images = test.images[np.resize(order, NUM_PROBES)]  # A few images are repeated.
+    model = _fingerprint_model(batcher, first_images, threat)
+
+    arrays = [test.images, test.labels]
+    if not np.array_equal(order, in_turn):
+        arrays.append(order)
+    return Identity(model, files.fingerprint(arrays), threat)
+
+
+def _fingerprint_model(batcher: Batcher, images: np.ndarray, threat: Threat) -> ModelFingerprint:
+    """Returns a digest of the model's weights, with its behaviour on noise and on the `images`.
 
     The model is run on noise, since clean 8-bit images hide edits such as a rounding step. The
     norms of its input gradients count too, since they decide what an attack finds. It is also run
-    on the first test images, since huge logits on noise hide edits such as another bias.
+    on test images, since huge logits on noise hide edits such as another bias.
     """
     measure = measure_gradients(batcher)
-    labels = np.arange(NUM_PROBES, dtype=np.int32) % 2
+    labels = np.arange(NUM_PROBES, dtype=np.int32) % 2  # Every model has these two classes.
     rng = np.random.default_rng(0)
-    on_noise, grad_norms = measure((_noise(rng, test.images.shape[1:], threat), labels))
-    outputs = np.nan_to_num([on_noise @ rng.normal(size=on_noise.shape[-1]), grad_norms])
+    noise_logits, grad_norms = measure((_noise(rng, images.shape[1:], threat), labels))
+    projections = noise_logits @ rng.normal(size=noise_logits.shape[-1])
 
-    in_turn = np.arange(len(test.labels))
-    order = in_turn if order is None else order
-    images = test.images[np.resize(order, NUM_PROBES)]
     images = to_float(images) if images.dtype == np.uint8 else images.astype(np.float32)
-    on_images, _ = measure((images, labels))
+    image_logits, _ = measure((images, labels))
 
-    weights = (x for x in jax.tree.leaves(batcher.model) if jnp.issubdtype(x.dtype, jnp.number))
-    model = ModelFingerprint(
+    leaves = jax.tree.leaves(batcher.model)
+    weights = [leaf for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.number)]  # No PRNG keys.
+    return ModelFingerprint(
         weights=files.fingerprint(weights),
-        outputs=outputs.tolist(),
-        logits={"noise": _pooled(on_noise), files.fingerprint([images]): _pooled(on_images)},
+        outputs=np.nan_to_num([projections, grad_norms]).tolist(),
+        logits={"noise": _pooled(noise_logits), files.fingerprint([images]): _pooled(image_logits)},
     )
-    arrays = test if np.array_equal(order, in_turn) else [*test, order]
-    return Identity(model, files.fingerprint(arrays), threat)
 
 
 def _noise(rng: np.random.Generator, shape: tuple[int, ...], threat: Threat) -> np.ndarray:
     """Returns images of noise within the threat's bounds, from low contrast to high."""
     low, high = map(np.asarray, threat.bounds)
-    colours, noise = rng.random((NUM_PROBES, 1, 1, shape[-1])), rng.random((NUM_PROBES, *shape))
+    colours = rng.random((NUM_PROBES, 1, 1, shape[-1]))
+    noise = rng.random((NUM_PROBES, *shape))
     contrast = np.linspace(0.1, 1, NUM_PROBES).reshape(-1, 1, 1, 1)
     probes = low + (high - low) * (colours + contrast * (noise - colours))
     return probes.astype(np.float32)
 
 
 def _pooled(logits: np.ndarray) -> list[list[float]]:
-    """Returns the logits as finite numbers. Of many classes, it keeps the largest of each group.
+    """Returns each image's logits as at most `MAX_LOGITS` finite numbers.
 
+    If there are more classes, they are divided into groups, and each group keeps its largest logit.
     A sum or a projection would be swamped by a class that is masked.
     """
     finite = np.nan_to_num(logits)

@@ -1,4 +1,8 @@
-"""Brings an ordinary model's output, whatever its form, to one array of logits [B, K]."""
+"""Converts whatever a model returns to one array of logits [B, K].
+
+A model may return one logit for two classes, its logits among other outputs, probabilities, or
+logits of which some are masked with -inf.
+"""
 
 import dataclasses
 import logging
@@ -14,15 +18,20 @@ from wscat_jax.attacks import diagnostics, search
 from wscat_jax.attacks.criteria import unmasked
 from wscat_jax.attacks.threat import Threat
 from wscat_jax.evaluation import chance
-from wscat_jax.evaluation.outputs import HOW_TO_CHOOSE, Choice, Output, ambiguity, choose
+from wscat_jax.evaluation.outputs import HOW_TO_CHOOSE, Choice, Output, ambiguity_error, choose
 from wscat_jax.runtime.batching import Batcher
 from wscat_jax.runtime.tracing import LogitsFn
 from wscat_jax.utils.errors import UserError
 from wscat_jax.utils.pixels import to_float
 
-NUM_IMAGES = 8  # That show what the numbers are.
+NUM_IMAGES = 8  # The model is run on so many images, to see what kind of numbers it returns.
+NOISE_SCALE = 30  # Noise this large is expected to drive a real logit out of [0, 1].
 MIN_PROBABILITY = 1e-30  # The gradient of the log of a smaller one may overflow.
-OF_THE_MODEL = ("callback_backend", "class_names", "max_batch_size", "num_parameters")
+NUM_ATTACKED_CLASSES = 10  # The attacks follow the likeliest class and nine targets.
+# A `Converted` model offers these attributes of the model that it wraps.
+FORWARDED_ATTRIBUTES = ("callback_backend", "class_names", "max_batch_size", "num_parameters")
+
+Convert = Callable[[Any, int], Array]  # Maps a model's output and the batch size to logits.
 
 log = logging.getLogger(__name__)
 
@@ -30,17 +39,25 @@ log = logging.getLogger(__name__)
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Converted:
-    """A model, followed by `convert(output, batch_size)`, which may carry out a `choice`."""
+    """A model whose output passes through a conversion.
+
+    Attributes:
+        model: the wrapped model, which may itself be a `Converted`.
+        convert: maps its output and the batch size to logits.
+        choice: how one of several outputs was chosen, if `convert` takes that output.
+    """
 
     model: Any
-    convert: Callable[[Any, int], Array] = dataclasses.field(metadata={"static": True})
+    convert: Convert = dataclasses.field(metadata={"static": True})
     choice: Choice | None = dataclasses.field(default=None, metadata={"static": True})
 
     def __call__(self, images: Array) -> Array:
+        """Returns the converted output for a batch of images."""
         return self.convert(self.model(images), len(images))
 
     def __getattr__(self, name: str) -> Any:
-        if name not in OF_THE_MODEL:
+        """Returns one of the `FORWARDED_ATTRIBUTES` of the wrapped model."""
+        if name not in FORWARDED_ATTRIBUTES:
             raise AttributeError(name)
         return getattr(self.model, name)
 
@@ -48,77 +65,81 @@ class Converted:
 def as_logits(
     model: Any, images: np.ndarray, num_classes: int, batch_size: int | None = None
 ) -> tuple[LogitsFn, Batcher]:
-    """The model as a `logits_fn`, which is the model itself if it is one already, and its batcher.
+    """Returns the model as a function that gives logits [B, K], and a batcher for that function.
 
-    It takes one logit for two classes, the logits among several outputs, probabilities, and logits
-    that are masked with -inf.
+    A model that gives such logits already is returned as it is.
 
     Args:
-        model: maps images [B, H, W, C] to such an output.
-        images: that it is meant for, as floats or as uint8.
+        model: maps images [B, H, W, C] to any output that this module can convert.
+        images: a few images like those that the model is meant for, as floats or as uint8.
         num_classes: how many classes it is thought to have, which tells logits from features.
-        batch_size: the batcher's.
+        batch_size: the most images in one batch of the batcher.
     """
-    images = images[np.arange(NUM_IMAGES) % len(images)]
-    images = to_float(images) if images.dtype == np.uint8 else images
+    images = _as_floats(images[np.arange(NUM_IMAGES) % len(images)])
+    image_shape = images.shape[1:]
 
     def run(output: Output) -> np.ndarray:
-        part = Converted(model, output.logits)
-        return outputs(Batcher(part, images.shape[1:], batch_size), images)
+        batcher = Batcher(Converted(model, output.logits), image_shape, batch_size)
+        return compute_logits(batcher, images)
 
     choice = choose(model, images, num_classes, run)
     if not choice.is_plain:
         model = Converted(model, choice.chosen.logits, choice)
-    batcher = Batcher(model, images.shape[1:], batch_size)
-    first = outputs(batcher, images)
-    convert: Callable[[Any, int], Array] | None = None
-    if choice.chosen.width == 1:  # No input takes a probability out of [0, 1].
-        noise = np.random.default_rng(0).normal(size=images.shape)
-        values = 2 * np.concatenate([first, outputs(batcher, 30 * noise)])[:, 1]
-        values = values[np.isfinite(values)]
-        convert = _undo_sigmoid if len(values) and 0 <= values.min() < values.max() <= 1 else None
-    elif diagnostics.are_probabilities(first):
-        convert = _undo_softmax
-    elif np.isneginf(first).any():
-        convert = _unmask
+    batcher = Batcher(model, image_shape, batch_size)
+
+    convert = _conversion_of_values(batcher, images, is_single_number=choice.chosen.width == 1)
     if not convert:
         return model, batcher
-    if convert is not _unmask:
+    if convert in _FROM_PROBABILITIES:
         log.info("The model gives probabilities, so their logarithms serve as its logits.")
     model = Converted(model, convert)
-    return model, Batcher(model, images.shape[1:], batch_size)
+    return model, Batcher(model, image_shape, batch_size)
+
+
+def compute_logits(batcher: Batcher, images: np.ndarray) -> np.ndarray:
+    """Returns the logits for float images. It uses a program that an evaluation compiles anyway."""
+    batch = search.make_batch(jax.random.key(0), images, np.zeros(len(images)), Threat(0.0))
+    _, logits = batcher.map(search.is_adversarial, (batch, batch.images))
+    return logits
 
 
 def is_saturated(model: LogitsFn, logits: np.ndarray) -> np.ndarray:
-    """For each image, whether a probability that the attacks would need has been rounded away."""
-    if getattr(model, "convert", None) not in (_undo_softmax, _undo_sigmoid):
+    """Returns for each image whether a probability that the attacks need has been rounded away.
+
+    That can happen only to a model whose logits `as_logits` has taken from probabilities.
+    """
+    if getattr(model, "convert", None) not in _FROM_PROBABILITIES:
         return np.zeros(len(logits), bool)
-    return np.sort(logits, axis=-1)[:, -10:].min(axis=-1) < np.log(2 * MIN_PROBABILITY)
+    likeliest = np.sort(logits, axis=-1)[:, -NUM_ATTACKED_CLASSES:]
+    return likeliest.min(axis=-1) < np.log(2 * MIN_PROBABILITY)
 
 
 def guessed_choice(model: LogitsFn) -> Choice | None:
-    """Returns how `as_logits` chose among several outputs that are wide enough, if it did."""
-    guess = _guessing(model)
-    return guess.choice if guess else None
+    """Returns the output that `as_logits` guessed to be the logits, with its rivals.
+
+    The result is None if no other output was wide enough for the classes, so that it was no guess.
+    """
+    conversion = _guessing_conversion(model)
+    return conversion.choice if conversion else None
 
 
 def check_rivals(model: LogitsFn, images: np.ndarray, labels: np.ndarray) -> None:
     """Refuses a model if an output that `as_logits` passed over also classifies these images."""
-    guess = _guessing(model)
-    if not (guess and guess.choice):
+    conversion = _guessing_conversion(model)
+    if not (conversion and conversion.choice):
         return
-    for rival in guess.choice.rivals:
-        predictions = predict(Converted(guess.model, rival.logits), images)
+    for rival in conversion.choice.rivals:
+        predictions = _predict_classes(Converted(conversion.model, rival.logits), images)
         if chance.is_clearly_better(predictions, labels, max(rival.width, 2)):
-            raise ambiguity([guess.choice.chosen, rival])
+            raise ambiguity_error([conversion.choice.chosen, rival])
 
 
-def check_borne_out(
+def check_guess_beats_chance(
     model: LogitsFn, images: np.ndarray, labels: np.ndarray, num_classes: int
 ) -> None:
     """Refuses a model if the output that `as_logits` guessed is no better than chance."""
     choice = guessed_choice(model)
-    failure = chance.describe_failure(predict(model, images), labels, num_classes)
+    failure = chance.describe_failure(_predict_classes(model, images), labels, num_classes)
     if choice and failure:
         raise UserError(
             f"The model's output {choice.chosen.description} was guessed to be its logits, but "
@@ -126,8 +147,34 @@ def check_borne_out(
         )
 
 
-def _guessing(model: LogitsFn) -> Converted | None:
-    """Returns the conversion, among those of a model, that takes one of several outputs."""
+def _conversion_of_values(
+    batcher: Batcher, images: np.ndarray, *, is_single_number: bool
+) -> Convert | None:
+    """Returns the conversion that turns the model's [B, K] numbers into logits, if they need one.
+
+    Args:
+        batcher: runs the model, whose output has been brought to the shape [B, K] already.
+        images: floats to try it on.
+        is_single_number: whether the model itself returns just one number for each image.
+    """
+    values = compute_logits(batcher, images)
+    if is_single_number:
+        # A probability stays in [0, 1] whatever the input is.
+        noise = NOISE_SCALE * np.random.default_rng(0).normal(size=images.shape)
+        values = np.concatenate([values, compute_logits(batcher, noise)])
+        numbers = 2 * values[:, 1]  # `Output.logits` has made [-z/2, z/2] of each number z.
+        numbers = numbers[np.isfinite(numbers)]
+        is_probability = len(numbers) > 0 and 0 <= numbers.min() < numbers.max() <= 1
+        return _undo_sigmoid if is_probability else None
+    if diagnostics.are_probabilities(values):
+        return _undo_softmax
+    if np.isneginf(values).any():
+        return _unmask
+    return None
+
+
+def _guessing_conversion(model: LogitsFn) -> Converted | None:
+    """Returns the wrapper, among those around a model, that guesses one of several outputs."""
     while isinstance(model, Converted):
         if model.choice and model.choice.rivals:
             return model
@@ -135,27 +182,31 @@ def _guessing(model: LogitsFn) -> Converted | None:
     return None
 
 
-def predict(model: LogitsFn, images: np.ndarray) -> np.ndarray:
-    """Returns the largest logit of each image. The images are floats or uint8."""
-    images = to_float(images) if images.dtype == np.uint8 else images
-    return outputs(Batcher(model, images.shape[1:]), images).argmax(axis=-1)
+def _predict_classes(model: LogitsFn, images: np.ndarray) -> np.ndarray:
+    """Returns the class with the largest logit for each image. The images are floats or uint8."""
+    batcher = Batcher(model, images.shape[1:])
+    return compute_logits(batcher, _as_floats(images)).argmax(axis=-1)
 
 
-def _undo_softmax(probs: Array, _: int) -> Array:
-    return jnp.log(jnp.maximum(probs.astype(jnp.float32), MIN_PROBABILITY))
+def _as_floats(images: np.ndarray) -> np.ndarray:
+    """Returns uint8 images scaled to [0, 1], and any others as they are."""
+    return to_float(images) if images.dtype == np.uint8 else images
+
+
+def _undo_softmax(probabilities: Array, batch_size: int) -> Array:
+    """Returns the logarithms of the probabilities, which serve as logits."""
+    return jnp.log(jnp.maximum(probabilities.astype(jnp.float32), MIN_PROBABILITY))
 
 
 def _undo_sigmoid(halves: Array, batch_size: int) -> Array:
-    """`Output.logits` has taken the probability for a logit."""
-    probs = 2 * halves[:, 1:].astype(jnp.float32)
-    return _undo_softmax(jnp.hstack([1 - probs, probs]), batch_size)
+    """Returns two logits for a single probability p, of which `Output.logits` made [-p/2, p/2]."""
+    probability = 2 * halves[:, 1:].astype(jnp.float32)
+    return _undo_softmax(jnp.hstack([1 - probability, probability]), batch_size)
 
 
-def _unmask(logits: Array, _: int) -> Array:
+def _unmask(logits: Array, batch_size: int) -> Array:
+    """Returns the logits with each -inf replaced by a finite value far below the others."""
     return unmasked(logits)
 
 
-def outputs(batcher: Batcher, images: np.ndarray) -> np.ndarray:
-    """Returns the logits of the images. It uses a program that an evaluation compiles anyway."""
-    batch = search.make_batch(jax.random.key(0), images, np.zeros(len(images)), Threat(0.0))
-    return batcher.map(search.is_adversarial, (batch, batch.images))[1]
+_FROM_PROBABILITIES = (_undo_softmax, _undo_sigmoid)

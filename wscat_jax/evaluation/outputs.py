@@ -1,5 +1,6 @@
-"""Finds the logits among the outputs of a model, and refuses it where two of them fit."""
+"""Finds the logits among the outputs of a model, and refuses the model if two outputs fit."""
 
+import enum
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,16 +18,33 @@ HOW_TO_CHOOSE = (
 )
 
 
-class Output(NamedTuple):
-    """An array of a model's output that has some floats for each image, and so may be logits."""
+class _Container(enum.Enum):
+    """The kind of value that a model returns."""
 
-    number: int  # Among the leaves of the output.
-    width: int  # How many floats an image has. One stands for two classes.
+    MATRIX = enum.auto()  # A single array with two axes.
+    DICT = enum.auto()
+    OTHER = enum.auto()
+
+
+class Output(NamedTuple):
+    """An array in a model's output that has a row of floats for each image, and so may be logits.
+
+    Attributes:
+        number: its place among the leaves of the model's output.
+        width: how many floats it has for each image. A single one stands for two classes.
+        description: its path in the output and its shape, for a message.
+    """
+
+    number: int
+    width: int
     description: str
 
     def logits(self, output: Any, batch_size: int) -> Array:
-        """Returns this part of the model's `output` as logits [B, K]."""
-        logits = jax.tree.leaves(_named(output))[self.number].reshape(batch_size, -1)
+        """Returns this array of the model's `output` as logits [B, K].
+
+        A single logit z becomes the two logits -z/2 and z/2.
+        """
+        logits = jax.tree.leaves(_named_logits(output))[self.number].reshape(batch_size, -1)
         return logits if self.width > 1 else jnp.hstack([-logits, logits]) / 2
 
 
@@ -47,42 +65,51 @@ class Choice(NamedTuple):
 def choose(
     model: Any, images: np.ndarray, num_classes: int, run: Callable[[Output], np.ndarray]
 ) -> Choice:
-    """Chooses the output that holds the logits.
+    """Returns the output that holds the model's logits, or refuses a model that leaves it open.
 
-    The name `logits` decides. Failing that, it is the one with a number for each class. If the data
-    has only some of the model's classes, it is the first of a tuple, provided that is narrowest.
+    An output that is named `logits` is taken. Failing that, the output with one number for each
+    class is. If none has, the data may have only some of the model's classes. Then the first of the
+    outputs that are wide enough is taken, provided that it is the narrowest. A dict has no first
+    output, so there it must be the only one that is wide enough.
 
     Args:
         model: maps images to an array, or to a tuple, a dict or an object of arrays.
-        images: a batch of floats that it takes.
+        images: a batch of floats that the model takes.
         num_classes: how many classes the model is thought to have.
-        run: gives an output's logits for those images.
+        run: returns an output's logits for those images.
     """
-    outputs, kind = _trace(model, images)
+    outputs, container = _possible_logits(model, images)
     if not outputs:
         checks.check_logits(model, images, np.zeros(len(images), int))  # It says what is wrong.
     if len(outputs) == 1:
-        return Choice(outputs[0], (), is_plain=kind == "matrix" and outputs[0].width > 1)
-    candidates = [output for output in outputs if max(output.width, 2) >= num_classes] or outputs
+        (only,) = outputs
+        return Choice(only, rivals=(), is_plain=container is _Container.MATRIX and only.width > 1)
+
+    candidates = [output for output in outputs if max(output.width, 2) >= num_classes]
+    if not candidates:
+        candidates = outputs
     narrowest = min(output.width for output in candidates)
     fitting = [output for output in candidates if output.width == num_classes]
-    is_first_narrowest = kind != "dict" and candidates[0].width == narrowest
+    is_first_narrowest = container is not _Container.DICT and candidates[0].width == narrowest
     if not fitting and (is_first_narrowest or len(candidates) == 1):
         fitting = [output for output in candidates if output.width == narrowest]
     if not fitting:
-        raise ambiguity(candidates)
+        raise ambiguity_error(candidates)
     rivals = tuple(output for output in candidates if output not in fitting)
-    return Choice(_one_of(fitting, run), rivals, is_plain=False)
+    return Choice(_logits_among_equals(fitting, run), rivals, is_plain=False)
 
 
-def ambiguity(outputs: Sequence[Output]) -> UserError:
-    """Returns the refusal of a model of which each of these outputs may be the logits."""
+def ambiguity_error(outputs: Sequence[Output]) -> UserError:
+    """Returns the error that refuses a model because each of these outputs may be its logits."""
     listed = " and ".join(output.description for output in outputs)
     return UserError(f"The model's outputs {listed} may each be its logits. {HOW_TO_CHOOSE}")
 
 
-def _one_of(outputs: Sequence[Output], run: Callable[[Output], np.ndarray]) -> Output:
-    """Returns the logits among outputs of one width, if the others are only their softmax."""
+def _logits_among_equals(outputs: Sequence[Output], run: Callable[[Output], np.ndarray]) -> Output:
+    """Returns the logits among outputs of one width, or refuses the model if the outputs disagree.
+
+    They agree if all give the same probabilities, as logits and their softmax do.
+    """
     if len(outputs) == 1:
         return outputs[0]
     logits, distributions = [], []
@@ -94,39 +121,41 @@ def _one_of(outputs: Sequence[Output], run: Callable[[Output], np.ndarray]) -> O
             distributions.append(np.asarray(jax.nn.softmax(values)))
             logits.append(output)
     if not all(np.allclose(other, distributions[0], atol=1e-5) for other in distributions):
-        raise ambiguity(outputs)
+        raise ambiguity_error(outputs)
     return (logits or outputs)[0]
 
 
-def _trace(model: Any, images: np.ndarray) -> tuple[list[Output], str]:
-    """Returns the outputs that may be logits, and what holds them: a matrix, a dict or other."""
-    kinds: list[str] = []
+def _possible_logits(model: Any, images: np.ndarray) -> tuple[list[Output], _Container]:
+    """Traces the model, and returns the outputs that may be logits, and their container."""
+    # A trace can return only arrays, so the function notes the rest in these variables.
+    container = _Container.OTHER
     paths: list[str] = []
 
     def leaves(images: Array) -> list[Any]:
+        nonlocal container
         output = model(images)
         if len(getattr(output, "shape", ())) == 2:
-            kinds.append("matrix")
-        else:
-            kinds.append("dict" if isinstance(_named(output), Mapping) else "other")
-        with_paths = jax.tree.leaves_with_path(_named(output))
+            container = _Container.MATRIX
+        elif isinstance(_named_logits(output), Mapping):
+            container = _Container.DICT
+        with_paths = jax.tree.leaves_with_path(_named_logits(output))
         paths.extend(jax.tree_util.keystr(path) for path, _ in with_paths)
         return [leaf for _, leaf in with_paths]
 
     _, arrays = checks.trace(leaves, jax.ShapeDtypeStruct(images.shape, np.float32))
     outputs = []
     for number, array in enumerate(arrays):
-        has_rows = array.shape[:1] == (len(images),) and array.size
+        has_rows = array.shape[:1] == (len(images),) and array.size > 0
         # A network that ends in a convolution gives [B, K, 1, 1], or [B, 1, 1, K] in JAX.
         is_flat = sum(size > 1 for size in array.shape[1:]) <= 1
         if has_rows and is_flat and jnp.issubdtype(array.dtype, jnp.floating):
             shape = ", ".join(["B", *map(str, array.shape[1:])])
             description = f"{paths[number]} of shape [{shape}]"
             outputs.append(Output(number, array.size // len(images), description))
-    return outputs, kinds[0]
+    return outputs, container
 
 
-def _named(output: Any) -> Any:
+def _named_logits(output: Any) -> Any:
     """Returns the part of an output that is called `logits`, or else all of it."""
     if isinstance(output, Mapping):
         return output.get("logits", output)

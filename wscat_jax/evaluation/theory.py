@@ -1,4 +1,4 @@
-"""The paper's theory as measurements. Suprema and worst cases are estimated, never certified."""
+"""Measures the terms of the paper's theorems. Worst cases are estimated, and never certified."""
 
 import math
 from typing import Any, NamedTuple
@@ -17,11 +17,18 @@ from wscat_jax.runtime.tracing import attack_precision
 from wscat_jax.utils import progress
 from wscat_jax.utils.pixels import to_float
 
-FAILURE_PROBABILITY = 0.05
+FAILURE_PROBABILITY = 0.05  # The chance that a bound of Theorem 2 may fail.
+NUM_ASCENTS = 4  # Two on the test images, and one on each set of training images.
 
 
 class Probe(NamedTuple):
-    """Per image, at the point that an ascent reached."""
+    """What one ascent has measured, with one value for each image.
+
+    Attributes:
+        natural_loss: the cross-entropy of the clean image.
+        objective: the value that the ascent reached.
+        log_sum_exp_gap: at that point, the contrastive loss minus `hardest_negative_loss`.
+    """
 
     natural_loss: Any
     objective: Any
@@ -31,7 +38,11 @@ class Probe(NamedTuple):
 def hardest_negative_loss(
     z_clean: Array, z_adv: Array, labels: Array, temperature: float | Array
 ) -> Array:
-    """Theorem 1's stand-in for Eq. (7): the mean over positives of maxₙ s(z', zₙ) - s(z', zₚ)."""
+    """Returns Theorem 1's stand-in for the contrastive loss of Eq. (7), for each image.
+
+    It is the mean over the positives of maxₙ s(z', zₙ) - s(z', zₚ), where s is the cosine
+    similarity divided by the temperature.
+    """
     similarity = optax.losses.cosine_similarity(z_adv[:, None], z_clean[None], epsilon=1e-10)
     positives = labels[:, None] == labels[None, :]
     return (similarity.max(axis=1) - similarity.mean(axis=1, where=positives)) / temperature
@@ -48,7 +59,7 @@ def estimate(
     temperature: float,
     seed: int,
 ) -> dict[str, Any]:
-    """Δ, the gap of Theorem 1, and both sides of the two bounds of Theorem 2.
+    """Returns estimates of Δ, of the gap of Theorem 1, and of both sides of Theorem 2's bounds.
 
     The right sides use only training images and the left sides only test images, but each supremum
     is the largest value seen in either. The embedding z is the network's pooled features.
@@ -64,55 +75,70 @@ def estimate(
         seed: fixes the attacks' starts.
     """
     key = jax.random.key(seed)
-    counts = (len(examples.labels) for examples in (labeled, train, test))
-    size = min(coupled_batch_size(test.images.shape[1:]), *counts)
+    counts = [len(examples.labels) for examples in (labeled, train, test)]
+    batch_size = min(coupled_batch_size(test.images.shape[1:]), *counts)
 
-    def probe(examples: Examples, kl_weight: float, shift_weight: float) -> Probe:
-        """Over whole batches only, because the contrastive loss depends on the batch's size."""
-        numbers = threat, temperature, kl_weight, shift_weight
-        starts = range(0, len(examples.labels) - size + 1, size)
-        batches = (examples.take(slice(start, start + size)) for start in starts)
-        results = [
-            _probe(jax.random.fold_in(key, n), model, to_float(images), labels, *numbers)
-            for n, (images, labels) in enumerate(batches)
-        ]
-        return jax.tree.map(lambda *parts: np.concatenate(parts), *results)
+    with progress.bar("theory", NUM_ASCENTS) as bar, attack_precision():
 
-    def slack(supremum: float, count: int) -> float:
-        return supremum * math.sqrt(math.log(1 / FAILURE_PROBABILITY) / (2 * count))
-
-    # Δ is an absolute value, so its worst case is sought in both directions. x itself gives 0.
-    jobs = [(test, 0.0, 1.0), (test, 0.0, -1.0), (labeled, 1.0, beta), (train, 1.0, beta)]
-    probes = []
-    with progress.bar("theory", len(jobs)) as bar, attack_precision():
-        for job in jobs:
-            probes.append(probe(*job))
+        def probe(examples: Examples, *, kl_weight: float, shift_weight: float) -> Probe:
+            """Runs an ascent on whole batches only, since the loss depends on the batch's size."""
+            probes = []
+            for number in range(len(examples.labels) // batch_size):
+                start = number * batch_size
+                images, labels = examples.take(slice(start, start + batch_size))
+                batch_probe = _probe_batch(
+                    jax.random.fold_in(key, number),
+                    model,
+                    to_float(images),
+                    labels,
+                    threat,
+                    temperature,
+                    kl_weight,
+                    shift_weight,
+                )
+                probes.append(batch_probe)
+            joined = jax.tree.map(lambda *parts: np.concatenate(parts), *probes)
             bar.update()
-    upward, downward, on_labeled, on_train = probes
+            return joined
+
+        # Δ is an absolute value, so its worst case is sought in both directions.
+        upward = probe(test, kl_weight=0.0, shift_weight=1.0)
+        downward = probe(test, kl_weight=0.0, shift_weight=-1.0)
+        on_labeled = probe(labeled, kl_weight=1.0, shift_weight=beta)
+        on_train = probe(train, kl_weight=1.0, shift_weight=beta)
+
+    # The clean image itself gives 0, so no worst case is below that.
     delta = np.maximum(np.maximum(upward.objective, downward.objective), 0)
-    train_loss, test_loss = on_labeled.natural_loss, upward.natural_loss
     worst_loss = np.maximum(on_train.objective, 0)
+    train_loss = on_labeled.natural_loss
+    test_loss = upward.natural_loss
     largest_loss = float(max(train_loss.max(), test_loss.max()))
+    rho_bound = float(train_loss.mean()) + _hoeffding_term(largest_loss, len(train_loss))
+    gamma_bound = None
+    if beta:
+        slack = _hoeffding_term(float(delta.max()), len(worst_loss))
+        gamma_bound = float(worst_loss.mean()) / beta + slack
     return {
         "failure_probability": FAILURE_PROBABILITY,
         "num_images": {"labeled": len(train_loss), "train": len(worst_loss), "test": len(delta)},
         "delta_mean": float(delta.mean()),
         "delta_max": float(delta.max()),
         "theorem_1_gap": float(upward.log_sum_exp_gap.mean()),
-        "theorem_1_limit": math.log(size),
+        "theorem_1_limit": math.log(batch_size),
         "rho": float(test_loss.mean()),
-        "rho_bound": float(train_loss.mean()) + slack(largest_loss, len(train_loss)),
+        "rho_bound": rho_bound,
         "gamma": float(delta.mean()),
-        "gamma_bound": (
-            float(worst_loss.mean()) / beta + slack(float(delta.max()), len(worst_loss))
-            if beta
-            else None
-        ),
+        "gamma_bound": gamma_bound,
     }
 
 
+def _hoeffding_term(supremum: float, count: int) -> float:
+    """Returns how far a true mean may exceed that of `count` samples from [0, supremum]."""
+    return supremum * math.sqrt(math.log(1 / FAILURE_PROBABILITY) / (2 * count))
+
+
 @jax.jit
-def _probe(
+def _probe_batch(
     key: Array,
     model: Any,
     images: Array,
@@ -122,6 +148,10 @@ def _probe(
     kl_weight: float,
     shift_weight: float,
 ) -> Probe:
+    """Ascends `kl_weight` · KL + `shift_weight` · the contrastive shift, and measures the result.
+
+    The contrastive terms take the predicted classes. The `labels` serve only the natural loss.
+    """
     logits, z = model.logits_and_features(images)
     classes = logits.argmax(axis=-1)
 
