@@ -24,7 +24,7 @@ Model = WideResNet | VisionTransformer
 def regularizer(
     settings: Settings, logits: Tensor, z: Tensor, adv_logits: Tensor, z_adv: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """KL and Con."""
+    """Returns the KL term and the contrastive term of WSCAT."""
     log_shares = adv_logits.log_softmax(1), logits.log_softmax(1)
     kl = functional.kl_div(*log_shares, reduction="batchmean", log_target=True)
     vectors, classes = functional.normalize(torch.cat([z, z_adv])), logits.argmax(1).repeat(2)
@@ -36,7 +36,9 @@ def regularizer(
 
 
 class Step:
-    """As ours, it shares one clean pass and takes no weight gradient in the attack.
+    """WSCAT's training step in PyTorch.
+
+    As ours does, it shares one clean pass and takes no weight gradient in the attack.
 
     The `kind` is "eager", for float32 at PyTorch's defaults, or "autocast", for bfloat16 with
     channels-last and a fused optimiser, or "compiled", which adds `torch.compile` to that. A CPU

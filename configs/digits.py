@@ -9,7 +9,7 @@ from wscat_jax.config import Config, choose, defaults
 
 
 def get_config(choices: str = "") -> Config:
-    """Returns the config for the embedded example, changed by what follows the colon in --config."""
+    """Returns the config for the digits, changed by what follows the colon in --config."""
     config = defaults()
     config.model = "wrn-10-1"
     config.epsilon = 0.2
