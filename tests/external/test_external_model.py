@@ -1,4 +1,4 @@
-"""Somebody else's model is read rightly, or refused with the flag that mends it."""
+"""An external model is read rightly, or refused with the flag that mends it."""
 
 import json
 import re
@@ -219,7 +219,7 @@ def test_a_teacher_is_read_as_an_audit_reads_it(data):
 
 
 @pytest.mark.slow
-def test_a_given_teacher_is_not_scored_on_images_from_train(tmp_path):
+def test_an_external_teacher_is_not_scored_on_images_from_train(tmp_path):
     data = write_levels(tmp_path / "images/train", count=10)
     write_levels(data / "unlabeled", count=1)
     keys = f"data.path={data} teacher.model={__name__}:plain model=tiny train.epochs=1"

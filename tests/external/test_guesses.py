@@ -1,4 +1,4 @@
-"""A guess about somebody else's model that is not borne out gives no figure."""
+"""A guess about an external model that is not borne out gives no figure."""
 
 import re
 import shlex

@@ -57,7 +57,7 @@ def test_an_encoder_is_normalised_as_its_processor_does_it(options, tmp_path):
     ours = (IMAGE[:8, :8] / 255 - network.mean) / network.std
     np.testing.assert_allclose(ours, expected, atol=1e-4)
     np.testing.assert_allclose(
-        processor.split(theirs, 3)[0], [network.mean, network.std], atol=1e-6
+        processor.measure(theirs, 3).normalisation, [network.mean, network.std], atol=1e-6
     )
 
 

@@ -1,4 +1,4 @@
-"""A classifier that the user has already: measuring it, learning from it, and comparing."""
+"""An external model: measuring it, learning from it, and comparing."""
 
 import functools
 import re

@@ -1,3 +1,5 @@
+"""When training mirrors the images, if the user has not said."""
+
 import jax.numpy as jnp
 import numpy as np
 import pytest

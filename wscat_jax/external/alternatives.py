@@ -1,10 +1,6 @@
-"""Refuses somebody else's model if it may be read wrongly, and names the flags that state how.
+"""Runs a model under other assumptions than those in use: other sizes and other normalisations."""
 
-Two rules decide. If another reading is clearly more accurate, then two readings fit, and neither
-is taken. And if the model is no better than chance, then a guess is not borne out. What the user
-has stated is never doubted.
-"""
-
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -12,154 +8,154 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from wscat_jax.data import ordering
-from wscat_jax.evaluation import chance
-from wscat_jax.external import misreading
-from wscat_jax.external.loading import Normalisation
-from wscat_jax.external.reading import Origin, Part, classes_flag, normalisation_flags
-from wscat_jax.models import torch_import
+from wscat_jax.data import image_io
+from wscat_jax.data.dataset import MAX_SIDE, Originals
+from wscat_jax.data.prepared import Data
+from wscat_jax.external import logits, preprocessing
+from wscat_jax.external.assumptions import Aspect, Normalisation, normalisation_flags
+from wscat_jax.external.loading import ExternalModel
+from wscat_jax.models import resizing, torch_import
 from wscat_jax.runtime.batching import Batcher
 from wscat_jax.runtime.tracing import LogitsFn
 from wscat_jax.utils import progress
-from wscat_jax.utils.errors import UserError
 from wscat_jax.utils.pixels import to_float
 
-MIN_IMAGES, MAX_IMAGES, MAX_PIXELS = 64, 1000, 2**22
+# The mean and std of models that take pixels in [0, 1], in [-1, 1] and in [0, 255].
+PIXEL_RANGES = (0, 1), (0.5, 0.5), (0, 1 / 255)
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+MNIST = (0.1307,), (0.3081,)
+MAX_CIFAR_HEIGHT = 64  # CIFAR's normalisations are not tried on larger images.
 
 
 class Variant(NamedTuple):
-    """A model with its uint8 images, and the flags that choose it, by the part that they state."""
+    """One way to run a model on the sampled images, such as at another size.
+
+    Attributes:
+        logits_fn: the model.
+        load_images: returns the uint8 images. It is called only if the variant is tried.
+        changes: for each aspect that differs from the way in use, the flags that would state it.
+    """
 
     logits_fn: LogitsFn
-    images: Callable[[], np.ndarray]
-    changes: Mapping[str, str] = {}
+    load_images: Callable[[], np.ndarray]
+    changes: Mapping[Aspect, str] = {}
 
 
-class Answers(NamedTuple):
-    """What a model that passed the check predicts for some images, and any doubt that is left."""
+class Trial(NamedTuple):
+    """What a model predicts for the sampled images under one set of assumptions.
 
+    Attributes:
+        changes: for each aspect that differs from the way in use, the flags that would state it.
+        predictions: the index of the largest logit of each image.
+    """
+
+    changes: Mapping[Aspect, str]
     predictions: np.ndarray
-    labels: np.ndarray
-    warnings: Sequence[str] = ()
+
+    @property
+    def flags(self) -> str:
+        """All flags of the changes in one string, which is empty for the assumptions in use."""
+        return " ".join(self.changes.values())
 
 
-def sample(rows: np.ndarray, image_shape: tuple[int, ...], num_classes: int) -> np.ndarray:
-    """As many of the `rows` as are quick to classify, but a few for each class."""
-    size = max(MAX_PIXELS // (image_shape[0] * image_shape[1]), MIN_IMAGES, 4 * num_classes)
-    return rows[ordering.shuffled(len(rows))[: min(size, MAX_IMAGES)]]
+def run_trials(variants: Sequence[Variant], normalisation: Normalisation) -> Iterator[Trial]:
+    """Yields the predictions of each variant under `normalisation` and under each usual other one.
+
+    The first trial is that of the first variant under `normalisation`, which is the one that the
+    model applies itself. Each trial runs only when it is asked for.
+    """
+    for variant in variants:
+        images = to_float(variant.load_images())
+        image_shape = images.shape[1:]
+        batcher = Batcher(variant.logits_fn, image_shape)
+        yield Trial(variant.changes, _classify(batcher, images, np.asarray))
+        for other in _other_normalisations(normalisation, image_shape):
+            flags = normalisation_flags(other, channels=image_shape[-1])
+            renormalise = functools.partial(_renormalise, current=normalisation, wanted=other)
+            changes = {**variant.changes, Aspect.NORMALISATION: flags}
+            yield Trial(changes, _classify(batcher, images, renormalise))
 
 
-def check(
-    name: str,
-    reading: Mapping[str, Part],
-    variants: Sequence[Variant],
-    labels: np.ndarray,
-    class_names: Sequence[str],
-    normalisation: Normalisation,
-) -> Answers:
-    """Returns the model's answers, unless one of the two rules refuses it.
+def at_other_sizes(
+    model: ExternalModel, data: Data, originals: Originals, *, is_teacher: bool
+) -> list[Variant]:
+    """Returns variants that stretch the images to the data's size and to the first original's.
+
+    Both sizes are square. One is left out if the model has it already, or cannot take it.
 
     Args:
-        name: the model's.
-        reading: each part of how it is read, such as "classes" or "normalisation".
-        variants: the model as it is read, and then at other sizes or with another activation.
-        labels: of their images.
-        class_names: of the logits.
-        normalisation: the one in use. The usual ones are tried too.
+        model: the model, with the resizing in use.
+        data: the data, with a class for each of the model's logits.
+        originals: the sampled images, before any resizing.
+        is_teacher: decides which flag states a size, since `data.image_size` is not a teacher's.
     """
-    is_all_stated = all(part.origin is Origin.STATED for part in reading.values())
-    predictions: dict[str, np.ndarray] = {}
-    changes_of = {}
-    for changes, predicted in _readings(variants, normalisation):
-        flags = " ".join(changes.values())
-        predictions[flags], changes_of[flags] = predicted, changes
-        if is_all_stated or not misreading.may_be_beaten(predictions[""] == labels):
-            break
-    warnings = []
-    better = None if is_all_stated else misreading.find(predictions, labels, len(class_names))
-    if better:
-        changes = dict(changes_of[better.name])
-        reordered = [class_names[label] for label in better.order]
-        if reordered != list(class_names):
-            changes["classes"] = classes_flag(reordered)
-        accuracies = np.mean(predictions[""] == labels), better.accuracy
-        warnings = _judge(name, reading, changes, accuracies, len(labels))
-    failure = chance.describe_failure(predictions[""], labels, len(class_names))
-    guesses = [part for part in reading.values() if part.origin is Origin.GUESSED]
-    if failure and guesses:
-        listed = " ".join(f"{part.description} {part.advice}" for part in guesses)
-        raise UserError(
-            f"{name} {failure}. It may be read wrongly, so it gets no figure until these guesses "
-            f"are stated or corrected. {listed}"
-        )
-    return Answers(predictions[""], labels, warnings)
+    shape_in_use = preprocessing.input_shape(model, originals, data.dataset.image_shape[-1])
+    channels = shape_in_use[-1]
+    first_original = next(image_io.transform(originals[:1], channels, np.asarray))  # type: ignore[arg-type]
+    side_of_data = data.dataset.image_shape[0]
+    side_of_original = min(*first_original.shape[:2], MAX_SIDE)
+
+    variants = []
+    for side in sorted({side_of_data, side_of_original}):
+        shape = (side, side, channels)
+        if shape == shape_in_use or not _takes_shape(model, shape, len(data.class_names)):
+            continue
+        stretched = model._replace(resizing=resizing.stretching(side, side, channels))
+        load_images = functools.partial(preprocessing.resize_to_batch, stretched, originals, shape)
+        if is_teacher:
+            flag = f"--config.data.resize=bicubic-{side}x{side}"
+        else:
+            flag = f"--config.data.image_size={side}"
+        variants.append(Variant(model.logits_fn, load_images, {Aspect.SIZE: flag}))
+    return variants
 
 
-def _judge(
-    name: str,
-    reading: Mapping[str, Part],
-    changes: Mapping[str, str],
-    accuracies: tuple[float, float],
-    num_images: int,
-) -> list[str]:
-    """Refuses a model that the `changes` make more accurate, unless they contradict what is known.
-
-    A published size or normalisation is often left over from an earlier training, so it is doubted.
-    A model's own names for its classes are not, and the warning that is returned says so.
-    """
-    if any(reading[part].origin is Origin.STATED for part in changes):
-        return []
-    if "classes" in changes and reading["classes"].origin is Origin.DECLARED:
-        return [
-            f"The classes go by the model's own names. In another order, it would get "
-            f"{accuracies[1]:.1%} of {num_images} images right, and not {accuracies[0]:.1%}."
-        ]
-    current = " ".join(reading[part].flags for part in changes)
-    raise UserError(
-        f"{name} can be read in two ways. It gets {accuracies[0]:.1%} of {num_images} images right "
-        f"with {current}, and {accuracies[1]:.1%} with {' '.join(changes.values())}. The accuracy "
-        "does not show which way it was trained. Find that out, and add the flags of either one."
-    )
+def _takes_shape(model: ExternalModel, image_shape: tuple[int, ...], num_classes: int) -> bool:
+    """Returns whether the model gives `num_classes` logits for images of this shape."""
+    with contextlib.suppress(Exception):  # Many models take only one size.
+        return logits.count_logits(model.logits_fn, image_shape) == num_classes
+    return False
 
 
-def _readings(
-    variants: Sequence[Variant], normalisation: Normalisation
-) -> Iterator[tuple[dict[str, str], np.ndarray]]:
-    """Yields the changes and the predictions of each reading. The one in use comes first."""
-    for logits_fn, load_images, changes in variants:
-        images = to_float(load_images())
-        batcher = Batcher(logits_fn, images.shape[1:])
-        for flags, renormalise in _renormalisations(normalisation, images.shape[1:]).items():
-            chunks = progress.chunks("checking preprocessing", images, batcher.capacity)
-            parts = [batcher.map(_predict, renormalise(x).astype(np.float32)) for x in chunks]
-            yield {**changes, **({"normalisation": flags} if flags else {})}, np.concatenate(parts)
-
-
-def _renormalisations(
+def _other_normalisations(
     current: Normalisation, image_shape: tuple[int, ...]
-) -> dict[str, Callable[[np.ndarray], np.ndarray]]:
-    """Each moves the images so that the `current` normalisation gives what another one would."""
+) -> list[Normalisation]:
+    """Returns the normalisations that are usual for such images, other than the `current` one."""
     height, _, channels = image_shape
-    found: dict[str, Callable[[np.ndarray], np.ndarray]] = {"": np.asarray}
     usual: list[Normalisation] = [
-        ((m,) * channels, (s,) * channels) for m, s in ((0, 1), (0.5, 0.5), (0, 1 / 255))
+        ((mean,) * channels, (std,) * channels) for mean, std in PIXEL_RANGES
     ]
     if channels == 3:
-        of_cifar = [torch_import.CIFAR10, torch_import.DEEPMIND_NORMALISATION[10]]
-        usual += [IMAGENET, *of_cifar * (height <= 64)]
+        usual.append(IMAGENET)
+        if height <= MAX_CIFAR_HEIGHT:
+            usual += [torch_import.CIFAR10, torch_import.DEEPMIND_NORMALISATION[10]]
     elif channels == 1:
-        usual += [((0.1307,), (0.3081,))]  # MNIST's.
-    for other in usual:
-        if not all(np.allclose(a, b, atol=1e-3) for a, b in zip(other, current, strict=True)):
-            flags = normalisation_flags(other, channels)
-            found[flags] = functools.partial(_renormalised, other, current)
-    return found
+        usual.append(MNIST)
+    return [other for other in usual if not _are_close(other, current)]
 
 
-def _renormalised(other: Normalisation, current: Normalisation, images: np.ndarray) -> np.ndarray:
-    return (images - np.array(other[0])) / other[1] * current[1] + current[0]
+def _are_close(first: Normalisation, second: Normalisation) -> bool:
+    """Returns whether two normalisations agree to about three decimals."""
+    return all(np.allclose(a, b, atol=1e-3) for a, b in zip(first, second, strict=True))
 
 
-def _predict(logits_fn: LogitsFn, images: jax.Array) -> jax.Array:
+def _renormalise(images: np.ndarray, current: Normalisation, wanted: Normalisation) -> np.ndarray:
+    """Returns images on which the `current` normalisation gives the result of the `wanted` one."""
+    current_mean, current_std = current
+    wanted_mean, wanted_std = wanted
+    return (images - np.array(wanted_mean)) / wanted_std * current_std + current_mean
+
+
+def _classify(
+    batcher: Batcher, images: np.ndarray, transform: Callable[[np.ndarray], np.ndarray]
+) -> np.ndarray:
+    """Returns the class that the batcher's model predicts for each image, after `transform`."""
+    predictions = []
+    for chunk in progress.chunks("checking preprocessing", images, batcher.capacity):
+        predictions.append(batcher.map(_largest_logit, transform(chunk).astype(np.float32)))
+    return np.concatenate(predictions)
+
+
+def _largest_logit(logits_fn: LogitsFn, images: jax.Array) -> jax.Array:
+    """Returns the index of each image's largest logit."""
     return logits_fn(images).argmax(axis=-1)

@@ -1,4 +1,7 @@
-"""A classifier that a user already has: one of Hugging Face, or whatever a factory returns."""
+"""Loads an external model from a user's factory, or from the files of Hugging Face or timm.
+
+Nothing here looks at the data. `entrance.load_checked` fits the model to the data and checks it.
+"""
 
 import functools
 import inspect
@@ -11,6 +14,7 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
+from wscat_jax.external.assumptions import Aspect, Normalisation
 from wscat_jax.models import hub, processor, resizing, tensor_files
 from wscat_jax.models.classifier import Classifier
 from wscat_jax.models.resizing import Resizing
@@ -21,26 +25,31 @@ from wscat_jax.utils import files, plugins
 from wscat_jax.utils.errors import UserError
 from wscat_jax.utils.logit_names import by_logit
 
-Normalisation = tuple[Sequence[float], Sequence[float]]  # Each channel's mean and std.
-
 NO_NORMALISATION = (0.0,), (1.0,)
-FACTORY = (
+MAX_CHANNELS = 4
+FACTORY_CONTRACT = (
     "package.module:factory must take no arguments, and return a PyTorch module or a JAX function "
     "from images to logits."
+)
+HUGGING_FACE_ADVICE = (
+    "Give the name of an image classifier on Hugging Face, or a folder to which both the model "
+    "and its image processor were saved with save_pretrained. No code in a folder is run, so a "
+    "model that needs its own goes by package.module:factory."
 )
 
 
 class ExternalModel(NamedTuple):
-    """A classifier from elsewhere, and all that is known of how to use it.
+    """A classifier that was trained elsewhere, and all that is known about how to use it.
 
     Attributes:
-        name: as messages and results call it.
-        logits_fn: takes resized images in [0, 1], and normalises them itself.
-        normalisation: the one that `logits_fn` applies.
-        resizing: None, if it takes the images as they are.
-        class_names: by logit. They are empty if it names none.
-        declared: those of "classes", "size" and "normalisation" that the model itself gives.
-        is_torch: whether PyTorch runs it.
+        name: the model's name in messages and results.
+        logits_fn: takes resized images in [0, 1], and normalises them itself. Until
+            `logits.with_logits` has converted it, its output may have any form.
+        normalisation: the mean and std that `logits_fn` applies.
+        resizing: brings an image to the model's size. If it is None, images are not resized.
+        class_names: the class of each logit. It is empty if the model names no classes.
+        declared: which of the classes, the size and the normalisation the model itself gives.
+        is_torch: whether PyTorch runs the model.
     """
 
     name: str
@@ -48,30 +57,43 @@ class ExternalModel(NamedTuple):
     normalisation: Normalisation
     resizing: Resizing | None
     class_names: Sequence[str]
-    declared: frozenset[str]
+    declared: frozenset[Aspect]
     is_torch: bool
 
     def describe(self) -> str:
-        """Says in words how an image reaches the model."""
+        """Returns sentences that say how an image is resized and normalised for the model."""
         sizing = self.resizing.description if self.resizing else "does not resize the images"
-        mean, std = (", ".join(map("{:.4g}".format, part)) for part in self.normalisation)
         return (
             f"{self.name} {sizing}. Epsilon applies to those pixels, in [0, 1]. They are then "
-            f"normalised with mean {mean} and std {std}."
+            f"normalised with {describe_normalisation(self.normalisation)}."
         )
 
 
-def load(source: Source, normalisation: Normalisation | None = None) -> ExternalModel:
-    """A `normalisation` that the user states replaces the model's own."""
+def describe_normalisation(normalisation: Normalisation) -> str:
+    """Returns a normalisation in words, such as "mean 0.5, 0.4 and std 0.25, 0.2"."""
+    mean, std = normalisation
+    means = ", ".join(f"{value:.4g}" for value in mean)
+    stds = ", ".join(f"{value:.4g}" for value in std)
+    return f"mean {means} and std {stds}"
+
+
+def load(source: Source, stated_normalisation: Normalisation | None = None) -> ExternalModel:
+    """Returns the model of a factory, of timm or of Hugging Face, and refuses any other source.
+
+    Args:
+        source: where the model comes from.
+        stated_normalisation: the user's mean and std, which replace the model's own.
+    """
     name = source.name
     if source.kind is Kind.FACTORY:
-        return _from_callable(name, _build(name, plugins.load("model", name)), normalisation)
+        built = _call_factory(name, plugins.load("model", name))
+        return _from_callable(name, built, stated_normalisation)
     tensor_files.refuse_onnx(Path(name))
     if source.kind is Kind.WEIGHTS_FILE:
         raise UserError(
             f"{name} is a file, and weights alone do not say what their network is. Give the "
             "folder of a Hugging Face model, or --checkpoint for a WideResNet or a CIFAR ResNet, "
-            f"or else a factory that loads the file. {FACTORY}"
+            f"or else a factory that loads the file. {FACTORY_CONTRACT}"
         )
     if source.kind is Kind.RUN:
         raise UserError(f"{name} is a run of wscat-jax. Give it as --workdir, without --model.")
@@ -80,133 +102,170 @@ def load(source: Source, normalisation: Normalisation | None = None) -> External
             f"{name} is a multi-label model, so its largest logit is not its answer. Only a model "
             "that gives each image one class can be measured."
         )
-    return (_from_timm if _is_timm(source) else _from_hugging_face)(source, normalisation)
-
-
-def has_head(source: Source) -> bool:
-    """Whether it is a Hugging Face classifier, and no bare encoder."""
-    kinds = source.config().get("architectures") if source.is_pretrained else None
-    return any("ImageClassification" in kind for kind in kinds or ()) or _is_timm(source)
-
-
-def _is_timm(source: Source) -> bool:
-    return source.is_pretrained and "pretrained_cfg" in source.config()
+    if _is_timm(source):
+        return _from_timm(source, stated_normalisation)
+    return _from_hugging_face(source, stated_normalisation)
 
 
 def load_if_classifier(
-    source: Source, normalisation: Normalisation | None = None
+    source: Source, stated_normalisation: Normalisation | None = None
 ) -> ExternalModel | None:
-    """None for an encoder, or for a network that is yet to be trained."""
+    """Returns the model that `teacher.model` names if it is a trained classifier, or else None.
+
+    The result is None for a bare encoder, and for a network that is yet to be trained. The factory
+    of such a network takes the number of classes, and returns a Flax module.
+    """
     if source.kind is not Kind.FACTORY:
-        return load(source, normalisation) if has_head(source) else None
+        return load(source, stated_normalisation) if has_head(source) else None
     factory = plugins.load("teacher.model", source.name)
-    try:
-        model = _build(source.name, factory) if _takes(factory, 0) else None
-    except UserError:
-        if not _takes(factory, 1):  # Else it is a network's, and needs the number of classes.
-            raise
+    if not _accepts_arguments(factory, count=0):
         return None
-    is_network = not _takes(factory, 0) or isinstance(model, nn.Module)
-    return None if is_network else _from_callable(source.name, model, normalisation)
-
-
-def _takes(function: Any, num_arguments: int) -> bool:
     try:
-        inspect.signature(function).bind(*range(num_arguments))
+        built = _call_factory(source.name, factory)
+    except UserError:
+        if _accepts_arguments(factory, count=1):  # It failed for lack of the number of classes.
+            return None
+        raise
+    if isinstance(built, nn.Module):
+        return None
+    return _from_callable(source.name, built, stated_normalisation)
+
+
+def has_head(source: Source) -> bool:
+    """Returns whether the source is a classifier of Hugging Face or timm, and no bare encoder."""
+    if not source.is_pretrained:
+        return False
+    architectures = source.config().get("architectures") or ()
+    return any("ImageClassification" in name for name in architectures) or _is_timm(source)
+
+
+def _is_timm(source: Source) -> bool:
+    """Returns whether the source's files were saved by timm."""
+    return source.is_pretrained and "pretrained_cfg" in source.config()
+
+
+def _accepts_arguments(function: Any, count: int) -> bool:
+    """Returns whether the function's signature allows a call with so many positional arguments."""
+    try:
+        inspect.signature(function).bind(*range(count))
     except (TypeError, ValueError):
         return False
     return True
 
 
-def _build(name: str, factory: Callable[[], Any]) -> Any:
-    with plugins.reported_as_user_error(f"Cannot build the model {name}", FACTORY):
+def _call_factory(name: str, factory: Callable[[], Any]) -> Any:
+    """Returns what the user's factory builds, and reports any failure as a `UserError`."""
+    with plugins.reported_as_user_error(f"Cannot build the model {name}", FACTORY_CONTRACT):
         return factory()
 
 
-def _from_callable(name: str, model: Any, stated: Normalisation | None) -> ExternalModel:
-    """Reads what a factory has returned, by its attributes.
+def _from_callable(
+    name: str, model: Any, stated_normalisation: Normalisation | None
+) -> ExternalModel:
+    """Returns a PyTorch module or a JAX function as an external model, going by its attributes.
 
-    A timm module keeps the `pretrained_cfg` of its architecture whatever it is later trained on.
-    So that is a guess, and only the other attributes declare anything.
+    The attributes are `class_names`, `image_shape`, `normalises_input` and timm's `pretrained_cfg`.
+    A timm module keeps the `pretrained_cfg` of its architecture whatever it is later trained on. So
+    the size and normalisation from there are used, but count as guesses.
     """
     if not callable(model):
-        raise UserError(f"{name} returns a {type(model).__name__}. {FACTORY}")
-    is_torch = any(kind.__module__ == "torch.nn.modules.module" for kind in type(model).__mro__)
-    timm = getattr(model, "pretrained_cfg", None) or {}
-    if timm and is_torch:
-        timm = _with_channels(timm, model)
-    shape = _image_shape(name, model)
-    normalises = isinstance(model, Classifier) or getattr(model, "normalises_input", False)
-    names = by_logit(getattr(model, "class_names", None), f"The attribute class_names of {name}")
-    names = names or by_logit(timm.get("label_names"), f"label_names of {name}")
-    known = {"classes": names, "size": shape, "normalisation": normalises}
-    declared = frozenset(part for part, value in known.items() if value)
+        raise UserError(f"{name} returns a {type(model).__name__}. {FACTORY_CONTRACT}")
+    is_torch = _is_torch_module(model)
+    timm_config = getattr(model, "pretrained_cfg", None) or {}
+    if timm_config and is_torch:
+        timm_config = _adapt_to_one_channel(timm_config, model)
+    image_shape = _declared_image_shape(name, model)
+    normalises_itself = isinstance(model, Classifier) or getattr(model, "normalises_input", False)
+    class_names = by_logit(
+        getattr(model, "class_names", None), f"The attribute class_names of {name}"
+    )
+    if not class_names:
+        class_names = by_logit(timm_config.get("label_names"), f"label_names of {name}")
 
-    normalisation = (timm["mean"], timm["std"]) if timm and not normalises else NO_NORMALISATION
-    normalisation = stated or normalisation
-    own_resizing = resizing.of_timm(timm) if timm else None
-    if shape:
-        own_resizing = resizing.stretching(*shape)
-    if is_torch:
-        model = _on_best_device(model, normalisation)
-    elif normalisation != NO_NORMALISATION:
-        model = Partial(functools.partial(_normalised, model), *np.array(normalisation, np.float32))
-    return ExternalModel(name, model, normalisation, own_resizing, names, declared, is_torch)
+    declared = set()
+    if class_names:
+        declared.add(Aspect.CLASSES)
+    if image_shape:
+        declared.add(Aspect.SIZE)
+    if normalises_itself:
+        declared.add(Aspect.NORMALISATION)
+
+    normalisation: Normalisation = NO_NORMALISATION
+    if timm_config and not normalises_itself:
+        normalisation = timm_config["mean"], timm_config["std"]
+    normalisation = stated_normalisation or normalisation
+    own_resizing = resizing.of_timm(timm_config) if timm_config else None
+    if image_shape:
+        own_resizing = resizing.stretching(*image_shape)
+    wrap = _wrap_torch_module if is_torch else _wrap_jax_function
+    return ExternalModel(
+        name=name,
+        logits_fn=wrap(model, normalisation),
+        normalisation=normalisation,
+        resizing=own_resizing,
+        class_names=class_names,
+        declared=frozenset(declared),
+        is_torch=is_torch,
+    )
 
 
-def _image_shape(name: str, model: Any) -> tuple[int, ...]:
-    """Returns a model's attribute `image_shape`, which is empty if it has none."""
-    given = getattr(model, "image_shape", None)
-    shape = np.array(() if given is None else given, object).ravel().tolist()
-    are_sides = all(isinstance(side, int | np.integer) and side > 0 for side in shape)
-    if shape and not (len(shape) == 3 and are_sides and shape[-1] <= 4):
+def _is_torch_module(model: Any) -> bool:
+    """Returns whether the model is a `torch.nn.Module`, without importing PyTorch."""
+    return any(base.__module__ == "torch.nn.modules.module" for base in type(model).__mro__)
+
+
+def _declared_image_shape(name: str, model: Any) -> tuple[int, ...]:
+    """Returns the model's attribute `image_shape`, or () without one. It must be (H, W, C)."""
+    attribute = getattr(model, "image_shape", None)
+    if attribute is None:
+        return ()
+    sizes = np.array(attribute, object).ravel().tolist()
+    are_positive = all(isinstance(size, int | np.integer) and size > 0 for size in sizes)
+    if sizes and not (len(sizes) == 3 and are_positive and sizes[-1] <= MAX_CHANNELS):
         raise UserError(
-            f"The attribute image_shape of {name} is {given!r}, but must be (H, W, C), with 1 to 4 "
-            "channels last, also for PyTorch."
+            f"The attribute image_shape of {name} is {attribute!r}, but must be (H, W, C), with 1 "
+            f"to {MAX_CHANNELS} channels last, also for PyTorch."
         )
-    return tuple(map(int, shape))
+    return tuple(int(size) for size in sizes)
 
 
-def _with_channels(config: dict[str, Any], module: Any) -> dict[str, Any]:
-    """timm leaves its config as it is under `in_chans=1`, and its loader averages the channels."""
-    first = next((layer for layer in module.modules() if hasattr(layer, "in_channels")), None)
-    if getattr(first, "in_channels", None) != 1:
-        return config
-    averages = {key: (float(np.mean(config[key])),) for key in ("mean", "std")}
-    return config | averages | {"input_size": (1, *config["input_size"][1:])}
+def _adapt_to_one_channel(timm_config: dict[str, Any], module: Any) -> dict[str, Any]:
+    """Returns timm's config for grey images if the module takes one channel, or else unchanged.
+
+    Under `in_chans=1`, timm leaves its config as it is, and its data loader averages the mean and
+    the std over the channels.
+    """
+    convolutions = (layer for layer in module.modules() if hasattr(layer, "in_channels"))
+    first_convolution = next(convolutions, None)
+    if first_convolution is None or first_convolution.in_channels != 1:
+        return timm_config
+    return timm_config | {
+        "mean": (float(np.mean(timm_config["mean"])),),
+        "std": (float(np.mean(timm_config["std"])),),
+        "input_size": (1, *timm_config["input_size"][1:]),
+    }
 
 
-def _from_timm(source: Source, stated: Normalisation | None) -> ExternalModel:
-    """Loads a model that timm has saved. Its config describes these very weights."""
-    with plugins.reported_as_user_error(
-        f"Cannot load the timm model {source.name}", "It needs timm: pip install timm."
-    ):
-        import timm
+def _wrap_jax_function(
+    model: Callable[[Array], Array], normalisation: Normalisation
+) -> Callable[[Array], Array]:
+    """Returns a function that normalises images and then calls the model.
 
-    config = source.config()
-    pretrained_cfg, options = config["pretrained_cfg"], config.get("model_args") or {}
-    with plugins.reported_as_user_error(f"Cannot load the timm model {source.name}", ""):
-        channels, *sides = pretrained_cfg["input_size"]
-        sides = np.broadcast_to(options.get("img_size") or sides, 2).tolist()
-        size = {"input_size": (channels, *sides)}
-        module = timm.create_model(
-            config["architecture"],
-            pretrained=False,
-            pretrained_cfg_overlay=size,  # A network of a fixed size, such as a ViT, needs it.
-            **options | {"num_classes": config["num_classes"]},
-        )
-        timm.models.load_checkpoint(module, str(source.file(hub.WEIGHTS)))
-    names = config.get("label_names") or pretrained_cfg.get("label_names")
-    module.pretrained_cfg = pretrained_cfg | size | {"label_names": names}
-    model = _from_callable(files.public_name(source.absolute), module, stated)
-    return model._replace(declared=model.declared | {"size", "normalisation"})
+    The mean and std are its pytree leaves. With nothing to normalise, it is the model itself.
+    """
+    if normalisation == NO_NORMALISATION:
+        return model
+    mean, std = np.array(normalisation, np.float32)
+    return Partial(functools.partial(_normalised, model), mean, std)
 
 
 def _normalised(model: Callable[[Array], Array], mean: Array, std: Array, images: Array) -> Array:
+    """Returns the model's output for the images, after normalising them."""
     return model((images - mean) / std)
 
 
-def _on_best_device(module: Any, normalisation: Normalisation) -> Any:
+def _wrap_torch_module(module: Any, normalisation: Normalisation) -> Callable[[Array], Array]:
+    """Moves a PyTorch module to a GPU if there is one, and returns it as a normalising function."""
     import torch
 
     mean, std = normalisation
@@ -218,46 +277,84 @@ def _on_best_device(module: Any, normalisation: Normalisation) -> Any:
     return from_torch(module, mean=mean, std=std)
 
 
-def _from_hugging_face(source: Source, stated: Normalisation | None) -> ExternalModel:
-    name = source.name
+def _from_timm(source: Source, stated_normalisation: Normalisation | None) -> ExternalModel:
+    """Loads a model that timm has saved.
+
+    Its config describes these very weights, so its size and normalisation count as declared.
+    """
+    failure = f"Cannot load the timm model {source.name}"
+    with plugins.reported_as_user_error(failure, "It needs timm: pip install timm."):
+        import timm
+
+    config = source.config()
+    pretrained_cfg = config["pretrained_cfg"]
+    model_args = config.get("model_args") or {}
+    with plugins.reported_as_user_error(failure, ""):
+        channels, *sides = pretrained_cfg["input_size"]
+        height, width = np.broadcast_to(model_args.get("img_size") or sides, 2).tolist()
+        size_config = {"input_size": (channels, height, width)}
+        module = timm.create_model(
+            config["architecture"],
+            pretrained=False,
+            pretrained_cfg_overlay=size_config,  # A network of a fixed size, as a ViT is, needs it.
+            **(model_args | {"num_classes": config["num_classes"]}),
+        )
+        timm.models.load_checkpoint(module, str(source.file(hub.WEIGHTS)))
+    class_names = config.get("label_names") or pretrained_cfg.get("label_names")
+    module.pretrained_cfg = pretrained_cfg | size_config | {"label_names": class_names}
+    model = _from_callable(files.public_name(source.absolute), module, stated_normalisation)
+    return model._replace(declared=model.declared | {Aspect.SIZE, Aspect.NORMALISATION})
+
+
+def _from_hugging_face(source: Source, stated_normalisation: Normalisation | None) -> ExternalModel:
+    """Loads a classifier of `transformers`, with the preprocessing of its image processor."""
     try:
         import torch
         import transformers
     except ImportError as error:
-        raise UserError(f"{name} needs the `torch` extra: pip install '.[torch]'.") from error
-    options = {"revision": source.commit(), "trust_remote_code": False}
-    names, config = source.class_names(), source.config()
-    # Without `id2label` or `num_labels`, `transformers` would build a head for two classes.
-    count = {} if config.get("id2label") or "num_labels" in config else {"num_labels": len(names)}
-    with plugins.reported_as_user_error(
-        f"Cannot load the model {name}",
-        "Give the name of an image classifier on Hugging Face, or a folder to which both the model "
-        "and its image processor were saved with save_pretrained. No code in a folder is run, so a "
-        "model that needs its own goes by package.module:factory.",
-    ):
+        raise UserError(
+            f"{source.name} needs the `torch` extra: pip install '.[torch]'."
+        ) from error
+    revision = source.commit()
+    class_names = source.class_names()
+    config = source.config()
+    head_options = {}
+    if not config.get("id2label") and "num_labels" not in config:
+        head_options["num_labels"] = len(class_names)  # Else the head would be for two classes.
+
+    failure = f"Cannot load the model {source.name}"
+    with plugins.reported_as_user_error(failure, HUGGING_FACE_ADVICE):
         image_processor = transformers.AutoImageProcessor.from_pretrained(
-            source.absolute, **options
+            source.absolute, revision=revision, trust_remote_code=False
         )
-        module, loading = transformers.AutoModelForImageClassification.from_pretrained(
-            source.absolute, dtype=torch.float32, output_loading_info=True, **options, **count
+        module, loading_info = transformers.AutoModelForImageClassification.from_pretrained(
+            source.absolute,
+            revision=revision,
+            trust_remote_code=False,
+            dtype=torch.float32,
+            output_loading_info=True,
+            **head_options,
         )
-        if loading["missing_keys"]:
-            raise ValueError(f"it has no weights for {min(loading['missing_keys'])}")
+        if loading_info["missing_keys"]:
+            raise ValueError(f"it has no weights for {min(loading_info['missing_keys'])}")
         channels = getattr(module.config, "num_channels", 3)
-        own, own_resizing, is_bgr = processor.split(image_processor, channels)
-    if is_bgr:
+        preprocessing = processor.measure(image_processor, channels)
+    if preprocessing.is_bgr:
         module.register_forward_pre_hook(lambda _, inputs: inputs[0].flip(1))
-    declared = {"size", "normalisation"}
-    if names == [str(number) for number in range(len(names))] or len(names) == 1:
-        names = []  # They are placeholders, or a single logit stands for two classes.
+
+    declared = {Aspect.SIZE, Aspect.NORMALISATION}
+    are_placeholders = class_names == [str(number) for number in range(len(class_names))]
+    if are_placeholders or len(class_names) == 1:  # A single logit stands for two classes.
+        class_names = []
     else:
-        declared.add("classes")
+        declared.add(Aspect.CLASSES)
+    normalisation = stated_normalisation or preprocessing.normalisation
     return ExternalModel(
         name=files.public_name(source.absolute),
-        logits_fn=_on_best_device(module, stated or own),
-        normalisation=stated or own,
-        resizing=own_resizing,
-        class_names=names,
+        logits_fn=_wrap_torch_module(module, normalisation),
+        normalisation=normalisation,
+        resizing=preprocessing.resizing,
+        class_names=class_names,
         declared=frozenset(declared),
         is_torch=True,
     )

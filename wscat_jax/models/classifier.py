@@ -28,7 +28,7 @@ class Classifier:
     Attributes:
         network: the Flax module.
         variables: its `params` and `batch_stats`.
-        class_names: in the order of the logits.
+        class_names: the name of each class, in the order of the logits.
         image_shape: the (H, W, C) that it was trained on, or () where that is not known.
     """
 
@@ -39,23 +39,25 @@ class Classifier:
     callback_backend = None  # JAX runs all of it. Saying so spares the attacks a trace.
 
     def __call__(self, images: ArrayLike) -> Array:
-        """Logits [B, K] of images [B, H, W, C]: floats in [0, 1], or uint8."""
+        """Returns the logits [B, K] of images [B, H, W, C], which are floats in [0, 1] or uint8."""
         checked = check_input(images, len(self.network.mean), self.image_shape[:2])
-        return self.logits_and_features(checked)[0]
+        logits, _ = self.logits_and_features(checked)
+        return logits
 
     def logits_and_features(self, images: ArrayLike) -> tuple[Array, Array]:
-        """The logits [B, K] and the pooled features [B, D] of float images in [0, 1]."""
+        """Returns the logits [B, K] and the pooled features [B, D] of float images in [0, 1]."""
         return self._apply("__call__", images)
 
     def feature_map(self, images: ArrayLike) -> Array:
-        """The last feature map, before its activation. Only the ResNets offer it."""
+        """Returns the last feature map, before its activation. Only a `Network` has one."""
         return self._apply("feature_map", images)
 
     def head(self, feature_map: Array) -> tuple[Array, Array]:
-        """The logits and the pooled features of a `feature_map`."""
+        """Returns the logits and the pooled features for a result of `feature_map`."""
         return self._apply("head", feature_map)
 
     def _apply(self, method: str, inputs: ArrayLike) -> Any:
+        """Calls the network's method of this name, with the classifier's variables."""
         return self.network.apply(self.variables, inputs, method=method)
 
 
@@ -75,18 +77,29 @@ def build_network(
     normalisation: tuple[Sequence[float], Sequence[float]],
     image_shape: tuple[int, ...],
 ) -> AnyNetwork:
-    """The built-in network called `name` or, checked, the user's own package.module:factory."""
-    mean, std = map(tuple, normalisation)
+    """Returns the built-in network of this name, or a user's network that has been checked.
+
+    Args:
+        name: an architecture such as "wrn-28-10", or package.module:factory.
+        num_classes: the number of logits.
+        normalisation: each channel's mean and std, which the network applies itself.
+        image_shape: the (H, W, C) on which a user's network is checked and initialised.
+    """
+    mean, std = (tuple(values) for values in normalisation)
     if source.parse(name).kind is not source.Kind.FACTORY:
         return Network(name, num_classes, mean, std)
-    network = CustomNetwork(name, num_classes, mean, std, plugins.load("model", name), image_shape)
+    factory = plugins.load("model", name)
+    network = CustomNetwork(name, num_classes, mean, std, factory, image_shape)
     custom_model.check(network)
     return network
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def init_variables(network: AnyNetwork, key: Array) -> Variables:
-    """Always `params` and `batch_stats`, which is empty for a network without batch norm."""
+    """Returns the network's initial `params` and `batch_stats`.
+
+    Both are always there. `batch_stats` is empty for a network without batch norm.
+    """
     images = jnp.zeros((1, *network.image_shape))
     # A user's network may have weights that only training uses.
     variables = network.init(key, images, train=isinstance(network, CustomNetwork))
@@ -94,4 +107,5 @@ def init_variables(network: AnyNetwork, key: Array) -> Variables:
 
 
 def shapes_of(network: AnyNetwork) -> Variables:
+    """Returns the shape and type of each of the network's variables, without computing any."""
     return init_variables.eval_shape(network, jax.random.key(0))

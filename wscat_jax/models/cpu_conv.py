@@ -1,4 +1,4 @@
-"""`conv.conv`, with its sums rearranged for XLA's CPU backend. Only the speed differs.
+"""Computes `conv.conv` with its sums rearranged for XLA's CPU backend. Only the speed differs.
 
 That backend is quick at matrix products, and at forward convolutions with many output channels.
 Each function here turns one slow case into one of those two. `conv` is the only way in, and a test
@@ -14,114 +14,152 @@ from jax import Array, lax
 
 from wscat_jax.models import conv as plain
 
-NARROW = 16  # Up to so many output channels, the backend has only a slow convolution.
-THIN = 64  # Up to so many input channels, its gradient of the kernel is slow.
-CACHED_PIXELS = 1024  # So many pixels of such a layer fit into a core's cache.
+FEW_OUTPUT_CHANNELS = 16  # Up to so many, the backend has only a slow convolution.
+FEW_INPUT_CHANNELS = 64  # Up to so many, the backend's gradient of the kernel is slow.
+CACHED_PIXELS = 1024  # So many pixels of a layer with few input channels fit into a core's cache.
 
 
 def conv(inputs: Array, kernel: Array, stride: int) -> Array:
-    """`conv.conv`. A 3×3 kernel has a gradient of its own here, which `jax.jvp` cannot use."""
-    if len(kernel) == 1:
+    """Returns the same convolution as `conv.conv`, computed in the way that is fastest on a CPU.
+
+    A 3×3 kernel has a custom reverse-mode gradient here, so `jax.jvp` cannot differentiate it.
+    """
+    kernel_size = len(kernel)
+    if kernel_size == 1:
         return inputs[:, ::stride, ::stride] @ kernel[0, 0]
-    if len(kernel) != 3 or stride > 2:
+    if kernel_size != 3 or stride > 2:
         return plain.conv(inputs, kernel, stride)
     if max(inputs.shape[1:3]) <= 2 * stride:
-        return _as_matrix(inputs, kernel, stride)
-    return _with_forward_gradient(inputs, kernel, stride)
+        return _conv_as_matmul(inputs, kernel, stride)
+    return _conv_with_fast_gradient(inputs, kernel, stride)
 
 
-def _as_matrix(inputs: Array, kernel: Array, stride: int) -> Array:
-    """For an output of at most 2×2, where most taps would meet only padding.
+def _conv_as_matmul(inputs: Array, kernel: Array, stride: int) -> Array:
+    """Computes a 3×3 convolution with an output of at most 2×2 pixels as one matrix product.
 
-    An output pixel is the whole input times the kernel, shifted to that pixel and cut to the
-    input's size. Those windows side by side are one matrix.
+    At that size, most taps would meet only padding. An output pixel is the whole input times the
+    kernel, shifted to that pixel and cut to the input's size. Those windows side by side are one
+    matrix.
     """
-    size, height, width, _ = inputs.shape
-    rows, columns = range(0, height, stride), range(0, width, stride)
+    batch_size, height, width, _ = inputs.shape
+    rows = range(0, height, stride)
+    columns = range(0, width, stride)
     padded = jnp.pad(kernel, ((2, 2), (2, 2), (0, 0), (0, 0)))
-    windows = [padded[3 - i :, 3 - j :][:height, :width] for i in rows for j in columns]
+    centre = 3  # The index of the middle tap in `padded`.
+    windows = []
+    for row in rows:
+        for column in columns:
+            windows.append(padded[centre - row :, centre - column :][:height, :width])
     matrix = jnp.concatenate(windows, axis=-1).reshape(math.prod(inputs.shape[1:]), -1)
-    return (inputs.reshape(size, -1) @ matrix).reshape(size, len(rows), len(columns), -1)
+    outputs = inputs.reshape(batch_size, -1) @ matrix
+    return outputs.reshape(batch_size, len(rows), len(columns), -1)
 
 
-def _widened(inputs: Array, kernel: Array, stride: int) -> Array:
-    """For few output channels: computes n neighbouring pixels of a row as n times the channels.
+def _widened_conv(inputs: Array, kernel: Array, stride: int) -> Array:
+    """Computes a 3×3 convolution, and speeds up one of few output channels by widening it.
 
-    The kernel becomes n copies of itself, each shifted one pixel further, and moves n pixels at a
-    time. In NHWC, the result then needs only a reshape.
+    Then n neighbouring pixels of a row are computed as one pixel with n times the channels. The
+    kernel becomes n copies of itself, each shifted one pixel further, and moves n pixels at a time.
+    In NHWC, the result needs only a reshape.
     """
-    *_, channels, width = kernel.shape
-    if stride > 1 or width > NARROW:
+    *_, input_channels, output_channels = kernel.shape
+    if stride > 1 or output_channels > FEW_OUTPUT_CHANNELS:
         return plain.conv(inputs, kernel, stride)
-    group_size = math.gcd(inputs.shape[2], 8 if width < NARROW else 4 if channels < NARROW else 2)
-    shifts = [((0, 0), (n, group_size - 1 - n), (0, 0), (0, 0)) for n in range(group_size)]
-    copies = jnp.concatenate([jnp.pad(kernel, shift) for shift in shifts], axis=-1)
-    wide = plain.padded_conv(inputs, copies, (1, group_size), (1, 1))
-    return wide.reshape(*inputs.shape[:3], width)
+    if output_channels < FEW_OUTPUT_CHANNELS:
+        max_copies = 8
+    elif input_channels < FEW_OUTPUT_CHANNELS:
+        max_copies = 4
+    else:
+        max_copies = 2
+    num_copies = math.gcd(inputs.shape[2], max_copies)  # The copies must divide a row.
+    copies = [
+        jnp.pad(kernel, ((0, 0), (shift, num_copies - 1 - shift), (0, 0), (0, 0)))
+        for shift in range(num_copies)
+    ]
+    wide_kernel = jnp.concatenate(copies, axis=-1)
+    outputs = plain.padded_conv(inputs, wide_kernel, strides=(1, num_copies), padding=(1, 1))
+    return outputs.reshape(*inputs.shape[:3], output_channels)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def _with_forward_gradient(inputs: Array, kernel: Array, stride: int) -> Array:
-    """For the attack's loop, inside which XLA's own input gradient is three times slower.
+def _conv_with_fast_gradient(inputs: Array, kernel: Array, stride: int) -> Array:
+    """Computes a 3×3 convolution whose input gradient is itself a forward convolution.
 
-    That gradient is itself a forward convolution: of the cotangent, by the kernel turned half
-    round and with its two channel axes swapped.
+    Inside the attack's loop, XLA's own input gradient is three times slower. The one here convolves
+    the cotangent with the kernel, turned half round and with its two channel axes swapped.
     """
-    return _widened(inputs, kernel, stride)
+    return _widened_conv(inputs, kernel, stride)
 
 
 def _forward(inputs: Array, kernel: Array, stride: int) -> tuple[Array, tuple[Array, Array]]:
-    return _widened(inputs, kernel, stride), (inputs, kernel)
+    """Returns the convolution, and the inputs and kernel that `_backward` needs."""
+    return _widened_conv(inputs, kernel, stride), (inputs, kernel)
 
 
 def _backward(stride: int, saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
+    """Returns the convolution's gradients by its inputs and by its kernel."""
     inputs, kernel = saved
-    if stride == 1 and inputs.shape[-1] <= THIN:
+    _, height, width, input_channels = inputs.shape
+    if stride == 1 and input_channels <= FEW_INPUT_CHANNELS:
         kernel_grad = _kernel_gradient(inputs, cotangent)
     else:
         transposed = jax.linear_transpose(lambda k: plain.conv(inputs, k, stride), kernel)
         (kernel_grad,) = transposed(cotangent)
     if stride == 1:
-        return _widened(cotangent, kernel[::-1, ::-1].swapaxes(2, 3), 1), kernel_grad
-    return _undo_stride(cotangent, kernel)[:, : inputs.shape[1], : inputs.shape[2]], kernel_grad
+        input_grad = _widened_conv(cotangent, kernel[::-1, ::-1].swapaxes(2, 3), stride=1)
+    else:
+        input_grad = _input_gradient_at_stride_2(cotangent, kernel)[:, :height, :width]
+    return input_grad, kernel_grad
 
 
 def _kernel_gradient(inputs: Array, cotangent: Array) -> Array:
-    """The gradient of a 3×3 kernel at stride 1, as one matrix product for every few images.
+    """Returns the gradient of a 3×3 kernel at stride 1, by one matrix product for every few images.
 
     The inputs shifted by each of three columns, times the cotangent shifted by each of three rows,
     give all nine taps at once.
     """
-    size, height, width, channels = inputs.shape
-    limit = max(1, CACHED_PIXELS // (height * width))
-    group_size = max(n for n in range(1, limit + 1) if size % n == 0)
+    batch_size, height, width, channels = inputs.shape
+    max_chunk_size = max(1, CACHED_PIXELS // (height * width))
+    chunk_size = max(size for size in range(1, max_chunk_size + 1) if batch_size % size == 0)
+    chunk_pixels = chunk_size * height * width
 
-    def add(total: Array, chunk: list[Array]) -> tuple[Array, None]:
-        wider = jnp.pad(chunk[0], ((0, 0), (0, 0), (1, 1), (0, 0)))
-        taller = jnp.pad(chunk[1], ((0, 0), (1, 1), (0, 0), (0, 0)))
-        columns = jnp.stack([wider[:, :, j : j + width] for j in (0, 1, 2)], axis=3)
-        rows = jnp.stack([taller[:, i : i + height] for i in (2, 1, 0)], axis=3)
-        flat = (array.reshape(group_size * height * width, -1) for array in (columns, rows))
-        return total + jnp.einsum("pi,po->io", *flat, preferred_element_type=jnp.float32), None
+    def add_chunk(total: Array, chunk: tuple[Array, Array]) -> tuple[Array, None]:
+        chunk_inputs, chunk_cotangent = chunk
+        wider = jnp.pad(chunk_inputs, ((0, 0), (0, 0), (1, 1), (0, 0)))
+        taller = jnp.pad(chunk_cotangent, ((0, 0), (1, 1), (0, 0), (0, 0)))
+        by_column = jnp.stack([wider[:, :, j : j + width] for j in (0, 1, 2)], axis=3)
+        by_row = jnp.stack([taller[:, i : i + height] for i in (2, 1, 0)], axis=3)
+        product = jnp.einsum(
+            "pi,po->io",
+            by_column.reshape(chunk_pixels, -1),
+            by_row.reshape(chunk_pixels, -1),
+            preferred_element_type=jnp.float32,
+        )
+        return total + product, None
 
-    chunks = [array.reshape(-1, group_size, *array.shape[1:]) for array in (inputs, cotangent)]
-    total, _ = lax.scan(add, jnp.zeros((3 * channels, 3 * cotangent.shape[-1])), chunks)
+    chunks = (
+        inputs.reshape(-1, chunk_size, *inputs.shape[1:]),
+        cotangent.reshape(-1, chunk_size, *cotangent.shape[1:]),
+    )
+    total, _ = lax.scan(add_chunk, jnp.zeros((3 * channels, 3 * cotangent.shape[-1])), chunks)
+    # From the axes (column, input channel, row, output channel) to the kernel's HWIO.
     return total.reshape(3, channels, 3, -1).transpose(2, 0, 1, 3).astype(inputs.dtype)
 
 
-def _undo_stride(cotangent: Array, kernel: Array) -> Array:
-    """The input gradient at stride 2, without convolving over inserted zeros.
+def _input_gradient_at_stride_2(cotangent: Array, kernel: Array) -> Array:
+    """Returns the input gradient of a 3×3 convolution at stride 2, at twice the cotangent's size.
 
-    An input pixel meets at most 2×2 of the taps, and which ones depends only on whether its row
-    and its column are even. So the four cases are one 2×2 convolution with four times the
-    channels, whose results are then interleaved.
+    It does not convolve over inserted zeros. An input pixel meets at most 2×2 of the taps, and
+    which ones depends only on whether its row and its column are even. So the four cases are one
+    2×2 convolution with four times the channels, whose results are then interleaved.
     """
-    size, height, width, channels = cotangent.shape
+    batch_size, height, width, channels = cotangent.shape
     # Axes: the tap's row and that row's parity, the same for columns, inputs, outputs.
     taps = jnp.pad(kernel, ((1, 0), (1, 0), (0, 0), (0, 0))).reshape(2, 2, 2, 2, -1, channels)
     taps = taps[::-1, :, ::-1].transpose(0, 2, 5, 1, 3, 4).reshape(2, 2, channels, -1)
-    cases = plain.padded_conv(cotangent, taps, (1, 1), (0, 1)).reshape(size, height, width, 2, -1)
-    return cases.swapaxes(2, 3).reshape(size, 2 * height, 2 * width, -1)
+    cases = plain.padded_conv(cotangent, taps, strides=(1, 1), padding=(0, 1))
+    cases = cases.reshape(batch_size, height, width, 2, -1)
+    return cases.swapaxes(2, 3).reshape(batch_size, 2 * height, 2 * width, -1)
 
 
-_with_forward_gradient.defvjp(_forward, _backward)
+_conv_with_fast_gradient.defvjp(_forward, _backward)

@@ -1,4 +1,4 @@
-"""A user's own network, made to behave as the built-in ones do."""
+"""Wraps a user's own Flax network, so that it behaves as the built-in ones do."""
 
 import functools
 from collections.abc import Callable
@@ -19,13 +19,19 @@ CONTRACT = (
     "factory(num_classes) must give a flax.linen module, and module(images, train=...) must return "
     "(logits [B, num_classes], features [B, D])."
 )
-TRACE_BATCH_SIZE = 3
+TRACE_BATCH_SIZE = 3  # The number of images on which `check` traces a network.
 
 
 class CustomNetwork(nn.Module):
-    """Normalises images in [0, 1] for `factory(num_classes)`, whose variables are its own.
+    """A user's network, which gets normalised images and must return `(logits, features)`.
 
-    The attributes are those of `Network`. Its `architecture` is the factory's name.
+    The wrapper adds no level to the names of the variables. Its attributes are those of `Network`,
+    but for these three.
+
+    Attributes:
+        architecture: the factory's name, as package.module:factory.
+        factory: returns the user's module, given the number of classes.
+        image_shape: the (H, W, C) to initialise with, on which the weights may depend.
     """
 
     architecture: str
@@ -39,36 +45,46 @@ class CustomNetwork(nn.Module):
     portable: bool = False
 
     def setup(self) -> None:
+        """Builds the user's module, and refuses one that is no `flax.linen` module."""
         self.module = self.factory(self.num_classes)
         if not isinstance(self.module, nn.Module):
             raise TypeError(f"the factory gave a {type(self.module).__name__}")
         nn.share_scope(self, self.module)
 
     def __call__(self, images: Array, train: bool = False) -> tuple[Array, Array]:
+        """Returns float32 logits [B, K] and features [B, D] of images in [0, 1].
+
+        Raises:
+            TypeError: if the user's module returns anything else.
+        """
         normalised = (images - jnp.array(self.mean)) / jnp.array(self.std)
-        with nn.intercept_methods(functools.partial(_adapt, self.dtype, self.axis_name)):
+        with nn.intercept_methods(functools.partial(_adapt_layer, self.dtype, self.axis_name)):
             outputs = self.module(normalised, train=train)
         shapes = jax.tree.map(lambda output: list(jnp.shape(output)), outputs)
         match shapes:
-            case [[size, self.num_classes], [rows, int()]] if size == rows == len(images):
-                return outputs[0].astype(jnp.float32), outputs[1].astype(jnp.float32)
+            case [[num_logit_rows, self.num_classes], [num_feature_rows, int()]]:
+                if num_logit_rows == num_feature_rows == len(images):
+                    logits, features = outputs
+                    return logits.astype(jnp.float32), features.astype(jnp.float32)
         raise TypeError(
             f"for {len(images)} images of {self.num_classes} classes, its output is shaped {shapes}"
         )
 
     @nn.nowrap
     def cast(self, params: Any, dtype: DTypeLike) -> Any:
-        """Which of a user's weights may be rounded is not known, so none is."""
+        """Returns `params` unchanged, since it is not known which of them may be rounded."""
         return params
 
 
-def _adapt(
+def _adapt_layer(
     dtype: DTypeLike, axis_name: str | None, call: Any, args: Any, kwargs: Any, context: Any
 ) -> Any:
-    """Sets the attributes of Flax's layers that are the training step's to choose.
+    """Calls a layer's method, after setting the attributes that the training step must choose.
 
-    Batch norm spans the devices and, with no momentum, stores the batch's own statistics. The
-    layer is a clone that is made for this one pass, so the user's objects stay as they are.
+    This is an interceptor for `nn.intercept_methods`, which passes the last four arguments. Batch
+    norm is made to span the devices and, with no momentum, to store the batch's own statistics. A
+    convolution that states no type gets `dtype`. The layer is a clone that is made for this one
+    pass, so the user's objects stay as they are.
     """
     layer = context.module
     if isinstance(layer, nn.BatchNorm):
@@ -80,19 +96,24 @@ def _adapt(
 
 
 def check(network: CustomNetwork) -> None:
-    """Traces the network in both modes, and refuses in one line what could not be trained."""
-    norms = set()
+    """Refuses a user's network that could not be trained, with a message of one line.
+
+    It traces the network in training and in inference. The only state that the network may keep,
+    beside its parameters, is that of `nn.BatchNorm`.
+    """
+    batch_norm_paths = set()
 
     def record_batch_norms(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
         if isinstance(context.module, nn.BatchNorm):
-            norms.add(("batch_stats", *context.module.path))
+            batch_norm_paths.add(("batch_stats", *context.module.path))
         return call(*args, **kwargs)
 
-    def trial(key: Array, images: Array) -> None:
+    def init_and_apply(key: Array, images: Array) -> None:
         with nn.intercept_methods(record_batch_norms):
             variables = nn.unbox(network.init(key, images, train=True))
         for path in traverse_util.flatten_dict(variables):
-            if path[0] != "params" and path[:-1] not in norms:
+            collection = path[0]
+            if collection != "params" and path[:-1] not in batch_norm_paths:
                 raise TypeError(
                     f"it keeps {'/'.join(path)}, but its only state may be that of nn.BatchNorm"
                 )
@@ -101,4 +122,4 @@ def check(network: CustomNetwork) -> None:
 
     images = jax.ShapeDtypeStruct((TRACE_BATCH_SIZE, *network.image_shape), jnp.float32)
     with reported_as_user_error(f"The model {network.architecture} cannot be used", CONTRACT):
-        jax.eval_shape(trial, jax.random.key(0), images)
+        jax.eval_shape(init_and_apply, jax.random.key(0), images)

@@ -24,8 +24,8 @@ class Network(nn.Module):
     Attributes:
         architecture: such as "wrn-28-10", "wrn-28-10-silu" or "resnet-50".
         num_classes: the number of logits.
-        mean: per channel. Normalisation is inside the network, so that ε is in pixels.
-        std: per channel.
+        mean: each channel's mean. The network normalises its input, so that ε is in pixels.
+        std: each channel's standard deviation.
         dtype: the type that convolutions run in. Weights and statistics stay float32.
         axis_name: the device axis to synchronise batch norm over.
         portable: whether to use only stock convolutions, which converters understand.
@@ -41,31 +41,34 @@ class Network(nn.Module):
 
     @property
     def image_shape(self) -> tuple[int, ...]:
-        """A shape to initialise with. The weights are the same for any."""
+        """An image shape to initialise with. The weights do not depend on its height and width."""
         return 8, 8, len(self.mean)
 
     def setup(self) -> None:
+        """Makes the last, linear layer, whose kernel is initialised as in PyTorch."""
         uniform = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
         self.fc = nn.Dense(self.num_classes, kernel_init=uniform, precision=lax.Precision.HIGHEST)
 
     def __call__(self, images: Array, train: bool = False) -> tuple[Array, Array]:
+        """Returns the logits [B, K] and the pooled features [B, D] of images in [0, 1]."""
         return self.head(self.feature_map(images, train))
 
     @nn.compact
     def feature_map(self, images: Array, train: bool = False) -> Array:
-        """The last feature map, before its activation."""
+        """Returns the last feature map of images in [0, 1], before its activation."""
         normalised = (images - jnp.array(self.mean)) / jnp.array(self.std)
-        is_tuned = jax.default_backend() == "cpu" and not self.portable
-        convolve = cpu_conv.conv if is_tuned else conv.conv
+        uses_cpu_conv = jax.default_backend() == "cpu" and not self.portable
+        convolve = cpu_conv.conv if uses_cpu_conv else conv.conv
         layers = Layers(train, self.axis_name, find_activation(self.architecture), convolve)
         return find_trunk(self.architecture)(layers, normalised.astype(self.dtype))
 
     def head(self, feature_map: Array) -> tuple[Array, Array]:
+        """Activates and pools a feature map, and returns the logits and the pooled features."""
         activated = find_activation(self.architecture)(feature_map)
         features = jnp.mean(activated, axis=(1, 2), dtype=jnp.float32)
         return self.fc(features), features
 
     @nn.nowrap
     def cast(self, params: Any, dtype: DTypeLike) -> Any:
-        """Casts the convolutions' kernels ahead of time, to save doing so in every pass."""
+        """Returns `params` with the convolutions' kernels in `dtype`, so no pass casts them."""
         return jax.tree.map(lambda p: p.astype(dtype) if p.ndim == 4 else p, params)

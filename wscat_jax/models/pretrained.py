@@ -1,9 +1,9 @@
-"""A pretrained DINOv2 or ViT, as a frozen encoder or as the start of a classifier."""
+"""Loads a pretrained DINOv2 or ViT, as a frozen encoder or as the start of a classifier."""
 
 import contextlib
 import dataclasses
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -32,46 +32,48 @@ NORMALISATION_DEFAULTS: dict[str, dict[str, Any]] = {
 
 @struct.dataclass(eq=False)
 class Encoder:
-    """Maps RGB images in [0, 1] to features [B, D]. Its weights are its pytree leaves."""
+    """A pretrained ViT without a head, whose weights are its pytree leaves."""
 
     network: Vit = struct.field(pytree_node=False)
     variables: Variables
 
     def __call__(self, images: Array) -> Array:
-        return self.network.apply(self.variables, images)[1]  # type: ignore[return-value]
-
-
-def read_network(source: Source) -> Vit:
-    """The network that the model's files describe, without a head."""
-    path = source.file(hub.CONFIG)
-    with _refusing(source):
-        given = json.loads(path.read_bytes())
-        if (model_type := given.get("model_type")) not in CONFIG_DEFAULTS:
-            raise ValueError(f"it is a {model_type}")
-        if given.get("hidden_act", "gelu") != "gelu":
-            raise ValueError(f"its activation is {given['hidden_act']}, and not gelu")
-        names = {field.name for field in dataclasses.fields(VitConfig)} & set(given)
-        for key in names & {"image_size", "patch_size"}:  # Each may be a height and a width.
-            if len(sides := set(np.ravel(given[key]).tolist())) != 1:
-                raise ValueError(f"its {key} is {given[key]}, which is not square")
-            given[key] = sides.pop()
-        config = VitConfig(**CONFIG_DEFAULTS[model_type] | {key: given[key] for key in names})
-        options = NORMALISATION_DEFAULTS[model_type] | source.preprocessor_config()
-        return Vit(source.name, 0, *processor.normalisation_of(options), config)
+        """Returns the features [B, D] of RGB images [B, H, W, 3] in [0, 1]."""
+        _, features = self.network.apply(self.variables, images)
+        return features  # type: ignore[return-value]
 
 
 def is_vit(source: Source) -> bool:
+    """Returns whether the source's files describe a DINOv2 or a plain ViT."""
     return source.is_pretrained and source.config().get("model_type") in CONFIG_DEFAULTS
 
 
+def read_network(source: Source) -> Vit:
+    """Returns the network that the model's files describe, without a head and without weights."""
+    path = source.file(hub.CONFIG)
+    with _refused_on_error(source):
+        config = _parse_config(json.loads(path.read_bytes()))
+        options = NORMALISATION_DEFAULTS[config.model_type] | source.preprocessor_config()
+        mean, std = processor.normalisation_of(options)
+        return Vit(source.name, num_classes=0, mean=mean, std=std, config=config)
+
+
 def load(source: Source, dtype: DTypeLike = np.float32) -> Encoder:
-    """All of the model, but for any head that was saved with it. Its products take `dtype`."""
+    """Returns the pretrained model as an encoder, and leaves out any head that was saved with it.
+
+    Args:
+        source: a DINOv2 or a plain ViT, in a folder or on the hub.
+        dtype: the type in which its matrix products are computed.
+    """
     network = read_network(source).clone(dtype=dtype)
-    prefix, paths = f"{network.config.model_type}.", source.weight_files()
-    with _refusing(source):
-        stored = (item for path in paths for item in safetensors.flax.load_file(path).items())
-        weights = {key.removeprefix(prefix): np.asarray(value) for key, value in stored}
-        used = {key: weights[key] for key in state_dict.names(network) if key in weights}
+    prefix = f"{network.config.model_type}."  # A model with a head has it before the other names.
+    paths = source.weight_files()
+    with _refused_on_error(source):
+        weights = {}
+        for path in paths:
+            for name, tensor in safetensors.flax.load_file(path).items():
+                weights[name.removeprefix(prefix)] = np.asarray(tensor)
+        used = {name: weights[name] for name in state_dict.names(network) if name in weights}
         params = state_dict.from_state_dict(network, used)["params"]
         return Encoder(network, {"params": network.cast(params, dtype)})
 
@@ -79,12 +81,78 @@ def load(source: Source, dtype: DTypeLike = np.float32) -> Encoder:
 def for_finetuning(
     source: Source, num_classes: int, image_shape: tuple[int, ...], num_blocks: int
 ) -> tuple[Vit, Variables]:
-    """The model's first `num_blocks` blocks, or all for 0, under a new head of zeros.
+    """Returns the network and the first variables of a classifier made from a pretrained ViT.
 
-    The head reads the patches, since the class token learns little before the last blocks.
+    Its head is new, and starts at zero. The head reads the mean of the patches, since the class
+    token learns little before the last blocks.
+
+    Args:
+        source: a DINOv2 or a plain ViT, in a folder or on the hub.
+        num_classes: the number of logits.
+        image_shape: the (H, W, C) of the images that it will get.
+        num_blocks: how many of the first blocks to keep, or 0 for all.
     """
-    name, encoder = source.name, load(source)
-    config, (height, width, channels) = encoder.network.config, image_shape
+    encoder = load(source)
+    config = encoder.network.config
+    _check_can_finetune(source.name, config, image_shape, num_blocks)
+    height, width, _ = image_shape
+    config = dataclasses.replace(
+        config,
+        num_hidden_layers=num_blocks or config.num_hidden_layers,
+        image_size=max(height, width),
+        global_pool="avg",
+    )
+    network = encoder.network.clone(num_classes=num_classes, config=config)
+    head = {
+        "kernel": np.zeros((config.hidden_size, num_classes), np.float32),
+        "bias": np.zeros(num_classes, np.float32),
+    }
+    params = encoder.variables["params"] | {"fc": head}
+    return network, fitted_to(network, {"params": params})
+
+
+def fitted_to(network: Vit, variables: Variables) -> Variables:
+    """Returns `variables` cut to the network's blocks, with position embeddings for its image size.
+
+    The variables must be those of the same model, with as many blocks or more.
+    """
+    patches_per_side = network.config.image_size // network.config.patch_size
+    params = {layer: variables["params"][layer] for layer in shapes_of(network)["params"]}
+    params[vit.POSITION_EMBEDDINGS] = vit.resize_position_embeddings(
+        params[vit.POSITION_EMBEDDINGS], rows=patches_per_side, columns=patches_per_side
+    )
+    return {"params": params, "batch_stats": {}}
+
+
+def _parse_config(stored: Mapping[str, Any]) -> VitConfig:
+    """Returns the config for the content of a `config.json`.
+
+    Raises:
+        ValueError: if it describes a model that `Vit` cannot compute.
+    """
+    model_type = stored.get("model_type")
+    if model_type not in CONFIG_DEFAULTS:
+        raise ValueError(f"it is a {model_type}")
+    if stored.get("hidden_act", "gelu") != "gelu":
+        raise ValueError(f"its activation is {stored['hidden_act']}, and not gelu")
+    values = dict(CONFIG_DEFAULTS[model_type])
+    for field in dataclasses.fields(VitConfig):
+        if field.name in stored:
+            values[field.name] = stored[field.name]
+    for key in ("image_size", "patch_size"):  # Each may be one number, or a height and a width.
+        if key in stored:
+            sides = set(np.ravel(stored[key]).tolist())
+            if len(sides) != 1:
+                raise ValueError(f"its {key} is {stored[key]}, which is not square")
+            values[key] = sides.pop()
+    return VitConfig(**values)
+
+
+def _check_can_finetune(
+    name: str, config: VitConfig, image_shape: tuple[int, ...], num_blocks: int
+) -> None:
+    """Refuses images that the model cannot cut into patches, and more blocks than it has."""
+    height, width, channels = image_shape
     if height % config.patch_size or width % config.patch_size:
         raise UserError(
             f"{name} cuts images into patches of {config.patch_size} pixels, but these have "
@@ -95,26 +163,11 @@ def for_finetuning(
         raise UserError(f"{name} takes grey or RGB images, but these have {channels} channels.")
     if num_blocks > config.num_hidden_layers:
         raise UserError(f"num_blocks is {num_blocks}, but {name} has {config.num_hidden_layers}.")
-    num_blocks, side = num_blocks or config.num_hidden_layers, max(height, width)
-    config = dataclasses.replace(
-        config, num_hidden_layers=num_blocks, image_size=side, global_pool="avg"
-    )
-    network = encoder.network.clone(num_classes=num_classes, config=config)
-    zeros = np.zeros((config.hidden_size, num_classes), np.float32)
-    params = encoder.variables["params"] | {"fc": {"kernel": zeros, "bias": zeros[0]}}
-    return network, fitted_to(network, {"params": params})
-
-
-def fitted_to(network: Vit, variables: Variables) -> Variables:
-    """The variables of the same model with as many blocks or more, and at any image size."""
-    side = network.config.image_size // network.config.patch_size
-    params = {layer: variables["params"][layer] for layer in shapes_of(network)["params"]}
-    params[vit.POSITION_EMBEDDINGS] = vit.resized(params[vit.POSITION_EMBEDDINGS], side, side)
-    return {"params": params, "batch_stats": {}}
 
 
 @contextlib.contextmanager
-def _refusing(source: Source) -> Iterator[None]:
+def _refused_on_error(source: Source) -> Iterator[None]:
+    """Turns a failure to read the model's files into a `UserError` that says what they must be."""
     try:
         yield
     except (OSError, ValueError, TypeError, AttributeError, safetensors.SafetensorError) as error:

@@ -1,4 +1,4 @@
-"""Files of tensors, read without running any code that they hold."""
+"""Reads files of tensors, without running any code that they hold."""
 
 import argparse
 import json
@@ -14,9 +14,11 @@ import safetensors
 from wscat_jax.utils import io_errors
 from wscat_jax.utils.errors import UserError
 
-MAX_HEADER_BYTES = 10**8  # The limit of safetensors, in bytes.
+LENGTH_BYTES = 8  # A safetensors file begins with the length of its header, in so many bytes.
+MAX_HEADER_BYTES = 10**8  # The limit of the format.
+NUMPY_TYPE_CODES = "?bBhHiIlLqQefd"  # Booleans, integers and floats.
 
-# The library's own loader for NumPy lacks bfloat16 and float8.
+# NumPy's type for each type of safetensors, whose own loader lacks bfloat16 and float8.
 _TYPES = {
     "BOOL": bool,
     "BF16": jnp.bfloat16,
@@ -29,16 +31,17 @@ _TYPES = {
 
 
 def read_metadata(path: Path) -> dict[str, str]:
+    """Returns the text fields in the header of a `.safetensors` file, and {} for any other file."""
     if path.suffix != ".safetensors":
         return {}
     # The library itself reads metadata only from a local file.
     with io_errors.reading(path, "weights"), path.open("rb") as file:
-        length = min(int.from_bytes(file.read(8), "little"), MAX_HEADER_BYTES)
+        length = min(int.from_bytes(file.read(LENGTH_BYTES), "little"), MAX_HEADER_BYTES)
         return json.loads(file.read(length)).get("__metadata__") or {}
 
 
 def read(path: Path) -> Mapping[str, Any]:
-    """A `.safetensors` file, or whatever dictionary `torch.save` wrote."""
+    """Returns the arrays of a `.safetensors` file, or the dictionary that `torch.save` wrote."""
     refuse_onnx(path)
     if path.is_dir():
         raise UserError(
@@ -46,21 +49,13 @@ def read(path: Path) -> Mapping[str, Any]:
             "evaluate as --model, and a run's as --workdir."
         )
     with io_errors.reading(path, "weights"):
-        if path.suffix != ".safetensors":
-            return _read_pickled(path)
-        tensors = {}
-        for name, tensor in sorted(safetensors.deserialize(path.read_bytes())):
-            if tensor["dtype"] not in _TYPES:
-                raise UserError(
-                    f"{name} in {path} has the type {tensor['dtype']}, which cannot be read. Save "
-                    "the weights as float32."
-                )
-            values = np.frombuffer(tensor["data"], _TYPES[tensor["dtype"]])
-            tensors[name] = values.reshape(tensor["shape"])
-        return tensors
+        if path.suffix == ".safetensors":
+            return _read_safetensors(path)
+        return _read_pickled(path)
 
 
 def refuse_onnx(path: Path) -> None:
+    """Refuses a path that ends in `.onnx`, since such a model cannot be attacked."""
     if path.suffix.lower() == ".onnx":
         raise UserError(
             f"{path} is an ONNX model, which has no gradients for the attacks to follow. Give the "
@@ -70,32 +65,47 @@ def refuse_onnx(path: Path) -> None:
 
 
 def as_array(value: Any) -> np.ndarray | None:
-    """A tensor of PyTorch, JAX or NumPy, with its floats as float32. Other things give None."""
+    """Returns a tensor of PyTorch, JAX or NumPy as a NumPy array, with any floats as float32.
+
+    For any other value, a NumPy scalar included, the result is None.
+    """
     if hasattr(value, "detach"):
         value = value.detach().cpu()
-        value = (value.float() if value.is_floating_point() else value).numpy()
+        if value.is_floating_point():
+            value = value.float()
+        value = value.numpy()
     if isinstance(value, np.generic) or not hasattr(value, "shape"):
         return None
     return np.asarray(value, np.float32 if jnp.issubdtype(value.dtype, jnp.floating) else None)
 
 
+def _read_safetensors(path: Path) -> dict[str, np.ndarray]:
+    """Returns the arrays of a `.safetensors` file in their stored types, sorted by name."""
+    tensors = {}
+    for name, tensor in sorted(safetensors.deserialize(path.read_bytes())):
+        if tensor["dtype"] not in _TYPES:
+            raise UserError(
+                f"{name} in {path} has the type {tensor['dtype']}, which cannot be read. Save "
+                "the weights as float32."
+            )
+        values = np.frombuffer(tensor["data"], _TYPES[tensor["dtype"]])
+        tensors[name] = values.reshape(tensor["shape"])
+    return tensors
+
+
 def _read_pickled(path: Path) -> Mapping[str, Any]:
-    path.stat()  # A file that is missing needs no PyTorch.
+    """Returns the dictionary that `torch.save` wrote, and refuses a file that could run code."""
+    path.stat()  # A missing file is reported as such, even where PyTorch is missing too.
     try:
         import torch
     except ImportError as error:
         raise UserError(f"Reading {path} needs PyTorch: pip install torch.") from error
-    # Plain data that training scripts store beside their weights. NumPy 1 spelt its modules so.
-    builders = np.float64(0).__reduce__()[0], np.zeros(0).__reduce__()[0]
-    older = [(builder, f"numpy.core.multiarray.{builder.__name__}") for builder in builders]  # type: ignore[union-attr]
-    types = {type(np.dtype(code)) for code in "?bBhHiIlLqQefd"}
-    allowed = [argparse.Namespace, np.ndarray, np.dtype, *types, *builders, *older]
     advice = (
         "If you trust the file, load it with torch.load(..., weights_only=False), and save only "
         "the model's state_dict() again."
     )
     try:
-        with torch.serialization.safe_globals(allowed):
+        with torch.serialization.safe_globals(_harmless_globals()):
             content = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise UserError(
@@ -104,3 +114,18 @@ def _read_pickled(path: Path) -> Mapping[str, Any]:
     if not isinstance(content, Mapping):
         raise UserError(f"{path} holds a {type(content).__name__}, and no state dict. {advice}")
     return content
+
+
+def _harmless_globals() -> list[Any]:
+    """Returns the classes and functions that `torch.load` may call besides its own.
+
+    They build the plain data that training scripts store beside their weights: command-line
+    arguments, and NumPy's arrays and scalars.
+    """
+    allowed: list[Any] = [argparse.Namespace, np.ndarray, np.dtype]
+    allowed += {type(np.dtype(code)) for code in NUMPY_TYPE_CODES}
+    for example in (np.float64(0), np.zeros(0)):
+        rebuild: Any = example.__reduce__()[0]  # The function that unpickles such a value.
+        name_in_numpy_1 = f"numpy.core.multiarray.{rebuild.__name__}"
+        allowed += [rebuild, (rebuild, name_in_numpy_1)]
+    return allowed

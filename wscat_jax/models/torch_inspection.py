@@ -25,7 +25,10 @@ def digest(module: Any) -> np.ndarray:
 
 
 def dense_parts(tensor: Any) -> list[Any]:
-    """Returns ordinary tensors that hold the content. A sparse one gives its indices and values."""
+    """Returns ordinary dense tensors that hold the content of a tensor of any layout.
+
+    A sparse tensor gives its indices and its values, and any other gives one tensor.
+    """
     import torch
 
     tensor = tensor.detach()
@@ -45,10 +48,10 @@ def batch_limits(module: Any) -> tuple[int, int]:
     `torch.export` fixes the batch size to that of its example, unless it is told a range.
     """
     for layer in module.modules():
-        if not hasattr(layer, "range_constraints"):
+        if not hasattr(layer, "range_constraints"):  # Only an exported part has these.
             continue
-        images = layer.graph.find_nodes(op="placeholder")[0].meta["val"]
-        size = images.shape[0]
+        first_input = layer.graph.find_nodes(op="placeholder")[0]
+        size = first_input.meta["val"].shape[0]
         if isinstance(size, int):
             return size, size
         allowed = layer.range_constraints[size.node.expr]
@@ -61,7 +64,10 @@ def _constants(module: Any) -> list[Any]:
     import torch
 
     if not isinstance(module, torch.jit.ScriptModule) or not hasattr(module, "forward"):
-        return [tensor for child in module.children() for tensor in _constants(child)]
+        constants = []
+        for child in module.children():
+            constants += _constants(child)
+        return constants
     graph = module.inlined_graph  # Its nodes are valid only while it is held.
     nodes = graph.findAllNodes("prim::Constant")
     values = jax.tree.leaves([node.output().toIValue() for node in nodes])

@@ -36,7 +36,8 @@ def full_precision() -> Iterator[None]:
     import torch
 
     backends = torch.backends
-    cudnn, mkldnn = backends.cudnn, backends.mkldnn
+    cudnn = backends.cudnn
+    mkldnn = backends.mkldnn
     # A switch at "none" reports its parent's value, so parents are cleared before their children.
     parents = (backends, cudnn, mkldnn)
     children = (backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv, mkldnn.rnn)
@@ -57,7 +58,10 @@ def full_precision() -> Iterator[None]:
 
 
 def _set_training(module: Any, is_training: bool) -> None:
-    """Calls `module.train`, and goes around the parts from `torch.export`, which refuse that."""
+    """Puts a module and all its parts in training mode or in inference mode.
+
+    The parts from `torch.export` refuse `module.train`, so their flag is set directly.
+    """
     try:
         module.train(is_training)
     except NotImplementedError:
