@@ -8,7 +8,7 @@ IMAGENET = ["tench, Tinca tinca", "great white shark, man-eater", "crane", "cran
 
 
 @pytest.mark.parametrize(
-    ("of_model", "of_data", "logits"),
+    ("model_classes", "data_classes", "logits"),
     [
         (NUMBERS, sorted(NUMBERS), [0, 1, 10, 11, *range(2, 10)]),
         (NUMBERS, ["007", "011"], [7, 11]),
@@ -22,15 +22,15 @@ IMAGENET = ["tench, Tinca tinca", "great white shark, man-eater", "crane", "cran
         (["Cardigan, Welsh corgi", "cardigan"], ["cardigan", "Cardigan"], [1, 0]),
     ],
 )
-def test_classes_are_matched_by_name_or_number(of_model, of_data, logits):
-    matching = match(of_model, of_data, is_sorted=True)
+def test_classes_are_matched_by_name_or_number(model_classes, data_classes, logits):
+    matching = match(model_classes, data_classes, is_sorted=True)
     assert matching.logits == logits
-    assert len(matching.names) == len(of_model)
-    assert f"{of_data[0]} is {logits[0]}" in matching.description
+    assert len(matching.names) == len(model_classes)
+    assert f"{data_classes[0]} is {logits[0]}" in matching.description
 
 
 @pytest.mark.parametrize(
-    ("of_model", "of_data"),
+    ("model_classes", "data_classes"),
     [
         (["dog", "cat"], ["bird", "fish"]),
         (IMAGENET, ["crane", "tench"]),
@@ -42,6 +42,6 @@ def test_classes_are_matched_by_name_or_number(of_model, of_data, logits):
         (IMAGENET, ["n01440764", "n01484850"]),
     ],
 )
-def test_an_order_by_chance_is_refused(of_model, of_data):
+def test_an_order_by_chance_is_refused(model_classes, data_classes):
     with pytest.raises(UserError, match="do not each match one of the model's"):
-        match(of_model, of_data, is_sorted=True)
+        match(model_classes, data_classes, is_sorted=True)

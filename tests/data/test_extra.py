@@ -83,7 +83,7 @@ def test_loading_makes_no_copy(tmp_path):
         ({"image": np.zeros((2, 9, 9)), "label": [0, 1]}, r"have shape \(9, 9, 1\)"),
         ({"image": np.zeros((2, 8, 8)), "label": [0, 10]}, "classes are 0 to 9"),
         ({"image": np.zeros((2, 8, 8)), "label": [0, -1]}, "span -1 to 0"),
-        ({"image": np.zeros((2, 8, 8)), "label": [0]}, "2 images, but label 1"),
+        ({"image": np.zeros((2, 8, 8)), "label": [0]}, "2 images, but label has 1"),
     ],
 )
 def test_a_file_that_does_not_fit_is_refused(arrays, message, tmp_path):
@@ -108,16 +108,16 @@ def test_near_copies_of_held_out_images_are_left_out_and_the_others_are_recorded
     assert stages.extra_fingerprint(settings.updated({"data.extra": ""})) is None
 
 
-def load_named(own_names, class_names, tmp_path):
+def load_named(file_classes, class_names, tmp_path):
     path, images = tmp_path / "extra.npz", np.zeros((4, 8, 8))
-    np.savez(path, image=images, label=[0, 1, 2, 0], class_names=own_names)
+    np.savez(path, image=images, label=[0, 1, 2, 0], class_names=file_classes)
     loaded = extra.load(path, (8, 8, 1), 3, np.zeros(0, np.uint64), class_names=class_names)
     assert loaded.fingerprint == extra.fingerprint(path)
     return loaded.examples.labels.tolist()
 
 
 @pytest.mark.parametrize(
-    ("own_names", "class_names", "labels"),
+    ("file_classes", "class_names", "labels"),
     [
         (["cat", "dog", "ant"], ["ant", "cat", "dog"], [1, 2, 0, 1]),
         ([b"Cat", b"Dog", b"Ant", b"unused"], ["ant", "cat", "dog"], [1, 2, 0, 1]),
@@ -125,14 +125,14 @@ def load_named(own_names, class_names, tmp_path):
         (["cat", "dog", "ant"], ["0", "1", "2"], [0, 1, 2, 0]),
     ],
 )
-def test_classes_are_matched_by_name(own_names, class_names, labels, tmp_path):
-    assert load_named(own_names, class_names, tmp_path) == labels
+def test_classes_are_matched_by_name(file_classes, class_names, labels, tmp_path):
+    assert load_named(file_classes, class_names, tmp_path) == labels
 
 
 @pytest.mark.parametrize(
-    ("own_names", "message"),
+    ("file_classes", "message"),
     [(["cat", "dog", "bee"], "has the classes bee"), (["cat", "dog"], "it has 2 class_names")],
 )
-def test_classes_that_do_not_match_are_refused(own_names, message, tmp_path):
+def test_classes_that_do_not_match_are_refused(file_classes, message, tmp_path):
     with pytest.raises(UserError, match=message):
-        load_named(own_names, ["ant", "cat", "dog"], tmp_path)
+        load_named(file_classes, ["ant", "cat", "dog"], tmp_path)

@@ -76,7 +76,7 @@ def test_a_table_as_people_save_it(text, load, caplog):
     [
         (CLEAN + "\nx/9.png,é\n,é", "row 6 names 'x/9.png', which is no image .*; row 7 names ''"),
         (CLEAN + "../x/0003.png,é", "row 5 names"),
-        (CLEAN + "./x/0000.png,=b", "row 5 labels x/0000.png '=b', but row 2 'é'"),
+        (CLEAN + "./x/0000.png,=b", "row 5 labels x/0000.png '=b', but row 2 labels it 'é'"),
         (CLEAN + "x/0003.png,É", "row 5 spells the class 'é' as 'É'"),
         (CLEAN + "x/0003.png,=ｂ.", "row 5 spells the class '=b'"),
         (CLEAN + "x/0002.png,1\nx/0003.png,1.0", "row 6 spells the class '1'"),
@@ -241,7 +241,9 @@ def test_a_table_adds_to_the_folders_and_never_moves_a_test_image(tmp_path):
         shutil.move(root / old, root / new)
     assert_trees_equal(by_table[:4], load_folder(root)[:4])
     table.write_text("path,label\ntest/b/0000.png,a")
-    with pytest.raises(UserError, match=r"row 2 labels test/b/0000.png 'a', but its folder 'b'"):
+    with pytest.raises(
+        UserError, match=r"row 2 labels test/b/0000.png 'a', but its folder labels it 'b'"
+    ):
         load_folder(root, labels=str(table))
 
 

@@ -23,7 +23,7 @@ def stamped(image):
     return saved_again(copy)
 
 
-def small(images):
+def thumbnails_of(images):
     return thumbnails.of_images(np.stack([np.asarray(x.resize((64, 64))) for x in images]))
 
 
@@ -41,7 +41,7 @@ def clothes(shared):
     with zipfile.ZipFile(shared / "clothing/clothing.zip") as archive:
         names = np.random.default_rng(0).permutation(sorted(archive.namelist()))[:1200]
         images = [Image.open(io.BytesIO(archive.read(name))).convert("RGB") for name in names]
-    return images, small(images)
+    return images, thumbnails_of(images)
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def clothes(shared):
 )
 def test_altered_photographs_are_found(change, clothes):
     images, references = clothes
-    assert has_copy(small(map(change, images[:100])), references).mean() >= 0.95
+    assert has_copy(thumbnails_of(map(change, images[:100])), references).mean() >= 0.95
 
 
 def test_unrelated_photographs_are_not(clothes):

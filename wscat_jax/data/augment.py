@@ -1,4 +1,7 @@
-"""Augmentation on the device. Each function takes one image and its own key."""
+"""Random changes to training images, computed on the device.
+
+Each function handles one image with its own random key. Use `jax.vmap` for a batch.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -6,42 +9,61 @@ from jax import Array, lax
 
 
 def crop_and_flip(key: Array, image: Array, *, padding: int, flip: bool) -> Array:
-    """A random crop of the zero-padded uint8 image [H, W, C], mirrored half of the time if `flip`.
+    """Returns a random crop of the zero-padded image, which may also be mirrored.
 
     Rows and columns are picked by products with one-hot matrices, because a TPU would slice one
     image after another. That is exact at any precision: even bfloat16 holds 0..255.
+
+    Args:
+        key: the random key.
+        image: uint8 [H, W, C]. The crop has the same shape and type.
+        padding: the number of black pixels that are added on each side before cropping.
+        flip: whether to mirror the crop from left to right half of the time.
     """
     if not (padding or flip):
         return image
     crop_key, flip_key = jax.random.split(key)
     top, left = jax.random.randint(crop_key, (2,), 0, 2 * padding + 1) - padding
     height, width, _ = image.shape
-    rows, columns = top + jnp.arange(height), left + jnp.arange(width)
+    rows = top + jnp.arange(height)
+    columns = left + jnp.arange(width)
     if flip:
         columns = jnp.where(jax.random.bernoulli(flip_key), columns[::-1], columns)
-    picks = jax.nn.one_hot(rows, height), jax.nn.one_hot(columns, width)
-    return jnp.einsum("ri,cj,ijd->rcd", *picks, image.astype(jnp.float32)).astype(image.dtype)
+    # An index outside the image has a one-hot vector of zeros, which gives the padding.
+    row_picker = jax.nn.one_hot(rows, height)
+    column_picker = jax.nn.one_hot(columns, width)
+    cropped = jnp.einsum("ri,cj,ijd->rcd", row_picker, column_picker, image.astype(jnp.float32))
+    return cropped.astype(image.dtype)
 
 
 def zoom(key: Array, image: Array, *, max_change: float) -> Array:
-    """Scales the height and the width of floats, each by up to `max_change`. Edges are repeated."""
+    """Returns the image stretched about its centre, by a random factor along each axis.
 
-    def axis(size: int, factor: Array) -> Array:
-        pixels, centre = jnp.arange(size), (size - 1) / 2
-        sources = jnp.clip(centre + (pixels - centre) * factor, 0, size - 1)
-        return jnp.maximum(1 - jnp.abs(sources[:, None] - pixels), 0)
-
-    factors = jax.random.uniform(key, (2,), minval=1 - max_change, maxval=1 + max_change)
-    rows, columns = map(axis, image.shape[:2], factors)
-    zoomed = jnp.einsum("ri,cj,ijd->rcd", rows, columns, image, precision=lax.Precision.HIGHEST)
+    Args:
+        key: the random key.
+        image: floats [H, W, C] in [0, 1]. The result has the same shape. Where the content
+            shrinks, the pixels at its edges are repeated.
+        max_change: each factor is uniform between 1 - `max_change` and 1 + `max_change`.
+    """
+    height, width, _ = image.shape
+    row_factor, column_factor = _random_factors(key, 2, max_change)
+    row_weights = _interpolation_weights(height, row_factor)
+    column_weights = _interpolation_weights(width, column_factor)
+    zoomed = jnp.einsum(
+        "ri,cj,ijd->rcd", row_weights, column_weights, image, precision=lax.Precision.HIGHEST
+    )
     return jnp.clip(zoomed, 0, 1)
 
 
 def jitter(key: Array, image: Array, *, max_change: float) -> Array:
-    """Scales the saturation, contrast and brightness of floats, each by up to `max_change`."""
-    saturation, contrast, brightness = jax.random.uniform(
-        key, (3,), minval=1 - max_change, maxval=1 + max_change
-    )
+    """Returns the image with its saturation, contrast and brightness scaled by random factors.
+
+    Args:
+        key: the random key.
+        image: floats [H, W, C] in [0, 1].
+        max_change: each factor is uniform between 1 - `max_change` and 1 + `max_change`.
+    """
+    saturation, contrast, brightness = _random_factors(key, 3, max_change)
     grey = image.mean(axis=-1, keepdims=True)
     image = grey + saturation * (image - grey)
     image = grey.mean() + contrast * (image - grey.mean())
@@ -49,8 +71,35 @@ def jitter(key: Array, image: Array, *, max_change: float) -> Array:
 
 
 def random_box(key: Array, shape: tuple[int, ...], *, max_area: float) -> Array:
-    """Booleans [H, W, 1]: a box with up to `max_area` of the image, which its edges may cut off."""
-    row, column, area = jax.random.uniform(key, (3,))
-    reach = jnp.sqrt(max_area * area) / 2
-    rows, columns = ((jnp.arange(size) + 0.5) / size for size in shape[:2])
-    return jnp.outer(jnp.abs(rows - row) < reach, jnp.abs(columns - column) < reach)[..., None]
+    """Returns a boolean mask [H, W, 1] that is true inside a random rectangle.
+
+    Args:
+        key: the random key.
+        shape: the image's shape, which begins with H and W.
+        max_area: the largest fraction of the image that the rectangle may cover. Its centre may
+            lie anywhere, so the edges of the image may cut it off.
+    """
+    centre_row, centre_column, relative_area = jax.random.uniform(key, (3,))
+    half_side = jnp.sqrt(max_area * relative_area) / 2
+    height, width = shape[:2]
+    rows = (jnp.arange(height) + 0.5) / height
+    columns = (jnp.arange(width) + 0.5) / width
+    is_row_inside = jnp.abs(rows - centre_row) < half_side
+    is_column_inside = jnp.abs(columns - centre_column) < half_side
+    return jnp.outer(is_row_inside, is_column_inside)[..., None]
+
+
+def _random_factors(key: Array, count: int, max_change: float) -> Array:
+    """Returns `count` numbers that are uniform between 1 - `max_change` and 1 + `max_change`."""
+    return jax.random.uniform(key, (count,), minval=1 - max_change, maxval=1 + max_change)
+
+
+def _interpolation_weights(size: int, factor: Array) -> Array:
+    """Returns the matrix [size, size] that rescales one axis of an image about its centre.
+
+    Each output pixel is interpolated linearly from `factor` times as far from the centre.
+    """
+    pixels = jnp.arange(size)
+    centre = (size - 1) / 2
+    sources = jnp.clip(centre + (pixels - centre) * factor, 0, size - 1)
+    return jnp.maximum(1 - jnp.abs(sources[:, None] - pixels), 0)

@@ -1,4 +1,4 @@
-"""A data set, the checks that arrays pass to become one, and what is measured of it."""
+"""Defines a data set, checks the arrays that become one, and measures its pixel values."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -14,118 +14,178 @@ from wscat_jax.utils.errors import UserError, list_some
 
 UNLABELED = -1
 MAX_SIDE = 256  # The networks keep the full resolution through a third of their depth.
-KEYS = ("x_train", "y_train", "x_test", "y_test", "class_names")
+MAX_CHANNELS = 4
+MIN_VARIANCE = 1e-4  # A constant channel gets this variance, so that it can be normalised.
+VALUES_PER_CHUNK = 2**20  # About so many pixel values are counted at a time.
 
-Originals = Sequence[str | np.ndarray] | np.ndarray  # Image files, or uint8 images.
+# The names of a data set's arrays, and of those that this package stores beside them.
+TRAIN_KEYS = ("x_train", "y_train")
+TEST_KEYS = ("x_test", "y_test")
+KEYS = (*TRAIN_KEYS, *TEST_KEYS, "class_names")
+METADATA_KEYS = ("format_version", "fingerprint")
+
+# Images at their full size: the paths of their files, or uint8 arrays.
+Originals = Sequence[str | np.ndarray] | np.ndarray
 
 log = logging.getLogger(__name__)
 
 
 class Examples(NamedTuple):
-    images: np.ndarray  # [N, H, W, C]. A data set's are uint8.
-    labels: np.ndarray  # int32 [N]
+    """Images with their labels.
+
+    Attributes:
+        images: [N, H, W, C]. In a `Dataset` they are uint8.
+        labels: int32 [N].
+    """
+
+    images: np.ndarray
+    labels: np.ndarray
 
     def take(self, rows: np.ndarray | slice) -> "Examples":
+        """Returns the images and the labels at these rows."""
         return Examples(self.images[rows], self.labels[rows])
 
 
 class Dataset(NamedTuple):
-    train: Examples  # Its labels may be UNLABELED.
-    test: Examples  # It may be empty.
+    """The images and labels of a data set as it was loaded, before a run has split it.
+
+    Its rows number the training images first, and then the test images.
+
+    Attributes:
+        train: the training images. An image without a label has `UNLABELED`.
+        test: the test images. There may be none.
+        class_names: the name of each class, by its label.
+        num_validation: so many of the last training images came as a validation set.
+        manifest: the file of each row, in order. It is empty unless the data is a folder.
+        originals: the image of each row, as a file or as an array before it was resized. None
+            means that there is nothing but `train` and `test`.
+        is_test_shuffled: whether the test images are in the order of testing already.
+        unloaded: the record of further training images that were not loaded.
+        names: for each row of a folder, the hash that `variant_names` gives to its file's name.
+        is_published: whether the source vouches that this is a benchmark's official split.
+    """
+
+    train: Examples
+    test: Examples
     class_names: tuple[str, ...]
-    num_validation: int = 0  # So many of the last training rows came as a validation set.
-    manifest: Manifest = MappingProxyType({})  # Any files: of the training, then the test rows.
-    originals: Originals | None = None  # The same rows, as files or before they were resized.
-    is_test_shuffled: bool = False  # Whether the test images are in the order of testing already.
-    unloaded: SeenImages = SeenImages()  # Training images that are not in it.
-    names: np.ndarray | None = None  # For each row of files, a hash from `variant_names`.
-    is_published: bool = False  # Whether its source vouches that this is a benchmark's own split.
+    num_validation: int = 0
+    manifest: Manifest = MappingProxyType({})
+    originals: Originals | None = None
+    is_test_shuffled: bool = False
+    unloaded: SeenImages = SeenImages()
+    names: np.ndarray | None = None
+    is_published: bool = False
 
     @property
     def file_names(self) -> list[str]:
+        """The path of each row's file below the data's folder, or no paths if there is none."""
         return list(self.manifest)
 
     @property
     def image_shape(self) -> tuple[int, ...]:
+        """The height, the width and the number of channels of every image."""
         return self.train.images.shape[1:]
 
     def name_hashes(self, rows: np.ndarray) -> np.ndarray:
-        """Returns a hash for each row, which the variants of a photograph share, or NO_NAME."""
-        return np.full(len(rows), NO_NAME) if self.names is None else self.names[rows]
+        """Returns, for each of the `rows`, a hash that is equal for the variants of a photograph.
+
+        It is `NO_NAME` for an image whose file name does not mark it as such a variant.
+        """
+        if self.names is None:
+            return np.full(len(rows), NO_NAME)
+        return self.names[rows]
 
     def hashes(self, pixel_hashes: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """A row for each image: the hash of its pixels, and that of its original at any size."""
-        if (originals := self.originals) is None:
+        """Returns the hashes that identify the images at `rows`, as uint64 [len(rows), 1 or 2].
+
+        The first column is the hash of the pixels, from `pixel_hashes`, which covers every row. If
+        there are originals, the second column is their hash, which resizing does not change.
+        """
+        if self.originals is None:
             return pixel_hashes[rows, None]
-        return np.stack([pixel_hashes[rows], short_hashes(originals[i] for i in rows)], axis=1)
+        original_hashes = short_hashes(self.originals[row] for row in rows)
+        return np.stack([pixel_hashes[rows], original_hashes], axis=1)
 
 
 def from_arrays(arrays: Mapping[str, Any]) -> Dataset:
-    """Checks `x_train`, `y_train` and, if given, `x_test`, `y_test` and `class_names`."""
-    has_test = "x_test" in arrays or "y_test" in arrays
-    if missing := [key for key in KEYS[: 4 if has_test else 2] if key not in arrays]:
-        raise UserError(f"The data lacks {', '.join(missing)}. It has: {list_some([*arrays])}.")
-    if unused := [key for key in arrays if key not in (*KEYS, "format_version", "fingerprint")]:
-        log.warning(
-            "Skipped the arrays %s. Only these are read: %s.", list_some(unused), list_some(KEYS)
-        )
+    """Returns the data set of a user's arrays, or refuses arrays that are malformed.
+
+    Args:
+        arrays: `x_train` and `y_train`, and optionally `x_test`, `y_test` and `class_names`. Every
+            class must have an image in `y_train`.
+    """
+    has_test = any(key in arrays for key in TEST_KEYS)
+    _check_keys(arrays, required=TRAIN_KEYS + TEST_KEYS if has_test else TRAIN_KEYS)
     train = checked_examples(arrays, "x_train", "y_train")
     test = checked_examples(arrays, "x_test", "y_test") if has_test else train.take(slice(0))
     if train.images.shape[1:] != test.images.shape[1:]:
         raise UserError(
             f"Images in x_train have shape {train.images.shape[1:]}, "
-            f"but those in x_test {test.images.shape[1:]}."
+            f"but those in x_test have shape {test.images.shape[1:]}."
         )
-    classes = np.unique(train.labels[train.labels != UNLABELED])
-    if len(classes) < 2:
-        raise UserError("y_train must label at least two classes.")
-    if classes[-1] != len(classes) - 1:
-        empty = np.flatnonzero(classes != np.arange(len(classes)))[0]
-        raise UserError(f"Class {empty} has no image in y_train. Number the classes 0, 1, 2, ...")
-    if unknown := np.setdiff1d(test.labels, classes).tolist():
-        raise UserError(f"y_test has labels that are not classes of y_train: {unknown}.")
-    names = np.ravel(arrays.get("class_names", classes)).astype(str).tolist()
+    classes = _checked_classes(train.labels, test.labels)
+    names = names_as_text(arrays.get("class_names", classes))
     if len(names) != len(classes):
-        raise UserError(f"y_train has {len(classes)} classes, but class_names {len(names)}.")
-    return Dataset(train, test, tuple(names))
+        raise UserError(
+            f"y_train has {len(classes)} classes, but class_names has {len(names)} names."
+        )
+    return Dataset(train, test, names)
 
 
 def from_test_arrays(arrays: Mapping[str, Any]) -> Dataset:
-    """Checks `x_test` and `y_test` alone, which need not have every class."""
+    """Returns a data set that holds only the test images of a user's arrays, after checking them.
+
+    `y_test` need not have every class. If there is an `x_train`, only its hashes and thumbnails are
+    kept, so that its copies can be found among the test images.
+    """
     test = checked_examples(arrays, "x_test", "y_test")
-    names = np.ravel(arrays.get("class_names", range(test.labels.max() + 1))).astype(str).tolist()
+    names = names_as_text(arrays.get("class_names", range(test.labels.max() + 1)))
     if not 0 <= test.labels.min() <= test.labels.max() < len(names):
         raise UserError(f"y_test must hold class numbers from 0 to {len(names) - 1}.")
     unloaded = SeenImages()
     if "x_train" in arrays:
-        train = _images(np.asarray(arrays["x_train"]), "x_train")
+        train = _checked_images(np.asarray(arrays["x_train"]), "x_train")
         unloaded = SeenImages(short_hashes(train), thumbnails=thumbnails.of_images(train))
-    return Dataset(test.take(slice(0)), test, tuple(names), unloaded=unloaded)
+    return Dataset(test.take(slice(0)), test, names, unloaded=unloaded)
 
 
 def to_arrays(dataset: Dataset) -> dict[str, Any]:
-    """The inverse of `from_arrays`."""
+    """Returns the data set's images, labels and class names as the arrays of `from_arrays`."""
     arrays: dict[str, Any] = {"class_names": dataset.class_names}
-    for part, (images, labels) in (("train", dataset.train), ("test", dataset.test)):
-        if len(labels):
-            arrays |= {f"x_{part}": images, f"y_{part}": labels}
+    if len(dataset.train.labels):
+        arrays["x_train"] = dataset.train.images
+        arrays["y_train"] = dataset.train.labels
+    if len(dataset.test.labels):
+        arrays["x_test"] = dataset.test.images
+        arrays["y_test"] = dataset.test.labels
     return arrays
 
 
 def from_parts(images: np.ndarray, labels: Sequence[Any], class_names: tuple[str, ...]) -> Dataset:
-    """Views of one array of the labelled, unlabelled, validation and test images, in turn."""
-    *_, validation, test = labels
-    whole = Examples(images, np.concatenate(labels).astype(np.int32))
-    size = len(images) - len(test)
+    """Returns a data set whose training and test images are views of one array.
+
+    Args:
+        images: the labelled, the unlabelled, the validation and the test images, in this order.
+        labels: four sequences, with the labels of each of those parts.
+        class_names: the name of each class.
+    """
+    _, _, validation_labels, test_labels = labels
+    examples = Examples(images, np.concatenate(labels).astype(np.int32))
+    num_train = len(images) - len(test_labels)
     return Dataset(
-        whole.take(slice(size)), whole.take(slice(size, None)), class_names, len(validation)
+        train=examples.take(slice(num_train)),
+        test=examples.take(slice(num_train, None)),
+        class_names=class_names,
+        num_validation=len(validation_labels),
     )
 
 
 def check_image_size(shape: tuple[int, ...]) -> None:
-    if shape[0] * shape[1] > MAX_SIDE**2:
+    """Refuses images of shape (H, W, ...) that have more pixels than a square of `MAX_SIDE`."""
+    height, width = shape[:2]
+    if height * width > MAX_SIDE**2:
         raise UserError(
-            f"Images of {shape[0]} x {shape[1]} pixels are past the limit of {MAX_SIDE} x "
+            f"Images of {height} x {width} pixels are past the limit of {MAX_SIDE} x "
             f"{MAX_SIDE}. Shrink them with, for example, --config.data.image_size=64."
         )
 
@@ -133,64 +193,126 @@ def check_image_size(shape: tuple[int, ...]) -> None:
 def channel_statistics(
     images: np.ndarray, rows: np.ndarray
 ) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """Each channel's mean and standard deviation over `rows`, on the [0, 1] scale."""
-    channels = range(images.shape[-1])
-    counts = np.zeros((len(channels), 256))
-    for part in np.array_split(rows, 1 + images.size // 2**20):
-        block = images[part]
-        counts += [np.bincount(block[..., c].ravel(), minlength=256) for c in channels]
-    frequencies, levels = counts / counts.sum(axis=1, keepdims=True), np.arange(256) / 255
+    """Returns each channel's mean and standard deviation over the uint8 images at `rows`.
+
+    Both are on the scale of [0, 1], and are rounded to four decimals.
+    """
+    num_channels = images.shape[-1]
+    histograms = np.zeros((num_channels, 256))
+    for chunk_rows in np.array_split(rows, 1 + images.size // VALUES_PER_CHUNK):
+        chunk = images[chunk_rows]
+        for channel in range(num_channels):
+            histograms[channel] += np.bincount(chunk[..., channel].ravel(), minlength=256)
+    frequencies = histograms / histograms.sum(axis=1, keepdims=True)
+    levels = np.arange(256) / 255
     mean = frequencies @ levels
-    std = np.sqrt(np.maximum(frequencies @ levels**2 - mean**2, 1e-4))
+    std = np.sqrt(np.maximum(frequencies @ levels**2 - mean**2, MIN_VARIANCE))
     return tuple(mean.round(4).tolist()), tuple(std.round(4).tolist())
 
 
 def widest_span(images: np.ndarray) -> int:
-    """In grey levels, from the darkest to the brightest value of any one channel."""
-    darkest, brightest = images.min(axis=0).min(axis=(0, 1)), images.max(axis=0).max(axis=(0, 1))
+    """Returns the largest difference, in grey levels, between two values of the same channel.
+
+    The values may lie in any of the uint8 images [N, H, W, C].
+    """
+    darkest = images.min(axis=0).min(axis=(0, 1))
+    brightest = images.max(axis=0).max(axis=(0, 1))
     return int((brightest - darkest).max())
 
 
-def checked_examples(arrays: Mapping[str, np.ndarray], x: str, y: str) -> Examples:
-    """Of the arrays that are named `x` and `y`."""
-    images, labels = _images(np.asarray(arrays[x]), x), _labels(np.asarray(arrays[y]), y)
+def checked_examples(
+    arrays: Mapping[str, np.ndarray], images_key: str, labels_key: str
+) -> Examples:
+    """Returns two of a user's arrays as uint8 images and int32 labels, or refuses them."""
+    images = _checked_images(np.asarray(arrays[images_key]), images_key)
+    labels = _checked_labels(np.asarray(arrays[labels_key]), labels_key)
     if len(images) != len(labels):
-        raise UserError(f"{x} has {len(images)} images, but {y} {len(labels)} labels.")
+        raise UserError(
+            f"{images_key} has {len(images)} images, but {labels_key} has {len(labels)} labels."
+        )
     return Examples(images, labels)
 
 
-def _images(images: np.ndarray, name: str) -> np.ndarray:
+def names_as_text(names: Any) -> tuple[str, ...]:
+    """Returns an array of class names, which may hold numbers or bytes, as a tuple of strings."""
+    return tuple(np.ravel(names).astype(str).tolist())
+
+
+def _check_keys(arrays: Mapping[str, Any], required: Sequence[str]) -> None:
+    """Refuses arrays that lack a `required` one, and warns of any that will not be read."""
+    missing = [key for key in required if key not in arrays]
+    if missing:
+        raise UserError(f"The data lacks {', '.join(missing)}. It has: {list_some(list(arrays))}.")
+    unused = [key for key in arrays if key not in KEYS + METADATA_KEYS]
+    if unused:
+        log.warning(
+            "Skipped the arrays %s. Only these are read: %s.", list_some(unused), list_some(KEYS)
+        )
+
+
+def _checked_classes(train_labels: np.ndarray, test_labels: np.ndarray) -> np.ndarray:
+    """Returns the class numbers 0, 1, 2, ... that the training labels use.
+
+    It refuses fewer than two classes, a gap in their numbers, and a test label of another class.
+    """
+    classes = np.unique(train_labels[train_labels != UNLABELED])
+    if len(classes) < 2:
+        raise UserError("y_train must label at least two classes.")
+    if classes[-1] != len(classes) - 1:
+        empty = np.flatnonzero(classes != np.arange(len(classes)))[0]
+        raise UserError(f"Class {empty} has no image in y_train. Number the classes 0, 1, 2, ...")
+    unknown = np.setdiff1d(test_labels, classes).tolist()
+    if unknown:
+        raise UserError(f"y_test has labels that are not classes of y_train: {unknown}.")
+    return classes
+
+
+def _checked_images(images: np.ndarray, name: str) -> np.ndarray:
+    """Returns a user's images as uint8 [N, H, W, C], or refuses the array under its `name`.
+
+    The images may lack the axis of channels, and be integers in 0..255 or floats in [0, 1].
+    """
     if images.ndim == 3:
         images = images[..., None]
-    if images.ndim != 4 or images.shape[-1] > 4 or not images.size:
+    if images.ndim != 4 or images.shape[-1] > MAX_CHANNELS or not images.size:
         raise UserError(
             f"{name} has shape {images.shape}, but must be [N, H, W] or [N, H, W, C] with the "
             "channels last, and not empty."
         )
     if images.dtype == np.uint8:
         return images
-    if images.dtype.kind not in "biuf":
+    if not _holds_numbers(images):
         raise UserError(f"{name} must hold numbers, not {images.dtype}.")
-    top = 255 if images.dtype.kind in "iu" else 1
+    is_integer = images.dtype.kind in "iu"
+    white = 255 if is_integer else 1
     low, high = images.min(), images.max()
-    if not 0 <= low <= high <= top:
+    if not 0 <= low <= high <= white:
         raise UserError(
             f"{name} is {images.dtype} and spans [{low:g}, {high:g}]. Give integers in 0..255 or "
             "floats in [0, 1], without normalisation."
         )
     pixels = np.empty(images.shape, np.uint8)
-    for target, image in zip(pixels, images, strict=True):
-        target[...] = np.rint(image * np.float32(255 / top))
+    for row, image in enumerate(images):
+        pixels[row] = np.rint(image * np.float32(255 / white))
     return pixels
 
 
-def _labels(labels: np.ndarray, name: str) -> np.ndarray:
+def _checked_labels(labels: np.ndarray, name: str) -> np.ndarray:
+    """Returns a user's labels as int32 [N], or refuses the array under its `name`.
+
+    The labels may have the shape [N] or [N, 1], and must be whole numbers from -1.
+    """
     if labels.ndim == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]
     if labels.ndim != 1:
         raise UserError(
             f"{name} has shape {labels.shape}, but must hold one class number per image."
         )
-    if labels.dtype.kind not in "biuf" or not np.all((labels >= UNLABELED) & (labels % 1 == 0)):
+    if not _holds_numbers(labels) or not np.all((labels >= UNLABELED) & (labels % 1 == 0)):
         raise UserError(f"{name} must hold whole class numbers from 0, or -1 for unlabelled.")
     return labels.astype(np.int32)
+
+
+def _holds_numbers(array: np.ndarray) -> bool:
+    """Returns whether the array's type is boolean, integer or floating-point."""
+    return array.dtype.kind in "biuf"

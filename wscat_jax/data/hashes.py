@@ -1,4 +1,4 @@
-"""Hashes of images, and the record of the images that a model has been trained on."""
+"""Hashes images, and defines the record of the images that a model has been trained on."""
 
 import hashlib
 from collections import Counter
@@ -8,51 +8,55 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wscat_jax.data import thumbnails as small_images
+from wscat_jax.data import thumbnails as thumbnails_module
 
-NO_NAME = np.uint64(0)  # The name's hash of an image that is not named as a variant of another.
+SHORT_HASH_BYTES = 8
+NO_NAME = np.uint64(0)  # The name hash of an image that is not named as a variant of a photograph.
 
 
 class SeenImages(NamedTuple):
-    """The images that a model, and every model that it started from, was trained on.
+    """The record of the images that a model, and every model that it started from, was trained on.
 
     Attributes:
-        hashes: of their pixels, and of their originals.
-        is_complete: whether all are on record.
-        test: a row of such hashes for each of the model's test images, in their order.
-        thumbnails: by which their near-copies are found.
-        names: the hashes of those whose names mark them as variants of one photograph.
-        is_test_checked: whether near-copies of them were kept out of that test.
+        hashes: uint64 [N]. The short hashes of the images' pixels, and of their originals.
+        is_complete: whether every training image is on record.
+        test: uint64 [M, 1 or 2]. The same hashes for each of the model's test images, in the order
+            of testing.
+        thumbnails: the thumbnails of the training images, by which their near-copies are found.
+        names: the name hashes of the training images that are named as variants of a photograph.
+        is_test_checked: whether near-copies of training images were kept out of the model's test.
     """
 
     hashes: np.ndarray = np.zeros(0, np.uint64)
     is_complete: bool = True
     test: np.ndarray = np.zeros((0, 1), np.uint64)
-    thumbnails: np.ndarray = small_images.NONE
+    thumbnails: np.ndarray = thumbnails_module.NONE
     names: np.ndarray = np.zeros(0, np.uint64)
     is_test_checked: bool = False
 
     def union(self, earlier: "SeenImages") -> "SeenImages":
-        """Returns the images of both records, with the test images of this one."""
-        both = np.concatenate([self.thumbnails, earlier.thumbnails])
+        """Returns a record of the training images of both records, and this one's test images."""
+        all_thumbnails = np.concatenate([self.thumbnails, earlier.thumbnails])
         return self._replace(
             hashes=np.union1d(self.hashes, earlier.hashes),
             is_complete=self.is_complete and earlier.is_complete,
-            thumbnails=small_images.distinct(both),
+            thumbnails=thumbnails_module.distinct(all_thumbnails),
             names=np.union1d(self.names, earlier.names),
         )
 
     @property
     def warnings(self) -> list[str]:
-        unknown = (
+        """A warning for the user if some training images are not on record, or else none."""
+        if self.is_complete:
+            return []
+        return [
             "The training images of this model, or of one that it started from, are not all on "
             "record. It may have trained on test images, which would flatter the figures."
-        )
-        return [] if self.is_complete else [unknown]
+        ]
 
 
 def digest(image: str | np.ndarray) -> bytes:
-    """The SHA-256 of an array's shape and pixels, or of a file's content."""
+    """Returns the SHA-256 of an array's shape and pixels or, for a path, of the file's content."""
     if isinstance(image, np.ndarray):
         return hashlib.sha256(f"{image.shape}".encode() + image.tobytes()).digest()
     with Path(image).open("rb") as file:
@@ -60,33 +64,47 @@ def digest(image: str | np.ndarray) -> bytes:
 
 
 def short_hashes(images: Iterable[str | np.ndarray]) -> np.ndarray:
-    return np.fromiter((int.from_bytes(digest(image)[:8]) for image in images), np.uint64)
+    """Returns a uint64 hash of each array or file, which is the start of its `digest`."""
+    hashes = (int.from_bytes(digest(image)[:SHORT_HASH_BYTES]) for image in images)
+    return np.fromiter(hashes, np.uint64)
 
 
 def first_copies(hashes: np.ndarray) -> np.ndarray:
-    """For each image, the row of the first that has the same hash."""
+    """Returns, for each of the hashes, the index of the first hash that is equal to it."""
     _, first, inverse = np.unique(hashes, return_index=True, return_inverse=True)
     return first[inverse]
 
 
 def find_rows(hashes: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """The first row of `hashes` that shares one with each row of `wanted`, where there is any."""
-    rows = {
-        value: row for row, values in reversed([*enumerate(hashes.tolist())]) for value in values
-    }
-    found = (next((rows[v] for v in values if v in rows), None) for values in wanted.tolist())
-    return np.array([row for row in dict.fromkeys(found) if row is not None], int)
+    """Returns the indices at which the `wanted` images occur in `hashes`, in the wanted order.
+
+    Both arrays have a row of one or more hashes for each image, and two images match if they share
+    a hash. Each wanted image gives its first match, or nothing. No index is returned twice.
+    """
+    first_row_of_hash: dict[int, int] = {}
+    for row, image_hashes in enumerate(hashes.tolist()):
+        for value in image_hashes:
+            first_row_of_hash.setdefault(value, row)
+    rows = []
+    for image_hashes in wanted.tolist():
+        for value in image_hashes:
+            if value in first_row_of_hash:
+                rows.append(first_row_of_hash[value])
+                break
+    distinct_rows = list(dict.fromkeys(rows))
+    return np.array(distinct_rows, int)
 
 
 def image_ids(images: np.ndarray) -> np.ndarray:
-    """A different uint64 for each image, from its pixels. Its copies get the following numbers.
+    """Returns a distinct uint64 id for each image, which is computed from its pixels.
 
-    Stored outcomes are matched by these numbers, so they cannot become `short_hashes`.
+    The copies of an image get consecutive numbers. Stored outcomes are matched by these ids, so
+    they cannot be replaced by `short_hashes`, which also hashes the shape.
     """
-    copies: Counter[int] = Counter()
+    num_earlier_copies: Counter[int] = Counter()
     ids = []
     for image in images:
-        first = int.from_bytes(hashlib.sha256(image.tobytes()).digest()[:8])
-        ids.append((first + copies[first]) % 2**64)
-        copies[first] += 1
+        pixel_hash = int.from_bytes(hashlib.sha256(image.tobytes()).digest()[:SHORT_HASH_BYTES])
+        ids.append((pixel_hash + num_earlier_copies[pixel_hash]) % 2**64)
+        num_earlier_copies[pixel_hash] += 1
     return np.array(ids, np.uint64)

@@ -1,10 +1,11 @@
-"""An opened image as a viewer shows it: upright, in 8 bits, and on white."""
+"""Converts an opened image to the pixels that a viewer shows: upright, in 8 bits, and on white."""
 
 import numpy as np
 from PIL import ExifTags, Image
 from PIL.TiffImagePlugin import BITSPERSAMPLE, PHOTOMETRIC_INTERPRETATION
 
-# By EXIF orientation. `ImageOps.exif_transpose` also writes the tags anew, and fails on odd ones.
+# The transposition that undoes each EXIF orientation. Pillow's `ImageOps.exif_transpose` is not
+# used, because it also writes the tags anew, and fails on odd ones.
 EXIF_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -14,49 +15,71 @@ EXIF_TRANSPOSES = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-WHITE_IS_ZERO = 0
+MODE_OF_CHANNELS = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
+WHITE_AT_LOW_DEPTH = {"L;2": 3, "L;4": 15}  # The value of white in a grey PNG of 2 or 4 bits.
+MAX_BITS = 16
+WHITE_IS_ZERO = 0  # A TIFF with this photometric interpretation stores inverted values.
 
 
 def to_array(image: Image.Image, channels: int) -> np.ndarray:
-    """uint8 [H, W, channels]. With an even number of channels, the last is the opacity."""
+    """Returns an opened image as uint8 [H, W, channels], turned upright.
+
+    With 2 or 4 channels, the last is the opacity. With 1 or 3, transparent parts are laid on white.
+    """
     _rescale_transparent_colour(image)
-    tags = dict(getattr(image, "tag_v2", {}))
+    tiff_tags = dict(getattr(image, "tag_v2", {}))
     image = upright(image)
-    if image.mode.startswith(("I", "F")):
-        image = _in_8_bits(image, tags)
-    mode = ("L", "LA", "RGB", "RGBA")[channels - 1]
+    if image.mode.startswith(("I", "F")):  # These are grey images of wide integers or of floats.
+        image = _in_8_bits(image, tiff_tags)
+    mode = MODE_OF_CHANNELS[channels]
     if image.has_transparency_data and not mode.endswith("A"):
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        background = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(background, image.convert("RGBA"))
     return np.atleast_3d(np.asarray(image.convert(mode)))
 
 
 def upright(image: Image.Image) -> Image.Image:
+    """Returns the image rotated or mirrored as its EXIF orientation asks."""
     image.load()  # A TIFF turns itself here, and drops its tag.
-    turn = EXIF_TRANSPOSES.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    return image if turn is None else image.transpose(turn)
+    orientation = image.getexif().get(ExifTags.Base.Orientation)
+    if orientation in EXIF_TRANSPOSES:
+        return image.transpose(EXIF_TRANSPOSES[orientation])
+    return image
 
 
 def _rescale_transparent_colour(image: Image.Image) -> None:
-    """Pillow brings a PNG's pixels to 8 bits, but not the colour that is marked as transparent."""
-    if image.format != "PNG" or (transparent := image.info.get("transparency")) is None:
+    """Brings the colour that a PNG marks as transparent to 8 bits, in place in `image.info`.
+
+    Pillow does that for the pixels of a PNG of another depth, but not for this colour.
+    """
+    transparent = image.info.get("transparency")
+    if image.format != "PNG" or transparent is None:
         return
     stored_as = image.tile[0].args  # type: ignore[attr-defined]
     if stored_as == "RGB;16B":
         image.info["transparency"] = tuple(value >> 8 for value in transparent)
-    elif stored_as in ("L;2", "L;4") and transparent <= (white := 2 ** int(stored_as[-1]) - 1):
-        image.info["transparency"] = transparent * 255 // white
+    elif stored_as in WHITE_AT_LOW_DEPTH:
+        white = WHITE_AT_LOW_DEPTH[stored_as]
+        if transparent <= white:
+            image.info["transparency"] = transparent * 255 // white
 
 
 def _in_8_bits(image: Image.Image, tiff_tags: dict) -> Image.Image:
-    """Of a deep grey image, which Pillow's own conversion would clip."""
-    bits = min(tiff_tags.get(BITSPERSAMPLE, (16,))[0], 16)
-    values, white = np.asarray(image), 1 if image.mode == "F" else 2**bits - 1
+    """Returns a grey image of up to 16 bits, or of floats in [0, 1], scaled to 8 bits.
+
+    Pillow's own conversion would clip the values. `tiff_tags` is empty unless the file is a TIFF.
+    """
+    bits_of_channels = tiff_tags.get(BITSPERSAMPLE, (MAX_BITS,))
+    bits = min(bits_of_channels[0], MAX_BITS)
+    white = 1 if image.mode == "F" else 2**bits - 1
+    values = np.asarray(image)
     if not 0 <= values.min() <= values.max() <= white:
         raise ValueError(f"its values are not in 0..{white}, so it is unclear what white is")
     grey = np.rint(values * (255 / white)).astype(np.uint8)
     if tiff_tags.get(PHOTOMETRIC_INTERPRETATION) == WHITE_IS_ZERO:
         grey = 255 - grey
-    if (transparent := image.info.get("transparency")) is None:
+    transparent = image.info.get("transparency")
+    if transparent is None:
         return Image.fromarray(grey)
     alpha = np.where(values == transparent, 0, 255).astype(np.uint8)
     return Image.fromarray(np.dstack([grey, alpha]))

@@ -1,4 +1,7 @@
-"""The labels that a run stores, with the digests of their files. A later run inherits them."""
+"""Records the labels of a run's image files, so that a later run can inherit them.
+
+Each label is stored with a digest of its file, by which the file is found again after a move.
+"""
 
 import logging
 from collections import defaultdict
@@ -6,27 +9,40 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
-from wscat_jax.data.hashes import digest
+from wscat_jax.data.hashes import SHORT_HASH_BYTES, digest
 from wscat_jax.data.manifest import HELD_OUT, Entry, Manifest
 from wscat_jax.utils.errors import list_some
 
-HEADER = ("path", "label", "source")
+HEADER = ("path", "label", "source")  # The columns of the table in which a run lists its labels.
 
 log = logging.getLogger(__name__)
 
 
 class Label(NamedTuple):
-    name: str  # The class. It is empty where a table has withdrawn a folder's label.
+    """The label that a run gave to one image file.
+
+    Attributes:
+        name: the name of the class. It is empty if a table withdrew the label of a class folder.
+        source: where the label came from, as in `Entry.source`.
+        digest: a hash of the file's content.
+        split: the split that a table's column gave to the image, or "".
+    """
+
+    name: str
     source: str
-    digest: str  # Of the file, by which it is found again after a move.
-    split: str = ""  # If a table's column gave one.
+    digest: str
+    split: str = ""
 
 
-LabelRecord = Mapping[str, Label]  # By the image's path below the data's folder.
+LabelRecord = Mapping[str, Label]  # The label of each image, by its path below the data's folder.
 EMPTY: LabelRecord = MappingProxyType({})
 
 
 def from_manifest(manifest: Manifest) -> LabelRecord:
+    """Returns the record of the manifest's labels, including those that a table has withdrawn.
+
+    It reads each of those files to compute its digest.
+    """
     record = {}
     for name, entry in manifest.items():
         if entry.source:
@@ -36,24 +52,46 @@ def from_manifest(manifest: Manifest) -> LabelRecord:
 
 
 def inherit(earlier: LabelRecord, manifest: Manifest) -> Manifest:
-    """The entries that take an `earlier` label. A file that was moved into a class keeps that."""
-    found = {
-        name: label
-        for name, label in earlier.items()
-        if name in manifest and _file_digest(manifest[name].path) == label.digest
-    }
-    missing = defaultdict(list)
+    """Returns only those entries of the manifest that inherit an earlier run's label, with it.
+
+    A file inherits a label if its content is unchanged, even after it was moved or renamed. But a
+    file that was moved into a class folder keeps that folder's class. It warns of the labels whose
+    files are gone or have changed.
+    """
+    inherited = {}
+    displaced = defaultdict(list)  # The earlier names of the files to search for, by their digest.
     for name, label in earlier.items():
-        if name not in found and label.name:
-            missing[label.digest].append(name)
-    in_class = {name: entry.label for name, entry in manifest.items() if entry.label}
-    others = sorted(manifest.keys() - found.keys(), key=lambda name: (name not in in_class, name))
-    for name in others if missing else ():
-        if old_names := missing.get(_file_digest(manifest[name].path)):
-            label = earlier[old_names.pop()]
-            found |= {} if name in in_class else {name: label}
-    # A file that was edited in its class's folder has lost nothing.
-    lost = [n for names in missing.values() for n in names if in_class.get(n) != earlier[n].name]
+        if name in manifest and _file_digest(manifest[name].path) == label.digest:
+            inherited[name] = label
+        elif label.name:
+            displaced[label.digest].append(name)
+
+    if displaced:
+        candidates = manifest.keys() - inherited.keys()
+        in_class_folders = sorted(name for name in candidates if manifest[name].label)
+        elsewhere = sorted(name for name in candidates if not manifest[name].label)
+        for name in [*in_class_folders, *elsewhere]:
+            earlier_names = displaced.get(_file_digest(manifest[name].path))
+            if earlier_names:
+                earlier_name = earlier_names.pop()
+                if not manifest[name].label:
+                    inherited[name] = earlier[earlier_name]
+
+    not_found = [name for names in displaced.values() for name in names]
+    _warn_of_lost_labels(not_found, earlier, manifest)
+    return {name: _with_label(manifest[name], label) for name, label in inherited.items()}
+
+
+def _warn_of_lost_labels(not_found: list[str], earlier: LabelRecord, manifest: Manifest) -> None:
+    """Warns of the earlier run's labels that are lost, because their files were `not_found`.
+
+    A file that was edited within the folder of its class has lost nothing, and is not named.
+    """
+    lost = [
+        name
+        for name in not_found
+        if name not in manifest or manifest[name].label != earlier[name].name
+    ]
     if lost:
         log.warning(
             "%d labels of the earlier run are left out, since their images are gone or have "
@@ -61,11 +99,13 @@ def inherit(earlier: LabelRecord, manifest: Manifest) -> Manifest:
             len(lost),
             list_some(sorted(lost)),
         )
-    return {name: _with_label(manifest[name], label) for name, label in found.items()}
 
 
 def _with_label(entry: Entry, label: Label) -> Entry:
-    """Returns the entry with an earlier label, and with its split unless a folder holds it out."""
+    """Returns the entry with an earlier run's label, and with any split that came with the label.
+
+    An image that lies in val/ or test/ stays in that split.
+    """
     entry = entry._replace(label=label.name, source=label.source)
     if label.split and entry.split not in HELD_OUT:
         return entry._replace(split=label.split, has_stated_split=True)
@@ -73,4 +113,5 @@ def _with_label(entry: Entry, label: Label) -> Entry:
 
 
 def _file_digest(path: str) -> str:
-    return digest(path)[:8].hex()
+    """Returns a short hash of the file's content, in hexadecimal digits."""
+    return digest(path)[:SHORT_HASH_BYTES].hex()

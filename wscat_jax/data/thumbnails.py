@@ -1,4 +1,7 @@
-"""Small grey versions of images, and two distances between them that slight changes keep small."""
+"""Makes thumbnails, and measures two distances between them that slight changes keep small.
+
+A thumbnail is a grey version of an image, as uint8 [SIDE, SIDE].
+"""
 
 import math
 
@@ -9,91 +12,118 @@ from scipy import ndimage
 SIDE = 16
 MIN_IMAGE_SIDE = 8  # Unrelated images that are smaller look alike by chance.
 BYTES_PER_CHUNK = 2**18
-ROUNDING_ERROR = 0.5  # In grey levels, of a thumbnail's pixels.
-# Each of two thumbnails may move so far towards the other: right and down in pixels, and then by
-# a zoom as a fraction and a rotation in radians.
+ROUNDING_ERROR = 0.5  # The error of a thumbnail's pixels, in grey levels.
+# A motion has four parts: shifts to the right and down in pixels, a zoom as a fraction, and a
+# rotation in radians. Each of two thumbnails may move so far towards the other.
 MAX_MOTION = np.array([1.0, 1.0, 0.1, 0.1])
+DAMPING = 1e-4  # It keeps a Gauss-Newton step defined where a thumbnail is flat.
+MIN_LENGTH = 1e-6  # A vector is never divided by a smaller length.
 NUM_TRIMMED = SIDE**2 // 10  # So many pixels may be covered, as by a stamp.
-NONE = np.zeros((0, SIDE, SIDE), np.uint8)
+NONE = np.zeros((0, SIDE, SIDE), np.uint8)  # An array of no thumbnails.
 
-# The pixels that are compared, from the centre. A shift or a rotation spoils the outermost ones.
+# The coordinates, from the centre, of the pixels that are compared after a motion. The outermost
+# pixels are left out, because a shift or a rotation spoils them.
 _Y, _X = np.mgrid[1 : SIDE - 1, 1 : SIDE - 1] - (SIDE - 1) / 2
 
 
 def of_images(images: np.ndarray) -> np.ndarray:
-    """Returns uint8 [N, SIDE, SIDE] for uint8 images [N, H, W, C]. Tiny images give black ones."""
-    result = np.zeros((len(images), SIDE, SIDE), np.uint8)
+    """Returns the grey thumbnails, uint8 [N, SIDE, SIDE], of uint8 images [N, H, W, C].
+
+    Images with a side below `MIN_IMAGE_SIDE` give black thumbnails, which are near-copies of none.
+    """
+    thumbnails = np.zeros((len(images), SIDE, SIDE), np.uint8)
     if min(images.shape[1:3]) < MIN_IMAGE_SIDE:
-        return result
-    step = max(1, BYTES_PER_CHUNK // math.prod(images.shape[1:]))
-    for start in range(0, len(images), step):
-        narrow = _resize_rows(_grey(images[start : start + step]))
-        result[start : start + step] = _resize_rows(narrow.swapaxes(1, 2)).swapaxes(1, 2)
-    return result
+        return thumbnails
+    images_per_chunk = max(1, BYTES_PER_CHUNK // math.prod(images.shape[1:]))
+    for start in range(0, len(images), images_per_chunk):
+        chunk = slice(start, start + images_per_chunk)
+        narrow = _resize_width(_grey(images[chunk]))
+        thumbnails[chunk] = _resize_width(narrow.swapaxes(1, 2)).swapaxes(1, 2)
+    return thumbnails
 
 
 def distinct(thumbnails: np.ndarray) -> np.ndarray:
-    """Returns each thumbnail once, in the order in which they first come."""
+    """Returns the thumbnails without exact duplicates, in the order of their first occurrence."""
     flat = np.ascontiguousarray(thumbnails).reshape(-1, SIDE * SIDE)
     as_bytes = flat.view(np.dtype((np.void, SIDE * SIDE))).ravel()
-    return thumbnails[np.sort(np.unique(as_bytes, return_index=True)[1])]
+    _, first_rows = np.unique(as_bytes, return_index=True)
+    return thumbnails[np.sort(first_rows)]
 
 
 def standardised(thumbnails: np.ndarray) -> np.ndarray:
-    """Returns a vector of mean 0 and length 1 for each, which brightness and contrast leave alone.
+    """Returns each thumbnail as a flat vector of mean 0 and length 1.
 
-    A flat thumbnail gives zeros.
+    So a change of brightness or contrast leaves the vector alone. A uniform thumbnail gives zeros.
     """
     vectors = thumbnails.reshape(len(thumbnails), math.prod(thumbnails.shape[1:])).astype(float)
     vectors -= vectors.mean(axis=1, keepdims=True)
     lengths = np.sqrt(np.einsum("ij,ij->i", vectors, vectors))
-    return vectors / np.maximum(lengths, 1e-6)[:, None]
+    return vectors / np.maximum(lengths, MIN_LENGTH)[:, None]
 
 
 def aligned_distances(first: np.ndarray, second: np.ndarray, num_steps: int = 4) -> np.ndarray:
-    """Returns the distance, from 0 to 2, of each pair after a small shift, zoom and rotation.
+    """Returns the distance of each pair of thumbnails, once a small motion has aligned the two.
 
-    That motion is fitted by Gauss-Newton steps, as in the method of Lucas and Kanade. The distance
-    is Euclidean between the `standardised` thumbnails, and includes their rounding error.
+    The motion is a shift, a zoom and a rotation. It is fitted by `num_steps` Gauss-Newton steps, as
+    in the method of Lucas and Kanade. The distance is Euclidean between the `standardised`
+    thumbnails, so it runs from 0 to about 2, and it includes their rounding error.
     """
     motion = np.zeros((len(first), len(MAX_MOTION)))
-    left, right = first[:, 1:-1, 1:-1], second[:, 1:-1, 1:-1]
-    contrast = np.minimum(left.std(axis=(1, 2)), right.std(axis=(1, 2)))
+    first_pixels = first[:, 1:-1, 1:-1]
+    second_pixels = second[:, 1:-1, 1:-1]
+    contrast = np.minimum(first_pixels.std(axis=(1, 2)), second_pixels.std(axis=(1, 2)))
     for step in range(num_steps):
-        if step:
-            left, right = _moved(first, motion), _moved(second, -motion)
-        left, right = standardised(left), standardised(right)
-        residual, jacobian = left - right, _jacobian(left + right)
-        hessian = jacobian @ jacobian.swapaxes(1, 2) + 1e-4 * np.eye(len(MAX_MOTION))
-        wanted = motion - np.linalg.solve(hessian, jacobian @ residual[..., None])[..., 0]
-        change = wanted.clip(-MAX_MOTION, MAX_MOTION) - motion
-        residual += (change[:, None] @ jacobian)[:, 0]
+        if step > 0:
+            first_pixels = _moved(first, motion)
+            second_pixels = _moved(second, -motion)
+        first_vectors = standardised(first_pixels)
+        second_vectors = standardised(second_pixels)
+        residual = first_vectors - second_vectors
+        jacobian = _motion_jacobian(first_vectors + second_vectors)
+        hessian = jacobian @ jacobian.swapaxes(1, 2) + DAMPING * np.eye(len(MAX_MOTION))
+        best_motion = motion - np.linalg.solve(hessian, jacobian @ residual[..., None])[..., 0]
+        change = best_motion.clip(-MAX_MOTION, MAX_MOTION) - motion
+        residual += (change[:, None] @ jacobian)[:, 0]  # It is predicted to first order.
         motion += change
-    return _with_rounding_error(residual, contrast)
+    return _length_with_rounding_error(residual, contrast)
 
 
 def trimmed_distances(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Returns the distance of each pair as it lies, without the pixels that differ most."""
-    both = np.stack([first, second]).reshape(2, len(first), SIDE**2).astype(float)
-    differences = both[0] - both[1]
+    """Returns the distance of each pair of thumbnails, without the 10% of pixels that differ most.
+
+    So a stamp or a watermark hardly counts. The thumbnails are not aligned. The distance is
+    Euclidean between the remaining pixels once standardised, and includes their rounding error.
+    """
+    pixels = np.stack([first, second]).reshape(2, len(first), SIDE**2).astype(float)
+    differences = pixels[0] - pixels[1]
     errors = np.abs(differences - differences.mean(axis=1, keepdims=True))
-    last = SIDE**2 - NUM_TRIMMED - 1
-    is_kept = errors <= np.partition(errors, last, axis=1)[:, last, None]
-    counts = is_kept.sum(axis=1, keepdims=True)
-    both = is_kept * (both - (is_kept * both).sum(axis=2, keepdims=True) / counts)
-    lengths = np.maximum(np.linalg.norm(both, axis=2, keepdims=True), 1e-6)
-    contrast = (lengths.min(axis=0) / np.sqrt(counts))[:, 0]
-    return _with_rounding_error(both[0] / lengths[0] - both[1] / lengths[1], contrast)
+    last_kept = SIDE**2 - NUM_TRIMMED - 1
+    largest_kept_error = np.partition(errors, last_kept, axis=1)[:, last_kept, None]
+    is_kept = errors <= largest_kept_error
+    num_kept = is_kept.sum(axis=1, keepdims=True)
+    means = (is_kept * pixels).sum(axis=2, keepdims=True) / num_kept
+    centred = is_kept * (pixels - means)
+    lengths = np.maximum(np.linalg.norm(centred, axis=2, keepdims=True), MIN_LENGTH)
+    first_vectors, second_vectors = centred / lengths
+    contrast = (lengths.min(axis=0) / np.sqrt(num_kept))[:, 0]
+    return _length_with_rounding_error(first_vectors - second_vectors, contrast)
 
 
-def _with_rounding_error(residual: np.ndarray, contrast: np.ndarray) -> np.ndarray:
-    """Returns each residual's length, with an error that puts a flat image far from every other."""
+def _length_with_rounding_error(residual: np.ndarray, contrast: np.ndarray) -> np.ndarray:
+    """Returns the Euclidean length of each residual, enlarged by the rounding error of the pixels.
+
+    That error grows as the contrast falls, which puts a uniform image far from every other.
+
+    Args:
+        residual: [N, pixels]. The differences of pairs of standardised thumbnails.
+        contrast: [N]. The lower of each pair's two standard deviations, in grey levels.
+    """
     error = ROUNDING_ERROR / np.maximum(contrast, ROUNDING_ERROR / 2)
     return np.hypot(np.linalg.norm(residual, axis=1), error)
 
 
 def _grey(images: np.ndarray) -> np.ndarray:
-    """Returns uint8 [N, H, W]: the luma of colour images, or else the mean of the channels."""
+    """Returns images in grey, as uint8 [N, H, W]: the luma of RGB, or else the channels' mean."""
     count, height, width, channels = images.shape
     if channels != 3:
         return (images.sum(axis=-1, dtype=np.uint16) // channels).astype(np.uint8)
@@ -101,8 +131,8 @@ def _grey(images: np.ndarray) -> np.ndarray:
     return np.asarray(stacked.convert("L")).reshape(count, height, width)
 
 
-def _resize_rows(images: np.ndarray) -> np.ndarray:
-    """Resizes uint8 [N, H, W] to [N, H, SIDE], in one call for all the images."""
+def _resize_width(images: np.ndarray) -> np.ndarray:
+    """Returns uint8 images [N, H, W] resized to [N, H, SIDE], by one call of Pillow for all."""
     count, height, width = images.shape
     stacked = Image.fromarray(images.reshape(count * height, width))
     resized = stacked.resize((SIDE, count * height), Image.Resampling.BILINEAR)
@@ -110,18 +140,27 @@ def _resize_rows(images: np.ndarray) -> np.ndarray:
 
 
 def _moved(thumbnails: np.ndarray, motion: np.ndarray) -> np.ndarray:
-    """Returns the inner pixels of each thumbnail, interpolated after its motion."""
+    """Returns each thumbnail shifted, zoomed and rotated by its row of `motion` [N, 4].
+
+    The result is interpolated linearly, and lacks the outermost pixels.
+    """
     right, down, zoom, angle = motion.T[..., None, None]
     centre = (SIDE - 1) / 2
     x = (centre + _X + right + zoom * _X - angle * _Y).clip(0, SIDE - 1)
     y = (centre + _Y + down + zoom * _Y + angle * _X).clip(0, SIDE - 1)
-    tops = SIDE * np.arange(len(thumbnails))[:, None, None]
+    # The thumbnails are stacked into one tall image, so that one call interpolates them all.
     stacked = thumbnails.reshape(-1, SIDE)
+    tops = SIDE * np.arange(len(thumbnails))[:, None, None]
     return ndimage.map_coordinates(stacked, [tops + y, x], output=float, order=1, mode="nearest")
 
 
-def _jacobian(vectors: np.ndarray) -> np.ndarray:
-    """Returns [N, 4, pixels]: how the inner pixels change with each part of a motion."""
-    dy, dx = np.gradient(vectors.reshape(-1, *_X.shape), axis=(1, 2))
-    parts = np.stack([dx, dy, dx * _X + dy * _Y, dy * _X - dx * _Y], axis=1)
-    return parts.reshape(len(vectors), len(MAX_MOTION), _X.size)
+def _motion_jacobian(vectors: np.ndarray) -> np.ndarray:
+    """Returns the derivatives [N, 4, pixels] of thumbnails by two shifts, a zoom and a rotation.
+
+    `vectors` [N, pixels] are the thumbnails, flattened and without their outermost pixels.
+    """
+    by_y, by_x = np.gradient(vectors.reshape(-1, *_X.shape), axis=(1, 2))
+    by_zoom = by_x * _X + by_y * _Y
+    by_angle = by_y * _X - by_x * _Y
+    derivatives = np.stack([by_x, by_y, by_zoom, by_angle], axis=1)
+    return derivatives.reshape(len(vectors), len(MAX_MOTION), _X.size)
