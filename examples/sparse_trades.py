@@ -34,4 +34,9 @@ def loss(
     return methods.Outcome(total, {**trades.metrics, "l1": penalty}, trades.passes)
 
 
-sparse_trades = methods.Method(loss, adversarial=True, settings=SparseSettings)
+sparse_trades = methods.Method(
+    loss,
+    adversarial=True,
+    settings=SparseSettings,
+    reads=methods.METHODS["trades"].reads,  # The penalty reads only the method's own setting.
+)

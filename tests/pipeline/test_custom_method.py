@@ -22,6 +22,7 @@ from wscat_jax.utils.errors import Interrupted, UserError
 
 MART = "--config.method=examples.mart:mart"
 WEIGHT = "--config.method_settings.weight"
+UNDECLARED_NORM = "does not declare that it reads settings.norm"
 
 
 def returning(make):
@@ -89,9 +90,27 @@ linf_ascent = attacking(functools.partial(climb, attacks.maximize_linf))
 l2_ascent = attacking(functools.partial(climb, attacks.maximize_l2))
 jitted = attacking(lambda s, keys, _, images, __: jitted_ascent(keys, images, s.epsilon))
 written_out = attacking(lambda s, _, __, images, ___: images + s.epsilon)
-written_out_in_l2 = attacking(scaled_in_l2)
+written_out_unmarked = written_out._replace(adversarial=False)
+written_out_declared = written_out_unmarked._replace(reads={"epsilon"})
+branching = attacking(lambda s, _, __, images, ___: images + 0.1 if s.epsilon else images)._replace(
+    adversarial=False
+)
+fixed_radius = attacking(lambda s, _, __, images, ___: images + 8 / 255)
+undeclared_in_l2 = attacking(scaled_in_l2)
+written_out_in_l2 = undeclared_in_l2._replace(reads=["epsilon", "norm"])
+declared_bare_pgd = bare_pgd._replace(reads=methods.ATTACK_READS)
+derived_written_out = methods.METHODS["trades"]._replace(loss=written_out.loss)
 both_norms = attacking(in_both_norms)
 no_attack = hard._replace(teacher=None)
+declared_no_attack = no_attack._replace(reads=())
+misspelt = hard._replace(reads={"epsilon", "train.beta"})
+one_name = hard._replace(reads="epsilon")
+falsely_soft = hard._replace(reads={"soft_labels"})
+secretly_soft = mart.mart._replace(reads=methods.ATTACK_READS)
+derived_hard = methods.METHODS["rst"]._replace(loss=hard.loss)
+derived_soft = methods.METHODS["cutmix"]._replace(
+    loss=methods.METHODS["standard"].loss, teacher="standard"
+)
 
 
 def noisy_loss(settings, context, params, batch):
@@ -118,7 +137,14 @@ noisy = methods.Method(noisy_loss, teacher="mean_teacher", init_state=init_awkwa
         ("both_norms", "l2", "attacks in linf"),
         ("jitted", "l2", "attacks in linf"),
         ("l2_ascent", "linf", "attacks in l2"),
-        ("written_out", "l2", "ignores settings.norm"),
+        ("declared_bare_pgd", "l2", "attacks in linf"),
+        ("written_out", "l2", UNDECLARED_NORM),
+        ("written_out_unmarked", "l2", UNDECLARED_NORM),
+        ("written_out_declared", "l2", UNDECLARED_NORM),
+        ("branching", "l2", UNDECLARED_NORM),
+        ("fixed_radius", "l2", UNDECLARED_NORM),
+        ("undeclared_in_l2", "l2", UNDECLARED_NORM),
+        ("derived_written_out", "l2", UNDECLARED_NORM),
     ],
 )
 def test_a_method_that_attacks_in_another_norm_is_refused(name, norm, cause, tiny_flags, tmp_path):
@@ -139,6 +165,8 @@ def test_a_method_that_attacks_in_another_norm_is_refused(name, norm, cause, tin
         (f"{__name__}:l2_ascent", "l2"),
         (f"{__name__}:written_out_in_l2", "l2"),
         (f"{__name__}:no_attack", "l2"),
+        (f"{__name__}:declared_no_attack", "l2"),
+        ("examples.ikl:ikl", "l2"),
         ("examples.mart:mart", "l2"),
         ("examples.sparse_trades:sparse_trades", "l2"),
     ],
@@ -185,7 +213,12 @@ def test_marts_loss_is_the_papers():
 
 @pytest.mark.parametrize(
     "given",
-    [f"{MART} --config.train.soft_labels=true", f"{MART} --config.train.weight_perturbation=0.01"],
+    [
+        f"{MART} --config.train.soft_labels=true",
+        f"{MART} --config.train.weight_perturbation=0.01",
+        "--config.method=examples.ikl:ikl --config.train.soft_labels=true",
+        f"--config.method={__name__}:derived_soft --config.train.soft_labels=true",
+    ],
 )
 def test_an_option_that_a_method_uses_is_accepted(given, tiny_flags, tmp_path, monkeypatch):
     monkeypatch.setattr(execute, "compile_stages", mock.Mock(side_effect=KeyboardInterrupt))
@@ -261,6 +294,20 @@ def test_a_methods_state_is_checkpointed(
             f"--config.method={__name__}:hard --config.train.soft_labels=1",
             "ignores train.soft_labels",
         ),
+        (
+            f"--config.method={__name__}:falsely_soft --config.train.soft_labels=1",
+            "ignores train.soft_labels",
+        ),
+        (
+            f"--config.method={__name__}:derived_hard --config.train.soft_labels=1",
+            "ignores train.soft_labels",
+        ),
+        (
+            f"--config.method={__name__}:secretly_soft --config.train.soft_labels=1",
+            'has no "soft_labels" in its reads',
+        ),
+        (f"--config.method={__name__}:misspelt", "unknown name 'train.beta' in its reads"),
+        (f"--config.method={__name__}:one_name", "needs a set of names"),
         (f"--config.method={__name__}:untaught", "Did you mean 'mean_teacher'"),
     ],
 )

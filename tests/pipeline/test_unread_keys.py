@@ -5,10 +5,13 @@ import shutil
 import pytest
 
 from launch import main
+from wscat_jax.methods import METHODS
 from wscat_jax.pipeline import unread_keys
 from wscat_jax.settings import ExperimentSettings
 from wscat_jax.sweeps import grouping
 from wscat_jax.utils import plugins
+
+derived = METHODS["trades"]._replace(loss=METHODS["pgd_at"].loss)
 
 
 @pytest.mark.parametrize(
@@ -31,6 +34,16 @@ from wscat_jax.utils import plugins
             {"method": "examples.mart:mart", "method_settings.weight": 1.0},
             "train.beta",
             "train.attack_steps",
+        ),
+        (
+            {"method": "examples.ikl:ikl"},
+            "train.extra_share",
+            " ".join(unread_keys.LOSS_KEYS.values()),
+        ),
+        (
+            {"method": f"{__name__}:derived"},
+            "train.soft_labels teacher.epochs",
+            " ".join(unread_keys.LOSS_KEYS.values()),
         ),
     ],
 )

@@ -15,10 +15,11 @@ Example:
 
 from wscat_jax.methods.interface import Batch, Context, Method, Outcome, Params, Pass, Settings
 from wscat_jax.methods.registry import METHODS
-from wscat_jax.methods.robust import apply_objective, attack, wscat
+from wscat_jax.methods.robust import ATTACK_READS, apply_objective, attack, wscat
 from wscat_jax.utils.keys import setting
 
 __all__ = [
+    "ATTACK_READS",
     "METHODS",
     "Batch",
     "Context",

@@ -1,4 +1,4 @@
-"""The losses without an attack, which the teachers train on."""
+"""The losses that use no attack. The teachers train on them."""
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +10,20 @@ from wscat_jax.methods import schedules
 from wscat_jax.methods.interface import Batch, Context, Outcome, Params, Settings
 from wscat_jax.objectives import masked_mean
 
-CUTMIX_ZOOM, CUTMIX_JITTER = 0.2, 0.3
-CUTMIX_MAX_AREA = 0.7
+# The `Method.reads` of each loss.
+STANDARD_READS = frozenset({"label_smoothing", "soft_labels"})
+CUTMIX_READS = frozenset({"label_smoothing"})
+MEAN_TEACHER_READS = STANDARD_READS | {"consistency_cost"}
+FIXMATCH_READS = frozenset({"threshold"})
+
+CUTMIX_ZOOM = 0.2
+CUTMIX_JITTER = 0.3
+CUTMIX_MAX_AREA = 0.7  # The largest fraction of an image that is taken from another.
+CUTMIX_STATISTICS_STRIDE = 4  # One image in so many gives batch norm's running statistics.
 
 
 def standard_loss(settings: Settings, context: Context, params: Params, batch: Batch) -> Outcome:
+    """Returns the mean cross-entropy of the images that have a label or a pseudo-label."""
     clean = context.forward(params["model"], batch.images)
     targets = batch.labels if batch.soft_labels is None else batch.soft_labels
     values = losses.cross_entropy(clean.logits, targets, label_smoothing=settings.label_smoothing)
@@ -23,68 +32,83 @@ def standard_loss(settings: Settings, context: Context, params: Params, batch: B
 
 
 def cutmix_loss(settings: Settings, context: Context, params: Params, batch: Batch) -> Outcome:
-    """CutMix (Yun et al. 2019) of zoomed and jittered images: labels are mixed as the pixels are.
+    """Returns the loss of CutMix (Yun et al. 2019) on zoomed and jittered images.
 
-    Mixed images would skew the running statistics, so those come from every fourth image as it is.
+    Each image takes a random box from the image before it, and the two labels are weighted by their
+    areas. Mixed images would skew batch norm's running statistics, so those come from a pass of the
+    averaged network over every fourth image, unmixed.
     """
 
-    def distort(key: Array, image: Array) -> tuple[Array, Array]:
+    def distort_and_draw_box(key: Array, image: Array) -> tuple[Array, Array]:
         zoom_key, jitter_key, box_key = jax.random.split(key, 3)
         image = augment.zoom(zoom_key, image, max_change=CUTMIX_ZOOM)
         image = augment.jitter(jitter_key, image, max_change=CUTMIX_JITTER)
         return image, augment.random_box(box_key, image.shape, max_area=CUTMIX_MAX_AREA)
 
-    images, boxes = jax.vmap(distort)(batch.keys, batch.images)
-    other_images, other_labels = (_roll(x, context.axis_name) for x in (images, batch.labels))
-    mixed = context.forward(params["model"], jnp.where(boxes, other_images, images))
-    own, other = (
-        losses.cross_entropy(mixed.logits, labels, label_smoothing=settings.label_smoothing)
-        for labels in (batch.labels, other_labels)
-    )
-    area = boxes.mean(axis=(1, 2, 3))
-    ce = jnp.mean((1 - area) * own + area * other)
-    statistics = context.forward(context.average, batch.images[::4]).statistics
-    return Outcome(ce, {"ce": ce}, (mixed._replace(statistics=statistics),))
+    images, boxes = jax.vmap(distort_and_draw_box)(batch.keys, batch.images)
+    partner_images = _roll_over_devices(images, context.axis_name)
+    partner_labels = _roll_over_devices(batch.labels, context.axis_name)
+    mixed = context.forward(params["model"], jnp.where(boxes, partner_images, images))
+
+    smoothing = settings.label_smoothing
+    base_ce = losses.cross_entropy(mixed.logits, batch.labels, label_smoothing=smoothing)
+    partner_ce = losses.cross_entropy(mixed.logits, partner_labels, label_smoothing=smoothing)
+    box_area = boxes.mean(axis=(1, 2, 3))
+    ce = jnp.mean((1 - box_area) * base_ce + box_area * partner_ce)
+
+    unmixed = context.forward(context.average, batch.images[::CUTMIX_STATISTICS_STRIDE])
+    return Outcome(ce, {"ce": ce}, (mixed._replace(statistics=unmixed.statistics),))
 
 
 def mean_teacher_loss(
     settings: Settings, context: Context, params: Params, batch: Batch
 ) -> Outcome:
-    """Cross-entropy where there are labels. Elsewhere, agreement with the averaged network."""
-    ce, metrics, (clean,), _ = standard_loss(settings, context, params, batch)
+    """Returns the mean teacher's loss: a cross-entropy, plus a consistency term that ramps up.
+
+    The cross-entropy is that of the labelled images. The consistency term is the mean squared
+    difference between the probabilities of the network and of its average, on the unlabelled ones.
+    """
+    supervised = standard_loss(settings, context, params, batch)
+    (clean,) = supervised.passes
     target = lax.stop_gradient(context.forward(context.average, batch.images).logits)
     distance = jnp.mean((jax.nn.softmax(clean.logits) - jax.nn.softmax(target)) ** 2, axis=-1)
     consistency = masked_mean(distance, batch.labels < 0, context.axis_name)
     weight = settings.consistency_cost * schedules.consistency_ramp(context.progress)
-    return Outcome(ce + weight * consistency, {**metrics, "consistency": consistency}, (clean,))
+    metrics = {**supervised.metrics, "consistency": consistency}
+    return Outcome(supervised.loss + weight * consistency, metrics, (clean,))
 
 
 def fixmatch_loss(settings: Settings, context: Context, params: Params, batch: Batch) -> Outcome:
-    """FixMatch (Sohn et al. 2020): a confident guess is the label of the distorted image.
+    """Returns the loss of FixMatch (Sohn et al. 2020).
 
-    Labels are not smoothed, since that would hold every guess below the threshold.
+    An unlabelled image is strongly distorted, and is trained towards the network's prediction for
+    the undistorted image, if that prediction's confidence reaches `settings.threshold`. Labels are
+    not smoothed, since that would hold every prediction below the threshold.
     """
-    unlabeled = batch.labels < 0
+    is_unlabeled = batch.labels < 0
     distorted = jax.vmap(randaugment.strong_augment)(batch.keys, batch.images)
-    images = jnp.where(unlabeled[:, None, None, None], distorted, batch.images)
+    images = jnp.where(is_unlabeled[:, None, None, None], distorted, batch.images)
     trained = context.forward(params["model"], images)
+
     weights, statistics = lax.stop_gradient((params["model"], trained.statistics))
     probs = jax.nn.softmax(context.forward(weights, batch.images, statistics).logits)
     confident = (probs.max(axis=-1) >= settings.threshold).astype(jnp.float32)
-    targets = jnp.where(unlabeled, probs.argmax(axis=-1), batch.labels)
+    targets = jnp.where(is_unlabeled, probs.argmax(axis=-1), batch.labels)
+
     values = losses.cross_entropy(trained.logits, targets)
     metrics = {
-        "ce": masked_mean(values, ~unlabeled, context.axis_name),
-        "consistency": masked_mean(confident * values, unlabeled, context.axis_name),
-        "confident": masked_mean(confident, unlabeled, context.axis_name),
+        "ce": masked_mean(values, ~is_unlabeled, context.axis_name),
+        "consistency": masked_mean(confident * values, is_unlabeled, context.axis_name),
+        "confident": masked_mean(confident, is_unlabeled, context.axis_name),
     }
     return Outcome(metrics["ce"] + metrics["consistency"], metrics, (trained,))
 
 
-def _roll(rows: Array, axis_name: str | None) -> Array:
-    """`jnp.roll` by one row, over the batch of all devices."""
-    last = rows[-1:]
+def _roll_over_devices(rows: Array, axis_name: str | None) -> Array:
+    """Returns this device's part of `jnp.roll(batch, 1, axis=0)`, for the batch of all devices."""
+    incoming = rows[-1:]
     if axis_name is not None:
-        size = lax.axis_size(axis_name)
-        last = lax.ppermute(last, axis_name, [(i, (i + 1) % size) for i in range(size)])
-    return jnp.concatenate([last, rows[:-1]])
+        num_devices = lax.axis_size(axis_name)
+        to_next_device = [(device, (device + 1) % num_devices) for device in range(num_devices)]
+        incoming = lax.ppermute(incoming, axis_name, to_next_device)
+    return jnp.concatenate([incoming, rows[:-1]])

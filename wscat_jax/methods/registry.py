@@ -1,28 +1,33 @@
-"""Finds a method by its name, and the values of the settings that it declares."""
+"""Lists the built-in methods, finds a method by its name, and checks what a method declares."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from wscat_jax import objectives
 from wscat_jax.methods import natural, robust, schedules
-from wscat_jax.methods.interface import Method
+from wscat_jax.methods.interface import READABLE, Method
 from wscat_jax.utils import keys, plugins
 from wscat_jax.utils.errors import UserError, check_choice
-from wscat_jax.utils.plugins import is_plugin
+
+_PGD_AT = Method(robust.pgd_at_loss, adversarial=True, reads=robust.PGD_AT_READS)
+_TRADES = Method(robust.trades_loss, adversarial=True, reads=robust.TRADES_READS)
 
 METHODS = {
-    "standard": Method(natural.standard_loss),
-    "cutmix": Method(natural.cutmix_loss),
-    "pgd_at": Method(robust.pgd_at_loss, adversarial=True),
-    "trades": Method(robust.trades_loss, adversarial=True),
+    "standard": Method(natural.standard_loss, reads=natural.STANDARD_READS),
+    "cutmix": Method(natural.cutmix_loss, reads=natural.CUTMIX_READS),
+    "pgd_at": _PGD_AT,
+    "trades": _TRADES,
     "wscat_sup": robust.wscat(teacher=None),
     "mean_teacher": Method(
-        natural.mean_teacher_loss, uses_unlabeled=True, schedule=schedules.mean_teacher_cosine
+        natural.mean_teacher_loss,
+        uses_unlabeled=True,
+        schedule=schedules.mean_teacher_cosine,
+        reads=natural.MEAN_TEACHER_READS,
     ),
-    "fixmatch": Method(natural.fixmatch_loss, uses_unlabeled=True),
-    "rst": Method(robust.trades_loss, adversarial=True, teacher="standard"),
-    "uat": Method(robust.pgd_at_loss, adversarial=True, teacher="standard"),
+    "fixmatch": Method(natural.fixmatch_loss, uses_unlabeled=True, reads=natural.FIXMATCH_READS),
+    "rst": _TRADES._replace(teacher="standard"),
+    "uat": _PGD_AT._replace(teacher="standard"),
     "wscat": robust.wscat(),
     "wscat_fixed": robust.wscat(objectives.stored_label),
     "wscat_self": robust.wscat(objectives.other_view),
@@ -32,20 +37,59 @@ DEFINED_BY_TEACHER = ("rst", "wscat_std")  # With another teacher, each would be
 
 
 def find(name: str) -> Method:
-    method = plugins.load("method", name) if is_plugin(name) else METHODS[name]
+    """Returns the built-in method of this name, or imports a user's `package.module:name`.
+
+    Raises:
+        UserError: if the user's object is no `Method`, or its `reads` are not valid.
+    """
+    if not plugins.is_plugin(name):
+        return METHODS[name]
+    method = plugins.load("method", name)
     if not isinstance(method, Method):
         raise UserError(
             f"The method {name} is a {type(method).__name__}, but must be a "
             "wscat_jax.methods.Method(loss, ...)."
         )
-    return method
+    if method.reads is None:
+        return method
+    return method._replace(reads=_checked_reads(name, method.reads))
 
 
-def method_settings(name: str, method: Method, given: Mapping[str, Any]) -> dict[str, Any]:
-    """All of the method's own keys, checked: the `given` values or text, and else the defaults."""
+def _checked_reads(method_name: str, reads: Any) -> frozenset[str]:
+    """Returns a method's `reads` as a frozen set, and refuses a name that no loss can read.
+
+    A user may have written a list or a set, but the compiled step needs a hashable method.
+    """
+    is_collection = isinstance(reads, Collection) and not isinstance(reads, str)
+    if not is_collection or not all(isinstance(name, str) for name in reads):
+        raise UserError(
+            f"The method {method_name} has reads={reads!r}, but needs a set of names there, such "
+            'as reads={"epsilon", "norm"}.'
+        )
+    for name in sorted(reads):
+        if name not in READABLE:
+            raise UserError(
+                f"The method {method_name} has the unknown name {name!r} in its reads. Choose "
+                f"from: {', '.join(sorted(READABLE))}."
+            )
+    return frozenset(reads)
+
+
+def method_settings(name: str, method: Method, stated: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the checked value of each of a method's own keys: the stated one, or its default.
+
+    Args:
+        name: the method's name, for messages.
+        method: declares the keys in its `settings` class, if it has one.
+        stated: the user's values by their full names, such as "method_settings.weight". Text is
+            parsed as the key's type.
+
+    Raises:
+        UserError: if a stated key is unknown, or a value has the wrong type or is out of range.
+    """
     declared = _declared_keys(name, method.settings) if method.settings else {}
     values = {key.name: key.default for key in declared.values()}
-    for key_name, value in given.items():
+    for key_name, value in stated.items():
         if not declared:
             raise UserError(f"{key_name} is given, but {name} has no settings of its own.")
         check_choice("config key", key_name, declared)
@@ -56,7 +100,11 @@ def method_settings(name: str, method: Method, given: Mapping[str, Any]) -> dict
     return values
 
 
-def _declared_keys(name: str, settings_class: Any) -> dict[str, keys.Key]:
+def _declared_keys(method_name: str, settings_class: Any) -> dict[str, keys.Key]:
+    """Returns the config keys that a method's settings class declares, by their full names.
+
+    It refuses anything but a frozen dataclass whose defaults all have a type that flags can give.
+    """
     if isinstance(settings_class, type) and dataclasses.is_dataclass(settings_class):
         declared = keys.declared(settings_class)
         usable = [key for key in declared.values() if key.kind in keys.PARSERS]
@@ -64,6 +112,6 @@ def _declared_keys(name: str, settings_class: Any) -> dict[str, keys.Key]:
         if is_frozen and len(usable) == len(dataclasses.fields(settings_class)):
             return declared
     raise UserError(
-        f"The settings of {name} must be a class under @dataclass(frozen=True), whose fields each "
-        "have a bool, an int, a float, a string or a tuple of numbers as their default."
+        f"The settings of {method_name} must be a class under @dataclass(frozen=True), whose "
+        "fields each have a bool, an int, a float, a string or a tuple of numbers as their default."
     )

@@ -1,4 +1,4 @@
-"""The adversarial methods, each of which is one of the `objectives`, and their attack."""
+"""The losses of the adversarial methods, which call the `objectives`, and the training attack."""
 
 import functools
 import inspect
@@ -9,19 +9,37 @@ from jax import Array, lax
 
 from wscat_jax import losses, objectives
 from wscat_jax.attacks.gradient import MAXIMIZERS
+from wscat_jax.attacks.threat import Scalar
 from wscat_jax.methods import schedules
 from wscat_jax.methods.interface import Batch, Context, Method, Outcome, Params, Pass, Settings
 
 CONTRASTS = {"release": losses.supervised_contrastive, "paper": losses.contrastive_shift}
+
+# The settings that `attack` reads. A method that calls it has these among its `Method.reads`.
+ATTACK_READS = frozenset(
+    {"epsilon", "norm", "epsilon_ramp", "attack_steps", "attack_step_share", "attack_statistics"}
+)
+# The `Method.reads` of each loss. PGD-AT has no clean pass whose statistics its attack could take.
+PGD_AT_READS = (ATTACK_READS - {"attack_statistics"}) | {"label_smoothing", "soft_labels"}
+TRADES_READS = ATTACK_READS | {"label_smoothing", "soft_labels", "attack_loss", "robust_weight"}
+WSCAT_READS = TRADES_READS | {"beta", "temperature", "contrast"}
 
 
 def wscat(
     positives: objectives.Positives = objectives.predicted_class,
     teacher: str | None = "mean_teacher",
 ) -> Method:
-    """WSCAT, in which the images attract to which `positives(logits, labels)` gives one label."""
+    """Returns WSCAT as a `Method`, with a choice of its contrastive positives and its teacher.
+
+    Args:
+        positives: `positives(clean_logits, labels)` gives each image a label. The contrastive loss
+            draws the images of one such label together.
+        teacher: the teacher whose pseudo-labels it trains on, or None for the labelled images only.
+    """
     loss = functools.partial(wscat_loss, positives=positives)
-    return Method(loss, adversarial=True, teacher=teacher, init_heads=objectives.init_heads)
+    return Method(
+        loss, adversarial=True, teacher=teacher, init_heads=objectives.init_heads, reads=WSCAT_READS
+    )
 
 
 def attack(
@@ -32,19 +50,40 @@ def attack(
     objective: Callable[[Pass], Array],
     clean: Pass | None = None,
 ) -> Array:
-    """The batch's images, moved to raise `objective` of their pass. No gradient flows through them.
+    """Returns the batch's images as the run's attack changes them to raise an `objective`.
 
-    The attack's norm, radius, ramp and steps are those of `settings`. With the `clean` pass,
-    `train.attack_statistics=clean` is heeded too.
+    No gradient flows through the result.
+
+    Args:
+        settings: give the attack's norm, its radius with its ramp, and its steps.
+        context: the context that the method's loss was given.
+        params: the parameters that the loss was given.
+        batch: the batch that the loss was given.
+        objective: maps the `Pass` of the attacked images to the values to raise.
+        clean: the pass of the unchanged images. Only if it is given can the attack use that pass's
+            batch statistics, as `train.attack_statistics=clean` asks.
     """
-    forward = functools.partial(_attack_forward, settings, context, params, clean=clean)
-    maximize, budget = maximizer(settings, context), _budget(settings, context)
-    return maximize(batch.keys, lambda images: objective(forward(images)), batch.images, **budget)
+
+    def objective_of_images(images: Array) -> Array:
+        return objective(_attack_forward(settings, context, params, images, clean))
+
+    maximize = maximizer(settings, context)
+    epsilon, step_size = _radius_and_step_size(settings, context)
+    return maximize(
+        batch.keys,
+        objective_of_images,
+        batch.images,
+        epsilon=epsilon,
+        step_size=step_size,
+        num_steps=settings.attack_steps,
+    )
 
 
 def maximizer(settings: Settings, context: Context) -> Callable[..., Array]:
-    """Returns the ascent of the training attack, in the run's norm."""
-    return context.maximize or functools.partial(MAXIMIZERS[settings.norm], unroll=False)
+    """Returns the training attack's ascent: `context.maximize`, or else PGD in the run's norm."""
+    if context.maximize:
+        return context.maximize
+    return functools.partial(MAXIMIZERS[settings.norm], unroll=False)
 
 
 def pgd_at_loss(settings: Settings, context: Context, params: Params, batch: Batch) -> Outcome:
@@ -66,8 +105,11 @@ def wscat_loss(
     batch: Batch,
     positives: objectives.Positives,
 ) -> Outcome:
-    """Returns the loss of WSCAT, with those `positives`."""
+    """Returns the loss of WSCAT, in which `positives` chooses the images that attract."""
     clean_head, adv_head = objectives.linear_heads(params["heads"])
+    if settings.contrast == "paper":
+        # The paper's form subtracts two losses of one embedding, so both views share a head.
+        adv_head = clean_head
     return apply_objective(
         objectives.wscat,
         settings,
@@ -77,8 +119,7 @@ def wscat_loss(
         robust_weight=settings.robust_weight,
         beta=settings.beta,
         temperature=settings.temperature,
-        # The paper's form subtracts two losses of one embedding, so both views share a head.
-        heads=(clean_head, clean_head if settings.contrast == "paper" else adv_head),
+        heads=(clean_head, adv_head),
         positives=positives,
         contrast=CONTRASTS[settings.contrast],
     )
@@ -100,10 +141,10 @@ def apply_objective(
 
     Args:
         objective: `objectives.wscat`, `objectives.trades` or `objectives.pgd_at`.
-        settings: as the method's loss was given them.
-        context: likewise.
-        params: likewise.
-        batch: likewise.
+        settings: the settings that the method's loss was given.
+        context: the context that the loss was given.
+        params: the parameters that the loss was given.
+        batch: the batch that the loss was given.
         **options: the objective's other arguments, such as `robust_weight`.
 
     Returns:
@@ -112,6 +153,7 @@ def apply_objective(
     """
     if "attack_loss" in inspect.signature(objective).parameters and "attack_loss" not in options:
         options["attack_loss"] = settings.attack_loss
+    epsilon, step_size = _radius_and_step_size(settings, context)
     loss, aux = objective(
         batch.keys,
         functools.partial(context.forward, params["model"]),
@@ -121,7 +163,9 @@ def apply_objective(
         axis_name=context.axis_name,
         attack_forward=functools.partial(_attack_forward, settings, context, params),
         maximize=maximizer(settings, context),
-        **_budget(settings, context),
+        epsilon=epsilon,
+        step_size=step_size,
+        num_steps=settings.attack_steps,
         **options,
     )
     return Outcome(loss, aux.metrics, aux.outputs)
@@ -130,12 +174,19 @@ def apply_objective(
 def _attack_forward(
     settings: Settings, context: Context, params: Params, images: Array, clean: Pass | None
 ) -> Pass:
-    statistics = clean.statistics if clean and settings.attack_statistics == "clean" else None
+    """Runs the network on the attack's current `images`, with no gradient to the weights.
+
+    Batch norm takes the statistics of the `clean` pass if there is one and the settings ask for
+    that. Otherwise it takes those of the `images` themselves.
+    """
+    statistics = None
+    if clean and settings.attack_statistics == "clean":
+        statistics = clean.statistics
     weights, statistics = lax.stop_gradient((params["model"], statistics))
     return context.forward(weights, images, statistics)
 
 
-def _budget(settings: Settings, context: Context) -> dict[str, Any]:
+def _radius_and_step_size(settings: Settings, context: Context) -> tuple[Scalar, Scalar]:
+    """Returns the attack's radius at this point of its ramp, and the size of one attack step."""
     epsilon = schedules.linear_ramp(context.progress, settings.epsilon_ramp) * settings.epsilon
-    step_size = epsilon * settings.attack_step_share
-    return {"epsilon": epsilon, "step_size": step_size, "num_steps": settings.attack_steps}
+    return epsilon, epsilon * settings.attack_step_share

@@ -11,64 +11,89 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-WARM_UP_FRACTION = 0.025
-RAMP_UP_FRACTION = 0.3
-MAX_MEMORY_FRACTION = 0.05
+WARM_UP_FRACTION = 0.025  # The part of a run in which `one_cycle`'s learning rate rises.
+WARM_UP_DIVISOR = 25  # That rate starts at its peak divided by this.
+MAX_AVERAGE_DECAY = 0.995  # The limit of the weight average's decay in `one_cycle`.
+RAMP_UP_FRACTION = 0.3  # The part of a run in which the mean teacher's consistency term rises.
+RAMP_UP_DECAY = 0.99  # The decay of the mean teacher's weight average during that ramp-up.
+FINAL_DECAY = 0.999  # The same decay after the ramp-up.
+MAX_MEMORY_FRACTION = 0.05  # The longest part of a run that `fit_decay` lets an average remember.
 
 
 class Schedule(NamedTuple):
-    """Functions of the step, which counts from 0."""
+    """The learning rate and the weight average's decay, as functions of the step, from step 0."""
 
     learning_rate: optax.Schedule
     average_decay: Callable[[Array], Array]
 
 
 def one_cycle(peak: float, num_steps: ArrayLike) -> Schedule:
-    """The student's: a warm-up from peak/25, in which the average follows, then a cosine to 0."""
-    warm_up = jnp.maximum(1, jnp.round(WARM_UP_FRACTION * num_steps))
+    """Returns the default schedule: the learning rate warms up to `peak`, and then falls to 0.
+
+    Both parts are half a cosine. During the warm-up the weight average simply equals the weights,
+    and afterwards its decay grows.
+    """
+    warm_up_steps = jnp.maximum(1, jnp.round(WARM_UP_FRACTION * num_steps))
 
     def learning_rate(step: ArrayLike) -> Array:
-        rising = _cosine(peak / 25, peak, step / warm_up)
-        falling = _cosine(peak, 0, (step - warm_up) / jnp.maximum(1, num_steps - warm_up))
-        return jnp.where(step < warm_up, rising, falling)
+        rising = _cosine(peak / WARM_UP_DIVISOR, peak, step / warm_up_steps)
+        fall_progress = (step - warm_up_steps) / jnp.maximum(1, num_steps - warm_up_steps)
+        falling = _cosine(peak, 0, fall_progress)
+        return jnp.where(step < warm_up_steps, rising, falling)
 
     def average_decay(step: Array) -> Array:
-        past = jnp.maximum(step - warm_up, 0)
-        return jnp.where(step < warm_up, 0.0, growing_decay(0.995, past))
+        since_warm_up = jnp.maximum(step - warm_up_steps, 0)
+        return jnp.where(step < warm_up_steps, 0.0, growing_decay(MAX_AVERAGE_DECAY, since_warm_up))
 
     return Schedule(learning_rate, average_decay)
 
 
 def mean_teacher_cosine(peak: float, num_steps: ArrayLike) -> Schedule:
-    """The mean teacher's: a cosine to 0, and an average that slows down after the ramp-up."""
-    early, late = (fit_decay(decay, num_steps) for decay in (0.99, 0.999))
-    return Schedule(
-        learning_rate=lambda step: _cosine(peak, 0, jnp.divide(step, num_steps)),
-        average_decay=lambda step: jnp.where(step / num_steps < RAMP_UP_FRACTION, early, late),
-    )
+    """Returns the mean teacher's schedule, whose learning rate falls from `peak` to 0 as a cosine.
+
+    Its weight average slows down once the consistency term has ramped up.
+    """
+    early_decay = fit_decay(RAMP_UP_DECAY, num_steps)
+    late_decay = fit_decay(FINAL_DECAY, num_steps)
+
+    def learning_rate(step: ArrayLike) -> Array:
+        return _cosine(peak, 0, jnp.divide(step, num_steps))
+
+    def average_decay(step: Array) -> Array:
+        return jnp.where(step / num_steps < RAMP_UP_FRACTION, early_decay, late_decay)
+
+    return Schedule(learning_rate, average_decay)
 
 
 def _cosine(start: float, end: float, progress: ArrayLike) -> Array:
+    """Returns the value on half a cosine from `start`, at progress 0, to `end`, from 1 on."""
     return end + (start - end) * (1 + jnp.cos(jnp.pi * jnp.minimum(progress, 1))) / 2
 
 
 def growing_decay(max_decay: float, step: Array) -> Array:
-    """An average with this decay remembers about the last tenth of the steps, up to a limit."""
+    """Returns a moving average's decay that grows with the `step`, up to `max_decay`.
+
+    Below that limit, the average remembers about the last tenth of the steps so far.
+    """
     return jnp.minimum(max_decay, (1 + step) / (10 + step))
 
 
 def consistency_ramp(progress: Array) -> Array:
-    """exp(-5 (1 - t)²), with t rising to 1 over the ramp-up. `progress` runs from 0 to 1."""
+    """Returns the factor of the mean teacher's consistency term, which rises from near 0 to 1.
+
+    The factor is exp(-5 (1 - t)²), where t rises from 0 to 1 over the ramp-up. `progress` runs from
+    0 to 1 over the whole run.
+    """
     return jnp.exp(-5 * (1 - jnp.minimum(progress / RAMP_UP_FRACTION, 1)) ** 2)
 
 
 def linear_ramp(progress: Array, fraction: float) -> Array | float:
-    """Rises from 0 to 1 over the first `fraction` of the run."""
+    """Returns a factor that rises from 0 to 1 over the first `fraction` of the run, and stays 1."""
     return jnp.minimum(progress / fraction, 1) if fraction else 1.0
 
 
 def fit_decay(decay: float, num_steps: ArrayLike) -> Array:
-    """Lowers a moving average's decay until it remembers at most 5% of the run.
+    """Returns a moving average's `decay`, lowered so that it remembers at most 5% of the run.
 
     The paper's schedules are too long to be affected. In a short run the average would otherwise
     end up holding mostly the first steps.

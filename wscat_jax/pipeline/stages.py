@@ -39,7 +39,7 @@ def make_stage(
 
     Args:
         name: "teacher" or "student".
-        settings: those that this stage trains by. A teacher's differ from the run's.
+        settings: the settings that this stage trains by. A teacher's differ from the run's.
         run: gives the data and the work directory.
         parent: a finished run whose weights the stage starts from.
     """
@@ -96,8 +96,7 @@ def make_stage(
     )
     stage.check()
     if settings.method not in registry.METHODS:
-        # A run that has begun may resume, even if its method ignores one of its options.
-        method_checks.check(stage, with_options=not run.workdir.config.exists())
+        method_checks.check(stage, is_new_run=not run.workdir.config.exists())
     return stage
 
 
@@ -160,7 +159,8 @@ def _network(source: Source, num_blocks: int, data: Data) -> tuple[AnyNetwork, V
         return pretrained.for_finetuning(source, num_classes, shape, num_blocks)
     if num_blocks:
         raise UserError(
-            f"num_blocks is for a pretrained model, and {source.name} is none. Leave it out."
+            f"num_blocks is for a pretrained model, and {source.name} is not pretrained. Leave "
+            "num_blocks out."
         )
     return build_network(source.name, num_classes, data.normalisation, shape), None
 

@@ -1,13 +1,15 @@
-"""Refuses a method that breaks the interface, or that ignores an option, by tracing its loss."""
+"""Refuses a user's method that breaks the interface, or that would not train as the config says.
+
+The checks look at the method's `reads` and at a trace of its loss. Nothing is compiled or run.
+"""
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import ClosedJaxpr
+from jax.extend.core import Jaxpr
 
 from wscat_jax import methods
 from wscat_jax.attacks.threat import norms_in
@@ -16,7 +18,7 @@ from wscat_jax.training import step
 from wscat_jax.training.devices import AXIS
 from wscat_jax.training.history import BOOKKEEPING
 from wscat_jax.training.stage import Stage
-from wscat_jax.training.state import StepSpec, first_state
+from wscat_jax.training.state import first_state
 from wscat_jax.utils.errors import UserError
 from wscat_jax.utils.plugins import reported_as_user_error
 
@@ -24,99 +26,168 @@ CONTRACT = (
     "loss(settings, context, params, batch) must return "
     "methods.Outcome(scalar, {name: scalar}, (context.forward(...), ...))."
 )
-USE_THE_RUNS_ATTACK = (
-    "Call methods.apply_objective or methods.attack, which pass on the run's whole attack, or give "
-    "each attack norm=settings.norm."
-)
 
 
-def check(stage: Stage, *, with_options: bool) -> None:
-    """Refuses the stage's method if it is broken, or would not train as the config says.
+def check(stage: Stage, *, is_new_run: bool) -> None:
+    """Refuses the stage's method if it is broken, or ignores the run's norm or its soft labels.
 
-    An option is ignored if the loss is the same program without it.
+    Args:
+        stage: a stage that trains by a user's method.
+        is_new_run: False for a run that has begun, which may resume although its method ignores
+            `train.soft_labels`.
     """
-    spec, replace = stage.spec, dataclasses.replace
     with reported_as_user_error(f"The method {stage.method_name} cannot be used", CONTRACT):
-        program = _trace(stage, spec)
+        program = _trace_loss(stage)
     _check_norm(stage, program)
-    if with_options and spec.method.teacher and spec.step.soft_labels:
-        without = replace(spec, step=replace(spec.step, soft_labels=False))
-        if str(_trace(stage, without)) == str(program):
-            raise UserError(
-                f"The method {stage.method_name} ignores train.soft_labels. Give "
-                "--config.train.soft_labels=false, or choose a method that uses it."
-            )
+    if is_new_run and _has_soft_labels(stage):
+        _check_soft_labels(stage, program)
 
 
-def _check_norm(stage: Stage, program: ClosedJaxpr) -> None:
-    """Refuses a method that would take the run's ε for a radius in another norm.
+def _check_soft_labels(stage: Stage, program: Jaxpr) -> None:
+    """Refuses a method whose traced loss does not use the soft labels, or whose `reads` omit them.
 
-    L∞ is what an attack takes when it is told no norm, so a run in another norm may not use it at
-    all. A run in L∞ may add attacks in other norms, since its method must have named those.
+    Args:
+        stage: a stage whose batches have soft labels.
+        program: the result of `_trace_loss` for that stage.
     """
-    name, settings = stage.method_name, stage.spec.loss
-    used = norms_in(program.jaxpr)
-    if settings.norm == "linf" and "linf" in used:
-        return
-    others = sorted(used - {settings.norm})
-    if others:
+    if not _uses_last_input(program):
         raise UserError(
-            f"The run's norm is {settings.norm}, but the method {name} attacks in {others[0]}. "
-            f"{USE_THE_RUNS_ATTACK}"
+            f"The method {stage.method_name} ignores train.soft_labels. Give "
+            "--config.train.soft_labels=false, or choose a method that uses it."
         )
-    if used or settings.norm == "linf":
-        return
-    # The method calls none of the library's attacks, but it may have written out one of its own.
-    uses_epsilon = _depends_on(stage, program, epsilon=settings.epsilon / 2)
-    if uses_epsilon and not _depends_on(stage, program, norm="linf"):
+    if not stage.spec.method.may_read("soft_labels"):
         raise UserError(
-            f"The run's norm is {settings.norm}, but the method {name} uses settings.epsilon and "
-            f"ignores settings.norm. {USE_THE_RUNS_ATTACK}"
+            f'train.soft_labels is set, but the method {stage.method_name} has no "soft_labels" in '
+            "its reads. Add that name to them, or give --config.train.soft_labels=false."
         )
 
 
-def _depends_on(stage: Stage, program: ClosedJaxpr, **changes: Any) -> bool:
-    """Returns whether the loss is another program, or fails, with those `changes` of settings."""
-    settings = dataclasses.replace(stage.spec.loss, **changes)
+def _check_norm(stage: Stage, program: Jaxpr) -> None:
+    """Refuses a method that might take the run's ε for a radius in another norm.
+
+    L∞ is the norm of an attack that is told none, so a run in another norm may not use L∞ at all. A
+    run in L∞ may add attacks in other norms, since its method must have named those.
+
+    Args:
+        stage: gives the method and the run's norm.
+        program: the result of `_trace_loss` for that stage.
+    """
+    norm = stage.spec.loss.norm
+    attack_norms = norms_in(program)
+    if not attack_norms:
+        if norm != "linf":
+            _check_hand_written_attack(stage)
+        return
+    if norm == "linf" and "linf" in attack_norms:
+        return
+    other_norms = sorted(attack_norms - {norm})
+    if other_norms:
+        raise UserError(
+            f"The run's norm is {norm}, but the method {stage.method_name} attacks in "
+            f"{other_norms[0]}. Call methods.apply_objective or methods.attack, which pass on the "
+            "run's whole attack, or give each attack norm=settings.norm."
+        )
+
+
+def _check_hand_written_attack(stage: Stage) -> None:
+    """Refuses a method that may have an attack of its own, unless its `reads` name the norm.
+
+    A trace does not show the norm of an attack that the user has written out. A method may have
+    such an attack if it is marked as adversarial, or if it uses ε.
+    """
+    method = stage.spec.method
+    if method.reads is not None and "norm" in method.reads:
+        return
+    if method.adversarial or _uses_epsilon(stage):
+        raise UserError(
+            f"The run's norm is {stage.spec.loss.norm}, but the method {stage.method_name} calls "
+            "none of the library's attacks, and does not declare that it reads settings.norm. Call "
+            "methods.apply_objective or methods.attack, which attack in the run's norm. Or, if the "
+            'method heeds that norm by itself, give it Method(..., reads={"norm", ...}) with every '
+            "setting that it reads."
+        )
+
+
+def _uses_epsilon(stage: Stage) -> bool:
+    """Returns whether the loss uses ε, by the method's `reads` or, without those, by a trace."""
+    reads = stage.spec.method.reads
+    if reads is not None:
+        return "epsilon" in reads
     try:
-        changed = _trace(stage, dataclasses.replace(stage.spec, loss=settings))
-    except Exception:  # The method has looked at the value, and refuses it in its own way.
+        program = _trace_loss(stage, with_epsilon=True)
+    except Exception:  # The loss traces with ε as a number, so it must have needed that number.
         return True
-    return str(changed) != str(program)
+    return _uses_last_input(program)
 
 
-def _trace(stage: Stage, spec: StepSpec) -> ClosedJaxpr:
-    """Returns the program of the method's loss on one device's batch."""
-    size = stage.sampler.batch_size // jax.device_count()
-    pixels = jax.ShapeDtypeStruct((size, *stage.images.shape[1:]), jnp.uint8)
-    soft_labels = jax.ShapeDtypeStruct((size, len(stage.class_names)), jnp.float32)
-    loss = functools.partial(_checked_loss, spec, stage.planned_steps)
-    return jax.make_jaxpr(loss, axis_env=[(AXIS, jax.device_count())])(pixels, soft_labels)
+def _has_soft_labels(stage: Stage) -> bool:
+    """Returns whether the config asks for soft labels, and the method has a teacher for them."""
+    return bool(stage.spec.step.soft_labels and stage.spec.method.teacher)
 
 
-def _checked_loss(spec: StepSpec, num_steps: int, pixels: Array, soft_labels: Array) -> Array:
-    key, rows = jax.random.key(0), jnp.zeros(len(pixels), jnp.int32)
-    state = first_state(spec, key, init_variables(spec.network, key))
-    batch = step.make_batch(spec.step, state, key, pixels, rows, rows)
-    if spec.step.soft_labels and spec.method.teacher:
-        batch = batch._replace(soft_labels=soft_labels)
-    context = step.make_context(spec, state, batch, num_steps)
-    outcome = spec.method.loss(spec.loss, context, state.params, batch)
+def _uses_last_input(program: Jaxpr) -> bool:
+    """Returns whether any equation of a traced function takes the function's last argument."""
+    last_input = program.invars[-1]
+    for equation in program.eqns:
+        if any(operand is last_input for operand in equation.invars):
+            return True
+    return False
+
+
+def _trace_loss(stage: Stage, *, with_epsilon: bool = False) -> Jaxpr:
+    """Returns the jaxpr of the method's loss on one device's batch, and checks the loss's result.
+
+    The jaxpr's inputs are the pixels, the soft labels and, if `with_epsilon` is set, ε. Otherwise
+    the loss gets ε as a Python number, as it does in training.
+    """
+    spec = stage.spec
+
+    def loss(pixels: Array, soft_labels: Array, epsilon: Any = spec.loss.epsilon) -> Array:
+        key = jax.random.key(0)
+        zeros = jnp.zeros(len(pixels), jnp.int32)
+        state = first_state(spec, key, init_variables(spec.network, key))
+        batch = step.make_batch(spec.step, state, key, pixels, labels=zeros, rows=zeros)
+        if _has_soft_labels(stage):
+            batch = batch._replace(soft_labels=soft_labels)
+        context = step.make_context(spec, state, batch, stage.planned_steps)
+        settings = dataclasses.replace(spec.loss, epsilon=epsilon)
+        outcome = spec.method.loss(settings, context, state.params, batch)
+        _check_outcome(outcome, state.method_state)
+        return outcome.loss
+
+    batch_size = stage.sampler.batch_size // jax.device_count()
+    inputs = [
+        jax.ShapeDtypeStruct((batch_size, *stage.images.shape[1:]), jnp.uint8),
+        jax.ShapeDtypeStruct((batch_size, len(stage.class_names)), jnp.float32),
+    ]
+    if with_epsilon:
+        inputs.append(jax.ShapeDtypeStruct((), jnp.float32))
+    return jax.make_jaxpr(loss, axis_env=[(AXIS, jax.device_count())])(*inputs).jaxpr
+
+
+def _check_outcome(outcome: Any, initial_state: Any) -> None:
+    """Raises a `TypeError` if a loss's result is not an `Outcome` that the training step can use.
+
+    Args:
+        outcome: the value that the loss returned.
+        initial_state: the method's state before the step, whose shapes and types must not change.
+    """
     if not isinstance(outcome, methods.Outcome):
         raise TypeError("its loss gave no Outcome")
     for name, value in {**outcome.metrics, "loss": outcome.loss}.items():
         if jnp.shape(value):
             raise TypeError(f"its {name} has shape {jnp.shape(value)}")
-    taken = sorted({"loss", *BOOKKEEPING} & set(outcome.metrics))
-    if taken:
-        raise TypeError(f"a metric may not be called {taken[0]}")
+    reserved_names = sorted({"loss", *BOOKKEEPING} & set(outcome.metrics))
+    if reserved_names:
+        raise TypeError(f"a metric may not be called {reserved_names[0]}")
     if not outcome.passes or not all(isinstance(item, methods.Pass) for item in outcome.passes):
         raise TypeError("its passes are not a tuple of at least one Pass")
-    before, after = map(_shapes, (state.method_state, outcome.state))
+    before = _describe_arrays(initial_state)
+    after = _describe_arrays(outcome.state)
     if before != after:
         raise TypeError(f"its init_state gives {before}, but its Outcome's state is {after}")
-    return outcome.loss
 
 
-def _shapes(tree: Any) -> Any:
+def _describe_arrays(tree: Any) -> Any:
+    """Returns the pytree with each array replaced by text such as "float32[10, 10]"."""
     return jax.tree.map(lambda leaf: f"{jnp.result_type(leaf)}{list(jnp.shape(leaf))}", tree)
