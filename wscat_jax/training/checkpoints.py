@@ -1,4 +1,7 @@
-"""Orbax checkpoints of one stage: arrays, and the host loop's own state, saved together."""
+"""Saves and restores a stage's checkpoints with Orbax.
+
+A checkpoint has two items: "arrays", and "record", which is the training loop's state as JSON.
+"""
 
 import asyncio
 import contextlib
@@ -17,15 +20,21 @@ from wscat_jax.training import devices
 from wscat_jax.utils import files, io_errors
 from wscat_jax.utils.errors import UserError
 
-MIN_INTERVAL = 5  # Seconds between saves.
+# The least and the most seconds between two saves.
+MIN_INTERVAL = 5
 MAX_INTERVAL = 300
-MAX_SAVING_FRACTION = 0.02  # Between those two, saving holds up training by no more than this.
+# Within those limits, saves are spaced so that they take at most this fraction of the time.
+MAX_SAVING_FRACTION = 0.02
 
 
 class Checkpoints:
-    """Keeps the newest complete checkpoint. A save that is cut short is discarded."""
+    """A directory that keeps the newest complete checkpoint. A save that is cut short is discarded.
+
+    The caller must `close` it.
+    """
 
     def __init__(self, directory: Path) -> None:
+        """Opens the `directory`, which is made if it does not exist."""
         self._directory = files.absolute(directory)
         self._cleanup = contextlib.ExitStack()
         self._policy = ocp.checkpoint_managers.ContinuousCheckpointingPolicy(
@@ -42,7 +51,8 @@ class Checkpoints:
             path = self._directory
             if not _is_plain(path) and not files.in_bucket(path):
                 path = self._link_with_plain_name()
-            # A bucket has no links. Orbax globs only to merge OCDBT, so it does without that there.
+            # A bucket has no links, so an awkward path there is written without the OCDBT format.
+            # Orbax treats the path as a glob pattern only when it merges OCDBT files.
             handlers = _handlers(use_ocdbt=_is_plain(path))
             self._manager = ocp.CheckpointManager(path, options=options, handler_registry=handlers)
 
@@ -51,19 +61,23 @@ class Checkpoints:
         return self._manager.should_save(step)
 
     def set_interval(self, seconds: float) -> None:
-        """Spaces the next saves by the `seconds` for which the last one held up training."""
-        gap = round(seconds / MAX_SAVING_FRACTION)
-        self._policy.minimum_interval_secs = min(max(MIN_INTERVAL, gap), MAX_INTERVAL)
+        """Sets the time between saves, so that saving takes only a small part of the training.
+
+        Args:
+            seconds: the time for which the last save held up training.
+        """
+        interval = round(seconds / MAX_SAVING_FRACTION)
+        self._policy.minimum_interval_secs = min(max(MIN_INTERVAL, interval), MAX_INTERVAL)
 
     def save(self, step: int, arrays: Any, loop_state: dict[str, Any]) -> None:
-        """Writes a checkpoint. On an accelerator, that goes on in the background.
+        """Writes a checkpoint. On an accelerator, the writing goes on in the background.
 
         `arrays` must be on the host, so that the checkpoint does not depend on the devices.
         """
-        stamped = {"format_version": files.FORMAT_VERSION, **loop_state}
+        record = {"format_version": files.FORMAT_VERSION, **loop_state}
         stored = jax.tree.map(_to_stored, arrays)
         items = ocp.args.Composite(
-            arrays=ocp.args.StandardSave(stored), record=ocp.args.JsonSave(stamped)
+            arrays=ocp.args.StandardSave(stored), record=ocp.args.JsonSave(record)
         )
         with io_errors.writing(self._directory):
             if not files.in_bucket(self._directory):  # Orbax does not fail cleanly half-way.
@@ -84,19 +98,20 @@ class Checkpoints:
         try:
             stored = self._restore(arrays=ocp.args.StandardRestore(wanted))["arrays"]
         except UserError as error:
-            self._restore(arrays=ocp.args.StandardRestore())  # It raises if the files are at fault.
-            raise self._misfit() from error
+            # Without a template, restoring fails only if the files themselves are at fault.
+            self._restore(arrays=ocp.args.StandardRestore())
+            raise self._mismatch_error() from error
         if jax.tree.map(np.shape, stored) != jax.tree.map(np.shape, wanted):
-            raise self._misfit()
+            raise self._mismatch_error()
         return jax.tree.map(_from_stored, stored, template), loop_state
 
     def close(self) -> None:
-        """Waits for the last save."""
+        """Waits for the last save to finish, and releases the directory."""
         with self._cleanup, io_errors.writing(self._directory):
             self._manager.close()
 
     def _link_with_plain_name(self) -> Path:
-        """Returns a symbolic link to the directory, which lasts until `close`."""
+        """Returns a temporary link to the directory, for Orbax to use. It lasts until `close`."""
         self._directory.mkdir(parents=True, exist_ok=True)
         folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="wscat-"))
         link = Path(folder, self._directory.name)
@@ -104,7 +119,7 @@ class Checkpoints:
         return link
 
     def _complete_index(self) -> None:
-        """Writes the index of the arrays, if Orbax left it out because it misread the path."""
+        """Writes the checkpoint's index of arrays, if Orbax misread the path and left it out."""
         arrays = self._manager.directory / str(self.latest_step()) / "arrays"
         with hosts.together(), self._reading():
             has_data = (arrays / "ocdbt.process_0").exists()
@@ -114,20 +129,23 @@ class Checkpoints:
                 asyncio.run(merge(arrays, context, use_zarr3=False))
 
     def _restore(self, **items: Any) -> Any:
-        """Returns those `items` of the newest checkpoint."""
+        """Returns the named items of the newest checkpoint, each read by its Orbax arguments."""
         with self._reading():
             return self._manager.restore(self.latest_step(), args=ocp.args.Composite(**items))
 
     def _reading(self) -> contextlib.AbstractContextManager[None]:
-        """Reports a failure to read. That need not mean damage, so nothing is to be deleted."""
+        """Returns a context in which a failure to read the newest checkpoint becomes a `UserError`.
+
+        Such a failure need not mean damage, so the message does not advise deleting anything.
+        """
         remedy = (
             "If that happens again, move it out of the work directory, and `train` starts the "
             f"{self._directory.name} again."
         )
         return io_errors.reading(self._directory / str(self.latest_step()), "a checkpoint", remedy)
 
-    def _misfit(self) -> UserError:
-        """Returns the error for a sound checkpoint whose arrays are not those that are wanted."""
+    def _mismatch_error(self) -> UserError:
+        """Returns the error for an intact checkpoint whose arrays do not fit the template."""
         return UserError(
             f"The checkpoint {self._directory / str(self.latest_step())} is intact, but holds "
             "other arrays than the network and the method now have. Resume with the code that "
@@ -148,7 +166,8 @@ def _is_plain(path: Path) -> bool:
 def _handlers(*, use_ocdbt: bool) -> Any:
     """Returns Orbax's writers and readers of a checkpoint's two items."""
     registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
-    arrays, record = ocp.StandardCheckpointHandler(use_ocdbt=use_ocdbt), ocp.JsonCheckpointHandler()
+    arrays = ocp.StandardCheckpointHandler(use_ocdbt=use_ocdbt)
+    record = ocp.JsonCheckpointHandler()
     registry.add("arrays", ocp.args.StandardSave, arrays)
     registry.add("arrays", ocp.args.StandardRestore, arrays)
     registry.add("record", ocp.args.JsonSave, record)
@@ -157,16 +176,19 @@ def _handlers(*, use_ocdbt: bool) -> Any:
 
 
 def _to_stored(array: Any) -> np.ndarray:
-    """Returns an array that Orbax can save: a PRNG key's bits, or a 0 in place of an empty one."""
+    """Returns the array in a form that Orbax can save.
+
+    A PRNG key becomes its bits, an empty array becomes a scalar 0, and any other stays as it is.
+    """
     if not array.size:
         return np.zeros((), np.uint8)
     return np.asarray(jax.random.key_data(array) if devices.is_key(array) else array)
 
 
-def _from_stored(stored: np.ndarray, like: Any) -> Any:
-    """Undoes `_to_stored`, for an array of the kind of `like`."""
-    if not like.size:
-        return like
-    if devices.is_key(like):
-        return jax.random.wrap_key_data(jnp.asarray(stored), impl=jax.random.key_impl(like))
+def _from_stored(stored: np.ndarray, template: Any) -> Any:
+    """Undoes `_to_stored`. The `template` shows whether the array was empty, or was a PRNG key."""
+    if not template.size:
+        return template
+    if devices.is_key(template):
+        return jax.random.wrap_key_data(jnp.asarray(stored), impl=jax.random.key_impl(template))
     return stored

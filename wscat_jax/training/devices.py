@@ -9,23 +9,24 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from wscat_jax.models import cpu_matmul
 
-AXIS = "batch"
+AXIS = "batch"  # The name of the device axis in the pmapped step.
 
 
 def replicate(tree: Any) -> Any:
-    """Puts a copy on each of this host's devices, placed as the compiled steps return it."""
-    return jax.device_put(tree, NamedSharding(Mesh(jax.local_devices(), (AXIS,)), PartitionSpec()))
+    """Returns the pytree with a copy on each of this host's devices, as the step returns arrays."""
+    mesh = Mesh(jax.local_devices(), (AXIS,))
+    return jax.device_put(tree, NamedSharding(mesh, PartitionSpec()))
 
 
 def shard(rows: np.ndarray) -> np.ndarray:
-    """[local devices, b]: this host's share of the global batch."""
+    """Returns this host's share of a global batch's `rows`, as [local devices, rows per device]."""
     return rows.reshape(jax.process_count(), jax.local_device_count(), -1)[jax.process_index()]
 
 
 def to_host(tree: Any) -> Any:
-    """Returns a copy of the arrays that shares no memory with those that the next step reuses.
+    """Returns a copy of the pytree on the host, which is safe from the next step's donation.
 
-    They become NumPy arrays, except for PRNG keys, for which NumPy has no type.
+    The arrays become NumPy arrays, except for PRNG keys, for which NumPy has no type.
     """
 
     def copy(array: Any) -> Any:
@@ -43,11 +44,17 @@ def is_key(array: Any) -> bool:
 
 
 def describe() -> str:
+    """Returns the number and the kind of the devices of all hosts, such as "4 x cpu"."""
     return f"{jax.device_count()} x {jax.devices()[0].device_kind}"
 
 
 def compute_dtype(precision: str, is_vit: bool) -> np.dtype:
-    """On a CPU only a ViT gains from bfloat16, since XLA has no such convolutions there."""
+    """Returns the type in which a network computes its products, for the config's `precision`.
+
+    "auto" gives bfloat16 where that is faster: on an accelerator, and for a ViT on a CPU that has
+    bfloat16 instructions. Other networks gain nothing on a CPU, where XLA has no bfloat16
+    convolutions.
+    """
     if precision != "auto":
         return jnp.dtype(precision)
     is_faster = jax.default_backend() != "cpu" or (is_vit and cpu_matmul.has_bfloat16())

@@ -1,6 +1,7 @@
 """Makes the state that a stage starts from, and fits a pretrained ViT's outer layers to the data.
 
-Under new heads, the first gradients would wipe out the pretrained features (Kumar et al. 2022).
+Those layers are fitted first because, under random heads, the first gradients would wipe out the
+pretrained features (Kumar et al. 2022).
 """
 
 import math
@@ -18,38 +19,46 @@ from wscat_jax.training.stage import Stage, Targets
 from wscat_jax.training.state import TrainState, init_state
 from wscat_jax.utils.pixels import to_float
 
-NUM_IMAGES = 1024
-MAX_PATCHES = 2**14
+NUM_IMAGES = 1024  # The most training images that the layers are fitted to.
+MAX_PATCHES = 2**14  # About the most patches that the Wiener filter is estimated from.
 NOISE_STD_PER_EPSILON = 6  # For the Wiener filter. Trials from 4 to 12 did about equally well.
 LOGIT_SCALE = 5.0  # Turns regressed probabilities into logits.
+VARIANCE_FLOOR = 1e-4  # Keeps a constant feature from being divided by zero.
 
-Layer = dict[str, Any]
+Layer = dict[str, Any]  # A "kernel" and a "bias".
 
 
 def initial_state(stage: Stage, targets: Targets, key: Array) -> TrainState:
     """Returns the state before the first step, with any pretrained ViT fitted to the data."""
-    variables, head = stage.initial_variables, None
+    variables = stage.initial_variables
+    distillation_head = None
     if variables and stage.is_warm_start:
         if targets.teacher_features is not None:  # A finished run keeps no distillation head.
-            rows, _ = _sample(stage, targets)
+            rows, _ = _sample_labeled_rows(stage, targets)
             features = _features(stage, variables, stage.images[rows])
-            head = _distillation_head(targets, rows, features)
+            distillation_head = _distillation_head(targets, rows, features)
     elif variables and isinstance(stage.spec.network, Vit):
-        variables, head = _fit_pretrained(stage, targets, stage.spec.network, variables)
+        network = stage.spec.network
+        variables, distillation_head = _fit_pretrained(stage, targets, network, variables)
     state = init_state(
         stage.spec, key, targets.pseudo_label_probs, variables, targets.teacher_features
     )
-    if head is not None:
-        state.params["distillation_head"] = head
+    if distillation_head is not None:
+        state.params["distillation_head"] = distillation_head
     return state
 
 
 def _fit_pretrained(
     stage: Stage, targets: Targets, network: Vit, variables: Variables
 ) -> tuple[Variables, np.ndarray | None]:
-    """Returns a pretrained ViT's variables with fitted outer layers, and any distillation head."""
-    rows, class_probs = _sample(stage, targets)
-    params, images = dict(variables["params"]), stage.images[rows]
+    """Returns a pretrained ViT's variables with fitted outer layers, and any distillation head.
+
+    The last layer norm and the output layer are fitted to a sample of the training images. For an
+    adversarial method, the patch projection is filtered too.
+    """
+    rows, class_probs = _sample_labeled_rows(stage, targets)
+    images = stage.images[rows]
+    params = dict(variables["params"])
     if stage.spec.method.adversarial and stage.spec.loss.epsilon:
         projection = params[PATCH_PROJECTION]
         noise_std = NOISE_STD_PER_EPSILON * _per_pixel_epsilon(stage)
@@ -59,7 +68,8 @@ def _fit_pretrained(
     ones = np.ones(network.config.hidden_size, np.float32)
     params["layernorm"] = {"scale": ones, "bias": np.zeros_like(ones)}
     features = _features(stage, {**variables, "params": params}, images)
-    mean, std = features.mean(axis=0), np.sqrt(features.var(axis=0) + 1e-4)
+    mean = features.mean(axis=0)
+    std = np.sqrt(features.var(axis=0) + VARIANCE_FLOOR)
     params["layernorm"] = {"scale": 1 / std, "bias": -mean / std}
     features = (features - mean) / std
 
@@ -68,33 +78,49 @@ def _fit_pretrained(
 
 
 def wiener_filtered(network: Vit, projection: Layer, images: np.ndarray, noise_std: float) -> Layer:
-    """The patch projection that best recovers the clean tokens from noisy pixels.
+    """Returns the patch projection that best recovers the clean tokens from noisy pixels.
 
-    It stops reading the fine patterns that are faint in the `images`, and that an attack can forge.
+    The new projection ignores the fine patterns that are faint in the `images`, which an attack
+    could forge.
+
+    Args:
+        network: cuts images into normalised patches.
+        projection: the pretrained projection, which defines the clean tokens.
+        images: uint8 [N, H, W, C], from which the patches' covariance is estimated.
+        noise_std: the standard deviation of the noise, for pixels in [0, 1].
     """
     kernel = np.asarray(projection["kernel"])
-    count = math.ceil(MAX_PATCHES * network.config.patch_size**2 / math.prod(images.shape[1:3]))
     matrix = kernel.reshape(-1, kernel.shape[-1])
-    patches = np.asarray(network.patches(to_float(images[:count]))).reshape(-1, len(matrix))
+
+    pixels_per_image = math.prod(images.shape[1:3])
+    num_images = math.ceil(MAX_PATCHES * network.config.patch_size**2 / pixels_per_image)
+    patches = np.asarray(network.patches(to_float(images[:num_images]))).reshape(-1, len(matrix))
     mean = patches.mean(axis=0)
-    _, singular_values, axes = np.linalg.svd(patches - mean, full_matrices=False)
+    _, singular_values, principal_axes = np.linalg.svd(patches - mean, full_matrices=False)
+
+    # Each principal axis is damped by the share of its variance that would be noise.
     variances = singular_values**2 / len(patches)
-    gains = variances / (variances + (noise_std / float(np.mean(network.std))) ** 2)
-    filtered = axes.T @ (gains[:, None] * (axes @ matrix))
+    noise_variance = (noise_std / float(np.mean(network.std))) ** 2
+    gains = variances / (variances + noise_variance)
+    filtered = principal_axes.T @ (gains[:, None] * (principal_axes @ matrix))
     bias = projection["bias"] + mean @ (matrix - filtered)
     return {"kernel": filtered.reshape(kernel.shape), "bias": bias}
 
 
 def ridge_regression(features: np.ndarray, targets: np.ndarray) -> Layer:
-    """A dense layer from features of unit variance to the targets."""
-    mean, width = features.mean(axis=0), features.shape[1]
+    """Returns the dense layer that ridge regression fits to map `features` to `targets`.
+
+    Their shapes are [N, D] and [N, K]. The penalty is D, which suits features of unit variance.
+    """
+    mean = features.mean(axis=0)
+    num_features = features.shape[1]
     centred = features - mean
-    gram = centred.T @ centred + width * np.eye(width, dtype=np.float32)
+    gram = centred.T @ centred + num_features * np.eye(num_features, dtype=np.float32)
     kernel = np.linalg.solve(gram, centred.T @ targets)
     return {"kernel": kernel, "bias": targets.mean(axis=0) - mean @ kernel}
 
 
-def _sample(stage: Stage, targets: Targets) -> tuple[np.ndarray, np.ndarray]:
+def _sample_labeled_rows(stage: Stage, targets: Targets) -> tuple[np.ndarray, np.ndarray]:
     """Returns random rows that have a label or pseudo-label, and their class probabilities."""
     rows = stage.sampler.labeled
     if stage.spec.method.teacher:
@@ -108,24 +134,30 @@ def _sample(stage: Stage, targets: Targets) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _per_pixel_epsilon(stage: Stage) -> float:
-    """How far each pixel may move, if all move alike."""
-    loss, ones = stage.spec.loss, np.ones((1, *stage.images.shape[1:]), np.float32)
-    return loss.epsilon / NORMS[loss.norm].length(ones).item()  # type: ignore[arg-type]
+    """Returns how far the training attack may move each pixel, if it moves all of them equally."""
+    settings = stage.spec.loss
+    ones = np.ones((1, *stage.images.shape[1:]), np.float32)
+    return settings.epsilon / NORMS[settings.norm].length(ones).item()  # type: ignore[arg-type]
 
 
 def _features(stage: Stage, variables: Variables, images: np.ndarray) -> np.ndarray:
     """Returns the features that the stage's network, with these variables, gives uint8 images."""
-    return Batcher(stage.classifier(variables), images.shape[1:]).map(_of_pixels, images)
+    return Batcher(stage.classifier(variables), images.shape[1:]).map(_batch_features, images)
 
 
-def _of_pixels(model: Classifier, pixels: Array) -> Array:
-    return model.logits_and_features(to_float(pixels))[1]
+def _batch_features(model: Classifier, pixels: Array) -> Array:
+    """Returns the model's features [B, D] of one batch of uint8 images."""
+    _, features = model.logits_and_features(to_float(pixels))
+    return features
 
 
 def _distillation_head(
     targets: Targets, rows: np.ndarray, features: np.ndarray
 ) -> np.ndarray | None:
-    """Returns the matrix that best maps the `features` of these rows to the teacher's, if any."""
+    """Returns the matrix that best maps the student's `features` of these rows to the teacher's.
+
+    The result is None if the stage learns no teacher's features.
+    """
     if targets.teacher_features is None:
         return None
     return ridge_regression(features, targets.teacher_features[rows].astype(np.float32))["kernel"]

@@ -1,4 +1,4 @@
-"""Whether a training step fits on a device."""
+"""Refuses a training step that does not fit in a device's memory."""
 
 import functools
 from typing import Any
@@ -12,35 +12,41 @@ from wscat_jax.runtime import gpus
 from wscat_jax.training.state import StepSpec
 from wscat_jax.utils.errors import UserError, gibibytes
 
-COPIES_OF_WEIGHTS = 4  # Themselves, their gradient, their momentum and their average.
+COPIES_OF_WEIGHTS = 4  # The weights, their gradient, their momentum and their average.
+BYTES_PER_WEIGHT = 4  # They are kept in float32.
 
 
 def compiled_bytes(compiled: Any) -> int:
-    """The compiler's figure for what one device holds while it runs the program."""
+    """Returns the compiler's figure for the bytes that one device needs to run the program."""
     analysis = compiled.memory_analysis()
     results = analysis.output_size_in_bytes - analysis.alias_size_in_bytes
     return analysis.argument_size_in_bytes + analysis.temp_size_in_bytes + results
 
 
 def device_bytes() -> int:
-    """Returns the memory that JAX may use on one device. CPU devices share the host's."""
+    """Returns the bytes that JAX may use on one device. CPU devices share the host's."""
     return _accelerator_bytes() or psutil.virtual_memory().total // jax.local_device_count()
 
 
 def _accelerator_bytes() -> int | None:
-    """Returns the limit of XLA's allocator on an accelerator. A CPU states none."""
-    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    """Returns the limit of XLA's allocator on an accelerator, or None on a CPU."""
+    statistics = jax.local_devices()[0].memory_stats() or {}
+    return statistics.get("bytes_limit")
 
 
 def check_shapes(spec: StepSpec, image_shape: tuple[int, ...], batch_size: int) -> None:
-    """Refuses at once what is not worth compiling: the weights and one pass alone are too big."""
-    weights, outputs = sizes(spec.network, image_shape)
-    one_pass = spec.dtype.itemsize * outputs * (batch_size // jax.device_count())
-    check(4 * COPIES_OF_WEIGHTS * weights + one_pass, spec, image_shape, batch_size)
+    """Refuses, without compiling, a step whose weights and one forward pass alone do not fit."""
+    num_weights, num_activations = sizes(spec.network, image_shape)
+    weight_bytes = BYTES_PER_WEIGHT * COPIES_OF_WEIGHTS * num_weights
+    pass_bytes = spec.dtype.itemsize * num_activations * (batch_size // jax.device_count())
+    check(weight_bytes + pass_bytes, spec, image_shape, batch_size)
 
 
 def check(needed: int, spec: StepSpec, image_shape: tuple[int, ...], batch_size: int) -> None:
-    """Refuses a step that needs more bytes than JAX may use on a device."""
+    """Refuses a step whose `needed` bytes are more than JAX may use on a device.
+
+    The other arguments describe the step in the message.
+    """
     limit = device_bytes()
     if needed <= limit:
         return
@@ -55,7 +61,7 @@ def check(needed: int, spec: StepSpec, image_shape: tuple[int, ...], batch_size:
 
 @functools.lru_cache(maxsize=16)
 def sizes(network: AnyNetwork, image_shape: tuple[int, ...]) -> tuple[int, int]:
-    """How many weights there are, and how many values the layers put out for one image."""
+    """Returns the network's number of weights, and its number of activations for one image."""
     init = functools.partial(network.init, mutable=True, capture_intermediates=True)
     images = jax.ShapeDtypeStruct((1, *image_shape), jnp.float32)
     shapes = jax.eval_shape(init, jax.random.key(0), images)

@@ -1,4 +1,4 @@
-"""What is fixed when the training step is compiled, and what the step changes."""
+"""Defines `StepSpec`, which is compiled into the step, and `TrainState`, which it updates."""
 
 import dataclasses
 import functools
@@ -66,6 +66,9 @@ def step_settings(settings: ExperimentSettings) -> StepSettings:
 
 def loss_settings(method: methods.Method, settings: ExperimentSettings) -> methods.Settings:
     """Returns the config keys that the `method`'s loss is given."""
+    own_settings = None
+    if method.settings:
+        own_settings = keys.build(method.settings, settings.method_settings)
     return methods.Settings(
         epsilon=settings.epsilon,
         norm=settings.norm,
@@ -81,19 +84,27 @@ def loss_settings(method: methods.Method, settings: ExperimentSettings) -> metho
         epsilon_ramp=settings.train.epsilon_ramp,
         consistency_cost=settings.teacher.consistency_cost,
         threshold=settings.teacher.threshold,
-        own=keys.build(method.settings, settings.method_settings) if method.settings else None,
+        own=own_settings,
     )
 
 
 @dataclasses.dataclass(frozen=True)
 class StepSpec:
-    """All that is fixed in a compiled step. Equal specs share one."""
+    """Everything that is fixed in a compiled training step. Equal specs share one compiled step.
+
+    Attributes:
+        network: the network to train, without its weights.
+        method: gives the loss and the schedule.
+        loss: the config keys that the method's loss is given.
+        step: the config keys that the step reads around the loss.
+        streams: whether the step is handed only its batch's images, in place of all the images.
+    """
 
     network: AnyNetwork
     method: methods.Method
     loss: methods.Settings
     step: StepSettings
-    streams: bool = False  # Whether the step is handed its batch's images, in place of all images.
+    streams: bool = False
 
     @classmethod
     def of(
@@ -104,59 +115,101 @@ class StepSpec:
 
     @property
     def dtype(self) -> np.dtype:
+        """The type in which the network computes its products during training."""
         return devices.compute_dtype(self.step.precision, isinstance(self.network, Vit))
 
     def schedule(self, num_steps: ArrayLike) -> Schedule:
+        """Returns the method's schedule for a run of `num_steps` steps."""
         return self.method.schedule(self.step.learning_rate, num_steps)
 
     def optimizer(self, num_steps: ArrayLike) -> optax.GradientTransformation:
-        learning_rate = self.schedule(num_steps).learning_rate
-        name, weight_decay = self.step.optimizer, self.step.weight_decay
-        optimizer = make_optimizer(name, learning_rate, weight_decay, self.network.num_classes)
+        """Returns the optimiser for a run of `num_steps` steps, with a ViT's layerwise rates."""
+        optimizer = make_optimizer(
+            self.step.optimizer,
+            learning_rate=self.schedule(num_steps).learning_rate,
+            weight_decay=self.step.weight_decay,
+            num_classes=self.network.num_classes,
+        )
         if isinstance(self.network, Vit):
             return optax.chain(optimizer, layerwise_rates(self.network))
         return optimizer
 
 
 class TrainState(NamedTuple):
+    """The arrays that the training step takes and returns. Every device holds the same values.
+
+    Attributes:
+        step: the number of steps taken so far.
+        params: the network's weights under "model", and any "heads" and "distillation_head".
+        opt_state: the optimiser's state.
+        ema_params: the moving average of the network's weights.
+        batch_stats: batch norm's running statistics.
+        pseudo_label_probs: [N, K], if the pseudo-labels are soft or may change.
+        slow_ema_params: a second, slower average of the weights, with `train.slow_average`.
+        method_state: the method's own state, if it has one.
+        teacher_features: [N, D], the targets of feature distillation. They never change.
+    """
+
     step: Array
     params: methods.Params
     opt_state: optax.OptState
-    ema_params: Any  # The moving average of the network's parameters.
+    ema_params: Any
     batch_stats: Any
-    pseudo_label_probs: Any = None  # [N, K], if the pseudo-labels are soft or may change.
+    pseudo_label_probs: Any = None
     slow_ema_params: Any = None
     method_state: Any = None
-    teacher_features: Any = None  # [N, D], for feature distillation. They never change.
+    teacher_features: Any = None
 
     def ema_variables(self) -> Variables:
-        return self.ema_candidates()[0]
+        """Returns the network's variables, with the moving average in place of its weights."""
+        return {"params": self.ema_params, "batch_stats": self.batch_stats}
 
     def ema_candidates(self) -> list[Variables]:
-        """The averaged networks that validation chooses between."""
-        averages = (ema for ema in (self.ema_params, self.slow_ema_params) if ema is not None)
-        return [{"params": ema, "batch_stats": self.batch_stats} for ema in averages]
+        """Returns the variables that validation chooses between: the average, then any slow one."""
+        candidates = [self.ema_variables()]
+        if self.slow_ema_params is not None:
+            candidates.append({"params": self.slow_ema_params, "batch_stats": self.batch_stats})
+        return candidates
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def first_state(
     spec: StepSpec, key: Array, variables: Variables, teacher_features: Array | None = None
 ) -> TrainState:
-    """The state before the first step, around a network's first `variables`."""
+    """Returns the state before the first step, for a network that starts with these `variables`.
+
+    Args:
+        spec: gives the network, the method and the optimiser.
+        key: draws the method's heads.
+        variables: the network's initial weights and batch statistics.
+        teacher_features: [N, D], if the network also learns an encoder's features.
+    """
     images = jax.ShapeDtypeStruct((1, *spec.network.image_shape), jnp.float32)
     _, features = jax.eval_shape(spec.network.apply, variables, images)
-    params = {"model": variables["params"]}
+    num_features = features.shape[-1]
+
+    weights = variables["params"]
+    params = {"model": weights}
     if spec.method.init_heads:
-        params["heads"] = spec.method.init_heads(key, features.shape[-1])
+        params["heads"] = spec.method.init_heads(key, num_features)
     if teacher_features is not None:
-        params["distillation_head"] = jnp.eye(features.shape[-1], teacher_features.shape[-1])
-    opt_state = spec.optimizer(num_steps=1).init(params)  # It is the same for any length.
-    state = TrainState(jnp.int32(0), params, opt_state, params["model"], variables["batch_stats"])
+        params["distillation_head"] = jnp.eye(num_features, teacher_features.shape[-1])
+    opt_state = spec.optimizer(num_steps=1).init(params)  # It is the same for any length of run.
+
+    method_state = None
     if spec.method.init_state:
-        own = spec.method.init_state(spec.network.num_classes, features.shape[-1])
-        state = state._replace(method_state=jax.tree.map(jnp.asarray, own))
-    slow_ema_params = state.ema_params if spec.step.slow_average else None
-    return state._replace(slow_ema_params=slow_ema_params, teacher_features=teacher_features)
+        method_state = spec.method.init_state(spec.network.num_classes, num_features)
+        method_state = jax.tree.map(jnp.asarray, method_state)
+    return TrainState(
+        step=jnp.int32(0),
+        params=params,
+        opt_state=opt_state,
+        ema_params=weights,
+        batch_stats=variables["batch_stats"],
+        slow_ema_params=weights if spec.step.slow_average else None,
+        method_state=method_state,
+        teacher_features=teacher_features,
+    )
 
 
 def init_state(
@@ -166,7 +219,15 @@ def init_state(
     start: Variables | None = None,
     teacher_features: np.ndarray | None = None,
 ) -> TrainState:
-    """The state before the first step, on the host. Without a `start`, the weights are random."""
+    """Returns the state before the first step, as arrays on the host.
+
+    Args:
+        spec: gives the network, the method and the optimiser.
+        key: draws the random weights of the network and of the method's heads.
+        pseudo_label_probs: [N, K], if the pseudo-labels are soft or may change.
+        start: the network's initial variables. None means random ones.
+        teacher_features: [N, D], if the network also learns an encoder's features.
+    """
     model_key, heads_key = jax.random.split(key)
     variables = start or init_variables(spec.network, model_key)
     state = first_state(spec, heads_key, variables, teacher_features)

@@ -1,4 +1,4 @@
-"""The pure steps that train and label, and the one place that calls `pmap`."""
+"""The training step, as a pure function on one device, and the `pmap` that runs it on all."""
 
 import functools
 from typing import Any
@@ -18,40 +18,12 @@ from wscat_jax.training.devices import AXIS, is_key
 from wscat_jax.training.state import StepSettings, StepSpec, TrainState
 from wscat_jax.utils.pixels import to_float
 
-STATISTICS_DECAY = 0.99
+STATISTICS_DECAY = 0.99  # The decay of batch norm's running statistics, for each pass.
 
-
-def forward_pass(
-    network: AnyNetwork,
-    running: Any,
-    key: Array,
-    weights: Any,
-    images: Array,
-    statistics: Any = None,
-) -> methods.Pass:
-    """In training mode, on the batch's own statistics. Given others, in inference mode on those.
-
-    Only a user's network reads the `running` statistics, in a frozen layer, or draws from `key`.
-    """
-    train = statistics is None
-    variables = {"params": weights, "batch_stats": running if train else statistics}
-    outputs, used = network.apply(variables, images, train=train, rngs=key, mutable="batch_stats")
-    logits, features = outputs
-    return methods.Pass(logits, features, used["batch_stats"])
-
-
-def make_context(
-    spec: StepSpec, state: TrainState, batch: methods.Batch, num_steps: ArrayLike
-) -> methods.Context:
-    # One device has nothing to exchange, and collectives would only hinder fusion.
-    axis_name = AXIS if lax.axis_size(AXIS) > 1 else None
-    network = spec.network.clone(dtype=spec.dtype, axis_name=axis_name)
-    # All passes of a step drop the same units, so that the attack climbs the loss that is trained.
-    key = jax.random.fold_in(batch.keys[0], 2**31)
-    forward = functools.partial(forward_pass, network, state.batch_stats, key)
-    progress = state.step / num_steps
-    context = methods.Context(forward, state.ema_params, progress, axis_name, state.method_state)
-    return context._replace(maximize=robust.maximizer(spec.loss, context))
+# Numbers that are folded into an image's key, to give these uses random streams of their own.
+ZOOM_STREAM = 2
+JITTER_STREAM = 3
+DROPOUT_STREAM = 2**31
 
 
 def train_step(
@@ -63,9 +35,19 @@ def train_step(
     rows: Array,
     num_steps: Array,
 ) -> tuple[TrainState, dict[str, Array]]:
-    """One of a run's `num_steps` steps, on this device's `rows` of the uint8 training `images`.
+    """Takes one training step, and returns the new state and the metrics of the global batch.
 
-    The rows of `data.extra` lie past the end of the pseudo-labels and of the teacher's features.
+    It runs on each device, under the axis `devices.AXIS`.
+
+    Args:
+        spec: the network, the method and their settings.
+        state: the state before the step.
+        key: the stage's key, which is the same for every step.
+        images: all the uint8 training images or, if `spec.streams`, only those of the `rows`.
+        labels: the label of every training image, or -1 where there is none.
+        rows: the row numbers of this device's part of the batch. The rows of `data.extra` lie past
+            the end of the state's pseudo-labels and of its teacher's features.
+        num_steps: the length of the whole training, which the schedules depend on.
     """
     pixels = images if spec.streams else images[rows]
     batch = make_batch(spec.step, state, key, pixels, labels[rows], rows)
@@ -81,66 +63,159 @@ def train_step(
         return outcome.loss, outcome
 
     params = state.params
-    size = spec.step.weight_perturbation
-    if size:
+    if spec.step.weight_perturbation:
         ramp = schedules.linear_ramp(context.progress, spec.loss.epsilon_ramp)
-        params, context = weight_perturbation.perturb(loss_fn, params, context, ramp * size)
+        size = ramp * spec.step.weight_perturbation
+        params, context = weight_perturbation.perturb(loss_fn, params, context, size)
     grads, outcome = jax.grad(loss_fn, has_aux=True)(params, context)
     grads, metrics = lax.pmean((grads, {"loss": outcome.loss, **outcome.metrics}), AXIS)
+
     state = _apply_updates(spec, state, grads, outcome.passes, num_steps)
-    state = state._replace(method_state=jax.tree.map(_agreed, outcome.state))
+    state = state._replace(method_state=jax.tree.map(_combine_over_devices, outcome.state))
+
     if state.pseudo_label_probs is not None and spec.step.relabel_rate:
         logits = context.forward(state.ema_params, to_float(pixels), state.batch_stats).logits
-        unlabeled = labels[rows] < 0
-        probs = state.pseudo_label_probs
-        probs, metrics["relabeled"] = relabel(spec.step, probs, rows, unlabeled, logits)
+        is_unlabeled = labels[rows] < 0
+        probs, fraction = relabel(spec.step, state.pseudo_label_probs, rows, is_unlabeled, logits)
         state = state._replace(pseudo_label_probs=probs)
+        metrics["relabeled"] = fraction
     return state, metrics
+
+
+@functools.lru_cache(maxsize=16)
+def compile_train_step(spec: StepSpec) -> Any:
+    """Returns `train_step` for this `spec`, pmapped over the devices. Its first call compiles it.
+
+    The function donates the state. Its `rows`, and its `images` if they are streamed, have a
+    leading axis of local devices, as `devices.shard` gives. All else is the same on every device.
+    """
+    images_axis = 0 if spec.streams else None
+    return jax.pmap(
+        functools.partial(train_step, spec),
+        AXIS,
+        in_axes=(None, None, images_axis, None, 0, None),
+        out_axes=None,
+        donate_argnums=0,
+    )
 
 
 def make_batch(
     settings: StepSettings, state: TrainState, key: Array, pixels: Array, labels: Array, rows: Array
 ) -> methods.Batch:
-    """Augments the `pixels`, and looks up pseudo-labels for the `rows` that have no label."""
-    # A key for each position in the global batch, so that the device count changes nothing.
+    """Returns this device's batch for the loss, with augmented images and any pseudo-labels.
+
+    Args:
+        settings: choose the augmentation, and whether the batch has soft labels.
+        state: gives the step's number, and any pseudo-labels that are kept as probabilities.
+        key: the stage's key.
+        pixels: uint8 [b, H, W, C], the images of the `rows`.
+        labels: [b], the labels of the `rows`, or -1 where there is none.
+        rows: [b], row numbers in the training images.
+    """
+    # Each position in the global batch has its own keys, so the device count changes nothing.
     positions = lax.axis_index(AXIS) * len(rows) + jnp.arange(len(rows))
     step_key = jax.random.fold_in(key, state.step)
-    keys = jax.vmap(lambda i: jax.random.split(jax.random.fold_in(step_key, i)))(positions)
-    images = jax.vmap(functools.partial(_augment, settings))(keys[:, 0], pixels)
-    batch = methods.Batch(images, labels, keys[:, 1])
+
+    def two_keys(position: Array) -> Array:
+        return jax.random.split(jax.random.fold_in(step_key, position))
+
+    key_pairs = jax.vmap(two_keys)(positions)
+    augment_keys = key_pairs[:, 0]
+    images = jax.vmap(functools.partial(_augment, settings))(augment_keys, pixels)
+    loss_keys = key_pairs[:, 1]
     if state.pseudo_label_probs is None:
-        return batch
-    known = jax.nn.one_hot(labels, state.pseudo_label_probs.shape[-1])
+        return methods.Batch(images, labels, loss_keys)
+
+    one_hot_labels = jax.nn.one_hot(labels, state.pseudo_label_probs.shape[-1])
     pseudo_labels = jnp.take(state.pseudo_label_probs, rows, axis=0, mode="clip")
-    targets = jnp.where(labels[:, None] < 0, pseudo_labels, known)
+    targets = jnp.where(labels[:, None] < 0, pseudo_labels, one_hot_labels)
     soft_labels = targets if settings.soft_labels else None
-    return batch._replace(labels=targets.argmax(axis=-1), soft_labels=soft_labels)
+    return methods.Batch(images, targets.argmax(axis=-1), loss_keys, soft_labels)
 
 
 def _augment(settings: StepSettings, key: Array, pixels: Array) -> Array:
-    padding, flip = settings.crop_padding, settings.flip
-    image = to_float(augment.crop_and_flip(key, pixels, padding=padding, flip=flip))
+    """Returns one uint8 image as floats in [0, 1], randomly changed as the settings ask."""
+    cropped = augment.crop_and_flip(key, pixels, padding=settings.crop_padding, flip=settings.flip)
+    image = to_float(cropped)
     if settings.zoom:
-        image = augment.zoom(jax.random.fold_in(key, 2), image, max_change=settings.zoom)
+        zoom_key = jax.random.fold_in(key, ZOOM_STREAM)
+        image = augment.zoom(zoom_key, image, max_change=settings.zoom)
     if settings.jitter:
-        image = augment.jitter(jax.random.fold_in(key, 3), image, max_change=settings.jitter)
+        jitter_key = jax.random.fold_in(key, JITTER_STREAM)
+        image = augment.jitter(jitter_key, image, max_change=settings.jitter)
     return image
 
 
-def _agreed(value: Array) -> Array:
-    """Returns one value for all devices, in its own type. A PRNG key is the first device's."""
+def make_context(
+    spec: StepSpec, state: TrainState, batch: methods.Batch, num_steps: ArrayLike
+) -> methods.Context:
+    """Returns the context that the method's loss is given at this step of a run of `num_steps`."""
+    # One device has nothing to exchange, and collectives would only hinder fusion.
+    axis_name = AXIS if lax.axis_size(AXIS) > 1 else None
+    network = spec.network.clone(dtype=spec.dtype, axis_name=axis_name)
+    # All passes of a step drop the same units, so that the attack climbs the loss that is trained.
+    dropout_key = jax.random.fold_in(batch.keys[0], DROPOUT_STREAM)
+    context = methods.Context(
+        forward=functools.partial(forward_pass, network, state.batch_stats, dropout_key),
+        average=state.ema_params,
+        progress=state.step / num_steps,
+        axis_name=axis_name,
+        state=state.method_state,
+    )
+    return context._replace(maximize=robust.maximizer(spec.loss, context))
+
+
+def forward_pass(
+    network: AnyNetwork,
+    running_statistics: Any,
+    key: Array,
+    weights: Any,
+    images: Array,
+    statistics: Any = None,
+) -> methods.Pass:
+    """Runs the network on the `images`. `Context.forward` binds the first three arguments.
+
+    Args:
+        network: the network to run.
+        running_statistics: batch norm's running statistics. Only a user's network reads them, in a
+            layer that it has frozen.
+        key: the source of randomness, such as dropout. Only a user's network draws from it.
+        weights: the network's parameters.
+        images: float32 [b, H, W, C] in [0, 1].
+        statistics: with None, the pass is in training mode, on the batch's own statistics.
+            Otherwise it is in inference mode, on these statistics.
+    """
+    train = statistics is None
+    variables = {"params": weights, "batch_stats": running_statistics if train else statistics}
+    (logits, features), updated = network.apply(
+        variables, images, train=train, rngs=key, mutable="batch_stats"
+    )
+    return methods.Pass(logits, features, updated["batch_stats"])
+
+
+def _combine_over_devices(value: Array) -> Array:
+    """Returns one value for all devices, from each device's own array of a method's state.
+
+    Floats are averaged, integers and booleans take the maximum, and a PRNG key is the first
+    device's. The type stays the same.
+    """
     if is_key(value):
         bits = lax.all_gather(jax.random.key_data(value), AXIS)[0]
         return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(value))
-    combine = lax.pmean if jnp.issubdtype(jnp.result_type(value), jnp.inexact) else lax.pmax
-    return combine(value, AXIS)
+    if jnp.issubdtype(jnp.result_type(value), jnp.inexact):
+        return lax.pmean(value, AXIS)
+    return lax.pmax(value, AXIS)
 
 
 def _with_distillation(
     outcome: methods.Outcome, head: Array, targets: Array, weight: float
 ) -> methods.Outcome:
-    """Adds the cosine distance from the features of every pass to the teacher's `targets`."""
-    features = jnp.stack([forward.features for forward in outcome.passes]) @ head
+    """Returns the `outcome` with a term for feature distillation added to its loss and metrics.
+
+    The term is the mean cosine distance from the features of every pass, multiplied by the matrix
+    `head`, to the teacher's features, `targets`. The loss gains `weight` times that term.
+    """
+    features = jnp.stack([one_pass.features for one_pass in outcome.passes]) @ head
     distance = optax.losses.cosine_distance(features, targets.astype(jnp.float32), epsilon=1e-10)
     metrics = outcome.metrics | {"distillation": distance.mean()}
     return outcome._replace(loss=outcome.loss + weight * distance.mean(), metrics=metrics)
@@ -153,19 +228,29 @@ def _apply_updates(
     passes: tuple[methods.Pass, ...],
     num_steps: Array,
 ) -> TrainState:
+    """Returns the state after the optimiser's step, with its step count and its averages updated.
+
+    The averages are those of the weights, and batch norm's running statistics, which take in each
+    of the `passes` in turn.
+    """
     updates, opt_state = spec.optimizer(num_steps).update(grads, state.opt_state, state.params)
     params = optax.apply_updates(state.params, updates)
+
     ema_step_size = 1 - spec.schedule(num_steps).average_decay(state.step)
     ema_params = optax.incremental_update(params["model"], state.ema_params, ema_step_size)
-    decay = schedules.fit_decay(STATISTICS_DECAY, num_steps)
-    stats_step_size = jnp.where(state.step == 0, 1, 1 - decay)
+
+    # The first step replaces the initial statistics outright.
+    stats_decay = schedules.fit_decay(STATISTICS_DECAY, num_steps)
+    stats_step_size = jnp.where(state.step == 0, 1, 1 - stats_decay)
     batch_stats = state.batch_stats
-    for forward in passes:
-        batch_stats = optax.incremental_update(forward.statistics, batch_stats, stats_step_size)
+    for one_pass in passes:
+        batch_stats = optax.incremental_update(one_pass.statistics, batch_stats, stats_step_size)
+
     slow_ema = state.slow_ema_params
     if slow_ema is not None:
         slow_decay = schedules.growing_decay(spec.step.slow_average, state.step)
         slow_ema = optax.incremental_update(params["model"], slow_ema, 1 - slow_decay)
+
     return state._replace(
         step=state.step + 1,
         params=params,
@@ -177,27 +262,23 @@ def _apply_updates(
 
 
 def relabel(
-    settings: StepSettings, probs: Array, rows: Array, unlabeled: Array, logits: Array
+    settings: StepSettings, probs: Array, rows: Array, is_unlabeled: Array, logits: Array
 ) -> tuple[Array, Array]:
-    """Moves pseudo-labels towards confident predictions. Also returns the fraction of rows moved.
+    """Moves the batch's pseudo-labels towards the student's predictions, where those are confident.
 
-    The `logits` are of unaugmented images, so a row that was drawn twice gets one value.
+    Args:
+        settings: give the confidence that is needed, and how far a pseudo-label moves.
+        probs: [N, K], the pseudo-labels of all the training images.
+        rows: [b], the row numbers of this device's part of the batch.
+        is_unlabeled: [b], whether each of those rows lacks a true label.
+        logits: [b, K], for the unaugmented images, so that a row drawn twice gets one value.
+
+    Returns:
+        The new `probs`, and the fraction of the global batch whose pseudo-label moved.
     """
-    rows, unlabeled, logits = lax.all_gather((rows, unlabeled, logits), AXIS, tiled=True)
+    rows, is_unlabeled, logits = lax.all_gather((rows, is_unlabeled, logits), AXIS, tiled=True)
     predictions = jax.nn.softmax(logits)
-    moves = unlabeled & (predictions.max(axis=-1) >= settings.relabel_threshold)
+    is_moved = is_unlabeled & (predictions.max(axis=-1) >= settings.relabel_threshold)
     before = jnp.take(probs, rows, axis=0, mode="clip")
-    moved = before + settings.relabel_rate * moves[:, None] * (predictions - before)
-    return probs.at[rows].set(moved, mode="drop"), moves.mean()
-
-
-@functools.lru_cache(maxsize=16)
-def compile_train_step(spec: StepSpec) -> Any:
-    """`train_step` on all devices. It donates the state, and takes `shard`ed rows."""
-    return jax.pmap(
-        functools.partial(train_step, spec),
-        AXIS,
-        in_axes=(None, None, 0 if spec.streams else None, None, 0, None),
-        out_axes=None,
-        donate_argnums=0,
-    )
+    after = before + settings.relabel_rate * is_moved[:, None] * (predictions - before)
+    return probs.at[rows].set(after, mode="drop"), is_moved.mean()

@@ -10,35 +10,49 @@ from jax import Array, lax
 from wscat_jax import methods
 from wscat_jax.attacks.threat import Scalar
 
+MIN_GRAD_NORM = 1e-20  # Keeps a gradient of zero from being divided by zero.
+
 LossFn = Callable[[methods.Params, methods.Context], tuple[Array, methods.Outcome]]
 
 
 def perturb(
     loss_fn: LossFn, params: methods.Params, context: methods.Context, size: Scalar
 ) -> tuple[methods.Params, methods.Context]:
-    """The parameters and the context at which to take the gradient.
+    """Returns parameters that are moved up the loss, and the context for the loss at that point.
 
-    Each of the network's kernels moves up the loss by `size` times its own norm. In the new
-    context, each attack gives the images that it found before that move, and so costs nothing.
+    Each of the network's kernels moves along its gradient by `size` times its own norm. In the new
+    context, each attack returns the images that it found before that move, and so costs nothing.
     """
 
-    def loss_and_attacks(weights: Any) -> tuple[Array, list[Array]]:
-        found = []
+    def loss_and_attacked_images(weights: Any) -> tuple[Array, list[Array]]:
+        """Returns the loss at these weights, and the result of each attack that the loss ran."""
+        results = []
 
-        def maximize(*args: Any, **options: Any) -> Array:
+        def maximize_and_record(*args: Any, **options: Any) -> Array:
             assert context.maximize
-            found.append(context.maximize(*args, **options))
-            return found[-1]
+            images = context.maximize(*args, **options)
+            results.append(images)
+            return images
 
-        return loss_fn(params | {"model": weights}, context._replace(maximize=maximize))[0], found
+        recording_context = context._replace(maximize=maximize_and_record)
+        loss, _ = loss_fn(params | {"model": weights}, recording_context)
+        return loss, results
 
     def move(weight: Array, grad: Array) -> Array:
-        if weight.ndim < 2:
+        if weight.ndim < 2:  # Biases and scales stay as they are.
             return weight
-        return weight + size * optax.safe_norm(weight, 0.0) * grad / optax.safe_norm(grad, 1e-20)
+        distance = size * optax.safe_norm(weight, 0.0)
+        return weight + distance * grad / optax.safe_norm(grad, MIN_GRAD_NORM)
 
-    grads, found = jax.grad(loss_and_attacks, has_aux=True)(params["model"])
+    grads, attacked_images = jax.grad(loss_and_attacked_images, has_aux=True)(params["model"])
     if context.axis_name is not None:
         grads = lax.pmean(grads, context.axis_name)
-    moved, replay = jax.tree.map(move, params["model"], grads), iter(found)
-    return params | {"model": moved}, context._replace(maximize=lambda *_, **__: next(replay))
+    moved_weights = jax.tree.map(move, params["model"], grads)
+
+    recorded = iter(attacked_images)
+
+    def replay(*args: Any, **options: Any) -> Array:
+        """Stands in for an attack, and returns the next of the recorded results."""
+        return next(recorded)
+
+    return params | {"model": moved_weights}, context._replace(maximize=replay)
