@@ -75,8 +75,14 @@ def test_the_practitioners_loop(encoded, tmp_path, monkeypatch, caplog):
     write_folders(root, {"train/light": 10, "unlabeled/light": 30, "test/light": 4}, low=130)
     write_folders(root, {"train/dark": 10, "unlabeled/dark": 30, "test/dark": 4}, high=120)
     shutil.move(root / "train/dark/0000.png", root / "train/light/misplaced.png")
-    stages = []
-    monkeypatch.setattr(loop, "train", lambda s, train=loop.train: stages.append(s) or train(s))
+    stages, validations = [], []
+
+    def noting_train(stage, targets, duration, train=loop.train):
+        stages.append(stage)
+        validations.append(targets.validation)
+        return train(stage, targets, duration)
+
+    monkeypatch.setattr(loop, "train", noting_train)
     keys = f"data.path={root} teacher.model={tmp_path / 'encoder'} train.epochs=2 model=photo-10-1"
     flags = [f"--config.{key}" for key in f"{keys} train.unlabeled_share=0.75".split()]
     main.run(["train", "--config=custom:pretrained", f"--workdir={first}", *flags])
@@ -85,7 +91,7 @@ def test_the_practitioners_loop(encoded, tmp_path, monkeypatch, caplog):
     assert (facts["teacher_accuracy"], facts["teacher_num_images"]) == (95, 20)
     assert "Outside data was used" in summary.provenance(RunInfo.from_dict(facts))[0]
     assert {epoch["stage"] for epoch in epochs(first)} == {"student"}
-    held_out = len(stages[0].validation.labels) - 3
+    held_out = len(validations[0].labels) - 3
     assert held_out == 60 - len(stages[0].sampler.unlabeled) > 0
     doubtful, asked = (
         list(csv.DictReader((first / name).read_text("utf-8-sig").splitlines()))
@@ -108,7 +114,7 @@ def test_the_practitioners_loop(encoded, tmp_path, monkeypatch, caplog):
     sources = files.read_json(second / "training.json")["label_sources"]
     assert sources == {"class folders": 28, str(table): 2}
     assert wscat_jax.load(second).class_names == ("dark", "dim", "light")
-    old, new = wscat_jax.load(first).variables["params"], stages[1].start["params"]
+    old, new = wscat_jax.load(first).variables["params"], stages[1].initial_variables["params"]
     np.testing.assert_array_equal(new["conv1"]["kernel"], old["conv1"]["kernel"])
     np.testing.assert_array_equal(new["fc"]["kernel"][:, [0, 2]], old["fc"]["kernel"])
     assert not new["fc"]["kernel"][:, 1].any()

@@ -1,4 +1,7 @@
-"""A teacher is whatever turns the data into pseudo-labels, trained or not."""
+"""The teachers, which give pseudo-labels to the unlabelled images.
+
+A teacher may train a network, fit a probe to a frozen encoder's features, or run an external model.
+"""
 
 import functools
 from pathlib import Path
@@ -11,6 +14,7 @@ from wscat_jax.teachers.trained import trained
 
 __all__ = ["TEACHERS", "Images", "PreparedTeacher", "Teacher", "TeacherInputs", "from_file"]
 
+# The teachers by the names that `teacher.method` takes.
 TEACHERS: dict[str, Teacher] = {
     "standard": functools.partial(trained, "standard"),
     "mean_teacher": functools.partial(trained, "mean_teacher"),
@@ -22,6 +26,9 @@ TEACHERS: dict[str, Teacher] = {
 
 
 def from_file(path: Path, inputs: TeacherInputs) -> PreparedTeacher:
-    """Pseudo-labels that exist already: a user's own, or those of a run that is resumed."""
+    """Reads and checks a file of pseudo-labels, and returns a teacher that only hands them over.
+
+    The file may be the user's own, another run's, or that of the run which is being resumed.
+    """
     stored = pseudo_labels.read(path, inputs.rows, len(inputs.labels), inputs.num_classes)
     return PreparedTeacher(f"the pseudo-labels in {path}", lambda: stored)

@@ -1,4 +1,4 @@
-"""A frozen encoder's features of the training images. Each image is encoded once, ever."""
+"""Computes a frozen encoder's features of images, and caches them on disk for all later runs."""
 
 import contextlib
 import functools
@@ -17,70 +17,89 @@ from wscat_jax.teachers import inference
 from wscat_jax.utils import files, io_errors
 from wscat_jax.utils.pixels import resize, to_float
 
-SIDE = 224
-CPU_BATCH_SIZE = 4  # For each device.
+SIDE = 224  # Images are stretched to this many pixels a side, rounded down to whole patches.
+CPU_BATCH_SIZE = 4  # The number of images that each CPU device encodes at once.
 
 
 def encode(encoder: Encoder, originals: Originals, rows: np.ndarray) -> np.ndarray:
-    """float16 [len(rows), D]. The hosts share the work, and each gets all of the result.
+    """Returns the encoder's features of these `rows` of the images, as float16 [len(rows), D].
 
-    The cache goes by an image's content, so a file that moves to a class's folder is still known.
+    The hosts share the work, and each gets the whole result. The cache goes by an image's content,
+    so a file that moves to a class's folder is not encoded again.
     """
-    side = _side(encoder)
-    cpu_batch_size = CPU_BATCH_SIZE * jax.local_device_count()
-    batcher = Batcher(
-        encoder, (side, side, 3), cpu_batch_size if jax.default_backend() == "cpu" else None
-    )
+    side = _input_side(encoder)
+    batch_size = None  # On an accelerator, the batcher chooses it.
+    if jax.default_backend() == "cpu":
+        batch_size = CPU_BATCH_SIZE * jax.local_device_count()
+    batcher = Batcher(encoder, (side, side, 3), batch_size)
 
-    def of_chunk(cache: sqlite3.Connection, chunk: np.ndarray) -> np.ndarray:
+    def encode_chunk(cache: sqlite3.Connection, chunk: np.ndarray) -> np.ndarray:
         images = [originals[row] for row in chunk]
-        keys = list(map(hashes.digest, images))
-        marks = ",".join("?" * len(keys))
-        known = dict(cache.execute(f"SELECT * FROM features WHERE image IN ({marks})", keys))
-        if new := {key: image for key, image in zip(keys, images, strict=True) if key not in known}:
-            encoded = batcher.map(_of_pixels, _pixels(list(new.values()), side))
-            fresh = dict(zip(new, map(np.ndarray.tobytes, encoded), strict=True))
-            with cache:
-                cache.executemany("INSERT OR IGNORE INTO features VALUES (?, ?)", fresh.items())
-            known |= fresh
-        return np.stack([np.frombuffer(known[key], np.float16) for key in keys])
+        digests = [hashes.digest(image) for image in images]
+        cached = _read_cached(cache, digests)
+        missing = {}
+        for digest, image in zip(digests, images, strict=True):
+            if digest not in cached:
+                missing[digest] = image
+        if missing:
+            encoded = batcher.map(_batch_features, _pixels(list(missing.values()), side))
+            entries = {digest: row.tobytes() for digest, row in zip(missing, encoded, strict=True)}
+            with cache:  # One transaction.
+                cache.executemany("INSERT OR IGNORE INTO features VALUES (?, ?)", entries.items())
+            cached.update(entries)
+        return np.stack([np.frombuffer(cached[digest], np.float16) for digest in digests])
 
-    with _cache(encoder) as cache:
-        return inference.in_chunks("encoding", functools.partial(of_chunk, cache), rows)
+    with _open_cache(encoder) as cache:
+        return inference.in_chunks("encoding", functools.partial(encode_chunk, cache), rows)
 
 
 def stretched(encoder: Encoder, image: np.ndarray) -> np.ndarray:
-    return resize(image, (_side(encoder),) * 2)
+    """Returns one image, resized to the square that `encode` gives this encoder."""
+    side = _input_side(encoder)
+    return resize(image, (side, side))
 
 
-def _side(encoder: Encoder) -> int:
+def _input_side(encoder: Encoder) -> int:
+    """Returns the largest side, up to `SIDE`, that is a whole number of the encoder's patches."""
     return SIDE - SIDE % encoder.network.config.patch_size
 
 
-def _of_pixels(encoder: Encoder, pixels: Array) -> Array:
-    """Returns the features. An encoder in float32 keeps that precision on an accelerator too."""
+def _batch_features(encoder: Encoder, pixels: Array) -> Array:
+    """Returns the float16 features of one batch of uint8 images.
+
+    An encoder in float32 keeps that precision on an accelerator too.
+    """
     is_float32 = np.dtype(encoder.network.dtype) == np.float32
     with jax.default_matmul_precision("float32" if is_float32 else None):
         return encoder(to_float(pixels)).astype(np.float16)
 
 
 def _pixels(images: list, side: int) -> np.ndarray:
-    """Files or arrays, as RGB squares. Nothing is cut off."""
+    """Returns image files or arrays as uint8 RGB [N, side, side, 3], stretched and not cropped."""
     if isinstance(images[0], str):
         return np.stack(list(image_io.decode(images, (side, side, 3))))
     pixels = np.empty((len(images), side, side, 3), np.uint8)
-    channels = 3 if images[0].shape[-1] >= 3 else 1
+    channels = 3 if images[0].shape[-1] >= 3 else 1  # Any further channel is dropped.
     image_io.resize_into(pixels, (image[..., :channels] for image in images))
     return pixels
 
 
+def _read_cached(cache: sqlite3.Connection, digests: list[bytes]) -> dict[bytes, bytes]:
+    """Returns the bytes of the cached features by image digest, for the images that are cached."""
+    placeholders = ",".join("?" * len(digests))
+    return dict(cache.execute(f"SELECT * FROM features WHERE image IN ({placeholders})", digests))
+
+
 @contextlib.contextmanager
-def _cache(encoder: Encoder) -> Iterator[sqlite3.Connection]:
-    """One database for each encoder and host, since a shared disk may not lock it."""
+def _open_cache(encoder: Encoder) -> Iterator[sqlite3.Connection]:
+    """Yields the database that caches this encoder's features, and creates it if need be.
+
+    Each host has a database of its own, since a shared disk may not support locking.
+    """
     description = repr((encoder.network.config, encoder.network.mean, encoder.network.std))
-    stamp = files.fingerprint([description.encode(), *jax.tree.leaves(encoder)])
+    encoder_id = files.fingerprint([description.encode(), *jax.tree.leaves(encoder)])
     folder = files.cache_folder() / "features"
-    path = folder / f"{files.FORMAT_VERSION}-{stamp}-{SIDE}-{jax.process_index()}.sqlite"
+    path = folder / f"{files.FORMAT_VERSION}-{encoder_id}-{SIDE}-{jax.process_index()}.sqlite"
     try:
         with io_errors.writing(folder):
             folder.mkdir(parents=True, exist_ok=True)

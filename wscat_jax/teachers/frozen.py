@@ -13,33 +13,44 @@ DEFAULT_ENCODER = "facebook/dinov2-small"
 
 
 def frozen(inputs: TeacherInputs) -> PreparedTeacher:
+    """Loads a pretrained encoder, and returns a teacher that fits a linear probe to its features.
+
+    The probe learns from every known label, the validation images' included. The teacher also
+    finds the unlabelled images that resemble no class.
+    """
     from wscat_jax.teachers import probe  # Slow to import, and only this teacher needs it.
 
-    name, encoder = inputs.source.name, pretrained.load(inputs.source, inputs.encoder_dtype)
-    used = np.union1d(inputs.rows, np.flatnonzero(inputs.known_labels >= 0))
-    labels = inputs.known_labels[used]
+    encoder_name = inputs.source.name
+    encoder = pretrained.load(inputs.source, inputs.encoder_dtype)
+    # The probe sees only these rows, so its indices are positions among them.
+    encoded_rows = np.union1d(inputs.rows, np.flatnonzero(inputs.known_labels >= 0))
+    labels = inputs.known_labels[encoded_rows]
 
     def pseudo_label() -> PseudoLabels:
         start = time.monotonic()
-        encoded = features.encode(encoder, inputs.train.originals, used)
-        first_copy = None if inputs.first_copy is None else inputs.first_copy[used]
+        encoded = features.encode(encoder, inputs.train.originals, encoded_rows)
+        first_copy = None if inputs.first_copy is None else inputs.first_copy[encoded_rows]
         fitted = probe.fit_predict(encoded, labels, inputs.num_classes, inputs.seed, first_copy)
-        held_out = used[fitted.held_out]
-        unseen = np.ones(len(held_out), bool)
-        unfamiliar = used[outliers.find(encoded, labels, inputs.num_classes)]
+        cross_validated = LabeledPredictions(
+            rows=encoded_rows[fitted.held_out],
+            probabilities=fitted.held_out_probabilities,
+            unseen=np.ones(len(fitted.held_out), bool),
+        )
+        outlier_rows = encoded_rows[outliers.find(encoded, labels, inputs.num_classes)]
 
         def predict(images: Images, rows: np.ndarray) -> np.ndarray:
             if images is inputs.train:  # The probe has labelled these as it was fitted.
-                return fitted.probabilities[np.searchsorted(used, rows)]
+                return fitted.probabilities[np.searchsorted(encoded_rows, rows)]
             return fitted.predict(features.encode(encoder, images.originals, rows))
 
-        return inference.pseudo_label(
+        pseudo = inference.pseudo_label(
             inputs,
             predict,
             seconds=time.monotonic() - start,
-            outside_data=name,
-            check=LabeledPredictions(held_out, fitted.held_out_probabilities, unseen),
-        )._replace(outliers=unfamiliar)
+            outside_data=encoder_name,
+            check=cross_validated,
+        )
+        return pseudo._replace(outliers=outlier_rows)
 
-    description = f"{name}, frozen, on {np.sum(labels >= 0)} labels. It brings outside data"
+    description = f"{encoder_name}, frozen, on {np.sum(labels >= 0)} labels. It brings outside data"
     return PreparedTeacher(description, pseudo_label)

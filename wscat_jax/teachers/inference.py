@@ -1,4 +1,4 @@
-"""Runs a teacher over the images, and makes the pseudo-labels of what it predicts."""
+"""Runs a teacher over the images, and collects its predictions as pseudo-labels."""
 
 import time
 from collections.abc import Callable
@@ -13,18 +13,28 @@ from wscat_jax.utils import progress
 
 CHUNK_SIZE = 256  # So many images are decoded together.
 
-Predict = Callable[[Images, np.ndarray], np.ndarray]  # The class probabilities of some rows.
+# `predict(images, rows)` returns the class probabilities [len(rows), K] of those rows.
+Predict = Callable[[Images, np.ndarray], np.ndarray]
 
 
 def in_chunks(
     title: str, function: Callable[[np.ndarray], np.ndarray], rows: np.ndarray
 ) -> np.ndarray:
-    """`function` of at least one row. The hosts share the work, and each gets all of the result."""
+    """Applies a `function` to the `rows` in chunks, and returns its results, concatenated.
+
+    The hosts share the work, and each gets the whole result.
+
+    Args:
+        title: the title of the progress bar.
+        function: maps some row numbers to an array with an entry for each.
+        rows: at least one row number.
+    """
     chunks = progress.chunks(
         title, hosts.local_part(rows), CHUNK_SIZE, hidden=not hosts.is_leader()
     )
-    parts = list(map(function, chunks))
-    return np.concatenate(hosts.exchange(np.concatenate(parts) if parts else None))
+    results = [function(chunk) for chunk in chunks]
+    local_result = np.concatenate(results) if results else None  # A host may have no row.
+    return np.concatenate(hosts.exchange(local_result))
 
 
 def pseudo_label(
@@ -36,25 +46,39 @@ def pseudo_label(
     unseen: np.ndarray | None = None,
     check: LabeledPredictions | None = None,
 ) -> PseudoLabels:
-    """The teacher's predictions for the unlabelled, the labelled and the first test images.
+    """Returns a teacher's pseudo-labels, with its predictions for labelled images and test images.
 
     Args:
-        inputs: what the teacher was given.
-        predict: the teacher.
-        seconds: the time that it has taken so far.
-        outside_data: the pretrained model behind it, if any.
-        unseen: for each training image, whether the teacher surely never saw its label.
-        check: its predictions for the labelled images, if it has made them itself.
+        inputs: the inputs that the teacher was given.
+        predict: gives the teacher's class probabilities.
+        seconds: the time that the teacher has taken so far. The time taken here is added.
+        outside_data: the name of the pretrained model behind the teacher, if there is one.
+        unseen: for each training image, whether the teacher surely never saw its label. With None,
+            it may have seen any of them.
+        check: the teacher's predictions for the labelled images, if it has made them already.
     """
 
     def predict_rows(images: Images, rows: np.ndarray) -> np.ndarray:
-        return predict(images, rows) if len(rows) else np.zeros((0, inputs.num_classes), np.float32)
+        if not len(rows):
+            return np.zeros((0, inputs.num_classes), np.float32)
+        return predict(images, rows)
 
-    start, known = time.monotonic(), np.flatnonzero(inputs.known_labels >= 0)
+    start = time.monotonic()
     probabilities = predict_rows(inputs.train, inputs.rows)
-    is_unseen = np.zeros(len(known), bool) if unseen is None else unseen[known]
-    check = check or LabeledPredictions(known, predict_rows(inputs.train, known), is_unseen)
-    of_test = predict_rows(inputs.test, np.arange(len(inputs.test.pixels)))
-    test = HeldOutPredictions(short_hashes(inputs.test.pixels), of_test.argmax(axis=-1))
-    seconds += time.monotonic() - start
-    return PseudoLabels(inputs.rows, probabilities, seconds, check, outside_data, test)
+
+    if check is None:
+        labeled_rows = np.flatnonzero(inputs.known_labels >= 0)
+        is_unseen = np.zeros(len(labeled_rows), bool) if unseen is None else unseen[labeled_rows]
+        labeled_probabilities = predict_rows(inputs.train, labeled_rows)
+        check = LabeledPredictions(labeled_rows, labeled_probabilities, is_unseen)
+
+    test_probabilities = predict_rows(inputs.test, np.arange(len(inputs.test.pixels)))
+    test = HeldOutPredictions(short_hashes(inputs.test.pixels), test_probabilities.argmax(axis=-1))
+    return PseudoLabels(
+        rows=inputs.rows,
+        probabilities=probabilities,
+        seconds=seconds + (time.monotonic() - start),
+        check=check,
+        outside_data=outside_data,
+        test=test,
+    )

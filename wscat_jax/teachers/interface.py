@@ -1,4 +1,4 @@
-"""What a teacher is given, and what it returns."""
+"""Defines the inputs that a teacher is given, and the prepared teacher that it returns."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -14,34 +14,64 @@ from wscat_jax.training.stage import Stage
 
 
 class Images(NamedTuple):
-    pixels: np.ndarray  # As the student gets them.
-    originals: Originals  # As they were before they were resized.
+    """The same images in two forms, since a pretrained teacher may want another size.
+
+    Attributes:
+        pixels: uint8 [N, H, W, C], as the student gets them.
+        originals: the files or arrays, as they were before they were resized.
+    """
+
+    pixels: np.ndarray
+    originals: Originals
 
 
 class TeacherInputs(NamedTuple):
-    """All that a teacher may know. The hidden labels are not here."""
+    """Everything that a teacher may know of a run. The hidden labels are not among it.
+
+    Attributes:
+        train: all N training images, the validation images included.
+        labels: [N]. The labels that may be trained on, and -1 for the other images.
+        known_labels: [N]. Those labels, and the validation images' labels too.
+        validation: the images and labels that choose a trained teacher's best epoch.
+        rows: the row numbers of the training images that need a pseudo-label.
+        test: the first test images. The teacher is scored on them, and they choose nothing.
+        num_classes: the number of classes.
+        seed: the teacher's own seed.
+        source: the teacher's model, which may be a pretrained one.
+        classifier: that model, loaded, if the teacher is an external model.
+        stage: `stage(method_name)` builds the stage that trains the teacher's network.
+        encoder_dtype: the type in which a frozen encoder computes its matrix products.
+        first_copy: [N], a number that all copies of one image share, if copies were looked for.
+    """
 
     train: Images
-    labels: np.ndarray  # Those that may be trained on, and -1 for the other training images.
-    known_labels: np.ndarray  # Those labels, and the validation images' too.
+    labels: np.ndarray
+    known_labels: np.ndarray
     validation: Examples
-    rows: np.ndarray  # The images to label.
-    test: Images  # The first ones, to score the teacher on. They choose nothing.
+    rows: np.ndarray
+    test: Images
     num_classes: int
     seed: int
-    source: Source  # Of its pretrained model, if it has one.
-    classifier: ExternalModel | None  # That model, if it is a trained classifier.
-    stage: Callable[[str], Stage]  # Sets up the training of the teacher's network by a method.
-    encoder_dtype: DTypeLike = np.float32  # Of a frozen encoder's products.
-    first_copy: np.ndarray | None = None  # Is equal for the copies of one training image.
+    source: Source
+    classifier: ExternalModel | None
+    stage: Callable[[str], Stage]
+    encoder_dtype: DTypeLike = np.float32
+    first_copy: np.ndarray | None = None
 
 
 class PreparedTeacher(NamedTuple):
-    """A teacher that has been checked, and has not begun its work."""
+    """A teacher that has been checked, and has not begun its work.
+
+    Attributes:
+        description: a phrase that tells the user which teacher this is.
+        pseudo_label: does the work, and returns the pseudo-labels. If the teacher has a `stage`, it
+            takes that stage's `Duration`. Otherwise it takes no argument.
+        stage: the training of the teacher's network, or None if it trains no network.
+    """
 
     description: str
     pseudo_label: Callable[..., PseudoLabels]
-    stage: Stage | None = None  # If it trains. `pseudo_label` then takes its `Duration`.
+    stage: Stage | None = None
 
 
 # A teacher is called before the work directory is locked. It may refuse, and must write nothing.

@@ -12,28 +12,34 @@ from wscat_jax.training.stage import Duration, Targets
 
 
 def trained(method: str, inputs: TeacherInputs, *, flip_tta: bool = False) -> PreparedTeacher:
-    """`flip_tta` is test-time augmentation by mirror images, which also needs `data.flip`."""
+    """Returns a teacher that trains a network by a built-in `method`, and labels with it.
 
+    Args:
+        method: the name of the method, such as "mean_teacher".
+        inputs: the run's data.
+        flip_tta: whether to average the predictions for each image and for its mirror image. That
+            is done only if `data.flip` is on too.
+    """
     stage = inputs.stage(method)
+    averages_mirror_images = flip_tta and stage.spec.step.flip
 
     def pseudo_label(duration: Duration) -> PseudoLabels:
         targets = Targets(inputs.labels, inputs.validation)
-        classifier, loop_state, _ = loop.train(stage, targets, duration)
-        batcher = Batcher(classifier, stage.images.shape[1:])
-
-        def of_pixels(pixels: np.ndarray) -> np.ndarray:
-            views = [pixels, pixels[:, :, ::-1]] if flip_tta and stage.spec.step.flip else [pixels]
-            return np.mean([batcher.map(probabilities, view) for view in views], axis=0)
+        result = loop.train(stage, targets, duration)
+        batcher = Batcher(result.classifier, stage.images.shape[1:])
 
         def predict(images: Images, rows: np.ndarray) -> np.ndarray:
-            return inference.in_chunks(
-                "labelling", lambda chunk: of_pixels(images.pixels[chunk]), rows
-            )
+            def predict_chunk(chunk: np.ndarray) -> np.ndarray:
+                pixels = images.pixels[chunk]
+                views = [pixels, pixels[:, :, ::-1]] if averages_mirror_images else [pixels]
+                return np.mean([batcher.map(probabilities, view) for view in views], axis=0)
+
+            return inference.in_chunks("labelling", predict_chunk, rows)
 
         return inference.pseudo_label(
             inputs,
             predict,
-            seconds=loop_state.seconds,
+            seconds=result.loop_state.seconds,
             outside_data=inputs.source.name if inputs.source.is_pretrained else "",
             unseen=inputs.labels < 0,
         )
