@@ -16,12 +16,18 @@ if TYPE_CHECKING:
 __all__ = ["evaluate", "fit", "load"]
 __version__ = VERSION
 
+_PUBLIC_MODULES = ("attacks", "losses", "methods", "models", "objectives")
+_MODULE_OF_FUNCTION = {"evaluate": "evaluation.evaluate", "fit": "api", "load": "api"}
+
 
 def __getattr__(name: str) -> Any:
-    """Imports on first use, so that only `fit` and `load` load a training framework."""
-    if name in ("attacks", "losses", "methods", "models", "objectives"):
+    """Returns a public function or module, which is imported on its first use.
+
+    A user of the attacks, the losses or `evaluate` therefore loads no training framework.
+    """
+    if name in _PUBLIC_MODULES:
         return importlib.import_module(f"{__name__}.{name}")
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = "evaluation.evaluate" if name == "evaluate" else "api"
-    return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    if name in _MODULE_OF_FUNCTION:
+        module = importlib.import_module(f"{__name__}.{_MODULE_OF_FUNCTION[name]}")
+        return getattr(module, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
