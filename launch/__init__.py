@@ -1,1 +1,1 @@
-"""The command line."""
+"""The command line, `wscat`. Start reading at `main.py`."""

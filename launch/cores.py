@@ -11,38 +11,59 @@ import platform
 import jax
 import psutil
 
-MAX_DEVICES = 8  # Every batch size that is chosen from the data is a multiple of it.
-M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
+MAX_DEVICES = 8  # Every batch size that is chosen from the data is a multiple of this number.
+
+# The options of `mallopt`, from glibc's malloc.h.
+M_TRIM_THRESHOLD = -1
+M_MMAP_MAX = -4
+M_ARENA_MAX = -8
+MAX_C_INT = 2**31 - 1
 
 
 def split(limit: int, batch_size: int | None) -> None:
-    """Makes a JAX device of each core, since XLA spreads one device's step poorly over them.
+    """Makes a JAX device of each core, since XLA spreads one device's step poorly over the cores.
 
-    It does nothing if JAX has been told of its devices, or has them, as on several hosts.
+    It does nothing if the user has set the number of devices, or if JAX has started already, as it
+    has on several hosts.
+
+    Args:
+        limit: the most devices to make. 0 means one for each core, up to `MAX_DEVICES`.
+        batch_size: the number of devices must divide it. None means that it is not chosen yet.
     """
     is_configured = "device_count" in os.environ.get("XLA_FLAGS", "")
     if is_configured or jax.config.jax_num_cpu_devices >= 0:  # type: ignore[attr-defined]
         return
-    with contextlib.suppress(RuntimeError):
-        jax.config.update("jax_num_cpu_devices", count(limit or _cores(), batch_size))
+    with contextlib.suppress(RuntimeError):  # JAX raises this once it has started.
+        jax.config.update("jax_num_cpu_devices", count(limit or _usable_cores(), batch_size))
 
 
 def keep_freed_memory() -> None:
-    """XLA frees a step's buffers, and glibc would have the kernel map and zero them for the next.
+    """Makes glibc's allocator keep freed memory, and not hand it back to the kernel.
 
-    All threads must share one heap for this, which would slow a machine with many cores.
+    XLA frees a step's buffers, and the kernel would have to map and zero them for the next step.
+    All threads must share one heap for this, which would slow a machine with many cores. So such a
+    machine is left alone, as is one without glibc.
     """
-    if platform.libc_ver()[0] == "glibc" and (os.cpu_count() or 1) <= MAX_DEVICES:
-        for option, value in ((M_ARENA_MAX, 1), (M_MMAP_MAX, 0), (M_TRIM_THRESHOLD, 2**31 - 1)):
-            ctypes.CDLL(None).mallopt(option, value)
+    if platform.libc_ver()[0] != "glibc" or (os.cpu_count() or 1) > MAX_DEVICES:
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(M_ARENA_MAX, 1)  # All threads share one heap.
+    libc.mallopt(M_MMAP_MAX, 0)  # Large buffers come from that heap too.
+    libc.mallopt(M_TRIM_THRESHOLD, MAX_C_INT)  # The heap keeps up to 2 GiB that is free.
 
 
 def count(limit: int, batch_size: int | None) -> int:
-    """The most devices that can share the batch equally."""
-    return max(n for n in range(1, limit + 1) if (batch_size or MAX_DEVICES) % n == 0)
+    """Returns the largest number of devices, up to `limit`, that can share the batch equally.
+
+    A batch size of None has yet to be chosen, and will be a multiple of `MAX_DEVICES`.
+    """
+    size = batch_size or MAX_DEVICES
+    return max(devices for devices in range(1, limit + 1) if size % devices == 0)
 
 
-def _cores() -> int:
+def _usable_cores() -> int:
+    """Returns the number of cores that this process may run on, up to `MAX_DEVICES`."""
     process = psutil.Process()
     allowed = process.cpu_affinity() if hasattr(process, "cpu_affinity") else None  # Not on macOS.
-    return min(len(allowed or ()) or os.cpu_count() or 1, MAX_DEVICES)
+    num_cores = len(allowed) if allowed else os.cpu_count()
+    return min(num_cores or 1, MAX_DEVICES)

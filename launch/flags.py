@@ -1,95 +1,57 @@
-"""The --config flag, and a --config.KEY flag for each key of the config that it names."""
+"""Turns the text of flags into values: a config, its keys, paths, radii, seeds and grids.
+
+argparse puts the name of a converter into its message, as in "invalid radius value". So each
+converter is named for its result.
+"""
 
 import argparse
-import runpy
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-import numpy as np
-
 from wscat_jax import config
-from wscat_jax.settings import KEYS, THREAT_KEYS, shapes_training
+from wscat_jax.settings import KEYS
 from wscat_jax.utils import files, keys, numbers
 from wscat_jax.utils.errors import UserError, check_choice
 
-PACKAGED = {path.stem: path for path in sorted(Path(__file__).parents[1].glob("configs/[!_]*.py"))}
+from . import config_files
+from .config_files import PACKAGED
+
 PREFIX = "--config."
 
 
 class Parser(argparse.ArgumentParser):
-    """Takes no abbreviations, which later flags would break, and reports mistakes in one line."""
+    """A parser that reports a mistake in one line, and takes no abbreviations of flags.
+
+    An abbreviation would stop working once a later release added a flag that begins alike.
+    """
 
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)
 
     def error(self, message: str) -> NoReturn:
+        """Raises the message as a `UserError`, where argparse would print its usage and exit."""
         raise UserError(f"{message[0].upper()}{message[1:]}. See --help.")
 
 
-def load_config(spec: str) -> config.Config:
-    """Returns the config of FILE.py[:CHOICES] or NAME[:CHOICES].
-
-    It states the method after the colon, and the keys that a user's own file assigns. Those hold
-    over the presets.
-    """
-    name, _, choices = spec.partition(":")
-    if not name.endswith(".py"):
-        check_choice("config", name, PACKAGED)
-    file = PACKAGED.get(name, files.user_path(name))
-    values, assigned, applied = _run_config_file(file, choices)
-    loaded = config.from_stored(values)
-    loaded.choices.extend(dict.fromkeys([*applied, *keys.split_names(choices)]))
-
-    is_packaged = file.resolve() in map(Path.resolve, PACKAGED.values())
-    stated = {} if is_packaged else _without_copied_lines(assigned, config.flatten(loaded))
-    method = config.named_method(keys.split_names(choices))
-    if method:
-        stated["method"] = method
-    loaded.norm = KEYS["norm"].default  # A file that states only its norm gets that norm's radius.
-    loaded.stated.clear()
-    return config.update(loaded, stated)
-
-
-def _without_copied_lines(assigned: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns what a user's file assigns, less what it has merely copied from a packaged config.
-
-    A file is a copy if it repeats most of the lines of its data set's config, or imports them. It
-    should take presets as the original does. But it still states what an evaluation measures.
+def load_config(text: str) -> config.Config:
+    """Returns the config that the value of --config names.
 
     Args:
-        assigned: what the file assigns.
-        values: every key's value once the presets have been applied.
+        text: FILE.py or the NAME of a packaged config. A colon may follow, and then a method and
+            presets, which are separated by commas.
     """
-    _, packaged, _ = _run_config_file(PACKAGED.get(values["data.name"], PACKAGED["custom"]), "")
-    shared = packaged.keys() & assigned.keys()
-    repeated = {key for key in shared if np.array_equal(assigned[key], packaged[key])}
-    if 2 * len(repeated) <= len(packaged):
-        return dict(assigned)
-    stated = {key: value for key, value in assigned.items() if key not in repeated}
-    for key in repeated:
-        if (key in THREAT_KEYS or not shapes_training(key)) and values[key] == packaged[key]:
-            stated[key] = values[key]
-    return stated
-
-
-def _run_config_file(file: Path, choices: str) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
-    """Returns every value of a config file, those that it assigns itself, and its choices."""
-    try:
-        get_config = runpy.run_path(str(file))["get_config"]
-        loaded = get_config(choices) if choices else get_config()
-        values = config.flatten(loaded)
-    except UserError:
-        raise
-    except (Exception, SystemExit) as error:  # The file is the user's, and may fail in any way.
-        raise UserError(f"Cannot load the config {file}: {error!r}") from error
-    if isinstance(loaded, config.Config):
-        return values, config.stated_values(loaded), loaded.choices
-    return values, values, []  # A plain ConfigDict holds only what the file has put there.
+    name, _, choices = text.partition(":")
+    if not name.endswith(".py"):
+        check_choice("config", name, PACKAGED)
+    return config_files.load(PACKAGED.get(name, files.user_path(name)), choices)
 
 
 def add_keys(command: argparse.ArgumentParser) -> None:
-    """Adds a flag for each key, such as --config.train.epochs=10."""
+    """Adds a flag for each config key, such as --config.train.epochs=10.
+
+    Add the command's other flags first, since this function fixes the usage line.
+    """
     group = command.add_argument_group(
         "config keys",
         "The defaults are what a config starts from. A method of your own adds "
@@ -97,36 +59,70 @@ def add_keys(command: argparse.ArgumentParser) -> None:
     )
     command.set_defaults(takes_keys=True)
     usage = command.format_usage().removeprefix("usage: ").rstrip()
-    command.usage = f"{usage} [{PREFIX}KEY=VALUE ...]"  # In place of every one of them.
-    for name, kind, default, valid, meaning in config.describe_keys():
-        notes = "; ".join(filter(None, [default and f"default: {default}", valid]))
+    command.usage = f"{usage} [{PREFIX}KEY=VALUE ...]"  # In place of a list of all the keys.
+    for key in config.describe_keys():
+        notes = []
+        if key.default:
+            notes.append(f"default: {key.default}")
+        if key.valid:
+            notes.append(key.valid)
         group.add_argument(
-            PREFIX + name,
-            dest=PREFIX + name,
-            type=keys.PARSERS[kind],
+            PREFIX + key.name,
+            dest=PREFIX + key.name,
+            type=keys.PARSERS[key.kind],
             default=argparse.SUPPRESS,
-            metavar=kind.__name__.upper(),
-            help=f"{meaning} ({notes})" if notes else meaning,
+            metavar=key.kind.__name__.upper(),
+            help=f"{key.meaning} ({'; '.join(notes)})" if notes else key.meaning,
         )
 
 
 def overrides(args: argparse.Namespace, unknown: Sequence[str]) -> dict[str, Any]:
-    """The keys that flags set. Of the `unknown` arguments, only a method's own settings pass."""
-    parser, method_prefix = Parser(add_help=False), f"{PREFIX}{keys.METHOD_SECTION}."
-    flags = dict.fromkeys(argument.partition("=")[0] for argument in unknown)
-    for flag in flags if "takes_keys" in args else ():
-        if flag.startswith(method_prefix):
-            parser.add_argument(flag, dest=flag)  # As text: only the method knows the type.
-        elif flag.startswith(PREFIX):
-            check_choice("config key", flag.removeprefix(PREFIX), KEYS)
-    texts, rest = parser.parse_known_args(unknown)
+    """Returns the values of the --config.KEY flags, by key, and refuses any unknown argument.
+
+    Args:
+        args: the flags that the command's parser knows.
+        unknown: the arguments that it has left. Only a method's own settings may be among them.
+    """
+    method_args = _parse_method_settings(unknown, takes_keys="takes_keys" in args)
+    values = {}
+    for namespace in (args, method_args):
+        for flag, value in vars(namespace).items():
+            if flag.startswith(PREFIX):
+                values[flag.removeprefix(PREFIX)] = value
+    return values
+
+
+def _parse_method_settings(arguments: Sequence[str], takes_keys: bool) -> argparse.Namespace:
+    """Parses --config.method_settings.NAME flags, and refuses every other argument.
+
+    The values stay text, since only the method knows their types. A command that takes no config
+    keys refuses these flags too.
+    """
+    parser = Parser(add_help=False)
+    if takes_keys:
+        for flag in dict.fromkeys(argument.partition("=")[0] for argument in arguments):
+            if flag.startswith(f"{PREFIX}{keys.METHOD_SECTION}."):
+                parser.add_argument(flag, dest=flag)
+            elif flag.startswith(PREFIX):  # A misspelt key gets a suggestion.
+                check_choice("config key", flag.removeprefix(PREFIX), KEYS)
+    method_args, rest = parser.parse_known_args(arguments)
     if rest:
         parser.error(f"unknown argument {rest[0]!r}")
-    given = vars(args) | vars(texts)
-    return {flag.removeprefix(PREFIX): given[flag] for flag in given if flag.startswith(PREFIX)}
+    return method_args
 
 
-def path(text: str, convert: Callable[[str], Path] = files.user_path) -> Path:
+def path(text: str) -> Path:
+    """Returns the local path that the text names."""
+    return _convert_path(text, files.user_path)
+
+
+def run_path(text: str) -> Path:
+    """Returns the path of a work directory, which may lie in a bucket."""
+    return _convert_path(text, files.run_path)
+
+
+def _convert_path(text: str, convert: Callable[[str], Path]) -> Path:
+    """Returns `convert(text)`. It reports an empty or refused path in the way argparse expects."""
     if not text:
         raise argparse.ArgumentTypeError("invalid path: it is empty")
     try:
@@ -135,30 +131,31 @@ def path(text: str, convert: Callable[[str], Path] = files.user_path) -> Path:
         raise argparse.ArgumentTypeError(str(error).rstrip(".")) from error
 
 
-def run_path(text: str) -> Path:
-    return path(text, files.run_path)
-
-
 def radius(text: str) -> float:
-    return numbers.number(text) + 0.0  # Never -0.
+    """Returns the value of a decimal, or of a fraction such as 8/255."""
+    return numbers.number(text) + 0.0  # Adding 0 turns -0 into 0.
 
 
 def radii(text: str) -> list[float]:
-    return sorted(set(map(radius, text.split(","))))
+    """Returns the distinct radii of a list with commas, the smallest first."""
+    return sorted({radius(part) for part in text.split(",")})
 
 
 def percentage(text: str) -> float:
-    if not 0 <= (value := float(text.removesuffix("%"))) <= 100:
+    """Returns a number from 0 to 100, which may be written with a percent sign."""
+    value = float(text.removesuffix("%"))
+    if not 0 <= value <= 100:
         raise argparse.ArgumentTypeError(f"{text} is no percentage from 0 to 100")
     return value
 
 
 def integers(text: str) -> list[int]:
+    """Returns the distinct integers of a list with commas, in their order."""
     return list(dict.fromkeys(int(part) for part in text.split(",")))
 
 
 def seeds(args: argparse.Namespace) -> list[int]:
-    """The seeds of a sweep. --config.seed makes it one of that seed alone."""
+    """Returns the checked seeds of a sweep: that of --config.seed alone, or else --seeds."""
     chosen = [args.overrides["seed"]] if "seed" in args.overrides else args.seeds
     for seed in chosen:
         KEYS["seed"].check(seed)
@@ -166,19 +163,29 @@ def seeds(args: argparse.Namespace) -> list[int]:
 
 
 def grid(texts: Sequence[str], fixed: Mapping[str, Any]) -> dict[str, list[Any]]:
-    """The values of each KEY=A,B,C. Semicolons separate values that hold commas."""
-    found: dict[str, list[Any]] = {}
+    """Returns the values that the --grid flags list, by config key.
+
+    Args:
+        texts: the value of each flag, as KEY=A,B,C. Semicolons separate values that hold commas.
+        fixed: the keys that --config.KEY flags set. The grid may not vary them as well.
+    """
+    values_by_key: dict[str, list[Any]] = {}
     for text in texts:
         name, _, listed = text.partition("=")
         name = name.strip().removeprefix("config.")
-        if not name.startswith(f"{keys.METHOD_SECTION}."):  # Only the method knows those.
+        # Only a method knows the names and types of its own settings, so their values stay text.
+        is_method_setting = name.startswith(f"{keys.METHOD_SECTION}.")
+        if not is_method_setting:
             check_choice("config key", name, KEYS)
         if not listed:
             raise UserError(f"--grid={text} has no values. Write --grid={name}=A,B.")
         if name == "seed":
             raise UserError("The seeds are not part of the grid. Give --seeds=1,2,3.")
-        if name in found or name in fixed:
+        if name in values_by_key or name in fixed:
             raise UserError(f"{name} is given twice. Put all its values in one --grid.")
-        values = [part.strip() for part in listed.split(";" if ";" in listed else ",")]
-        found[name] = list(map(KEYS[name].parse, values)) if name in KEYS else values
-    return found
+        separator = ";" if ";" in listed else ","
+        values: list[Any] = [part.strip() for part in listed.split(separator)]
+        if not is_method_setting:
+            values = [KEYS[name].parse(value) for value in values]
+        values_by_key[name] = values
+    return values_by_key

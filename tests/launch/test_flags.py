@@ -3,6 +3,7 @@
 import pytest
 
 from launch import flags, main
+from launch.arguments import make_parser
 from wscat_jax import config as configuration
 from wscat_jax.settings import KEYS
 from wscat_jax.utils.errors import UserError
@@ -11,7 +12,7 @@ from wscat_jax.utils.errors import UserError
 def test_flags_take_values_as_people_type_them():
     typed = ["--config.epsilon", "4/255", "--config.data.flip=False", "--config.data.std=(1, .5)"]
     arguments = ["train", "--workdir=run", *typed, "--config.train.beta=1e-2"]
-    config = configuration.from_stored(flags.overrides(*main.parser().parse_known_args(arguments)))
+    config = configuration.from_stored(flags.overrides(*make_parser().parse_known_args(arguments)))
     assert (config.epsilon, config.train.beta) == (4 / 255, 0.01)
     assert (config.data.flip, config.data.std) == (False, (1, 0.5))
 

@@ -5,8 +5,8 @@ from benchmarks import coverage
 from tests.support import make_results
 from wscat_jax.evaluation import headline
 from wscat_jax.results import ImageSet
-from wscat_jax.sweeps import differences
-from wscat_jax.sweeps.groups import Group
+from wscat_jax.sweeps import differences, shared_images
+from wscat_jax.sweeps.grouping import Group
 
 
 @pytest.mark.parametrize("case", coverage.CASES[1::2] + coverage.CASES[-3:-2], ids=str)
@@ -36,7 +36,7 @@ def test_images_are_paired_by_their_pixels_and_labels():
         return make_results({}, image_set=image_set, outcomes={"pgd": np.ones(size)})
 
     def places(*records):
-        return differences.shared_images(records, "pgd").tolist()
+        return shared_images.find(records, "pgd").tolist()
 
     assert places(of([7, 8, 9]), of([9, 7, 8], size=2)) == [[0, 2], [1, 0]]
     assert places(of([7, 8, 9]), of([7, 8, 9], (0, 1, 0))) == [[0, 2], [0, 2]]

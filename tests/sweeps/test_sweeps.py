@@ -14,7 +14,7 @@ from wscat_jax import config as configuration
 from wscat_jax.pipeline import teacher_cache
 from wscat_jax.pipeline.request import Request
 from wscat_jax.report import page
-from wscat_jax.sweeps import grids
+from wscat_jax.sweeps import comparison, grids, named_sweeps, variations
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import PartlyDone, UserError
 from wscat_jax.workdir.migration import open_run
@@ -111,7 +111,8 @@ def test_mistakes_in_a_sweep_are_refused_before_any_run(arguments, message, tmp_
 def test_values_may_hold_commas_and_name_any_folder():
     assert flags.grid(["data.mean=0,0;1,1"], {}) == {"data.mean": [(0, 0), (1, 1)]}
     request = Request(configuration.defaults(), {})
-    names = {grids.of_grid({"data.path": "../" * 99 + end}, request).folder for end in "ab"}
+    grid = {"data.path": ["../" * 99 + end for end in "ab"]}
+    names = {variation.folder for variation in variations.from_grid(grid, request, num_seeds=1)}
     assert len(names) == 2
     assert all("/" not in name and len(name) < 200 for name in names)
 
@@ -173,7 +174,7 @@ def test_reproduce_skips_finished_runs(unbroken, tiny_flags, tmp_path, monkeypat
         side_effect=lambda settings, root, *_, **__: pretend(unbroken, root, settings)
     )
     monkeypatch.setattr(grids, "train_and_evaluate", train)
-    monkeypatch.setattr(grids.comparison, "render", lambda *args: "")
+    monkeypatch.setattr(comparison, "render", lambda *args: "")
     command = ["reproduce", "digits", f"--workdir={tmp_path}", *tiny_flags[1:]]
     main.run([*command, "--seeds=1"])
     rows = table(main.run([*command, "--seeds=1,2", "--format=csv"]))
@@ -189,7 +190,7 @@ def test_a_run_that_diverges_does_not_stop_the_others(unbroken, tiny_flags, tmp_
             raise UserError("The loss turned NaN.")
 
     monkeypatch.setattr(grids, "train_and_evaluate", train)
-    monkeypatch.setattr(grids.comparison, "render", lambda *args: "")
+    monkeypatch.setattr(comparison, "render", lambda *args: "")
     with pytest.raises(PartlyDone, match=r"failed: \S*beta=1/seed1\.$") as failure:
         main.run(
             ["sweep", f"--workdir={tmp_path}", *tiny_flags, "--seeds=1", "--grid=train.beta=1,0"]
@@ -198,8 +199,8 @@ def test_a_run_that_diverges_does_not_stop_the_others(unbroken, tiny_flags, tmp_
 
 
 def test_the_tables_have_the_papers_rows():
-    assert [len(grids.rows(table)) for table in "12345"] == [12, 4, 4, 4, 6]
-    assert [row.method for row in grids.rows("5", "cifar10")] == ["wscat", "rst"]
+    assert [len(named_sweeps.rows(table)) for table in "12345"] == [12, 4, 4, 4, 6]
+    assert [row.method for row in named_sweeps.rows("5", "cifar10")] == ["wscat", "rst"]
 
 
 def test_compare_says_whether_a_difference_is_more_than_noise(unbroken, tmp_path, monkeypatch):
@@ -225,7 +226,7 @@ def test_compare_says_whether_a_difference_is_more_than_noise(unbroken, tmp_path
     html = (tmp_path / "comparison.html").read_text()
     assert "<b>" not in html
     assert html.count('class="chart"') == 3
-    monkeypatch.setattr(grids.comparison, "render", lambda *args: "")
+    monkeypatch.setattr(comparison, "render", lambda *args: "")
     row, _, _ = table(main.run(["compare", "<b>high", "low", "--format=csv"]))
     assert float(row["Low"]) < float(row["B - A"]) == round(-2000 / 101, 2) < float(row["High"]) < 0
     assert "In Robust, Natural and CW the difference is within" in compare("low", "erratic")

@@ -1,11 +1,15 @@
 import csv
+import dataclasses
 import io
 import re
+
+import pytest
 
 from tests.support import make_results, make_scores
 from wscat_jax.report import latex
 from wscat_jax.sweeps import paper, tables
-from wscat_jax.sweeps.groups import Group
+from wscat_jax.sweeps.grouping import Group
+from wscat_jax.sweeps.table_entries import Figure
 
 
 def run(accuracy, num_images=10_000, epsilon=8 / 255, warnings=(), **info):
@@ -79,7 +83,7 @@ def test_the_papers_figures_are_copied_right(shared):
     for start in (n for n, line in enumerate(lines) if line[0] == "Methods"):
         printed += zip(*(line[1:] for line in lines[start + 1 : start + 7]), strict=True)
     rows = [paper.figures(row) for table in "1234" for row in paper.TABLES[table]]
-    ours = [[row[name] for name in paper.COLUMNS if name in row] for row in rows]
+    ours = [[str(Figure(*row[name])) for name in paper.COLUMNS if name in row] for row in rows]
     assert ours == [[cell for cell in row if cell != "-"] for row in printed]
 
 
@@ -91,6 +95,13 @@ def test_a_row_with_warnings_is_marked():
         lines = tables.render(runs, form).splitlines()
         assert ["71.00" in line for line in lines if "warning 1" in line] == [True]
         assert lines[-1].endswith("Warning 1: Masked.")
+
+
+@pytest.mark.parametrize("table_format", tables.FORMATS)
+def test_a_figure_that_is_known_to_be_false_is_not_shown(table_format):
+    false = dataclasses.replace(run(77, epsilon=1, warnings=["Untrue."]), is_false=True)
+    text = tables.render([group(run(77, epsilon=1), false)], table_format)
+    assert "Untrue." in text and "77" not in text
 
 
 def test_each_row_is_of_one_sample():

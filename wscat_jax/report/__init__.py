@@ -1,1 +1,1 @@
-"""The table and the page of one model's results."""
+"""Presents one model's results: as a table, a verdict in words, and a page with charts."""

@@ -1,4 +1,4 @@
-"""Tables for LaTeX, which compile without any package, and take booktabs' rules if it is loaded."""
+"""Writes tables for LaTeX. They need no package, and take booktabs' rules if it is loaded."""
 
 import textwrap
 import unicodedata
@@ -9,6 +9,7 @@ from tabulate import tabulate
 from wscat_jax.report.text import printable
 
 MAX_LINE = 32  # A cell of more characters is wrapped.
+# Defines booktabs' three rules as plain lines, unless that package has defined them.
 RULES = "".join(rf"\providecommand{{\{name}rule}}{{\hline}}" for name in ("top", "mid", "bottom"))
 SYMBOLS = {
     **{sign: rf"\{sign}" for sign in "&%$#_{}"},
@@ -24,35 +25,61 @@ SYMBOLS = {
     "β": r"$\beta$",
     "λ": r"$\lambda$",
 }
-ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0308\u030a\u030c\u0327", "`'^~\"rvc", strict=True))
+# The name of LaTeX's command for each accent.
+ACCENTS = {
+    "\N{COMBINING GRAVE ACCENT}": "`",
+    "\N{COMBINING ACUTE ACCENT}": "'",
+    "\N{COMBINING CIRCUMFLEX ACCENT}": "^",
+    "\N{COMBINING TILDE}": "~",
+    "\N{COMBINING DIAERESIS}": '"',
+    "\N{COMBINING RING ABOVE}": "r",
+    "\N{COMBINING CARON}": "v",
+    "\N{COMBINING CEDILLA}": "c",
+}
 
 
 class Bold(str):
-    """A cell that stands out."""
+    """The text of a cell that `table` sets in bold."""
 
 
 def table(headers: Sequence[str], cells: Sequence[Sequence[str]], notes: Sequence[str]) -> str:
-    """The `notes` follow as comments."""
-    rows = [list(map(_cell, row)) for row in (headers, *cells)]
-    first, *body = tabulate(rows, tablefmt="latex_raw", disable_numparse=True).splitlines()
-    heading, *lines = (line for line in body[:-1] if line != r"\hline")
-    parts = RULES, first, r"\toprule", heading, r"\midrule", *lines, r"\bottomrule", body[-1]
-    return "\n".join([*parts, *(f"% {printable(note)}" for note in notes)])
+    """Returns a `tabular` with these headers and rows of cells. The notes follow as comments."""
+    rows = [list(map(_format_cell, row)) for row in (headers, *cells)]
+    begin, *body, end = tabulate(rows, tablefmt="latex_raw", disable_numparse=True).splitlines()
+    heading, *row_lines = [line for line in body if line != r"\hline"]
+    comments = [f"% {printable(note)}" for note in notes]
+    return "\n".join(
+        [
+            RULES,
+            begin,
+            r"\toprule",
+            heading,
+            r"\midrule",
+            *row_lines,
+            r"\bottomrule",
+            end,
+            *comments,
+        ]
+    )
 
 
-def _cell(text: str) -> str:
+def _format_cell(text: str) -> str:
+    """Returns the LaTeX of one cell. A long text is wrapped, and a short `Bold` one is bold."""
     lines = textwrap.wrap(printable(text), MAX_LINE, break_long_words=False, break_on_hyphens=False)
-    escaped = r"\\".join("".join(map(_escape, line)) for line in lines)
+    escaped_lines = ["".join(map(_escape_character, line)) for line in lines]
+    escaped = r"\\".join(escaped_lines)
     if len(lines) > 1:
         return rf"\begin{{tabular}}[t]{{@{{}}l@{{}}}}{escaped}\end{{tabular}}"
     return rf"\textbf{{{escaped}}}" if isinstance(text, Bold) else escaped
 
 
-def _escape(sign: str) -> str:
-    """A sign that LaTeX's default fonts lack is given by its number."""
-    if sign in SYMBOLS or sign.isascii():
-        return SYMBOLS.get(sign, sign)
-    letter, *accents = list(unicodedata.normalize("NFD", sign))
+def _escape_character(character: str) -> str:
+    """Returns the LaTeX that prints a character, or its code point if the default fonts lack it."""
+    if character in SYMBOLS:
+        return SYMBOLS[character]
+    if character.isascii():
+        return character
+    letter, *accents = list(unicodedata.normalize("NFD", character))
     if letter.isascii() and letter.isalpha() and len(accents) == 1 and accents[0] in ACCENTS:
         return rf"\{ACCENTS[accents[0]]}{{{letter}}}"
-    return f"(U+{ord(sign):04X})"
+    return f"(U+{ord(character):04X})"

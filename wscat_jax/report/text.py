@@ -1,4 +1,4 @@
-"""The names of the columns, and users' text made safe for a terminal, a chart or a spreadsheet."""
+"""Names the columns of results, and makes users' text safe for terminals, charts and sheets."""
 
 import csv
 import io
@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from wscat_jax.attacks.registry import ATTACKS, bounded
 
+# The title of each built-in column of accuracies, in the order in which tables show them.
 TITLES = {
     "robust": "Robust",
     "natural": "Natural",
@@ -15,34 +16,56 @@ TITLES = {
     "mean": "Mean",
     "nrf": ATTACKS["nrf"].title,
 }
+LINE_WIDTH = 100
+
+# Control characters, lone surrogates, and the two code points that XML forbids.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_SIGNED_NUMBER = re.compile(r"[+\-]\d+(\.\d+)?(e-?\d+)?$")
 
 
 def titles(columns: Collection[str]) -> dict[str, str]:
-    """The columns in the order of `TITLES`. One that is not there goes by its name, at the end."""
+    """Returns the title of each of the `columns`, by name, in the order of `TITLES`.
+
+    A column that `TITLES` lacks, such as a user's attack, comes last and is titled by its name.
+    """
     return {name: TITLES.get(name, name) for name in (*TITLES, *columns) if name in columns}
 
 
 def join_names(names: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+    """Returns one or more names as a list in prose, such as "FGSM, PGD and CW"."""
+    *others, last = names
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def printable(text: str) -> str:
-    """Escapes the control characters, which break a chart and can command a terminal."""
-    unfit = r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]"
-    return re.sub(unfit, lambda found: ascii(found[0])[1:-1], text)
+    """Returns the text with each control character written as its escape sequence.
+
+    Such characters break a chart, and can give commands to a terminal.
+    """
+    return _UNPRINTABLE.sub(lambda match: ascii(match.group()).strip("'"), text)
 
 
 def paragraphs(texts: Iterable[str]) -> list[str]:
-    """Wraps each text for the terminal."""
-    wrap = textwrap.TextWrapper(100, break_on_hyphens=False, break_long_words=False)
-    return [wrap.fill(printable(text)) for text in texts]
+    """Returns each text as a printable paragraph that is wrapped for the terminal."""
+    wrapper = textwrap.TextWrapper(LINE_WIDTH, break_on_hyphens=False, break_long_words=False)
+    return [wrapper.fill(printable(text)) for text in texts]
 
 
 def as_csv(rows: Iterable[Sequence[str]]) -> str:
-    """A leading apostrophe keeps a spreadsheet from running a name as a formula."""
-    formula, lines = r"^(?![+\-]\d+(\.\d+)?(e-?\d+)?$)(?=[=+\-@\t\r])", []
+    """Returns the rows as CSV, without a final line break, and with no cell that is a formula."""
+    lines = []
     for row in rows:
-        line = io.StringIO()  # The writer quotes only the line breaks that it would write itself.
-        csv.writer(line, lineterminator="\r\n").writerow(re.sub(formula, "'", cell) for cell in row)
+        line = io.StringIO()
+        # The writer quotes a line break only if its own terminator has that character.
+        writer = csv.writer(line, lineterminator="\r\n")
+        writer.writerow([_without_formula(cell) for cell in row])
         lines.append(line.getvalue().removesuffix("\r\n"))
     return "\n".join(lines)
+
+
+def _without_formula(cell: str) -> str:
+    """Returns the cell, with an apostrophe in front if a spreadsheet would run it as a formula."""
+    if cell.startswith(_FORMULA_STARTS) and not _SIGNED_NUMBER.match(cell):
+        return f"'{cell}"
+    return cell

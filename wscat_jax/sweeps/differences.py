@@ -1,170 +1,320 @@
-"""The difference in accuracy between two groups of runs, with an interval over images and seeds.
+"""Measures the difference in accuracy between two groups of runs, with its 95% interval.
 
-An outcome is a mean, plus an effect of its seed, one of its image, and one of both. The variance of
-the mean then follows from the spread of the runs' means and of the images' means, as in studies of
-several readers and cases (Obuchowski and Rockette 1995).
+The interval covers both the test images and the seeds. An outcome is a mean, plus an effect of its
+seed, one of its image, and one of both. The variance of the mean then follows from the spread of
+the runs' means and of the images' means, as in studies of several readers and cases (Obuchowski
+and Rockette 1995).
 """
 
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from wscat_jax.attacks.registry import bounded
-from wscat_jax.data.hashes import image_ids
 from wscat_jax.evaluation.scores import epsilon_curve, percent
-from wscat_jax.report.text import titles
+from wscat_jax.report.text import TITLES, titles
 from wscat_jax.results import EpsilonCurve, Results
-from wscat_jax.sweeps.groups import Comparison, Difference, Group
+from wscat_jax.sweeps import shared_images
+from wscat_jax.sweeps.grouping import Group
 from wscat_jax.utils.errors import UserError
 
 LEVEL = 0.975  # The quantile at the upper end of a 95% interval.
+EPSILON_TOLERANCE = 1e-5  # Two radii whose relative difference is smaller count as the same.
+
+
+class Difference(NamedTuple):
+    """The accuracies of two groups in one column, and the interval of their difference.
+
+    Attributes:
+        column: "robust", "natural", or the name of an attack.
+        num_images: the number of test images, which are the same for both groups.
+        first: the accuracy of the first group, in percent.
+        second: the accuracy of the second group, in percent.
+        low: the lower end of the 95% interval of `second - first`, in points.
+        high: the upper end of that interval.
+        is_comparable: whether the attack was equally strong for both groups.
+    """
+
+    column: str
+    num_images: int
+    first: float
+    second: float
+    low: float
+    high: float
+    is_comparable: bool = True
+
+    @property
+    def title(self) -> str:
+        """The column's title in a table."""
+        return TITLES.get(self.column, self.column)
+
+    @property
+    def sign(self) -> int:
+        """1 if the second group is better by more than noise, -1 if it is worse, and otherwise 0.
+
+        It is also 0 if the groups are not comparable in this column.
+        """
+        if self.is_comparable and self.low > 0:
+            return 1
+        if self.is_comparable and self.high < 0:
+            return -1
+        return 0
+
+
+class Comparison(NamedTuple):
+    """Two groups of runs, and their differences.
+
+    Attributes:
+        first: the group that reports call A.
+        second: the group that reports call B.
+        paired: whether the two groups have the same seeds.
+        differences: those on the larger samples of images first. A column may occur twice.
+        rows: [2, images]: where the first run of each group has the test images that both have.
+        curves: the curves over ε of those two runs on the same images, or none if either lacks one.
+    """
+
+    first: Group
+    second: Group
+    paired: bool
+    differences: Sequence[Difference]
+    rows: np.ndarray
+    curves: Sequence[EpsilonCurve]
+
+    @property
+    def groups_by_letter(self) -> dict[str, Group]:
+        """The two groups, under the letters by which reports name them."""
+        return {"A": self.first, "B": self.second}
+
+    def on_most_images(self) -> list[Difference]:
+        """Returns one difference for each column: that on the column's largest sample."""
+        by_column: dict[str, Difference] = {}
+        for difference in self.differences:
+            by_column.setdefault(difference.column, difference)
+        return list(by_column.values())
 
 
 def compare(first: Group, second: Group) -> Comparison:
-    """Compares the groups image by image, in every column that all their runs have."""
-    runs, paired = [*first.results, *second.results], first.seeds == second.seeds
-    ours, *others = (run.identity.threat for run in runs)
-    for theirs in others:
-        if ours.norm != theirs.norm or not math.isclose(ours.epsilon, theirs.epsilon, rel_tol=1e-5):
-            raise UserError(
-                f"{first.name} was attacked at epsilon {ours.describe()}, and {second.name} at "
-                f"{theirs.describe()}. Run `evaluate --epsilon=E` on each run, and then add that "
-                "flag here."
-            )
-    names = [name for name in runs[0].outcomes if all(name in run.outcomes for run in runs)]
-    indices = {name: shared_images(runs, name) for name in titles(names)}
-    if not all(rows.size for rows in indices.values()):
+    """Compares two groups image by image, in every column that all their runs have.
+
+    It refuses groups that were attacked under different threats, or that share no test image.
+    """
+    _check_same_threat(first, second)
+    runs = [*first.results, *second.results]
+    common_columns = []
+    for column in runs[0].outcomes:
+        if all(column in run.outcomes for run in runs):
+            common_columns.append(column)
+    rows_by_column = {column: shared_images.find(runs, column) for column in titles(common_columns)}
+    if not all(rows.size for rows in rows_by_column.values()):
         raise UserError(f"{first.name} and {second.name} were not tested on the same images.")
 
-    shapes = {run.image_set.shape for run in runs if run.image_set}
-    is_alike = ours.norm == "linf" or len(set(map(math.prod, shapes))) == 1
-
-    def difference(name: str, rows: np.ndarray) -> Difference:
-        correct = np.array([run.outcomes[name][row] for run, row in zip(runs, rows, strict=True)])
-        a, b = np.split(correct, [len(first.results)])
-        accuracies = percent(a.ravel()), percent(b.ravel())
-        ends = interval(a, b, paired=paired)
-        return Difference(name, rows.shape[1], *accuracies, *ends, is_alike or name == "natural")
-
     # As in one run's table, a column is only ever shown beside others on the same images.
-    fewest = min(indices.values(), key=np.size)
-    found = [difference(name, rows) for name, rows in indices.items() if rows.size > fewest.size]
-    found += [difference(name, fewest) for name in indices]
-    if robust := _robust_difference(first, second):
-        found.insert(0, robust._replace(is_comparable=is_alike))
-    pair = first.results[0], second.results[0]
-    rows = shared_images(pair, "natural")
-    return Comparison(first, second, paired, found, rows, _curves(pair, rows))
+    smallest_sample = min(rows_by_column.values(), key=np.size)
+    differences = []
+    for column, rows in rows_by_column.items():
+        if rows.size > smallest_sample.size:
+            differences.append(_difference(first, second, column, rows))
+    for column in rows_by_column:
+        differences.append(_difference(first, second, column, smallest_sample))
+    robust = _robust_difference(first, second)
+    if robust:
+        differences.insert(0, robust)
+
+    first_runs = (first.results[0], second.results[0])
+    rows = shared_images.find(first_runs, "natural")
+    return Comparison(
+        first=first,
+        second=second,
+        paired=first.seeds == second.seeds,
+        differences=differences,
+        rows=rows,
+        curves=_curves_on_shared_images(first_runs, rows),
+    )
+
+
+def _check_same_threat(first: Group, second: Group) -> None:
+    """Refuses groups whose runs were not all attacked in the same norm, at the same radius."""
+    threat, *others = [run.identity.threat for run in (*first.results, *second.results)]
+    for other in others:
+        has_same_radius = math.isclose(threat.epsilon, other.epsilon, rel_tol=EPSILON_TOLERANCE)
+        if threat.norm != other.norm or not has_same_radius:
+            raise UserError(
+                f"{first.name} was attacked at epsilon {threat.describe()}, and {second.name} at "
+                f"{other.describe()}. Run `evaluate --epsilon=E` on each run, and then add that "
+                "flag here."
+            )
+
+
+def _is_equally_attacked(runs: Sequence[Results]) -> bool:
+    """Returns whether the runs' common threat is equally strong for all their models.
+
+    One L2 radius changes each pixel of a larger image less, so it needs inputs of one size.
+    """
+    if runs[0].identity.threat.norm == "linf":
+        return True
+    input_sizes = {math.prod(run.image_set.shape) for run in runs if run.image_set}
+    return len(input_sizes) == 1
+
+
+def _difference(first: Group, second: Group, column: str, rows: np.ndarray) -> Difference:
+    """Returns the groups' difference in one column, on the shared images in `rows` [runs, N]."""
+    runs = [*first.results, *second.results]
+    first_correct, second_correct = np.split(_outcomes(runs, column, rows), [len(first.results)])
+    low, high = interval(first_correct, second_correct, paired=first.seeds == second.seeds)
+    return Difference(
+        column=column,
+        num_images=rows.shape[1],
+        first=percent(first_correct.ravel()),
+        second=percent(second_correct.ravel()),
+        low=low,
+        high=high,
+        is_comparable=column == "natural" or _is_equally_attacked(runs),
+    )
+
+
+def _outcomes(runs: Sequence[Results], column: str, rows: np.ndarray) -> np.ndarray:
+    """Returns [runs, N]: each run's outcomes in `column`, at its own N indices in `rows`."""
+    return np.array([run.outcomes[column][row] for run, row in zip(runs, rows, strict=True)])
 
 
 def _robust_difference(first: Group, second: Group) -> Difference | None:
-    """Of the headline figures. Upper bounds are compared only if they rest on the same attacks."""
-    runs = [_with_robust(run) for run in (*first.results, *second.results)]
+    """Returns the difference of the groups' robust accuracies, or None if there is no fair one.
+
+    There is none if a run has no robust accuracy, if the runs share no image, or if one figure is
+    an upper bound and the figures rest on different attacks.
+    """
+    runs = [_with_robust_column(run) for run in (*first.results, *second.results)]
     if not all("robust" in run.outcomes for run in runs):
         return None
-    is_bound = any(run.robust_kind == "upper bound" for run in runs)
-    attacks = {
-        frozenset(run.headline["attacks"] if run.headline else bounded(run.accuracy))
-        for run in runs
-    }
-    if (is_bound and len(attacks) > 1) or not (rows := shared_images(runs, "robust")).size:
+    has_upper_bound = any(run.robust_kind == "upper bound" for run in runs)
+    if has_upper_bound and len({_attacks_of_robust_figure(run) for run in runs}) > 1:
         return None
-    chances = np.array([run.outcomes["robust"][row] for run, row in zip(runs, rows, strict=True)])
-    a, b = np.split(chances, [len(first.results)])
-    low, high = interval(a, b, paired=first.seeds == second.seeds)
-    # Each run's sample for AutoAttack adds its own error. Those of a group's runs share images.
-    margins = [run.headline["sample_margins"] if run.headline else (0, 0) for run in runs]
-    of_a, of_b = (part.mean(axis=0) for part in np.split(np.array(margins), [len(a)]))
-    centre = 100 * (b.mean() - a.mean())
-    low = centre - math.hypot(centre - low, of_b[0], of_a[1])
-    high = centre + math.hypot(high - centre, of_b[1], of_a[0])
-    ends = float(max(low, -100)), float(min(high, 100))
-    return Difference("robust", rows.shape[1], 100 * a.mean(), 100 * b.mean(), *ends)
+    rows = shared_images.find(runs, "robust")
+    if not rows.size:
+        return None
+
+    first_chances, second_chances = np.split(_outcomes(runs, "robust", rows), [len(first.results)])
+    low, high = interval(first_chances, second_chances, paired=first.seeds == second.seeds)
+    # Each run's sample for AutoAttack adds its own error to the interval.
+    first_below, first_above = _sample_margins(first)
+    second_below, second_above = _sample_margins(second)
+    centre = 100 * (second_chances.mean() - first_chances.mean())
+    low = centre - math.hypot(centre - low, second_below, first_above)
+    high = centre + math.hypot(high - centre, second_above, first_below)
+    return Difference(
+        column="robust",
+        num_images=rows.shape[1],
+        first=100 * first_chances.mean(),
+        second=100 * second_chances.mean(),
+        low=float(max(low, -100)),
+        high=float(min(high, 100)),
+        is_comparable=_is_equally_attacked(runs),
+    )
 
 
-def _with_robust(run: Results) -> Results:
-    """Without each image's chance, it goes by the images that every attack took."""
-    robust, columns = run.robust, [run.outcomes[name] for name in bounded(run.outcomes)]
-    if robust is None and run.worst_case:
-        robust = np.all([column[: run.worst_case.size] for column in columns], axis=0)
-    return run if robust is None else dataclasses.replace(run, outcomes={"robust": robust})
+def _with_robust_column(run: Results) -> Results:
+    """Returns the results with one column of outcomes, "robust": each image's chance of that.
 
-
-def shared_images(runs: Sequence[Results], column: str) -> np.ndarray:
-    """[runs, images]: where each run has the images that all have in `column`, labelled alike.
-
-    Models that resize in their own ways see other pixels, but share the originals. They may also
-    number the same classes otherwise.
+    If the results do not hold these chances, an image is robust if it withstood every attack, and
+    only the images that every attack took count. Results without a robust figure stay as they are.
     """
-    sets = [run.image_set for run in runs if run.image_set]
-    size = min(len(images.labels) for images in sets)
-    versions = [[images.ids for images in sets]]
-    if all(images.originals is not None for images in sets):
-        versions.append([image_ids(images.originals) for images in sets])  # type: ignore[arg-type]
-    elif len({images.shape for images in sets}) > 1 and all(
-        np.array_equal(images.labels[:size], sets[0].labels[:size]) for images in sets
-    ):  # Their pixels differ, but the same labels in the same random order are the same images.
-        versions.append([np.arange(len(images.labels)) for images in sets])
-    numbers = [images.labels.tolist() for images in sets]
-    labelings = [numbers]
-    if all(run.class_names for run in runs):
-        pairs = zip(runs, numbers, strict=True)
-        labelings.append([[run.class_names[label] for label in labels] for run, labels in pairs])
-    sizes = [len(run.outcomes[column]) for run in runs]
-    found = (_rows(ids, labels, sizes) for ids in versions for labels in labelings)
-    return max(found, key=np.size)
+    robust = run.robust
+    if robust is None and run.worst_case:
+        size = run.worst_case.size
+        robust = np.all([run.outcomes[attack][:size] for attack in bounded(run.outcomes)], axis=0)
+    if robust is None:
+        return run
+    return dataclasses.replace(run, outcomes={"robust": robust})
 
 
-def _rows(ids: Sequence[np.ndarray], labels: Sequence[list], sizes: Sequence[int]) -> np.ndarray:
-    indices = [
-        dict(zip(zip(images.tolist(), classes, strict=True), range(size), strict=False))
-        for images, classes, size in zip(ids, labels, sizes, strict=True)
-    ]
-    common = [image for image in indices[0] if all(image in other for other in indices)]
-    return np.array([[index[image] for image in common] for index in indices], int)
+def _attacks_of_robust_figure(run: Results) -> frozenset[str]:
+    """Returns the names of the attacks that the run's robust accuracy rests on."""
+    return frozenset(run.headline["attacks"] if run.headline else bounded(run.accuracy))
 
 
-def _curves(pair: Sequence[Results], rows: np.ndarray) -> list[EpsilonCurve]:
-    """Each run's curve over ε, on the images that both curves have."""
-    curves = [
-        (run.epsilon_curve, run.profile.robust) for run in pair if run.epsilon_curve and run.profile
-    ]
-    if len(curves) < len(pair):
+def _sample_margins(group: Group) -> tuple[float, float]:
+    """Returns the points that AutoAttack's samples add to a group's interval, below and above.
+
+    The samples of a group's runs share their images, so more runs do not shrink this error. The
+    group has the mean of its runs' margins.
+    """
+    margins = [run.headline["sample_margins"] if run.headline else (0, 0) for run in group.results]
+    below, above = np.array(margins).mean(axis=0)
+    return below, above
+
+
+def _curves_on_shared_images(runs: Sequence[Results], rows: np.ndarray) -> list[EpsilonCurve]:
+    """Returns each run's curve over ε, counted again on the images that all the curves have.
+
+    The list is empty if a run has no curve, or if the curves share no image.
+
+    Args:
+        runs: the results, with their profiles.
+        rows: [runs, shared images], as `shared_images.find` returns it.
+    """
+    radii_by_run = []
+    survived_by_run = []  # Each is [radii, images].
+    for run in runs:
+        if not (run.epsilon_curve and run.profile):
+            return []
+        radii_by_run.append(run.epsilon_curve["epsilon"])
+        survived_by_run.append(run.profile.robust)
+    rows = shared_images.among_first(rows, [survived.shape[1] for survived in survived_by_run])
+    if not rows.size:
         return []
-    rows = rows[:, np.all([robust.shape[1] for _, robust in curves] > rows.T, axis=1)]
-    return [
-        epsilon_curve(curve["epsilon"], robust[:, shared])
-        for (curve, robust), shared in zip(curves, rows, strict=True)
-        if len(shared)
-    ]
+    curves = []
+    for radii, survived, run_rows in zip(radii_by_run, survived_by_run, rows, strict=True):
+        curves.append(epsilon_curve(radii, survived[:, run_rows]))
+    return curves
 
 
 def interval(first: np.ndarray, second: np.ndarray, *, paired: bool) -> tuple[float, float]:
-    """The 95% interval of the accuracy of `second` less that of `first`, in points.
+    """Returns the 95% interval of the accuracy of `second` less that of `first`, in points.
 
     Args:
-        first: whether each run got each image right, [runs, images].
+        first: [runs, images]: whether each run got each image right, or its chance of that.
         second: the same for the other group, on the same images.
-        paired: whether the two have the same seeds, row by row.
+        paired: whether the two groups have the same seeds, row by row.
     """
     from scipy import stats  # It takes a second to import, which `predict` need not wait for.
 
-    first, second = first.astype(float), second.astype(float)
-    by_image = second.mean(axis=0) - first.mean(axis=0)
-    size = len(by_image)
-    image_variance, seed_term = by_image.var(ddof=1) / size if size > 1 else 1.0, 0.0
-    for part in [second - first] if paired else [first, second]:
-        if (runs := len(part)) > 1 and size > 1:
-            # Few seeds say little of their own spread, so it takes Student's wider quantile.
-            seed_term += stats.t.ppf(LEVEL, runs - 1) ** 2 * part.mean(axis=1).var(ddof=1) / runs
-            interaction = part - part.mean(axis=0) - part.mean(axis=1, keepdims=True) + part.mean()
-            counted_twice = np.sum(interaction**2) / ((runs - 1) * (size - 1) * runs * size)
-            image_variance -= counted_twice
-    # As if one more image had gone each way (Bonett and Price 2012): runs that agree on every
-    # image of a sample need not agree on all.
-    image_variance = max(image_variance, 0) + 2 / size**2
-    half_width = np.sqrt(seed_term + stats.norm.ppf(LEVEL) ** 2 * image_variance)
-    low, high = 100 * np.clip(by_image.mean() + np.array([-half_width, half_width]), -1, 1)
+    first = first.astype(float)
+    second = second.astype(float)
+    difference_by_image = second.mean(axis=0) - first.mean(axis=0)
+    num_images = len(difference_by_image)
+    image_variance = difference_by_image.var(ddof=1) / num_images if num_images > 1 else 1.0
+
+    # Paired seeds vary together, so their differences are one source of noise. Else there are two.
+    noise_sources = [second - first] if paired else [first, second]
+    squared_seed_margin = 0.0
+    for outcomes in noise_sources:
+        num_runs = len(outcomes)
+        if num_runs > 1 and num_images > 1:
+            # Few seeds say little of their own spread, so Student's wider quantile is taken.
+            quantile = stats.t.ppf(LEVEL, num_runs - 1)
+            squared_seed_margin += quantile**2 * outcomes.mean(axis=1).var(ddof=1) / num_runs
+            image_variance -= _interaction_variance(outcomes)  # The seeds' spread has counted it.
+
+    # The variance is raised as if one more image had gone each way (Bonett and Price 2012), since
+    # runs that agree on every image of a sample need not agree on all images.
+    image_variance = max(image_variance, 0) + 2 / num_images**2
+    half_width = np.sqrt(squared_seed_margin + stats.norm.ppf(LEVEL) ** 2 * image_variance)
+    centre = difference_by_image.mean()
+    low, high = 100 * np.clip([centre - half_width, centre + half_width], -1, 1)
     return float(low), float(high)
+
+
+def _interaction_variance(outcomes: np.ndarray) -> float:
+    """Returns the variance of the mean of `outcomes` that neither seeds nor images explain alone.
+
+    Args:
+        outcomes: [runs, images], with at least two of each.
+    """
+    num_runs, num_images = outcomes.shape
+    image_means = outcomes.mean(axis=0)
+    run_means = outcomes.mean(axis=1, keepdims=True)
+    interaction = outcomes - image_means - run_means + outcomes.mean()
+    return np.sum(interaction**2) / ((num_runs - 1) * (num_images - 1) * num_runs * num_images)

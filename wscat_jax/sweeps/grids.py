@@ -1,138 +1,110 @@
-"""Many runs at once: a grid of keys, or the rows of one of the paper's tables, over seeds."""
+"""Runs a sweep: trains and evaluates each of its configs for each seed, and then sums them up."""
 
-import hashlib
-import itertools
 import logging
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
-from urllib.parse import quote
 
-from wscat_jax import config, methods
 from wscat_jax.pipeline import dry_run, evaluate, resolve
-from wscat_jax.pipeline.request import Request, to_settings
+from wscat_jax.pipeline.request import to_settings
 from wscat_jax.pipeline.train import train_and_evaluate
 from wscat_jax.settings import ExperimentSettings
-from wscat_jax.sweeps import comparison, differences, paper, sweep_summary, tables
-from wscat_jax.sweeps.groups import Comparison, Group
+from wscat_jax.sweeps import sweep_summary, tables
+from wscat_jax.sweeps.variations import Variation
 from wscat_jax.utils import files
-from wscat_jax.utils.errors import PartlyDone, UserError, check_choice, list_some
+from wscat_jax.utils.errors import PartlyDone, UserError, list_some
 from wscat_jax.workdir.paths import Workdir
-
-MAX_RUNS = 1000
-MAX_NAME_LENGTH = 100
-
-TABLES = {
-    **paper.TABLES,
-    "digits": [paper.PaperRow("digits", "wrn-10-1", method) for method in methods.METHODS],
-}
 
 log = logging.getLogger(__name__)
 
 
-class SweepConfig(NamedTuple):
-    """One config of a sweep, which is run for every seed."""
-
-    folder: str  # Relative to the sweep's work directory.
-    request: Request
-
-
-def rows(table: str, dataset: str | None = None) -> list[paper.PaperRow]:
-    """The rows of a named sweep, or only those of one `dataset`."""
-    if dataset:
-        check_choice("data set", dataset, sorted({row.dataset for row in TABLES[table]}))
-    return [row for row in TABLES[table] if dataset in (None, row.dataset)]
-
-
-def of_row(request: Request) -> SweepConfig:
-    """Returns a row of a named sweep, in a folder named by its data, its model and its method."""
-    assert request.config is not None
-    values = config.flatten(request.config) | dict(request.flags)
-    data = f"{values['data.name']}-{values['data.num_labeled'] or 'all'}"
-    folder = "/".join([data, values["model"], values["method"]])
-    return SweepConfig(folder.replace(":", "."), request)
-
-
-def combinations(grid: Mapping[str, Sequence[Any]], num_seeds: int) -> list[dict[str, Any]]:
-    """Every choice of one value for each key of the `grid`."""
-    if (count := num_seeds * math.prod(map(len, grid.values()))) > MAX_RUNS:
-        raise UserError(f"This sweep has {count:,} runs, and the limit is {MAX_RUNS:,}.")
-    return [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
-
-
-def of_grid(values: Mapping[str, Any], request: Request) -> SweepConfig:
-    """Returns the config that the grid's `values` make of a request, in a folder named by them."""
-    texts = {key: f"{v:.8g}" if isinstance(v, float) else str(v) for key, v in values.items()}
-    folder = ",".join(f"{key}={quote(texts[key], safe='')}" for key in sorted(texts))
-    if len(folder) > MAX_NAME_LENGTH:
-        folder = f"{folder[:MAX_NAME_LENGTH]}-{hashlib.sha256(folder.encode()).hexdigest()[:8]}"
-    return SweepConfig(folder, request.with_flags(values))
-
-
 def run_all(
-    configs: Iterable[SweepConfig],
+    variations: Iterable[Variation],
     seeds: Sequence[int],
     root: Path,
-    form: str,
+    table_format: str,
     *,
     is_dry_run: bool = False,
 ) -> str:
-    """Trains what is not finished, a seed at a time, and returns the table of the sweep's folder.
+    """Trains the runs that are not finished, and returns the table of all the runs in `root`.
 
-    Each run's request becomes its settings just as it would for `train`.
+    Every config is checked before the first run trains. All the runs of one seed come before those
+    of the next. The table, a page and plots are also written to `root`.
+
+    Args:
+        variations: the configs to run.
+        seeds: each config is run once with each of these seeds.
+        root: the sweep's work directory.
+        table_format: one of `tables.FORMATS`.
+        is_dry_run: whether to train nothing, and to return a description of the runs instead.
+
+    Raises:
+        PartlyDone: if some runs failed. The error holds the table of the others.
+        UserError: the error of the first run, if all failed.
     """
-    requests = dict(configs)
-    runs = {}
-    for seed, (folder, request) in itertools.product(seeds, requests.items()):
-        workdir = root / folder / f"seed{seed}"
-        runs[workdir] = to_settings(request.with_flags({"seed": seed}), workdir)
+    runs = _settings_by_folder(variations, seeds, root)
     sweep_summary.check_own_files(root)
     if is_dry_run:
         return dry_run.describe(runs)
-    failures = _train(runs, root)
+    failures = _train_unfinished(runs, root)
     if len(failures) == len(runs):
         raise next(iter(failures.values()))
-    table = tables.render(sweep_summary.write(root, list(runs), left_out=failures), form)
+    table = tables.render(sweep_summary.write(root, list(runs), left_out=failures), table_format)
     if failures:
-        names = list_some(list(map(str, failures)))
+        names = list_some([str(folder) for folder in failures])
         raise PartlyDone(f"The table lacks the runs that failed: {names}.", table)
     return table
 
 
-def compare(first: Group, second: Group, *, page: Path) -> Comparison:
-    """Compares two groups of runs, and writes their `page`."""
-    found = differences.compare(first, second)
-    files.write_bytes(page, comparison.render(comparison.parts([first, second], [found])).encode())
-    log.info("The page is %s", page)
-    return found
+def _settings_by_folder(
+    variations: Iterable[Variation], seeds: Sequence[int], root: Path
+) -> dict[Path, ExperimentSettings]:
+    """Returns the checked settings of every run, by its work directory, in the order of training.
+
+    A run's request becomes its settings just as it would for `train`.
+    """
+    # A value that a grid lists twice gives the same folder twice, which is run once.
+    requests = {variation.folder: variation.request for variation in variations}
+    runs = {}
+    for seed in seeds:
+        for folder, request in requests.items():
+            run_folder = root / folder / f"seed{seed}"
+            runs[run_folder] = to_settings(request.with_flags({"seed": seed}), run_folder)
+    return runs
 
 
-def _train(runs: Mapping[Path, ExperimentSettings], root: Path) -> dict[Path, UserError]:
-    """A run that fails, as by diverging, does not keep the others from their turn."""
-    finished = {workdir for workdir in runs if _is_finished(runs[workdir], workdir)}
-    known = sorted({*runs, *(path.parent for path in files.find(root, "config.json"))})
+def _train_unfinished(runs: Mapping[Path, ExperimentSettings], root: Path) -> dict[Path, UserError]:
+    """Trains and evaluates each run that is not finished, and returns the errors, by folder.
+
+    A run that fails once it has begun, for example by diverging, does not stop the others. A run
+    may take the pseudo-labels of any other run of its seed in `root`.
+    """
+    finished = {folder for folder, settings in runs.items() if _is_finished(settings, folder)}
+    begun = [path.parent for path in files.find(root, "config.json")]
+    all_folders = sorted({*runs, *begun})
     failures = {}
-    for number, (workdir, settings) in enumerate(runs.items(), 1):
-        state = " is finished" if workdir in finished else ""
-        log.info("Run %d of %d: %s%s", number, len(runs), workdir, state)
-        if workdir in finished:
+    for number, (folder, settings) in enumerate(runs.items(), 1):
+        state = " is finished" if folder in finished else ""
+        log.info("Run %d of %d: %s%s", number, len(runs), folder, state)
+        if folder in finished:
             continue
-        peers = [other for other in known if other.name == workdir.name]
+        same_seed = [other for other in all_folders if other.name == folder.name]
         try:
-            train_and_evaluate(settings, workdir, peers=peers)
+            train_and_evaluate(settings, folder, peers=same_seed)
         except UserError as error:
-            if not Workdir(workdir).config.exists():  # It is a mistake in its config or its data.
-                raise
-            log.warning("%s failed. %s", workdir, error)
-            failures[workdir] = error
+            if not Workdir(folder).config.exists():
+                raise  # The run never began, so the mistake is in its config or its data.
+            log.warning("%s failed. %s", folder, error)
+            failures[folder] = error
     return failures
 
 
-def _is_finished(settings: ExperimentSettings, root: Path) -> bool:
-    """It refuses a directory of another config or other data, as `train` would."""
-    if not Workdir(root).config.exists():
+def _is_finished(settings: ExperimentSettings, folder: Path) -> bool:
+    """Returns whether the folder holds a run whose results are up to date.
+
+    It refuses a folder that holds a run of another config or of other data, as `train` would.
+    """
+    if not Workdir(folder).config.exists():
         return False
-    existing = resolve.for_training(settings, root)
+    existing = resolve.for_training(settings, folder)
     existing.check_same()
     return evaluate.is_up_to_date(existing)

@@ -1,6 +1,6 @@
-"""Finds finished runs, and sorts them into groups that differ only in their seed."""
+"""Sorts the finished runs on disk into groups whose runs differ only in their seed."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,7 +9,6 @@ from wscat_jax.methods import METHODS
 from wscat_jax.pipeline import unread_keys
 from wscat_jax.results import Results
 from wscat_jax.settings import KEYS, ExperimentSettings, shapes_training
-from wscat_jax.sweeps.groups import Group, varying_keys
 from wscat_jax.training import history
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import UserError, list_some
@@ -17,131 +16,261 @@ from wscat_jax.utils.keys import distinct_values
 from wscat_jax.workdir.migration import open_run
 from wscat_jax.workdir.paths import Workdir
 
-PER_SEED_KEYS = ("data.pseudo_labels", "train.start_from", "weights")  # Each seed may have its own.
+# These keys name files, and each seed of one config may have a file of its own.
+PER_SEED_KEYS = ("data.pseudo_labels", "train.start_from", "weights")
 
 
-class Member(NamedTuple):
-    """A finished run, as a group sees it."""
+class FinishedRun(NamedTuple):
+    """A run that has results, with the keys by which it is grouped.
+
+    Attributes:
+        workdir: the run's paths, with the folder that the results were read from.
+        results: the results, without the outcomes of single images.
+        keys: every config key that shaped the training, except the seed. "data" is a fingerprint of
+            the training images, and "weights" identifies an external model.
+        settings: the whole config.
+    """
 
     workdir: Workdir
     results: Results
-    keys: dict[str, Any]  # All that shaped its training, but for the seed.
+    keys: dict[str, Any]
     settings: ExperimentSettings
 
     @property
     def shared_keys(self) -> dict[str, Any]:
-        return {key: bool(v) if key in PER_SEED_KEYS else v for key, v in self.keys.items()}
+        """The keys as all seeds of one config share them: a per-seed key is only True or False."""
+        return {
+            name: bool(value) if name in PER_SEED_KEYS else value
+            for name, value in self.keys.items()
+        }
 
 
-def read_runs(directories: Iterable[Path], epsilon: float | None = None) -> list[Member]:
-    """The runs in or below the `directories`, by seed. A copy of a run is read only once."""
+class Group(NamedTuple):
+    """Runs that differ only in their seed.
+
+    Attributes:
+        name: names the group on a page and in messages. It is empty for a row of a table.
+        keys: the config keys that the runs have in common, as in `FinishedRun`.
+        results: the results of each run, in the order of the seeds.
+        histories: for each run, the metrics of its epochs. A row of a table has none.
+    """
+
+    name: str
+    keys: Mapping[str, Any]
+    results: Sequence[Results]
+    histories: Sequence[Sequence[Mapping[str, Any]]] = ()
+
+    @property
+    def seeds(self) -> list[int]:
+        """The seed of each run."""
+        return [results.seed for results in self.results]
+
+    @property
+    def warnings(self) -> list[str]:
+        """The warnings of all the runs, each once."""
+        warnings: list[str] = []
+        for results in self.results:
+            warnings += results.warnings
+        return list(dict.fromkeys(warnings))
+
+
+def read_runs(directories: Iterable[Path], epsilon: float | None = None) -> list[FinishedRun]:
+    """Returns the runs in or below the directories, in the order of their seeds, without copies.
+
+    A run's results at another radius or on other test images lie in a folder inside the run. They
+    are read only if that very folder is one of the `directories`.
+
+    Args:
+        directories: each must hold at least one run with results.
+        epsilon: the radius whose results are read. None means each run's own.
+    """
     runs = []
     for directory in directories:
-        folders = [path.parent for path in files.find(directory, "results.json")]
-        found = [Workdir.of_results(files.absolute(folder)) for folder in folders]
-        top = files.absolute(directory)
-        found = [workdir for workdir in found if workdir.results_dir in (workdir.root, top)]
-        if not found:
+        workdirs = []
+        for path in files.find(directory, "results.json"):
+            workdir = Workdir.of_results(files.absolute(path.parent))
+            if workdir.results_dir in (workdir.root, files.absolute(directory)):
+                workdirs.append(workdir)
+        if not workdirs:
             raise UserError(f"There is no run with a results.json in or below {directory}.")
-        runs += [_read(workdir, epsilon) for workdir in found]
+        runs += [read_run(workdir, epsilon) for workdir in workdirs]
     return without_copies(runs)
 
 
-def read_run(root: Path) -> Member:
-    """Returns the finished run in `root`, with its own results."""
-    return _read(Workdir(root), None)
+def read_run(workdir: Workdir, epsilon: float | None = None) -> FinishedRun:
+    """Returns the run with the results in `workdir`, or with its results at the radius `epsilon`.
+
+    It refuses a run that has not been evaluated at that radius.
+    """
+    stored = open_run(workdir).config
+    settings = stored.settings
+    if epsilon is not None:
+        at_epsilon = workdir.at(Threat(epsilon, norm=settings.norm))
+        if at_epsilon.results.exists():
+            workdir = at_epsilon
+    results = open_run(workdir).results()
+    # Radii are told apart by six digits, as in the names of their folders.
+    if epsilon is not None and f"{results.epsilon:.6g}" != f"{epsilon:.6g}":
+        raise UserError(
+            f"{workdir.root} has no results at this epsilon. Run `wscat evaluate "
+            f"--workdir={workdir.root} --epsilon={epsilon!r}` first."
+        )
+    keys = _training_keys(settings, results)
+    keys["method"] = results.info.method
+    keys["model"] = results.info.model
+    keys["data"] = stored.data
+    keys["weights"] = stored.weights
+    return FinishedRun(workdir, results, keys, settings)
 
 
-def without_copies(runs: Iterable[Member]) -> list[Member]:
-    """Returns the runs by seed, with one of each set of copies."""
+def _training_keys(settings: ExperimentSettings, results: Results) -> dict[str, Any]:
+    """Returns the config keys that shaped a run's training, except the seed, sorted by name."""
+    # A user's method must not be imported, so only the results can tell which keys it ignores. A
+    # built-in method is asked, since results need not record those keys.
+    unread = results.info.unread_keys or ()
+    if settings.method in METHODS:
+        unread = unread_keys.find(settings)
+    keys = {}
+    for name, value in sorted(settings.values().items()):
+        if shapes_training(name) and name != "seed" and name not in unread:
+            keys[name] = value
+    return keys
+
+
+def without_copies(runs: Iterable[FinishedRun]) -> list[FinishedRun]:
+    """Returns the runs in the order of their seeds, with only the last copy of each run."""
     distinct = {}
     for run in runs:
         results = run.results
         distinct[results.identity, results.seed, repr((run.keys, results.num_images))] = run
-    return sorted(distinct.values(), key=lambda run: run.results.seed)
+    return sorted_by_seed(distinct.values())
 
 
-def table_rows(runs: Sequence[Member]) -> list[Group]:
-    """Groups of runs that were trained and evaluated alike, and that each have another seed."""
-    # A run that has no fingerprint of its test images counts as tested like the others.
-    tests = {run.keys["data"]: images for run in runs if (images := run.results.identity.images)}
-    labelled = []
-    for run in runs:
-        attacks = ",".join(sorted(set(run.results.accuracy) - {"natural", "mean"}))
-        test = run.results.identity.images or tests.get(run.keys["data"])
-        labelled.append(run._replace(keys=run.keys | {"eval.attacks": attacks, "test": test}))
-    rows = _split(
-        labelled,
-        lambda run: repr(_without_defaults(run.shared_keys)),
-        lambda run: (run.results.identity.threat, frozenset(run.results.num_images.items())),
-    )
+def sorted_by_seed(runs: Iterable[FinishedRun]) -> list[FinishedRun]:
+    """Returns the runs in the order of their seeds. Runs of one seed keep their order."""
+    return sorted(runs, key=lambda run: run.results.seed)
+
+
+def table_rows(runs: Sequence[FinishedRun]) -> list[Group]:
+    """Sorts runs into the rows of a table, and returns each row as a group without a name.
+
+    The runs of a row were trained and evaluated alike, and each has another seed.
+    """
+    rows = _split(_with_evaluation_keys(runs), _row_signature)
     # A seed that occurs twice splits its row by the per-seed keys, and failing that by the model.
-    for key in (lambda run: repr(run.keys), lambda run: run.results.identity.model):
-        rows = [part for row in rows for part in (_split(row, key) if _repeats(row) else [row])]
-    shown = distinct_values([_common_keys(row) for row in rows])
-    return [
-        Group("", keys, [run.results for run in row]) for row, keys in zip(rows, shown, strict=True)
-    ]
+    rows = _split_repeated_seeds(rows, lambda run: repr(run.keys))
+    rows = _split_repeated_seeds(rows, lambda run: run.results.identity.model)
+    keys_by_row = distinct_values([_common_keys(row) for row in rows])
+    groups = []
+    for row, keys in zip(rows, keys_by_row, strict=True):
+        groups.append(Group("", keys, [run.results for run in row]))
+    return groups
 
 
-def read_group(name: str, runs: Sequence[Member]) -> Group:
-    """The runs as one group to compare, with their outcomes and their training curves."""
-    if unlike := varying_keys([run.shared_keys for run in runs]):
+def read_group(name: str, runs: Sequence[FinishedRun]) -> Group:
+    """Returns the runs as one group to compare, and reads their outcomes and their histories.
+
+    It refuses runs that differ in more than their seed, runs that repeat a seed, and a run whose
+    figures are known to be false.
+    """
+    differing = varying_keys([run.shared_keys for run in runs])
+    if differing:
         raise UserError(
-            f"The runs in {name} differ in more than their seed: in {list_some(unlike)}. Give the "
-            "folder of one run, or of one config's seeds."
+            f"The runs in {name} differ in more than their seed: in {list_some(differing)}. Give "
+            "the folder of one run, or of one config's seeds."
         )
-    for run in (run for run in runs if run.results.is_false):
-        raise UserError(
-            f"The figures in {run.workdir.results} are false, as its warnings show. Run `wscat "
-            "evaluate` on it again."
-        )
-    if _repeats(runs):
+    for run in runs:
+        if run.results.is_false:
+            raise UserError(
+                f"The figures in {run.workdir.results} are false, so they cannot be compared. Run "
+                "`wscat evaluate` on that run again."
+            )
+    if _repeats_a_seed(runs):
         raise UserError(f"{name} holds a seed twice, which would count as two runs. Keep one.")
     results = [open_run(run.workdir).with_outcomes(run.results) for run in runs]
     histories = [history.read(run.workdir.history) for run in runs]
     return Group(name, _common_keys(runs), results, histories)
 
 
-def _read(workdir: Workdir, epsilon: float | None) -> Member:
-    stored = open_run(workdir).config
-    settings = stored.settings
-    if epsilon is not None:
-        other = workdir.at(Threat(epsilon, norm=settings.norm))
-        workdir = other if other.results.exists() else workdir
-    results = open_run(workdir).results()
-    if epsilon is not None and f"{results.epsilon:.6g}" != f"{epsilon:.6g}":
-        raise UserError(
-            f"Run `wscat evaluate --workdir={workdir.root} --epsilon={epsilon!r}` first."
-        )
-    values = sorted(settings.values().items())
-    unread = results.info.unread_keys or ()
-    if settings.method in METHODS:  # Older runs have no record of them.
-        unread = unread_keys.find(settings)
-    keys = {
-        name: v for name, v in values if shapes_training(name) and name not in ("seed", *unread)
-    }
-    keys |= {"method": results.info.method, "model": results.info.model}
-    keys |= {"data": stored.data, "weights": stored.weights}
-    return Member(workdir, results, keys, settings)
+def varying_keys(configs: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Returns the names of the keys that have different values in some of the configs.
+
+    A config that lacks a key does not read that key, and so agrees with any value.
+    """
+    values_by_key: dict[str, list[Any]] = {}
+    for keys in configs:
+        for name, value in keys.items():
+            values_by_key.setdefault(name, []).append(value)
+    names = []
+    for name, (first, *others) in values_by_key.items():
+        if any(other != first for other in others):
+            names.append(name)
+    return names
 
 
-def _split(runs: Sequence[Member], *signatures: Callable[[Member], Any]) -> list[list[Member]]:
-    parts: dict[Any, list[Member]] = {}
+def _with_evaluation_keys(runs: Sequence[FinishedRun]) -> list[FinishedRun]:
+    """Returns the runs with two more keys: "eval.attacks", and "test" for their test images.
+
+    A run whose results do not identify their test images counts as tested like the other runs of
+    its training data.
+    """
+    test_by_data = {}
     for run in runs:
-        parts.setdefault(tuple(signature(run) for signature in signatures), []).append(run)
-    return list(parts.values())
+        if run.results.identity.images:
+            test_by_data[run.keys["data"]] = run.results.identity.images
+    extended = []
+    for run in runs:
+        attacks = ",".join(sorted(set(run.results.accuracy) - {"natural", "mean"}))
+        test = run.results.identity.images or test_by_data.get(run.keys["data"])
+        extended.append(run._replace(keys=run.keys | {"eval.attacks": attacks, "test": test}))
+    return extended
 
 
-def _without_defaults(keys: dict[str, Any]) -> dict[str, Any]:
-    """Old runs get a newer key at its default, which must not split them from runs that omit it."""
-    return {name: v for name, v in keys.items() if name not in KEYS or v != KEYS[name].default}
+def _row_signature(run: FinishedRun) -> Hashable:
+    """Returns a value that is equal for runs of the same keys, threat and numbers of test images.
+
+    Keys at their default are left out. So a run that has a key at its default is not split from a
+    run that lacks the key.
+    """
+    changed_keys = {}
+    for name, value in run.shared_keys.items():
+        if name not in KEYS or value != KEYS[name].default:
+            changed_keys[name] = value
+    sample_sizes = frozenset(run.results.num_images.items())
+    return repr(changed_keys), run.results.identity.threat, sample_sizes
 
 
-def _repeats(runs: Sequence[Member]) -> bool:
-    """Whether a seed occurs twice."""
+def _split(
+    runs: Sequence[FinishedRun], signature: Callable[[FinishedRun], Hashable]
+) -> list[list[FinishedRun]]:
+    """Returns the runs as lists, one for each value of their `signature`."""
+    runs_by_signature: dict[Hashable, list[FinishedRun]] = {}
+    for run in runs:
+        runs_by_signature.setdefault(signature(run), []).append(run)
+    return list(runs_by_signature.values())
+
+
+def _split_repeated_seeds(
+    rows: Sequence[list[FinishedRun]], signature: Callable[[FinishedRun], Hashable]
+) -> list[list[FinishedRun]]:
+    """Returns the rows, with each one that holds a seed twice split by its runs' `signature`."""
+    split_rows = []
+    for row in rows:
+        if _repeats_a_seed(row):
+            split_rows += _split(row, signature)
+        else:
+            split_rows.append(row)
+    return split_rows
+
+
+def _repeats_a_seed(runs: Sequence[FinishedRun]) -> bool:
+    """Returns whether two of the runs have the same seed."""
     return len({run.results.seed for run in runs}) < len(runs)
 
 
-def _common_keys(runs: Sequence[Member]) -> dict[str, Any]:
-    return runs[0].keys | dict.fromkeys(varying_keys([run.keys for run in runs]), "one per seed")
+def _common_keys(runs: Sequence[FinishedRun]) -> dict[str, Any]:
+    """Returns the runs' keys, with "one per seed" as the value of each key in which they differ."""
+    keys = dict(runs[0].keys)
+    for name in varying_keys([run.keys for run in runs]):
+        keys[name] = "one per seed"
+    return keys

@@ -3,17 +3,22 @@
 from typing import NamedTuple
 
 COLUMNS = ("natural", "fgsm", "pgd", "cw", "autoattack", "mean", "nrf")
-EPSILON = 8 / 255
-NUM_LABELED = {"cifar10": 4000, "cifar100": 10000, "imagenet32": 10000}
+EPSILON = 8 / 255  # In the L∞ norm.
+NUM_LABELED = {"cifar10": 4000, "cifar100": 10000, "imagenet32": 10000}  # If not supervised.
+MAIN_MODEL = "wrn-28-10"  # The network of Tables 2-5.
 
 
 class PaperRow(NamedTuple):
+    """Names a row of a table. A `supervised` row is trained with the labels of all the images."""
+
     dataset: str
     model: str
     method: str
     supervised: bool = False
 
 
+# The accuracies are in percent, in the order of `COLUMNS`, and written as the paper prints them.
+# Table 1, by data set, network and method.
 _SUPERVISED = {
     ("cifar10", "resnet-50", "standard"): "95.15 42.37 0.02 0.01 0.00 0.00 0.00",
     ("cifar10", "resnet-50", "trades"): "80.34 56.05 51.74 49.27 47.99 55.10 43.92",
@@ -28,6 +33,7 @@ _SUPERVISED = {
     ("cifar100", "wrn-28-10", "trades"): "58.69 33.74 30.77 28.31 27.02 33.00",
     ("cifar100", "wrn-28-10", "wscat_sup"): "59.71 34.61 32.63 28.80 27.46 33.92",
 }
+# Tables 2-4, by data set and method. Each entry is a mean and its standard deviation.
 _SEMI_SUPERVISED = {
     "cifar10": {
         "wscat": "80.93±0.14 59.62±0.16 58.52±0.22 53.15±0.08 52.23±0.06 59.40±0.05",
@@ -48,33 +54,45 @@ _SEMI_SUPERVISED = {
         "wscat_std": "31.43±0.11 8.61±0.19 6.90±0.20 5.11±0.23 4.61±0.23 7.09±0.27",
     },
 }
+# Table 5: the seconds that one epoch takes.
 _EPOCH_SECONDS = {
-    PaperRow(dataset, "wrn-28-10", method): seconds
-    for dataset, pair in {
-        "cifar10": (315, 314),
-        "cifar100": (318, 318),
-        "imagenet32": (782, 800),
-    }.items()
-    for method, seconds in zip(("wscat", "rst"), pair, strict=True)
-}
-_ACCURACY = {PaperRow(*row, supervised=True): line for row, line in _SUPERVISED.items()} | {
-    PaperRow(dataset, "wrn-28-10", method): line
-    for dataset, lines in _SEMI_SUPERVISED.items()
-    for method, line in lines.items()
+    PaperRow("cifar10", MAIN_MODEL, "wscat"): 315,
+    PaperRow("cifar10", MAIN_MODEL, "rst"): 314,
+    PaperRow("cifar100", MAIN_MODEL, "wscat"): 318,
+    PaperRow("cifar100", MAIN_MODEL, "rst"): 318,
+    PaperRow("imagenet32", MAIN_MODEL, "wscat"): 782,
+    PaperRow("imagenet32", MAIN_MODEL, "rst"): 800,
 }
 
+# The rows of each table, by the table's number.
 TABLES = {
-    "1": [row for row in _ACCURACY if row.supervised],
-    **{
-        number: [row for row in _ACCURACY if row.dataset == dataset and not row.supervised]
-        for number, dataset in zip("234", _SEMI_SUPERVISED, strict=True)
-    },
+    "1": [PaperRow(*names, supervised=True) for names in _SUPERVISED],
+    "2": [PaperRow("cifar10", MAIN_MODEL, name) for name in _SEMI_SUPERVISED["cifar10"]],
+    "3": [PaperRow("cifar100", MAIN_MODEL, name) for name in _SEMI_SUPERVISED["cifar100"]],
+    "4": [PaperRow("imagenet32", MAIN_MODEL, name) for name in _SEMI_SUPERVISED["imagenet32"]],
     "5": list(_EPOCH_SECONDS),
 }
 
 
-def figures(row: PaperRow) -> dict[str, str]:
-    """What the paper prints for `row`, by column. It is empty where the paper has no such row."""
-    values = [value.replace("±", " ± ") for value in _ACCURACY.get(row, "").split()]
-    seconds = {"epoch_seconds": str(_EPOCH_SECONDS[row])} if row in _EPOCH_SECONDS else {}
-    return dict(zip(COLUMNS, values, strict=False)) | seconds
+def figures(row: PaperRow) -> dict[str, tuple[str, str]]:
+    """Returns the mean and the standard deviation that the paper prints for a row, by column.
+
+    Both are text, and the second is empty where the paper gives none. The columns are among
+    `COLUMNS` and "epoch_seconds". There are none if the paper has no such row.
+    """
+    printed = {}
+    for column, entry in zip(COLUMNS, _accuracies(row).split(), strict=False):
+        mean, _, std = entry.partition("±")
+        printed[column] = (mean, std)
+    if row in _EPOCH_SECONDS:
+        printed["epoch_seconds"] = (str(_EPOCH_SECONDS[row]), "")
+    return printed
+
+
+def _accuracies(row: PaperRow) -> str:
+    """Returns the row's line of accuracies, or an empty text if the paper has none."""
+    if row.supervised:
+        return _SUPERVISED.get((row.dataset, row.model, row.method), "")
+    if row.model != MAIN_MODEL:
+        return ""
+    return _SEMI_SUPERVISED.get(row.dataset, {}).get(row.method, "")
