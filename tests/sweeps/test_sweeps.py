@@ -198,6 +198,16 @@ def test_a_run_that_diverges_does_not_stop_the_others(unbroken, tiny_flags, tmp_
     assert "1 run " in failure.value.output
 
 
+def test_a_sweep_none_of_whose_runs_can_be_plotted_still_gives_its_table(
+    finished, tiny_flags, tmp_path, caplog
+):
+    workdir = shutil.move(finished, tmp_path / "seed1")
+    (workdir / "outcomes.npz").unlink()
+    assert "1 run " in main.run(["sweep", f"--workdir={tmp_path}", *tiny_flags, "--seeds=1"])
+    assert "The page lacks wscat" in caplog.text
+    assert 'class="chart"' not in (tmp_path / "sweep.html").read_text()
+
+
 def test_the_tables_have_the_papers_rows():
     assert [len(named_sweeps.rows(table)) for table in "12345"] == [12, 4, 4, 4, 6]
     assert [row.method for row in named_sweeps.rows("5", "cifar10")] == ["wscat", "rst"]

@@ -40,14 +40,14 @@ class PageContent(NamedTuple):
     Attributes:
         warnings: each warning once, with the names of the groups that have it.
         sections: one for each comparison.
-        overview: the chart of every group's accuracies and training.
+        overview: the chart of every group's accuracies and training, if there is any group.
         differences: the chart of all the comparisons, if there are any.
         pair: details of the two models, if the page compares exactly two groups.
     """
 
     warnings: Sequence[str]
     sections: Sequence[Section]
-    overview: Chart
+    overview: Chart | None
     differences: Chart | None
     pair: side_by_side.PairDetails | None
 
@@ -96,7 +96,7 @@ def page_content(groups: Sequence[Group], comparisons: Sequence[Comparison]) -> 
     return PageContent(
         warnings=_warnings_with_groups(groups),
         sections=[_section(comparison) for comparison in comparisons],
-        overview=group_plots.overview(groups),
+        overview=group_plots.overview(groups) if groups else None,
         differences=group_plots.differences(comparisons) if comparisons else None,
         pair=pair,
     )
