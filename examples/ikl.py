@@ -57,8 +57,9 @@ def loss(
 
     # The update is linear in the batch, so its mean over the devices is that of the whole batch.
     members = jax.nn.one_hot(batch.labels, len(context.state)) / len(batch.labels)
-    softened = jax.nn.softmax(clean.logits / options.temperature)
-    state = options.decay * context.state + members.T @ softened
+    decayed_sums = options.decay * context.state
+    batch_sums = members.T @ jax.nn.softmax(clean.logits / options.temperature)
+    state = decayed_sums + batch_sums
     return methods.Outcome(ce + robust, {"ce": ce, "ikl": robust}, (clean, attacked), state)
 
 
