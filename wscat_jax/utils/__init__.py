@@ -1,1 +1,1 @@
-"""Plumbing that knows nothing of training: errors, files, progress, hosts and keys."""
+"""Helpers that know nothing of training: errors, files, config keys, plugins and progress bars."""

@@ -1,4 +1,4 @@
-"""The errors that the command line reports in one line, and the library's warnings."""
+"""The errors that the command line reports in one line, and helpers that word messages."""
 
 import difflib
 import inspect
@@ -6,7 +6,8 @@ import traceback
 import warnings
 from collections.abc import Collection, Sequence
 
-MAX_NAMED = 12
+MAX_NAMED = 12  # The most names that `list_some` spells out.
+MAX_CHOICES = 2 * MAX_NAMED  # The most choices that `check_choice` lists.
 # How the libraries say that a batch is too large. A callback's error is passed on only as text.
 OUT_OF_MEMORY = (
     "RESOURCE_EXHAUSTED",  # XLA.
@@ -23,11 +24,15 @@ OUT_OF_MEMORY = (
 
 
 class UserError(ValueError):
-    """Something that the user can mend. The message names the cause and the fix."""
+    """An error that the user can mend. Its message names the cause and the remedy."""
 
 
 class PartlyDone(UserError):
-    """Some of the input could not be used. The `output` for the rest is still to be printed."""
+    """An error after which a command still has output, as when only some input was unusable.
+
+    Attributes:
+        output: the text that is to be printed besides the error's message.
+    """
 
     def __init__(self, message: str, output: str) -> None:
         super().__init__(message)
@@ -35,11 +40,15 @@ class PartlyDone(UserError):
 
 
 class BelowThreshold(PartlyDone):
-    """All was measured, and the model is less robust than the user has asked for."""
+    """The error of a complete evaluation whose model is less robust than the user asked for."""
 
 
 class Interrupted(Exception):
-    """A signal stopped training, after a checkpoint was saved."""
+    """The exception by which training ends when a signal stops it, once a checkpoint is saved.
+
+    Attributes:
+        signal_number: that of the signal, such as SIGTERM.
+    """
 
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)
@@ -47,34 +56,52 @@ class Interrupted(Exception):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Returns whether the error says that a smaller batch is needed."""
+    """Returns whether the error says that memory ran out, so that a smaller batch is needed."""
     text = f"{type(error).__name__}: {error}".lower()
     return any(sign.lower() in text for sign in OUT_OF_MEMORY)
 
 
 def warn(*messages: str) -> None:
-    """Warns at the line of the caller's own code, however deep in the library the cause is seen."""
-    frames = traceback.walk_stack(inspect.currentframe())
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
-    depth = next((n for n, name in enumerate(modules) if not name.startswith("wscat_jax")), 0)
+    """Issues a Python warning for each message, attributed to a line of the user's code.
+
+    That is the innermost line outside wscat-jax, however deep in the library the cause is seen.
+    """
+    stacklevel = 1
+    for depth, (frame, _) in enumerate(traceback.walk_stack(inspect.currentframe())):
+        if not frame.f_globals.get("__name__", "").startswith("wscat_jax"):
+            stacklevel = depth + 1
+            break
     for message in messages:
-        warnings.warn(message, stacklevel=depth + 1)
+        warnings.warn(message, stacklevel=stacklevel)
 
 
-def check_choice(what: str, name: str, choices: Collection[str]) -> None:
-    """Refuses a `name` that is not among `choices`, suggesting the nearest."""
-    if name not in choices:
-        nearest = difflib.get_close_matches(name, list(choices), n=1)
-        hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-        listed = f" Choose from: {', '.join(choices)}." if len(choices) <= 2 * MAX_NAMED else ""
-        raise UserError(f"Unknown {what} {name!r}.{hint}{listed}")
+def check_choice(kind: str, name: str, choices: Collection[str]) -> None:
+    """Refuses a `name` that is not among `choices`, and suggests the nearest one.
+
+    Args:
+        kind: the message's word for the thing that is chosen, such as "attack".
+        name: the user's choice.
+        choices: the valid names.
+    """
+    if name in choices:
+        return
+    message = f"Unknown {kind} {name!r}."
+    nearest = difflib.get_close_matches(name, list(choices), n=1)
+    if nearest:
+        message += f" Did you mean {nearest[0]!r}?"
+    if len(choices) <= MAX_CHOICES:
+        message += f" Choose from: {', '.join(choices)}."
+    raise UserError(message)
 
 
 def list_some(names: Sequence[str], separator: str = ", ") -> str:
-    """A list for a message, cut short if it is long."""
-    rest = len(names) - MAX_NAMED
-    return separator.join(names[:MAX_NAMED]) + (f" and {rest} more" if rest > 0 else "")
+    """Returns the names joined for a message. A long list is cut, and ends in "and N more"."""
+    text = separator.join(names[:MAX_NAMED])
+    if len(names) > MAX_NAMED:
+        text += f" and {len(names) - MAX_NAMED} more"
+    return text
 
 
 def gibibytes(size: float) -> str:
+    """Returns a number of bytes as text for a message, such as "1.5 GiB"."""
     return f"{size / 2**30:.3g} GiB"

@@ -1,4 +1,7 @@
-"""Stored files: written whole or not at all, and stamped with a format version."""
+"""Resolves paths, and reads and writes stored files, on a disk or in a bucket.
+
+A file is written whole or not at all. JSON and .npz files are stamped with a format version.
+"""
 
 import contextlib
 import hashlib
@@ -18,19 +21,27 @@ import psutil
 from wscat_jax.utils import io_errors
 from wscat_jax.utils.errors import UserError, gibibytes
 
-FORMAT_VERSION = 1  # Of every stored file but config.json.
-WORKDIR_VERSION = 4  # Of config.json, which stands for the whole work directory.
+FORMAT_VERSION = 1  # The format of every stored file but config.json.
+WORKDIR_VERSION = 4  # The format of config.json, which stands for the whole work directory.
+BUCKET_PREFIX = "gs://"
 
 
 def user_path(text: str | os.PathLike[str]) -> Path:
-    """A path as people type it. A shell leaves the ~ in --flag=~/name as it is."""
+    """Returns the local path that a user has typed, with ~ expanded, or refuses a URL.
+
+    A shell leaves the ~ in --flag=~/name as it is.
+    """
     if "://" in str(text):
         raise UserError(f"{text} is a URL. Mount it, and give the path of the mount.")
     return Path(os.path.expanduser(text))  # noqa: PTH111  Path's own fails on an unknown ~name.
 
 
 def run_path(text: str | os.PathLike[str]) -> Path:
-    """A work directory, which may also lie in a bucket. `epath` gives that a path's methods."""
+    """Returns the path of a work directory, or of a file in one, which may be a gs:// URL.
+
+    A URL becomes an `epath.Path`, which has the methods of a `Path`. Other text is as for
+    `user_path`.
+    """
     if not in_bucket(text):
         return user_path(text)
     if not importlib.util.find_spec("gcsfs"):
@@ -45,42 +56,62 @@ def run_path(text: str | os.PathLike[str]) -> Path:
 
 
 def in_bucket(path: str | os.PathLike[str]) -> bool:
-    return os.fspath(path).startswith("gs://")
+    """Returns whether the path is a gs:// URL, of Google Cloud Storage."""
+    return os.fspath(path).startswith(BUCKET_PREFIX)
 
 
 def absolute(path: Path) -> Path:
+    """Returns the absolute path, with links resolved. A bucket's URL stays as it is."""
     return path if in_bucket(path) else path.resolve()
 
 
 def public_name(name: str) -> str:
-    """An absolute path's last part, for a file that may be shared. Other names stay as they are."""
-    return Path(name).name if Path(name).is_absolute() or in_bucket(name) else name
+    """Returns the last part of an absolute path or a bucket's URL, and any other name as it is.
+
+    Files that may be shared use this name, so that they do not reveal the user's folders.
+    """
+    if Path(name).is_absolute() or in_bucket(name):
+        return Path(name).name
+    return name
 
 
 def refresh_listing(folder: Path) -> None:
-    """Makes NFS forget that files in `folder`, or the way to it, were missing when last sought."""
-    for ancestor in () if in_bucket(folder) else reversed([folder, *folder.parents]):
-        with contextlib.suppress(OSError), os.scandir(ancestor):  # Opening a folder revalidates it.
+    """Makes this host see the files that another host has just written to a shared `folder`.
+
+    NFS remembers that a file, or a folder on the way to it, was missing when it was last sought.
+    Opening each folder makes it look again.
+    """
+    if in_bucket(folder):
+        return
+    for ancestor in reversed([folder, *folder.parents]):
+        with contextlib.suppress(OSError), os.scandir(ancestor):
             pass
 
 
 def find(folder: Path, name: str) -> list[Path]:
-    """The files of that name in or below `folder`."""
+    """Returns the sorted paths of all files of that name in or below `folder`."""
     walk: Any = folder.walk() if in_bucket(folder) else os.walk(folder)  # type: ignore[attr-defined]
-    top = os.fspath(folder).removeprefix("gs://")
-    folders = (
-        os.fspath(parent).removeprefix("gs://") for parent, _, names in walk if name in names
-    )
-    return sorted(folder / Path(parent).relative_to(top) / name for parent in folders)
+    top = os.fspath(folder).removeprefix(BUCKET_PREFIX)
+    paths = []
+    for parent, _, file_names in walk:
+        if name in file_names:
+            subfolder = Path(os.fspath(parent).removeprefix(BUCKET_PREFIX)).relative_to(top)
+            paths.append(folder / subfolder / name)
+    return sorted(paths)
 
 
 def is_workdir(folder: str | os.PathLike[str]) -> bool:
-    """Whether a run lies there. A search for the user's images passes over it."""
+    """Returns whether a run lies in the folder. A search for images passes over such a folder."""
     return io_errors.is_workdir(Path(folder))
 
 
 def check_target(path: Path, flag: str) -> None:
-    """Refuses, before any work, a place where no file can be written."""
+    """Refuses an output path that is a folder, or whose folder does not exist.
+
+    Args:
+        path: the file that a command will write once its work is done.
+        flag: the flag or the argument that named it, for the message.
+    """
     if path.is_dir():
         raise UserError(f"{path} is a folder. Give {flag} the name of a file.")
     if not path.parent.is_dir():
@@ -88,12 +119,17 @@ def check_target(path: Path, flag: str) -> None:
 
 
 def cache_folder() -> Path:
-    """Where compiled programs and decoded images are kept. It may be deleted between runs."""
+    """Returns the folder of compiled programs and decoded images, which may be deleted."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "wscat-jax")
 
 
 def check_version(version: Any, path: Path) -> None:
-    """Refuses a file that this release cannot read."""
+    """Refuses a file whose format version is missing, or is newer than this release can read.
+
+    Args:
+        version: the `format_version` that the file holds, or None if it holds none.
+        path: the file. Its name says which format it has.
+    """
     if version is None:
         raise UserError(f"{path} has no format version, so wscat-jax did not write it.")
     newest = WORKDIR_VERSION if path.name == "config.json" else FORMAT_VERSION
@@ -106,7 +142,10 @@ def check_version(version: Any, path: Path) -> None:
 
 @contextlib.contextmanager
 def _replacing(path: Path) -> Iterator[IO[bytes]]:
-    """Replaces `path` in one move, so that a kill leaves the old file or the new one."""
+    """Yields a file to write to, which replaces `path` in one move when the `with` block ends.
+
+    So a process that is killed leaves either the old file or the whole new one.
+    """
     if in_bucket(path):  # An upload appears whole or not at all, and a bucket cannot rename.
         content = io.BytesIO()
         yield content
@@ -125,29 +164,35 @@ def _replacing(path: Path) -> Iterator[IO[bytes]]:
 
 
 def write_bytes(path: Path, content: bytes) -> None:
+    """Writes the file whole or not at all, and replaces any file that is there."""
     with _replacing(path) as file:
         file.write(content)
 
 
 def to_json(content: Any, indent: int | None = None) -> str:
-    """NaN and the infinities, which JSON lacks, become null."""
+    """Returns the content as JSON text. NaN and the infinities, which JSON lacks, become null."""
+    return json.dumps(_without_nonfinite(content), indent=indent)
 
-    def finite(value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {key: finite(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return list(map(finite, value))
-        return None if isinstance(value, float) and not math.isfinite(value) else value
 
-    return json.dumps(finite(content), indent=indent)
+def _without_nonfinite(value: Any) -> Any:
+    """Returns the value with None in place of NaN and the infinities, in dicts and lists too."""
+    if isinstance(value, Mapping):
+        return {key: _without_nonfinite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_nonfinite(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    """Writes a JSON object, with `FORMAT_VERSION` unless it has a `format_version` of its own."""
     text = to_json({"format_version": FORMAT_VERSION, **content}, indent=2)
     write_bytes(path, f"{text}\n".encode())
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Returns the object that `write_json` wrote, or refuses a damaged file or a newer format."""
     with io_errors.reading(path, "a JSON object"):
         content = dict(json.loads(path.read_bytes()))
     check_version(content.get("format_version"), path)
@@ -155,22 +200,24 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
+    """Writes the arrays to an .npz file, with a format version."""
     with _replacing(path) as file:
         np.savez(file, format_version=FORMAT_VERSION, **arrays)
 
 
 def update_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
-    """`write_arrays`, unless the file holds these very arrays already."""
-    stamp = fingerprint(arrays.values())
+    """Writes the arrays and their fingerprint to an .npz file, unless it holds them already."""
+    new_fingerprint = fingerprint(arrays.values())
     if path.exists():
-        with _opened_npz(path) as stored:  # It reads only one member.
-            if stored.get("fingerprint") == stamp:
+        with _opened_npz(path) as archive:
+            if archive.get("fingerprint") == new_fingerprint:  # No other array is read.
                 return
-    write_arrays(path, {**arrays, "fingerprint": stamp})
+    write_arrays(path, {**arrays, "fingerprint": new_fingerprint})
 
 
 @contextlib.contextmanager
 def _opened_npz(path: Path) -> Iterator[np.lib.npyio.NpzFile]:
+    """Yields the open .npz file, whose arrays are read on demand. Damage is a `UserError`."""
     with (
         io_errors.reading(path, "an .npz file"),
         path.open("rb") as file,
@@ -180,35 +227,44 @@ def _opened_npz(path: Path) -> Iterator[np.lib.npyio.NpzFile]:
 
 
 def read_npz(path: Path) -> dict[str, np.ndarray]:
-    """Reads anybody's `.npz` file. Pickled objects are refused."""
+    """Returns all the arrays of an .npz file, which wscat-jax need not have written.
+
+    Raises:
+        UserError: if the file is damaged, holds pickled objects or no arrays, or is too large for
+            the free memory.
+    """
     try:
         with _opened_npz(path) as archive:
             members = cast(zipfile.ZipFile, archive.zip).infolist()
             if not any(member.filename.endswith(".npy") for member in members):
                 raise ValueError("it holds no arrays. If it holds image folders, unpack it")
             needed = sum(member.file_size for member in members)
-            if needed > (free := psutil.virtual_memory().available):
+            free = psutil.virtual_memory().available
+            if needed > free:
                 raise MemoryError(f"it holds {gibibytes(needed)}, and {gibibytes(free)} are free")
             return dict(archive)
     except MemoryError as error:
-        raise UserError(f"{path} does not fit in memory: {error}. Image folders stream.") from error
+        raise UserError(
+            f"{path} does not fit in memory: {error}. Give the images as files in folders, which "
+            "need not fit."
+        ) from error
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
-    """Reads what `write_arrays` wrote."""
+    """Returns the arrays that `write_arrays` wrote, or refuses a damaged or a newer file."""
     arrays = read_npz(path)
     check_version(arrays.pop("format_version", None), path)
     return arrays
 
 
 def check_arrays(path: Path) -> None:
-    """Refuses a file as `read_arrays` would, but reads only its format version."""
+    """Refuses an .npz file that cannot be opened or has a wrong format version, loading no data."""
     with _opened_npz(path) as archive:
         check_version(archive.get("format_version"), path)
 
 
 def fingerprint(arrays: Iterable[Any]) -> str:
-    """A short digest of the arrays' shapes and contents."""
+    """Returns a digest, in 16 hexadecimal digits, of the arrays' shapes and contents."""
     digest = hashlib.sha256()
     for array in arrays:
         digest.update(str(np.shape(array)).encode())

@@ -14,42 +14,52 @@ from wscat_jax.utils.files import public_name
 from wscat_jax.utils.numbers import format_epsilon, number, number_list
 
 METHOD_SECTION = "method_settings"  # Holds the keys that a user's method declares.
+BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
 
 def format_value(name: str, value: Any) -> str:
-    """The value of the config key `name`, for people to read."""
+    """Returns the value of the config key `name` as text: ε as 8/255, a path by its last part."""
     return format_epsilon(value) if name == "epsilon" else public_name(str(value))
 
 
 def distinct_values(configs: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """Returns the configs with each path as its `public_name`, but still told apart.
+    """Returns the configs with each absolute path cut to its last part, but still told apart.
 
-    Where a key has several paths that end alike, they are numbered in alphabetical order.
+    Where a key has several paths that end alike, they are numbered in alphabetical order, as in
+    "labels.npz (1)" and "labels.npz (2)".
     """
-    paths = defaultdict(set)
+    full_texts = defaultdict(set)  # By the key's name and the shortened text.
     for values in configs:
         for name, value in values.items():
             if isinstance(value, str):
-                paths[name, public_name(value)].add(value)
+                full_texts[name, public_name(value)].add(value)
 
-    def shown(name: str, value: Any) -> Any:
-        if not isinstance(value, str):
-            return value
-        alike = sorted(paths[name, public_name(value)])
-        number = f" ({alike.index(value) + 1})" if len(alike) > 1 else ""
-        return public_name(value) + number
-
-    return [{name: shown(name, value) for name, value in values.items()} for values in configs]
+    shortened_configs = []
+    for values in configs:
+        shortened = dict(values)
+        for name, value in values.items():
+            if isinstance(value, str):
+                shortened[name] = public_name(value)
+                alike = sorted(full_texts[name, public_name(value)])
+                if len(alike) > 1:
+                    shortened[name] += f" ({alike.index(value) + 1})"
+        shortened_configs.append(shortened)
+    return shortened_configs
 
 
 def split_names(text: str) -> list[str]:
+    """Returns the names in a comma-separated list, without spaces around them or empty names."""
     return [name.strip() for name in text.split(",") if name.strip()]
 
 
 def boolean(text: str) -> bool:
-    return bool(["false", "true", "0", "1"].index(text.lower()) % 2)
+    """Returns the value of "true", "false", "1" or "0", in any case, or raises `ValueError`."""
+    if text.lower() not in BOOLEANS:
+        raise ValueError(f"{text!r} is neither true nor false")
+    return BOOLEANS[text.lower()]
 
 
+# By a key's type, the function that parses its value from a flag's text.
 PARSERS: dict[type, Callable[[str], Any]] = {
     bool: boolean,
     int: int,
@@ -57,7 +67,8 @@ PARSERS: dict[type, Callable[[str], Any]] = {
     str: str,
     tuple: number_list,
 }
-_ACCEPTED: dict[type, Any] = {
+# By a key's type, the other types that `Key.convert` takes for it.
+_ACCEPTED_TYPES: dict[type, Any] = {
     int: numbers.Integral,
     float: numbers.Real,
     tuple: tuple | list | np.ndarray,
@@ -69,8 +80,17 @@ class Key:
     """One config key. Its type is that of its default, and its bounds hold for each number in it.
 
     Attributes:
-        automatic: it may be None, and is then chosen from the data.
-        may_change: it may change within a run, since it does not shape the training.
+        default: the value that the key has unless a config or a user sets another.
+        help: describes the key, for --help and the documentation.
+        at_least: the smallest value allowed, or None. It is ignored if `above` is set.
+        above: a value that the key must exceed, or None.
+        below: a value that the key must stay under, or None.
+        at_most: the largest value allowed, or None.
+        choices: the only values allowed, if there are any.
+        automatic: whether the key may be None, and is then chosen from the data.
+        may_change: whether it may change within a run, since it does not shape the training.
+        section: the part of its name before the dot, or "" for a key at the top level.
+        field: the name of its field in the dataclass. `declared` sets this and `section`.
     """
 
     default: Any
@@ -87,51 +107,73 @@ class Key:
 
     @property
     def name(self) -> str:
+        """The key's full name, such as `train.epochs`."""
         return f"{self.section}.{self.field}" if self.section else self.field
 
     @property
     def kind(self) -> type:
+        """The type of the key's values, which is that of its default."""
         return type(self.default)
 
     def rules(self) -> dict[str, Callable[[float], bool]]:
-        """What a number must be, in words and as a test."""
-        at_least, above, below, at_most = self.at_least, self.above, self.below, self.at_most
+        """Returns a test of a number for each of the key's bounds, under the bound in words.
+
+        A key for text or for a bool has no bounds.
+        """
+        if self.kind in (str, bool):
+            return {}
+        at_least = self.at_least
+        above = self.above
+        below = self.below
+        at_most = self.at_most
         rules: dict[str, Callable[[float], bool]] = {}
         if above is not None:
-            rules[f"above {above}"] = lambda x: x > above
+            rules[f"above {above}"] = lambda value: value > above
         elif at_least is not None:
-            rules[f"at least {at_least}" if at_least else "not negative"] = lambda x: x >= at_least
+            words = "not negative" if at_least == 0 else f"at least {at_least}"
+            rules[words] = lambda value: value >= at_least
         if below is not None:
-            rules[f"below {below}"] = lambda x: x < below
+            rules[f"below {below}"] = lambda value: value < below
         if at_most is not None:
-            rules[f"at most {at_most}"] = lambda x: x <= at_most
-        return {} if self.kind in (str, bool) else rules
+            rules[f"at most {at_most}"] = lambda value: value <= at_most
+        return rules
 
     def convert(self, value: Any) -> Any:
-        """`value` in the key's own type, which JSON can hold."""
-        if not isinstance(value, _ACCEPTED.get(self.kind, self.kind)):
+        """Returns the value in the key's own plain type, or refuses a value of another kind.
+
+        NumPy's numbers and arrays become Python's, so that JSON can hold them.
+        """
+        if not isinstance(value, _ACCEPTED_TYPES.get(self.kind, self.kind)):
             raise UserError(f"{self.name} is {value!r}, but must be of type {self.kind.__name__}.")
         return self.kind(np.asarray(value).tolist())
 
     def parse(self, text: str) -> Any:
+        """Returns the value that a flag's text gives the key, or refuses text of another type."""
         try:
             return PARSERS[self.kind](text)
         except ValueError:
-            return self.convert(text)  # It names the type that was wanted.
+            return self.convert(text)  # This refuses the text, and names the type that is wanted.
 
     def check(self, value: Any) -> None:
+        """Refuses a value that is not among the key's choices, not finite, or out of bounds."""
         if self.choices:
             check_choice(self.name, value, self.choices)
         if self.kind is str:
             return
-        rules = {"finite": lambda x: isinstance(x, int | float) and abs(x) < math.inf}
-        for rule, holds in (rules | self.rules()).items():
-            if not all(map(holds, value if isinstance(value, tuple) else [value])):
-                raise UserError(f"{self.name} is {value}, but must be {rule}.")
+        values = value if isinstance(value, tuple) else (value,)
+        rules = {"finite": _is_finite_number, **self.rules()}
+        for words, holds in rules.items():
+            if not all(holds(one_value) for one_value in values):
+                raise UserError(f"{self.name} is {value}, but must be {words}.")
+
+
+def _is_finite_number(value: Any) -> bool:
+    """Returns whether the value is an int or a float, and neither NaN nor infinite."""
+    return isinstance(value, int | float) and abs(value) < math.inf
 
 
 def key(default: Any, help: str, **options: Any) -> Any:
-    """A dataclass field that is a config key. The `options` are `Key`'s."""
+    """Returns a dataclass field that is a config key. The `options` are attributes of `Key`."""
     return dataclasses.field(default=default, metadata={"key": Key(default, help, **options)})
 
 
@@ -145,30 +187,53 @@ def setting(
     at_most: float | None = None,
     choices: tuple[str, ...] = (),
 ) -> Any:
-    """A field of a method's own settings, which is then set by --config.method_settings.FIELD.
+    """Returns a field for a method's own settings, which --config.method_settings.FIELD sets.
 
     Its type is that of `default`: a bool, an int, a float, a string or a tuple of numbers. A value
     outside the bounds or the `choices` is refused before training starts.
     """
-    bounds = {"at_least": at_least, "above": above, "below": below, "at_most": at_most}
-    return key(default, help, choices=tuple(choices), **bounds)
+    return key(
+        default,
+        help,
+        at_least=at_least,
+        above=above,
+        below=below,
+        at_most=at_most,
+        choices=tuple(choices),
+    )
 
 
 def declared(settings_class: type, section: str = METHOD_SECTION) -> dict[str, Key]:
-    """The keys of a dataclass, by name. In a method's, a bare default makes a `setting` too."""
-    keys = []
+    """Returns the config keys that a dataclass declares, by their full names.
+
+    Args:
+        settings_class: a dataclass, whose fields are keys if `key` or `setting` made them. In a
+            method's own settings, so is any other field unless its default is None.
+        section: the section of the config that holds these keys.
+    """
+    keys = {}
     for field in dataclasses.fields(settings_class):
-        if "key" in field.metadata or (section == METHOD_SECTION and field.default is not None):
-            key = field.metadata.get("key", Key(field.default, "", at_least=None))
-            is_float = field.type in (float, "float") and key.kind is int  # As in `x: float = 6`.
-            default = float(key.default) if is_float else key.default
-            keys.append(
-                dataclasses.replace(key, default=default, section=section, field=field.name)
-            )
-    return {key.name: key for key in keys}
+        if "key" in field.metadata:
+            key = field.metadata["key"]
+        elif section == METHOD_SECTION and field.default is not None:
+            key = Key(field.default, "", at_least=None)
+        else:
+            continue
+        default = key.default
+        if field.type in (float, "float") and key.kind is int:  # As in `x: float = 6`.
+            default = float(default)
+        key = dataclasses.replace(key, default=default, section=section, field=field.name)
+        keys[key.name] = key
+    return keys
 
 
 def build(settings_class: type, values: Mapping[str, Any], section: str = METHOD_SECTION) -> Any:
-    """A `settings_class` of its own keys among `values`."""
+    """Returns an instance of the dataclass, with each of its keys taken from `values`.
+
+    Args:
+        settings_class: as for `declared`.
+        values: the values of config keys by their full names. Those of other sections are ignored.
+        section: the section of the config that holds the dataclass's keys.
+    """
     keys = declared(settings_class, section)
     return settings_class(**{key.field: values[name] for name, key in keys.items()})

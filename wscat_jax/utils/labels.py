@@ -1,4 +1,4 @@
-"""The two forms of labels that the losses, the objectives and the attacks take."""
+"""Prepares labels for the losses, objectives and attacks: class numbers, or probabilities."""
 
 import chex
 import jax.numpy as jnp
@@ -7,7 +7,7 @@ from jax.typing import ArrayLike
 
 
 def widened(labels: ArrayLike) -> Array:
-    """Returns class numbers in a type that holds -1 and every class.
+    """Returns the labels in JAX's default int or float type, which holds -1 and every class.
 
     JAX compares and one-hot encodes in the labels' own type, where uint8 takes class 256 for 0.
     """
@@ -16,7 +16,10 @@ def widened(labels: ArrayLike) -> Array:
 
 
 def check_probabilities(labels: ArrayLike) -> None:
-    """Refuses a column of class numbers, which has as many axes as probabilities have."""
+    """Raises an `AssertionError` unless the labels' last axis has at least two classes.
+
+    This catches a column of class numbers [B, 1], which has as many axes as probabilities have.
+    """
     advice = (
         f"Labels of shape {jnp.shape(labels)} are neither class numbers [..., B] nor probabilities "
         "[..., B, K] of at least two classes. For a column of class numbers, give labels[..., 0]."

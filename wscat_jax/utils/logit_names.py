@@ -7,16 +7,16 @@ import numpy as np
 
 from wscat_jax.utils.errors import UserError
 
-MAX_CLASSES = 10**6
+MAX_CLASSES = 10**6  # A larger number in a dict is taken for an identifier, and not for a logit.
 
 
 def by_logit(names: Any, origin: str) -> tuple[str, ...]:
-    """Returns a name for each logit, or none for None.
+    """Returns the class names in the order of the logits, or an empty tuple for None.
 
     Args:
         names: a list or an array in the order of the logits, a dict from numbers to names, or a
             dict from names to numbers. A number that a dict leaves out is its own name.
-        origin: what a message calls them.
+        origin: says where the names come from, for the message that refuses them.
     """
     if names is None:
         return ()
@@ -33,17 +33,17 @@ def by_logit(names: Any, origin: str) -> tuple[str, ...]:
 
 
 def _from_dict(names: Mapping[Any, Any], origin: str) -> tuple[str, ...]:
-    """Returns the names of a dict, whichever of its sides holds the numbers of the logits."""
+    """Returns the names in the order of the logits, whose numbers are a dict's keys or values."""
     pairs = [(str(key), str(value)) for key, value in names.items()]
     has_number_keys = all(key.isdecimal() for key, _ in pairs)
-    # Names that are digits themselves leave only the types to go by, as in {"7": 0}.
+    # If the names are digits too, as in {"7": 0}, only the types show which side has the numbers.
     maps_text_to_numbers = all(
         isinstance(key, str) and not isinstance(value, str) for key, value in names.items()
     )
     if maps_text_to_numbers or not has_number_keys:
         pairs = [(value, key) for key, value in pairs]
-    by_number = {int(number): name for number, name in pairs if number.isdecimal()}
-    if len(by_number) != len(names) or max(by_number, default=0) >= MAX_CLASSES:
+    names_by_number = {int(number): name for number, name in pairs if number.isdecimal()}
+    if len(names_by_number) != len(names) or max(names_by_number, default=0) >= MAX_CLASSES:
         raise UserError(f"{origin} must give each name a number of its own, counted from 0.")
-    count = max(by_number, default=-1) + 1
-    return tuple(by_number.get(number, str(number)) for number in range(count))
+    num_logits = max(names_by_number, default=-1) + 1
+    return tuple(names_by_number.get(number, str(number)) for number in range(num_logits))

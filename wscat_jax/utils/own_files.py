@@ -14,13 +14,14 @@ import safetensors.numpy
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import UserError
 
-HEAD_BYTES = 4096
-# A rule of the style sheet in report/base.html, which the pages of every release begin with.
+HEAD_BYTES = 4096  # A page or a table is recognised by so many of its first bytes.
+# A rule of the style sheet in report/base.html, which every page begins with. It must never change.
 PAGE_MARK = b"background: #fff4dc; border-left: 4px solid #e69500;"
 # Every exported model describes its preprocessing, in safetensors and in ONNX alike.
 MODEL_MARKS = (b"format_version", b"architecture", b"class_names", b"normalization")
-ONNX_START = b"\x08"  # The tag of its first field.
-TABLE_STARTS = (b"Epsilon,", b"Data,Model,Method,")  # A curve over radii, and a sweep.
+ONNX_START = b"\x08"  # The tag of the first field of an ONNX file.
+HEADER_LENGTH_BYTES = 8  # A safetensors file begins with the length of its JSON header.
+TABLE_STARTS = (b"Epsilon,", b"Data,Model,Method,")  # Of a curve over radii, and of a sweep.
 
 
 def check_replaceable(path: Path, flag: str, is_ours: Callable[[Path], bool]) -> None:
@@ -39,24 +40,30 @@ def check_replaceable(path: Path, flag: str, is_ours: Callable[[Path], bool]) ->
 
 
 def may_replace(path: Path, is_ours: Callable[[Path], bool]) -> bool:
-    """Says whether writing to `path` loses nothing but a file that `is_ours` recognises."""
+    """Returns whether `path` is free, is an empty file, or is a file that `is_ours` recognises."""
     if not path.exists():
         return True
-    return not path.is_dir() and (not _head(path) or is_ours(path))
+    if path.is_dir():
+        return False
+    is_empty = not _head(path)
+    return is_empty or is_ours(path)
 
 
 def is_page(path: Path) -> bool:
-    """Says whether the file is one of our HTML pages."""
+    """Returns whether the file is an HTML page that wscat-jax wrote."""
     return PAGE_MARK in _head(path)
 
 
 def is_table(path: Path) -> bool:
-    """Says whether the file is the CSV table of a sweep, or of a curve over radii."""
+    """Returns whether the file is the CSV table of a sweep, or of a curve over radii."""
     return _head(path).startswith(TABLE_STARTS)
 
 
 def is_model(path: Path) -> bool:
-    """Says whether the file is a model that we exported, whose weights nobody has edited since."""
+    """Returns whether the file is a model that wscat-jax exported, as safetensors or as ONNX.
+
+    A safetensors file that holds a digest of its weights counts only while the weights match it.
+    """
     content = path.read_bytes()
     if not all(mark in content for mark in MODEL_MARKS):
         return False
@@ -64,8 +71,15 @@ def is_model(path: Path) -> bool:
         weights = safetensors.numpy.load(content)
     except (safetensors.SafetensorError, TypeError, KeyError):
         return content.startswith(ONNX_START)
-    header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
-    return header.get("__metadata__", {}).get("digest") in (None, weights_digest(weights))
+    stored_digest = _safetensors_metadata(content).get("digest")
+    return stored_digest is None or stored_digest == weights_digest(weights)
+
+
+def _safetensors_metadata(content: bytes) -> dict[str, str]:
+    """Returns the metadata in the header of a safetensors file that has this content."""
+    header_length = int.from_bytes(content[:HEADER_LENGTH_BYTES], "little")
+    header = json.loads(content[HEADER_LENGTH_BYTES : HEADER_LENGTH_BYTES + header_length])
+    return header.get("__metadata__", {})
 
 
 def weights_digest(weights: Mapping[str, np.ndarray]) -> str:
@@ -74,7 +88,7 @@ def weights_digest(weights: Mapping[str, np.ndarray]) -> str:
 
 
 def holds_arrays(path: Path, names: Sequence[str]) -> bool:
-    """Says whether the file is an .npz file of ours that has arrays of these names."""
+    """Returns whether the file is an .npz file that wscat-jax wrote, with arrays of these names."""
     try:
         with path.open("rb") as file, zipfile.ZipFile(file) as archive:
             members = set(archive.namelist())
@@ -84,7 +98,7 @@ def holds_arrays(path: Path, names: Sequence[str]) -> bool:
 
 
 def is_result(path: Path) -> bool:
-    """Says whether the file, which lies among a run's results, is one that an evaluation writes.
+    """Returns whether the file, which lies among a run's results, is one that an evaluation writes.
 
     Raises:
         UserError: if it is damaged or of a newer format. The message says how to go on.
@@ -98,5 +112,6 @@ def is_result(path: Path) -> bool:
 
 
 def _head(path: Path) -> bytes:
+    """Returns the first `HEAD_BYTES` bytes of the file."""
     with path.open("rb") as file:
         return file.read(HEAD_BYTES)

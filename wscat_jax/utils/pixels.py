@@ -1,4 +1,4 @@
-"""Images are stored as uint8, and models take floats in [0, 1]."""
+"""Converts, resizes and checks images, which are stored as uint8 and given to models as floats."""
 
 from typing import Any, TypeVar
 
@@ -12,29 +12,44 @@ from wscat_jax.utils.errors import UserError, warn
 
 Pixels = TypeVar("Pixels", Array, np.ndarray)
 
-MAX_OVERSHOOT = 0.5  # Beyond [0, 1]. Noise that was not clipped stays within it.
+# How far pixels may lie outside [0, 1] without a warning. Noise that was not clipped stays within.
+MAX_OVERSHOOT = 0.5
 
 
 def to_float(images: Pixels) -> Pixels:
+    """Returns uint8 images as float32 in [0, 1]."""
     return images.astype(np.float32) / 255
 
 
 def to_pil(image: np.ndarray) -> Image.Image:
+    """Returns a uint8 image [H, W, C] as a PIL image, which is grey if it has one channel."""
     return Image.fromarray(image[..., 0] if image.shape[-1] == 1 else image)
 
 
 def resize(image: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
-    """Stretches uint8 [H, W, C] to the height and width in `size`. Nothing is cut off."""
+    """Returns a uint8 image [H, W, C] stretched, bicubically, to the height and width in `size`."""
     if image.shape[:2] == size:
         return image
-    planes = (Image.fromarray(plane) for plane in np.moveaxis(image, -1, 0))
-    resized = (plane.resize((size[1], size[0]), Image.Resampling.BICUBIC) for plane in planes)
-    return np.dstack(list(map(np.asarray, resized)))
+    width_and_height = (size[1], size[0])  # PIL's order.
+    channels = []
+    for channel in np.moveaxis(image, -1, 0):
+        resized = Image.fromarray(channel).resize(width_and_height, Image.Resampling.BICUBIC)
+        channels.append(np.asarray(resized))
+    return np.dstack(channels)
 
 
 def check_input(images: Any, channels: int, size: tuple[int, ...]) -> Any:
-    """What a user hands to a classifier of so many `channels` and, if known, of that `size`."""
-    images = images if hasattr(images, "dtype") else np.asarray(images)
+    """Returns the images that a user hands to a classifier as floats, after checking them.
+
+    A wrong layout or type is refused. An unusual size or range of pixels gives a warning.
+
+    Args:
+        images: a batch [B, H, W, C] of uint8, or of floats in [0, 1]. They may be traced.
+        channels: the number of channels that the classifier takes. Grey images always pass.
+        size: the height and width that it was trained on, or () if they are unknown.
+    """
+    if not hasattr(images, "dtype"):
+        images = np.asarray(images)
     if images.ndim != 4 or images.shape[-1] not in (1, channels):
         raise UserError(
             f"The model takes a batch [B, H, W, {channels}], with the channels last, but the "
@@ -47,7 +62,8 @@ def check_input(images: Any, channels: int, size: tuple[int, ...]) -> Any:
     if not jnp.issubdtype(images.dtype, jnp.floating):
         raise UserError(f"Images must be floats in [0, 1] or uint8, not {images.dtype}.")
     if not isinstance(images, jax.core.Tracer) and images.size:
-        darkest, brightest = float(np.min(np.asarray(images))), float(np.max(np.asarray(images)))
+        darkest = float(np.min(np.asarray(images)))
+        brightest = float(np.max(np.asarray(images)))
         if darkest < -MAX_OVERSHOOT or brightest > 1 + MAX_OVERSHOOT:
             warn(
                 f"The model takes images in [0, 1], but these span [{darkest:g}, {brightest:g}]. "

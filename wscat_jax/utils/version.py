@@ -1,9 +1,10 @@
-"""The version of this package, and of what it computes with."""
+"""The version of this package, and of the libraries and the device that it computes with."""
 
 VERSION = "0.1.0"
 
 
 def versions() -> dict[str, str]:
+    """Returns the versions of wscat-jax, JAX and the platform, and the kind of the first device."""
     import jax  # Not at the top, since importing the package alone must not start to load JAX.
     import jaxlib
 
