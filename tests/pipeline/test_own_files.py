@@ -26,6 +26,7 @@ QUICK = "--config.eval.theory=false"
 
 
 def contents(folder):
+    """Returns the bytes of every file below the folder, by its path."""
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
@@ -188,6 +189,7 @@ def audited(tmp_path, monkeypatch):
 
 
 def figures(data):
+    """Returns the relative paths of the results and curves that the audit of `data` has stored."""
     paths = [*data.parent.glob("audit/**/results.json"), *data.parent.glob("audit/*.csv")]
     return [str(path.relative_to(data.parent / "audit")) for path in paths]
 

@@ -1,16 +1,17 @@
-"""What the release at commit e785177 stored. `../shared/README.md` describes its samples."""
+"""The runs of the second release of format 1. `write_samples.py` describes its sample."""
 
 import csv
 import io
 import json
 import shutil
-import tarfile
 
 import numpy as np
 import pytest
 
 from launch import main
-from tests.support import epochs, read_results, read_settings
+from tests.released.samples import assert_resumes, unpack_small
+from tests.released.write_samples import COMMON_KEYS, PRETRAINED_KEYS
+from tests.support import read_results, read_settings
 from wscat_jax.data.prepared import prepare
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import UserError
@@ -19,14 +20,14 @@ from wscat_jax.workdir.paths import Workdir
 
 
 @pytest.fixture
-def samples(shared, tmp_path, monkeypatch):
-    with tarfile.open(shared / "released/e785177.tar.gz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    monkeypatch.chdir(tmp_path)
+def samples(tmp_path, monkeypatch):
+    """The folder of the unpacked sample, which is also the current directory."""
+    unpack_small("e785177", tmp_path, monkeypatch)
     return tmp_path
 
 
 def pgd_column(*directories):
+    """Returns the number of runs and the PGD accuracy in each row of these directories' table."""
     rows = csv.DictReader(io.StringIO(main.run(["tables", "--format=csv", *directories])))
     return [(row["Runs"], float(row["PGD"])) for row in rows]
 
@@ -44,7 +45,8 @@ def test_its_results_are_tabulated_and_a_copy_counts_once(samples):
 @pytest.mark.usefixtures("one_device", "no_report", "optimized")
 @pytest.mark.slow
 def test_it_is_evaluated_to_its_figures_and_keeps_its_other_radius(samples):
-    before, other = read_results(samples / "finished"), pgd_column("finished/epsilon-0.1")
+    before = read_results(samples / "finished")
+    other = pgd_column("finished/epsilon-0.1")
     main.run(["evaluate", "--workdir=finished"])
     after = read_results(samples / "finished")
     assert set(after) >= set(before)
@@ -61,20 +63,21 @@ def test_it_is_evaluated_to_its_figures_and_keeps_its_other_radius(samples):
     assert after["theory"]["rho"] == pytest.approx(before["theory"]["rho"], rel=1e-3)
     assert after["by_confidence"]["accuracy"] == before["by_confidence"]["accuracy"]
     assert pgd_column("finished/epsilon-0.1") == other
+    assert not open_run(Workdir(samples / "finished")).results().warnings  # The note has gone.
 
 
 @pytest.mark.usefixtures("one_device", "no_evaluation", "optimized")
 @pytest.mark.slow
-def test_its_stopped_run_resumes(samples):
-    keys = "data.path=photos model=photo-10-1 train.epochs=40 eval.attacks=pgd"
-    flags = [f"--config.{key}" for key in keys.split()]
-    main.run(["train", "--config=custom:pretrained", "--workdir=stopped", *flags])
-    assert epochs(samples / "stopped")[-1]["loss"] == pytest.approx(1.049, abs=0.05)
+def test_its_stopped_run_resumes_with_its_command(samples):
+    flags = [f"--config.{key}={value}" for key, value in (COMMON_KEYS | PRETRAINED_KEYS).items()]
+    flags.append("--config=custom:pretrained")
+    assert_resumes(samples / "stopped", samples / "pretrained", *flags, rtol=2e-2)
 
 
 def test_its_training_images_are_taken_from_its_data_while_that_is_unchanged(samples):
     workdir = Workdir(samples / "finished")
-    data, seen = prepare(read_settings(workdir.root).data, 1), open_run(workdir).seen_images()
+    data = prepare(read_settings(workdir.root).data, 1)
+    seen = open_run(workdir).seen_images()
     assert not seen.warnings
     assert np.isin(data.seen_images.hashes, seen.hashes).all()
     files.write_json(workdir.config, files.read_json(workdir.config) | {"data": "other images"})

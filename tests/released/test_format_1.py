@@ -1,4 +1,4 @@
-"""What was stored with, or written against, the release of format 1 (commit 0ecf345).
+"""The runs and configs of the first release, which wrote format 1 (commit 0ecf345).
 
 That commit wrote all of `format-1.tar.xz`, which must never be made again by a later one. The runs
 in it are `digits:wscat`, cut to three epochs a stage. `stopped` got SIGTERM at the student's step
@@ -7,56 +7,19 @@ in it are `digits:wscat`, cut to three epochs a stage. `stopped` got SIGTERM at 
 
 import re
 import shutil
-import tarfile
 from unittest import mock
 
 import numpy as np
 import pytest
 
-import wscat_jax
 from launch import flags, main
 from launch.flags import PACKAGED
+from tests.released.samples import assert_figures, assert_opens, assert_resumes
 from tests.support import digits_arrays, epochs, read_results
 from wscat_jax import config as configuration
-from wscat_jax.data import sources
 from wscat_jax.pipeline import execute
-from wscat_jax.report import summary
-from wscat_jax.settings import DataSettings
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import UserError
-from wscat_jax.workdir.migration import open_run
-from wscat_jax.workdir.paths import Workdir
-
-
-def assert_figures(workdir, expected, most_images=0):
-    """Another processor rounds otherwise, and may so tip `most_images` the other way."""
-    results = read_results(workdir)
-    assert set(results) >= set(expected)
-    assert results["num_images"] == expected["num_images"]
-    for name, size in expected["num_images"].items():
-        tolerance = 100 * most_images / size + 1e-9
-        if name != "mean":  # The first release took it of unlike samples.
-            assert results["accuracy"][name] == pytest.approx(
-                expected["accuracy"][name], abs=tolerance
-            )
-
-
-def assert_opens(workdir, *more):
-    expected, model = read_results(workdir), (workdir / "model.safetensors").read_bytes()
-    classifier = wscat_jax.load(workdir)
-    assert (classifier.class_names, classifier.image_shape) == (tuple("0123456789"), (8, 8, 1))
-    assert f"{expected['accuracy']['pgd']:.2f}" in main.run(["tables", str(workdir)])
-    main.run(["train", f"--workdir={workdir}", *more])
-    assert_figures(workdir, expected, most_images=1)
-    assert (workdir / "model.safetensors").read_bytes() == model
-
-
-def assert_resumes(workdir, unbroken, rtol):
-    before = epochs(workdir)
-    main.run(["train", f"--workdir={workdir}"])
-    assert epochs(workdir)[: len(before)] == before
-    ours, theirs = ([epoch["loss"] for epoch in epochs(root)] for root in (workdir, unbroken))
-    np.testing.assert_allclose(ours, theirs, rtol=rtol)
 
 
 @pytest.mark.slow
@@ -68,35 +31,6 @@ def test_a_finished_run_opens_and_evaluates_to_its_figures(released, one_device)
 def test_a_stopped_run_resumes_to_the_figures_of_the_unbroken_one(released):
     assert_resumes(released / "stopped", released / "unbroken", rtol=1e-3)
     assert_figures(released / "stopped", read_results(released / "unbroken"), most_images=1)
-
-
-@pytest.fixture
-def example_runs(shared, tmp_path):
-    with tarfile.open(shared / "released/format-1.tar.gz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    return tmp_path
-
-
-@pytest.mark.slow
-def test_the_released_example_opens_and_evaluates_to_its_figures(
-    example_runs, one_device, optimized
-):
-    workdir = Workdir(example_runs / "finished")
-    old = open_run(workdir).results()
-    assert "different numbers of images" in old.warnings[-1]
-    assert_opens(workdir.root, "--config.eval.num_report_images=8")
-    new = open_run(workdir).results()
-    assert new.accuracy["mean"] == new.same_images.accuracy["mean"] < old.accuracy["mean"] - 1
-    assert f"{new.accuracy['mean']:.2f}" in summary.as_text(new)
-
-
-@pytest.mark.slow
-def test_the_released_example_resumes(example_runs, one_device, no_evaluation, optimized):
-    assert_resumes(example_runs / "stopped", example_runs / "finished", rtol=2e-2)
-    _, test, *_ = sources.load(DataSettings(name="digits"))
-    model = wscat_jax.load(example_runs / "stopped")
-    results = wscat_jax.evaluate(model, *test, epsilon=0.2, attacks="pgd", seed=1)
-    assert list(results.accuracy.values()) == pytest.approx([94.44, 68.61], abs=2)
 
 
 @pytest.mark.parametrize("choices", ["", ":fast", ":trades,supervised"])

@@ -1,27 +1,24 @@
-"""What the release at commit 1056fe9 stored. `../shared/README.md` describes its samples."""
+"""The runs of format 2, and their rules for data. `write_samples.py` describes the sample."""
 
-import json
 import shutil
-import tarfile
 from pathlib import Path
 
 import pytest
 
 from launch import main
-from tests.support import epochs, read_results, read_settings
+from tests.released.samples import (
+    assert_evaluates_to_its_figures,
+    assert_resumes,
+    contents,
+    unpack_small,
+)
+from tests.support import read_results, read_settings
 from wscat_jax.pipeline import resolve
-from wscat_jax.utils.errors import UserError
 
 
 @pytest.fixture(autouse=True)
-def _samples(shared, tmp_path, monkeypatch):
-    with tarfile.open(shared / "released/1056fe9.tar.gz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    monkeypatch.chdir(tmp_path)
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+def _sample(tmp_path, monkeypatch):
+    unpack_small("1056fe9", tmp_path, monkeypatch)
 
 
 def test_reading_it_writes_nothing():
@@ -36,30 +33,15 @@ def test_reading_it_writes_nothing():
 @pytest.mark.usefixtures("one_device", "no_report", "optimized")
 @pytest.mark.parametrize("name", ["finished", "finetuned"])
 def test_it_is_evaluated_to_its_figures(name):
-    before = read_results(Path(name))
-    main.run(["evaluate", f"--workdir={name}"])
-    after = read_results(Path(name))
-    for key in ("accuracy", "num_images", "label_sources", "train_seconds"):
-        assert after.get(key) == before.get(key)
-
-
-def test_a_figure_that_its_warning_shows_to_be_false_is_not_shown():
-    path = Path("finished/results.json")
-    warning = "7 of the 360 test images are also among the training images of this model."
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"warnings": [warning]}))
-    printed = main.run(["tables", "finished"])
-    assert warning in printed
-    assert "69.72" not in printed
-    with pytest.raises(UserError, match="are false"):
-        main.run(["compare", "finished", "finished"])
+    assert_evaluates_to_its_figures(Path(name))
 
 
 def test_its_run_trains_on_what_it_began_with_and_is_tested_on_the_rest():
     def load():
         return resolve.for_training(read_settings(Path("stopped")), Path("stopped")).data
 
-    before, copied = load(), next(Path("photos/train/hat").iterdir())
-    shutil.copy(copied, "photos/test/hat")
+    before = load()
+    shutil.copy("photos/train/red/red-0.jpg", "photos/test/red/copy.jpg")
     after = load()
     assert after.left_out == {"test": 1}
     assert sorted(after.test_names(1000)) == sorted(before.test_names(1000))
@@ -69,7 +51,10 @@ def test_its_run_trains_on_what_it_began_with_and_is_tested_on_the_rest():
 def test_its_finetuned_model_predicts_without_the_encoders_folder():
     Path("vit").rename("gone")
     rows = main.run(["predict", "--workdir=finetuned", "photos/test"]).splitlines()[1:]
-    right = [Path(path).parent.name == label for path, label, _ in (r.split(",") for r in rows)]
+    right = []
+    for row in rows:
+        path, label, _ = row.split(",")
+        right.append(Path(path).parent.name == label)
     natural = read_results(Path("finetuned"))["accuracy"]["natural"]
     assert 100 * sum(right) / len(right) == pytest.approx(natural)
 
@@ -77,6 +62,4 @@ def test_its_finetuned_model_predicts_without_the_encoders_folder():
 @pytest.mark.slow
 @pytest.mark.usefixtures("one_device", "no_evaluation", "optimized")
 def test_its_stopped_run_resumes():
-    main.run(["train", "--workdir=stopped"])
-    last = epochs(Path("stopped"))[-1]
-    assert (last["epoch"], last["loss"]) == (400, pytest.approx(1.108, abs=0.05))
+    assert_resumes(Path("stopped"), Path("finetuned"), rtol=2e-2)

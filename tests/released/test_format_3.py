@@ -1,7 +1,6 @@
-"""What the release at commit c894175 stored, and the rules for data that its runs keep."""
+"""The runs of format 3, and their rules for data. `write_samples.py` describes the sample."""
 
 import shutil
-import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -9,39 +8,41 @@ import pytest
 from PIL import Image, ImageOps
 
 from launch import main
-from tests.support import epochs, read_results, read_settings, write_folders
+from tests.released.samples import (
+    assert_evaluates_to_its_figures,
+    assert_resumes,
+    contents,
+    unpack_small,
+)
+from tests.support import read_settings, write_folders
 from wscat_jax.data.dataset import from_arrays
 from wscat_jax.data.prepared import prepare
 from wscat_jax.data.sources import DataContext, LoadMode
-from wscat_jax.workdir.migration import Format3Run, open_run
+from wscat_jax.workdir.migration import open_run
+from wscat_jax.workdir.migration.format_3 import Format3Run
 from wscat_jax.workdir.paths import StoredConfig, Workdir
 
 
 @pytest.fixture(autouse=True)
-def _samples(shared, tmp_path, monkeypatch):
-    with tarfile.open(shared / "released/c894175.tar.gz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    for path in (*tmp_path.rglob("*.json"), *tmp_path.rglob("*.csv")):
-        path.write_bytes(path.read_bytes().replace(b"/home/user", bytes(tmp_path)))
-    monkeypatch.chdir(tmp_path)
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+def _sample(tmp_path, monkeypatch):
+    unpack_small("c894175", tmp_path, monkeypatch)
 
 
 def own_data(name):
+    """Returns the data of the run in that folder, as the run splits it."""
     stored = open_run(Workdir(Path(name)))
     return stored.load_data(stored.config.settings, load_mode=LoadMode.TRAIN)
 
 
 def load_as_format_3(keys, dataset=None):
+    """Returns the data that a run of format 3 with these keys would have."""
     stored = Format3Run(None, StoredConfig({}, "", first_format=3), None)
     settings = read_settings(Path("finished")).updated({"data.num_labeled": 0, **keys})
     return stored.load_data(settings, dataset, load_mode=LoadMode.TRAIN)
 
 
 def mirror_a_training_image_into(folder):
+    """Saves a near-copy of a labelled training image in its class's subfolder of `folder`."""
     row = own_data("finetuned").split.labeled[0]
     name, entry = list(own_data("finetuned").dataset.manifest.items())[row]
     target = Path(folder, entry.label, "mirrored.jpg")
@@ -57,7 +58,8 @@ def test_reading_it_writes_nothing():
 
 @pytest.mark.parametrize("name", ["finished", "finetuned", "stopped"])
 def test_its_runs_have_their_training_images_and_their_test_order(name):
-    data, config = own_data(name), open_run(Workdir(Path(name))).config
+    data = own_data(name)
+    config = open_run(Workdir(Path(name))).config
     assert (data.fingerprint, data.test_fingerprint) == (config.data, config.test)
 
 
@@ -65,19 +67,13 @@ def test_its_runs_have_their_training_images_and_their_test_order(name):
 @pytest.mark.usefixtures("one_device", "no_report", "optimized")
 @pytest.mark.parametrize("name", ["finished", "finetuned"])
 def test_it_is_evaluated_to_its_figures(name):
-    before = read_results(Path(name))
-    main.run(["evaluate", f"--workdir={name}"])
-    after = read_results(Path(name))
-    for key in ("accuracy", "num_images", "label_sources", "train_seconds"):
-        assert after.get(key) == before.get(key)
+    assert_evaluates_to_its_figures(Path(name))
 
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("one_device", "no_evaluation", "optimized")
 def test_its_stopped_run_resumes():
-    main.run(["train", "--workdir=stopped"])
-    last = epochs(Path("stopped"))[-1]
-    assert (last["epoch"], last["loss"]) == (400, pytest.approx(1.104, abs=0.05))
+    assert_resumes(Path("stopped"), Path("finetuned"), rtol=2e-2)
 
 
 def test_its_run_still_trains_on_a_near_copy_of_a_test_image_and_does_not_score_that():

@@ -24,6 +24,7 @@ def stranger(tmp_path, monkeypatch):
 
 
 def store(workdir, key, name):
+    """Sets one key in the run's `config.json`."""
     stored = files.read_json(workdir / "config.json")
     keys = configuration.update(configuration.from_stored(stored["config"]), {key: name})
     files.write_json(workdir / "config.json", stored | {"config": keys.to_dict()})
@@ -35,9 +36,12 @@ def test_resuming_imports_nothing_that_the_config_names(key, finished, stranger)
     assert "wscat" in main.run(["tables", str(finished)])
     for name in ("model.safetensors", "pseudo_labels.npz"):
         (finished / name).unlink()
-    for other in ([], ["--config.teacher.model=tests.networks:plain"] * (key != "teacher.model")):
+    flag_lists = [[]]
+    if key != "teacher.model":  # Naming other code does not make the stored name trusted.
+        flag_lists.append(["--config.teacher.model=tests.networks:plain"])
+    for flags in flag_lists:
         with pytest.raises(UserError, match=f"add --config.{key}={stranger} or, in Python"):
-            main.run(["train", f"--workdir={finished}", *other])
+            main.run(["train", f"--workdir={finished}", *flags])
 
 
 @pytest.mark.parametrize(

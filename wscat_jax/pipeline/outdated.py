@@ -1,7 +1,8 @@
 """Removes those of a run's results that no longer hold, so that no stale figure is shown.
 
-It removes only what it has read and recognised as this run's. The cache of outcomes always stays,
-since it checks its own identity. So results that turn out to hold after all cost no new attacks.
+Only results that have been read and recognised as this run's are removed. The cache of outcomes
+always stays, since it checks its own identity. So results that turn out to hold after all cost no
+new attacks.
 """
 
 import contextlib
@@ -26,90 +27,104 @@ log = logging.getLogger(__name__)
 
 
 def remove(workdir: Workdir, current: Identity) -> None:
-    """Removes the results of any other model, and of test images that have been replaced.
+    """Removes the run's results that are of another model, or of test images that were replaced.
 
     Args:
-        workdir: the folder that is about to get new results.
-        current: the identity of those.
+        workdir: the run, with the folder that is about to get new results.
+        current: the identity of those new results.
     """
-    stale = []
-    for folder, results in _own_results(workdir):
-        identity = results.identity
-        if not identity.model.outputs:  # The oldest results are checked as they are read.
-            continue
-        is_same_place = folder.test_folder.results_dir == workdir.test_folder.results_dir
-        has_other_images = is_same_place and identity.images != current.images
-        if identity.model != current.model or has_other_images:
-            stale.append(folder)
-    _remove(stale)
+    outdated_folders = []
+    for folder, results in _read_all_results(workdir):
+        if not open_run(folder).has_comparable_identity(results):
+            continue  # `StoredRun.results` checks such results whenever they are read.
+        has_other_model = results.identity.model != current.model
+        is_same_test_folder = folder.test_folder.results_dir == workdir.test_folder.results_dir
+        has_replaced_images = is_same_test_folder and results.identity.images != current.images
+        if has_other_model or has_replaced_images:
+            outdated_folders.append(folder)
+    _remove_figures(outdated_folders)
 
 
 @contextlib.contextmanager
 def removed_if_changed(workdir: Workdir, model: Any) -> Iterator[None]:
-    """If the block refuses the model, removes the results that are not of this very model.
+    """Removes the run's results that are not of `model`, if the `with` block raises a `UserError`.
 
-    A refusal may just as well come from the data or from a flag, and then the results stay.
+    The error is then raised again. A refusal may just as well come from the data or from a flag.
+    The model is then unchanged, and its results stay.
 
     Args:
-        workdir: where earlier results may lie.
+        workdir: the run in which earlier results may lie.
         model: maps images to any form of logits, and normalises them as it did for those results.
     """
     try:
         yield
     except UserError:
-        earlier = _own_results(workdir) if workdir.config.exists() else []
-        stale = [folder for folder, results in earlier if _has_changed(model, folder, results)]
-        if stale and hosts.is_leader():
+        outdated_folders = []
+        if workdir.config.exists():
+            for folder, results in _read_all_results(workdir):
+                if _has_model_changed(model, folder, results):
+                    outdated_folders.append(folder)
+        if outdated_folders and hosts.is_leader():
             with workdir.lock():
-                _remove(stale)
+                _remove_figures(outdated_folders)
         raise
 
 
-def _has_changed(model: Any, folder: Workdir, results: Results) -> bool:
-    """Says whether the model's fingerprint is no longer the one of these results."""
+def _has_model_changed(model: Any, folder: Workdir, results: Results) -> bool:
+    """Returns whether `model` differs from the model of the `results`, which lie in `folder`.
+
+    It compares their fingerprints on images of noise, and so needs no test images. A model that
+    fails on those images counts as changed.
+    """
     try:
-        shape = tuple(files.read_arrays(folder.outcomes)["image_shape"])
-    except UserError:  # Without the shape of its images, there is nothing to compare.
+        image_shape = tuple(files.read_arrays(folder.outcomes)["image_shape"])
+    except UserError:  # Without the shape of the images, there is nothing to compare.
         return False
-    images = np.random.default_rng(0).integers(
-        0, 256, (logit_conversion.NUM_IMAGES, *shape), np.uint8
-    )
-    test = Examples(images, np.zeros(len(images), np.int32))
+    batch_shape = (logit_conversion.NUM_IMAGES, *image_shape)
+    noise = np.random.default_rng(0).integers(0, 256, batch_shape, np.uint8)
+    examples = Examples(noise, np.zeros(len(noise), np.int32))
     try:
-        _, batcher = logit_conversion.as_logits(model, images, len(results.class_names))
-        return identify(batcher, test, results.identity.threat).model != results.identity.model
+        _, batcher = logit_conversion.as_logits(model, noise, len(results.class_names))
+        identity = identify(batcher, examples, results.identity.threat)
+        return identity.model != results.identity.model
     except Exception:  # The user's code ran on such images before, and fails on them now.
         return True
 
 
-def _own_results(workdir: Workdir) -> list[tuple[Workdir, Results]]:
-    """Returns each folder of results that this run has written, with those results."""
-    root = workdir.root
-    nested = [path for path in sorted(root.iterdir()) if path.name.startswith(RESULT_FOLDERS)]
-    found = []
-    for folder in (workdir.main, *(Workdir(root, path) for path in nested)):
-        with contextlib.suppress(UserError):  # What cannot be read is not known to be ours.
+def _read_all_results(workdir: Workdir) -> list[tuple[Workdir, Results]]:
+    """Returns each folder of results that the run has written, with the results in that folder."""
+    folders = [workdir.main]
+    for path in sorted(workdir.root.iterdir()):
+        if path.name.startswith(RESULT_FOLDERS):
+            folders.append(Workdir(workdir.root, path))
+
+    all_results = []
+    for folder in folders:
+        with contextlib.suppress(UserError):  # Unreadable results are not known to be the run's.
             folder.check_own_results()
             results = open_run(folder).own_results()
-            if folder.is_main or _has_its_name(folder, results.identity):
-                found.append((folder, results))
-    return found
+            if folder.is_main or _has_expected_name(folder, results.identity):
+                all_results.append((folder, results))
+    return all_results
 
 
-def _has_its_name(folder: Workdir, identity: Identity) -> bool:
-    """Says whether this run would write such results there. A user's copy has another name."""
-    test_folder = folder.on_other_test(identity.images or "")
-    places = test_folder, test_folder.at(identity.threat), folder.main.at(identity.threat)
-    return any(place.results_dir == folder.results_dir for place in places)
+def _has_expected_name(folder: Workdir, identity: Identity) -> bool:
+    """Returns whether the folder has a name that the run gives to results of that identity.
+
+    A copy that the user has made of some results has another name.
+    """
+    other_test = folder.on_other_test(identity.images or "")
+    expected_folders = (other_test, other_test.at(identity.threat), folder.main.at(identity.threat))
+    return any(expected.results_dir == folder.results_dir for expected in expected_folders)
 
 
-def _remove(folders: list[Workdir]) -> None:
-    """Removes the figures in these folders, and each curve over radii that shows any of them."""
+def _remove_figures(folders: list[Workdir]) -> None:
+    """Removes the results and reports in these folders, and each curve over radii that has them."""
     for folder in folders:
         log.info("Removing the results in %s, which no longer hold.", folder.results_dir)
         for path in (folder.results, folder.partial_results, folder.outcomes, folder.report):
             path.unlink(missing_ok=True)
-        with contextlib.suppress(UserError):
+        with contextlib.suppress(UserError):  # A file of the user's that has a curve's name stays.
             folder.test_folder.check_own_results()
             folder.test_folder.curve_table.unlink(missing_ok=True)
             folder.test_folder.curve_page.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""A config with every key chosen, its data and its work directory."""
+"""A run that is ready to start: a config with every key chosen, its data and its work directory."""
 
 import contextlib
 import dataclasses
@@ -25,12 +25,15 @@ from wscat_jax.workdir.paths import StoredConfig, Workdir
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """`resolve` makes it.
+    """A run whose keys are all chosen and whose data is loaded. The module `resolve` makes it.
 
     Attributes:
+        workdir: the paths of the run's files, which need not exist yet.
+        settings: the value of every config key for this command.
+        data: the images, split for this run.
         config: what `config.json` holds, or will hold once the run is registered.
-        teacher: a classifier that had to be loaded to learn the run's classes.
-        is_audit: whether its model is read from elsewhere by this very command. Its settings then
+        teacher: the external model that teaches, if it had to be loaded to learn the run's classes.
+        is_audit: whether this very command loads an external model to evaluate. Its settings then
             replace the stored ones, since they say how to read that model.
     """
 
@@ -43,97 +46,142 @@ class Run:
 
     @property
     def threat(self) -> Threat:
+        """The radius and the norm that the run's settings give to the attacks."""
         return Threat(self.settings.epsilon, norm=self.settings.norm)
 
     def source(self, name: str, *, is_trained: bool = False) -> source.Source:
-        """The model of that name, at the revision that the run began with."""
+        """Returns where the model of that name comes from, at the revision that the run began with.
+
+        Args:
+            name: a model's name, as the config gives it.
+            is_trained: whether only a trained model can be meant, even by a built-in name.
+        """
         return source.parse(name, self.config.revisions, is_trained=is_trained)
 
     def recording(self, **fields: Any) -> "Run":
-        """The same run, with these fields in its `config.json`."""
+        """Returns a copy of the run with these fields of its `config` replaced. It writes nothing.
+
+        Args:
+            **fields: new values for fields of `StoredConfig`.
+        """
         return dataclasses.replace(self, config=self.config._replace(**fields))
 
     def check_same(self) -> None:
-        """Refuses a directory that holds another run."""
+        """Refuses a work directory that holds a run with another config, data or model."""
         if not self.workdir.config.exists():
             return
-        before, root = open_run(self.workdir).config, self.workdir.root
-        causes = [] if self.is_audit and before.weights else self._differences(before)
-        if before.weights != self.config.weights:
+        stored = open_run(self.workdir).config
+        causes = []
+        is_repeated_audit = self.is_audit and stored.weights  # Its new settings replace the old.
+        if not is_repeated_audit:
+            causes += self._training_differences(stored)
+        if stored.weights != self.config.weights:
             causes.append("its model came from elsewhere")
-        if not causes:
-            return
-        when = "" if self.workdir.model.exists() or before.weights else " once it has finished"
-        advice = f"To go on from its weights{when}, add --config.train.start_from={root}."
-        if self.config.weights:
-            advice = "Each model from elsewhere needs its own."
-        if not when and len(causes) == 1 and causes[0].startswith("epsilon "):
-            advice += " To attack it at another radius, use evaluate --epsilon."
-        raise UserError(
-            f"{root} holds a run with another config: {'; '.join(causes)}. Choose another "
-            f"--workdir. {advice}"
-        )
+        if causes:
+            raise UserError(
+                f"{self.workdir.root} holds a run with another config: {'; '.join(causes)}. Choose "
+                f"another --workdir. {self._advice_on_conflict(stored, causes)}"
+            )
 
-    def _differences(self, before: StoredConfig) -> list[str]:
-        """Says in words what makes this another training run than the stored one."""
-        causes = differences(before.settings.values(), self.settings.values())
-        if (before.data, before.extra) != (self.config.data, self.config.extra):
+    def _training_differences(self, stored: StoredConfig) -> list[str]:
+        """Returns a phrase for each key or input by which this run differs from the stored one."""
+        causes = differences(stored.settings.values(), self.settings.values())
+        if stored.data != self.config.data or stored.extra != self.config.extra:
             causes.append("its training data differs")
-        for name, fingerprint in before.inputs.items():
-            if self.config.inputs.get(name) != fingerprint:
-                causes.append(f"what {name} names has changed")
+        for key, fingerprint in stored.inputs.items():
+            if self.config.inputs.get(key) != fingerprint:
+                causes.append(f"the file or run that {key} names has changed")
         return causes
+
+    def _advice_on_conflict(self, stored: StoredConfig, causes: list[str]) -> str:
+        """Returns what a user may do whose work directory holds another run, for these causes."""
+        is_finished = self.workdir.model.exists() or bool(stored.weights)
+        start_flag = f"--config.train.start_from={self.workdir.root}"
+        if self.config.weights:
+            advice = "Each external model needs a work directory of its own."
+        elif is_finished:
+            advice = f"To go on from its weights, add {start_flag}."
+        else:
+            advice = f"To go on from its weights once it has finished, add {start_flag}."
+        is_same_model = stored.weights == self.config.weights
+        has_other_epsilon = stored.settings.epsilon != self.settings.epsilon
+        if is_finished and is_same_model and has_other_epsilon and len(causes) == 1:
+            advice += " To attack it at another radius, use evaluate --epsilon."
+        return advice
 
     @contextlib.contextmanager
     def lock(self) -> Iterator[None]:
-        """The leader keeps other runs out, on behalf of all hosts, which must agree on the run."""
-        shaping = {name: v for name, v in self.settings.values().items() if shapes_training(name)}
-        stated = repr((shaping, self.settings.eval, self.data.fingerprint))
-        if len(set(map(str, hosts.exchange(np.array(stated))))) > 1:
-            raise UserError("The hosts differ in their config or data. Give all the same command.")
+        """Keeps other runs out of the work directory during the `with` block.
+
+        Every host must call it. The leader takes the lock on behalf of all, after a check that all
+        have the same config and data.
+        """
+        self._check_hosts_agree()
         with contextlib.ExitStack() as stack:
             with hosts.together():
                 if hosts.is_leader():
                     stack.enter_context(self.workdir.lock())
             yield
 
+    def _check_hosts_agree(self) -> None:
+        """Refuses hosts that differ in their training keys, their `eval` keys or their data."""
+        values = self.settings.values()
+        training_keys = {name: value for name, value in values.items() if shapes_training(name)}
+        description = repr((training_keys, self.settings.eval, self.data.fingerprint))
+        descriptions = {str(of_host) for of_host in hosts.exchange(np.array(description))}
+        if len(descriptions) > 1:
+            raise UserError("The hosts differ in their config or data. Give all the same command.")
+
     def register(self) -> None:
-        """Writes `config.json`, and checks that every host sees it."""
+        """Writes `config.json`, and checks that every host sees it. Every host must call it.
+
+        Raises:
+            UserError: if the directory holds another run, or is not shared by the hosts.
+        """
         with hosts.together():
             if hosts.is_leader():
                 self.check_same()
                 if self.is_audit:
-                    self._set_aside_other_threat()
+                    self._move_results_of_earlier_threat()
                 content = {"format_version": files.WORKDIR_VERSION, **self.config._asdict()}
                 files.write_json(self.workdir.config, content)
         with hosts.together():
-            files.refresh_listing(root := self.workdir.root)
+            root = self.workdir.root
+            files.refresh_listing(root)
             if not self.workdir.config.exists():
                 raise UserError(f"Every host must see the same {root}. Put it on a shared disk.")
             self.check_same()
 
-    def _set_aside_other_threat(self) -> None:
-        """Moves the results to the folder of their threat, if the audit's own is another now."""
+    def _move_results_of_earlier_threat(self) -> None:
+        """Moves an audit's main results to a subfolder, if its threat has changed since.
+
+        The subfolder is that of the threat under which they were measured.
+        """
         workdir = self.workdir
         if not workdir.config.exists():
             return
-        before = open_run(workdir).config.settings
-        threat = Threat(before.epsilon, norm=before.norm)
-        if threat == self.threat:
+        earlier_settings = open_run(workdir).config.settings
+        earlier_threat = Threat(earlier_settings.epsilon, norm=earlier_settings.norm)
+        if earlier_threat == self.threat:
             return
-        aside = workdir.at(threat)
-        for place in (workdir, aside):
-            place.check_own_results()
+        target = workdir.at(earlier_threat)
+        workdir.check_own_results()
+        target.check_own_results()
         for path in (workdir.evaluation, workdir.outcomes, workdir.report, workdir.results):
             if path.exists():
-                aside.results_dir.mkdir(exist_ok=True)
-                files.write_bytes(aside.results_dir / path.name, path.read_bytes())
+                target.results_dir.mkdir(exist_ok=True)
+                files.write_bytes(target.results_dir / path.name, path.read_bytes())
                 path.unlink()
 
     def save_labels(self) -> None:
-        """The record is for later runs. The table is for the user, who may edit it."""
-        workdir, manifest = self.workdir, self.data.dataset.manifest
-        if not (manifest and hosts.is_leader()) or workdir.label_record.exists():
+        """Writes the label of each image file to `label_record.json` and `all_labels.csv`.
+
+        The record is for later runs. The table is for the user, who may edit it, so neither is
+        ever replaced. Only the leader writes, and only if the data is a folder of image files.
+        """
+        workdir = self.workdir
+        manifest = self.data.dataset.manifest
+        if not manifest or not hosts.is_leader() or workdir.label_record.exists():
             return
         record = label_record.from_manifest(manifest)
         if not workdir.all_labels.exists():
@@ -143,13 +191,17 @@ class Run:
         files.write_json(workdir.label_record, {"labels": record})
 
     def save_model(self, model: Classifier, info: RunInfo, seen: SeenImages) -> None:
-        """The model's file comes last, since it marks the run as finished."""
-        named = dataclasses.replace(
+        """Writes the trained model, the record of its training, and the images that it has seen.
+
+        Every host must call it, and the leader writes. The model's file, which also gets the data's
+        class names and image shape, comes last, since it marks the run as finished.
+        """
+        described_model = dataclasses.replace(
             model, class_names=self.data.class_names, image_shape=self.data.dataset.image_shape
         )
         with hosts.together():
             if hosts.is_leader():
                 files.write_json(self.workdir.training, info.to_dict())
                 files.write_arrays(self.workdir.seen_images, seen._asdict())
-                files.write_bytes(self.workdir.model, model_file.to_bytes(named))
+                files.write_bytes(self.workdir.model, model_file.to_bytes(described_model))
         files.refresh_listing(self.workdir.root)

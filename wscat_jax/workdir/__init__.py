@@ -1,1 +1,1 @@
-"""What a run stores: the paths of its files, how they are read, and earlier formats."""
+"""What a run stores: the paths of its files, how they are read, and their earlier formats."""

@@ -15,44 +15,73 @@ from wscat_jax.settings import ExperimentSettings
 from wscat_jax.training.stage import StagePaths
 from wscat_jax.utils import files, own_files
 from wscat_jax.utils.errors import UserError
-from wscat_jax.utils.io_errors import RESULT_FOLDERS
+from wscat_jax.utils.io_errors import OTHER_EPSILON_PREFIX, OTHER_TEST_PREFIX, RESULT_FOLDERS
 
-OTHER_EPSILON, OTHER_TEST = RESULT_FOLDERS
+NUM_FINGERPRINT_CHARACTERS = 8  # In the name of a folder for other test images.
 
 
 class StoredConfig(NamedTuple):
-    """The content of `config.json`."""
+    """The content of `config.json`.
 
-    config: Mapping[str, Any]  # The keys, nested.
-    data: str  # A fingerprint of the training images.
-    test: str | None = None  # A fingerprint of the test images.
-    test_order: str = "shuffled"  # Or "file".
-    weights: str | None = None  # For an audit: a fingerprint of the weights, or the model's name.
-    first_format: int = files.WORKDIR_VERSION  # A run keeps the rules for data that it began with.
-    revisions: Mapping[str, str] = {}  # The commit of each model that came from the hub.
-    class_names: Sequence[str] = ()  # Those of a model from elsewhere, which the data's match.
-    extra: str | None = None  # A fingerprint of `data.extra`.
-    stated: Sequence[str] = ()  # The keys that the user gave.
-    inputs: Mapping[str, str] = {}  # By key, a fingerprint of each other file that it trains from.
+    Attributes:
+        config: the values of the config keys, nested by section.
+        data: a fingerprint of the training images.
+        test: a fingerprint of the test images, or None if none is recorded.
+        test_order: stored for `migration`, which alone interprets it. A new run has the default.
+        weights: for an audit, the external model's name or a fingerprint of its weights. It is
+            None for a run that trains its own model.
+        first_format: the format of the work directory when the run began. `migration` chooses the
+            rules by which the run's data is read and split from this number.
+        revisions: the commit of each model that came from the hub, by the model's name.
+        class_names: the classes of an external model, to which the data's classes are matched.
+        extra: a fingerprint of `data.extra`.
+        stated: the names of the keys that the user gave.
+        inputs: a fingerprint of each other file that the run trains from, by the key that names it.
+    """
+
+    config: Mapping[str, Any]
+    data: str
+    test: str | None = None
+    test_order: str = "shuffled"
+    weights: str | None = None
+    first_format: int = files.WORKDIR_VERSION
+    revisions: Mapping[str, str] = {}
+    class_names: Sequence[str] = ()
+    extra: str | None = None
+    stated: Sequence[str] = ()
+    inputs: Mapping[str, str] = {}
 
     @property
     def settings(self) -> ExperimentSettings:
+        """The stored keys as frozen, typed settings."""
         return config.freeze(config.from_stored(self.config, self.stated))
 
     @property
     def load_mode(self) -> LoadMode:
+        """How the run's data is loaded: with an external model's classes, or with its own."""
         return LoadMode.KNOWN_CLASSES if self.class_names else LoadMode.TRAIN
 
     def has_same_data(self, other: "StoredConfig") -> bool:
         """Returns whether both runs have the same training images, split by the same rules."""
-        return (self.data, self.first_format) == (other.data, other.first_format)
+        return self.data == other.data and self.first_format == other.first_format
 
 
 class Workdir:
-    """The paths of a run. Its results lie in `results_dir`, which is `root` by default."""
+    """The paths of a run's files, and of one set of its results. `docs/workdir.md` lists them.
+
+    A run's main results are those at its own radius and on its own test images, and lie in `root`.
+    Any others lie in a subfolder, such as `epsilon-0.1`, `test-1a2b3c4d` or
+    `test-1a2b3c4d-epsilon-0.5-l2`. Making a `Workdir` reads and creates nothing.
+
+    Args:
+        root: the work directory.
+        results_dir: the folder of the results. By default it is `root`.
+    """
 
     def __init__(self, root: Path, results_dir: Path | None = None) -> None:
-        self.root, self.results_dir = root, results_dir or root
+        self.root = root
+        self.results_dir = results_dir or root
+
         self.config = root / "config.json"
         self.data = root / "arrays_of_fit.npz"
         self.checkpoints = root / "checkpoints"
@@ -68,6 +97,7 @@ class Workdir:
         self.training = root / "training.json"
         self.seen_images = root / "seen_images.npz"
         self.model = root / "model.safetensors"
+
         self.evaluation = self.results_dir / "evaluation.npz"
         self.outcomes = self.results_dir / "outcomes.npz"
         self.results = self.results_dir / "results.json"
@@ -78,9 +108,11 @@ class Workdir:
 
     @classmethod
     def of_results(cls, folder: Path) -> "Workdir":
-        """The run whose results lie in `folder`."""
-        is_nested = folder.name.startswith(RESULT_FOLDERS) and not cls(folder).config.exists()
-        return cls(folder.parent, folder) if is_nested else cls(folder)
+        """Returns the paths for the results in `folder`, a work directory or a subfolder of one."""
+        is_subfolder = folder.name.startswith(RESULT_FOLDERS) and not cls(folder).config.exists()
+        if is_subfolder:
+            return cls(folder.parent, folder)
+        return cls(folder)
 
     @property
     def main(self) -> "Workdir":
@@ -89,42 +121,78 @@ class Workdir:
 
     @property
     def is_main(self) -> bool:
+        """Whether these are the run's main results, which lie in the work directory itself."""
         return self.results_dir == self.root
 
     @property
     def test_folder(self) -> "Workdir":
         """The same run and test images, with the results at the run's own radius."""
         name = self.results_dir.name
-        if self.is_main or not name.startswith(OTHER_TEST):
+        if self.is_main or not name.startswith(OTHER_TEST_PREFIX):
             return self.main
-        return Workdir(self.root, self.root / name.partition(f"-{OTHER_EPSILON}")[0])
+        name_without_threat, _, _ = name.partition(f"-{OTHER_EPSILON_PREFIX}")
+        return Workdir(self.root, self.root / name_without_threat)
 
     def on_other_test(self, fingerprint: str) -> "Workdir":
-        """The same run, with the results on the test images of that `fingerprint`."""
-        return Workdir(self.root, self.root / f"{OTHER_TEST}{fingerprint[:8]}")
+        """Returns the same run, with the results on the test images of that `fingerprint`."""
+        name = OTHER_TEST_PREFIX + fingerprint[:NUM_FINGERPRINT_CHARACTERS]
+        return Workdir(self.root, self.root / name)
 
     def at(self, threat: Threat) -> "Workdir":
-        """The same run and test images, with the results under another `threat`."""
-        test = "" if self.test_folder.is_main else self.test_folder.results_dir.name
-        norm = "" if threat.norm == "linf" else threat.norm
-        parts = test, f"{OTHER_EPSILON}{threat.epsilon:.6g}", norm
-        return Workdir(self.root, self.root / "-".join(filter(None, parts)))
+        """Returns the same run and test images, with the results in the subfolder of `threat`."""
+        name = f"{OTHER_EPSILON_PREFIX}{threat.epsilon:.6g}"
+        if not self.test_folder.is_main:
+            name = f"{self.test_folder.results_dir.name}-{name}"
+        if threat.norm != "linf":
+            name = f"{name}-{threat.norm}"
+        return Workdir(self.root, self.root / name)
 
     def paths(self) -> list[Path]:
-        return [path for path in vars(self).values() if path not in (self.root, self.results_dir)]
+        """Returns the path of every file and folder that the run may write, results included."""
+        return [*self._training_paths(), *self.result_paths()]
+
+    def _training_paths(self) -> list[Path]:
+        """Returns the files and folders that lie in `root`, whichever results are meant."""
+        return [
+            self.config,
+            self.data,
+            self.checkpoints,
+            self.history,
+            self.tensorboard,
+            self.pseudo_labels,
+            self.label_record,
+            self.all_labels,
+            self.outliers,
+            self.to_label,
+            self.doubtful_labels,
+            self.steps,
+            self.training,
+            self.seen_images,
+            self.model,
+        ]
 
     def result_paths(self) -> list[Path]:
         """Returns the files that an evaluation writes to `results_dir`."""
-        shown = [self.results, self.partial_results, self.outcomes, self.report]
-        return [self.evaluation, *shown, self.curve_table, self.curve_page]
+        return [
+            self.evaluation,
+            self.results,
+            self.partial_results,
+            self.outcomes,
+            self.report,
+            self.curve_table,
+            self.curve_page,
+        ]
+
+    def stage_paths(self, stage: str) -> StagePaths:
+        """Returns where the stage of that name keeps its checkpoints and its metrics."""
+        return StagePaths(self.checkpoints / stage, self.history, self.tensorboard / stage)
 
     def check_own_results(self) -> None:
         """Refuses to write results where they would replace a file that this run did not write."""
         folder = self.results_dir
         if not self.is_main:
-            as_run = Workdir(folder)
-            of_a_run = set(as_run.paths()) - set(as_run.result_paths())
-            if folder.is_file() or any(path.exists() for path in of_a_run):
+            holds_run = any(path.exists() for path in Workdir(folder)._training_paths())
+            if folder.is_file() or holds_run:
                 raise UserError(
                     f"These results belong in {folder}, but that is a file or holds another run. "
                     "Move it elsewhere."
@@ -133,20 +201,26 @@ class Workdir:
             if not own_files.may_replace(path, own_files.is_result):
                 raise UserError(f"wscat-jax did not write {path}, and would replace it. Move it.")
 
-    def stage_paths(self, stage: str) -> StagePaths:
-        return StagePaths(self.checkpoints / stage, self.history, self.tensorboard / stage)
-
     def check_usable(self) -> None:
-        """Refuses the directory as `lock` would, but creates nothing."""
-        self._check_files()
+        """Refuses a directory that is unwritable, holds other files, or is in use by a live run.
+
+        These are the refusals of `lock`, but nothing is created.
+        """
+        self._check_root()
         if self._lock_file.exists():
             with self.lock():
                 pass
 
     @contextlib.contextmanager
     def lock(self) -> Iterator[None]:
-        """Keeps other runs out. The system lifts the lock when this process ends or is killed."""
-        self._check_files()
+        """Creates the directory, and keeps other runs out of it during the `with` block.
+
+        The system lifts the lock when this process ends or is killed. A bucket is not locked.
+
+        Raises:
+            UserError: as `check_usable` does.
+        """
+        self._check_root()
         with contextlib.ExitStack() as stack:
             try:
                 if not files.in_bucket(self.root):  # A bucket has no locks.
@@ -162,20 +236,21 @@ class Workdir:
 
     @property
     def _lock_file(self) -> Path:
+        """The file that a live run holds a lock on."""
         return self.root / ".lock"
 
-    def _check_files(self) -> None:
-        """Refuses a place that cannot be written to, or where a run would replace other files."""
+    def _check_root(self) -> None:
+        """Refuses a root that cannot be written to, or where a run would replace other files."""
         if not files.in_bucket(self.root):
             nearest = next(path for path in (self.root, *self.root.parents) if path.exists())
             if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
                 raise UserError(
-                    f"Cannot use {self.root} as the work directory: {nearest} is no folder that "
+                    f"Cannot use {self.root} as the work directory: {nearest} is not a folder that "
                     "can be written to."
                 )
-        taken = [path.name for path in self.paths() if path.exists()]
-        if taken and not self.config.exists():
+        existing = [path.name for path in self.paths() if path.exists()]
+        if existing and not self.config.exists():
             raise UserError(
-                f"{self.root} holds {', '.join(taken)} but no config.json, so it is not a run "
+                f"{self.root} holds {', '.join(existing)} but no config.json, so it is not a run "
                 "that can be resumed. Choose another --workdir."
             )
