@@ -22,7 +22,7 @@ from wscat_jax.utils.errors import Interrupted, UserError
 
 MART = "--config.method=examples.mart:mart"
 WEIGHT = "--config.method_settings.weight"
-UNDECLARED_NORM = "does not declare that it reads settings.norm"
+IGNORES_NORM = "reads settings.epsilon and not settings.norm"
 
 
 def returning(make):
@@ -138,13 +138,11 @@ noisy = methods.Method(noisy_loss, teacher="mean_teacher", init_state=init_awkwa
         ("jitted", "l2", "attacks in linf"),
         ("l2_ascent", "linf", "attacks in l2"),
         ("declared_bare_pgd", "l2", "attacks in linf"),
-        ("written_out", "l2", UNDECLARED_NORM),
-        ("written_out_unmarked", "l2", UNDECLARED_NORM),
-        ("written_out_declared", "l2", UNDECLARED_NORM),
-        ("branching", "l2", UNDECLARED_NORM),
-        ("fixed_radius", "l2", UNDECLARED_NORM),
-        ("undeclared_in_l2", "l2", UNDECLARED_NORM),
-        ("derived_written_out", "l2", UNDECLARED_NORM),
+        ("written_out", "l2", IGNORES_NORM),
+        ("written_out_unmarked", "l2", IGNORES_NORM),
+        ("written_out_declared", "l2", IGNORES_NORM),
+        ("branching", "l2", IGNORES_NORM),
+        ("derived_written_out", "l2", IGNORES_NORM),
     ],
 )
 def test_a_method_that_attacks_in_another_norm_is_refused(name, norm, cause, tiny_flags, tmp_path):
@@ -164,6 +162,8 @@ def test_a_method_that_attacks_in_another_norm_is_refused(name, norm, cause, tin
         (f"{__name__}:pgd_with_norm", "l2"),
         (f"{__name__}:l2_ascent", "l2"),
         (f"{__name__}:written_out_in_l2", "l2"),
+        (f"{__name__}:undeclared_in_l2", "l2"),
+        (f"{__name__}:fixed_radius", "l2"),
         (f"{__name__}:no_attack", "l2"),
         (f"{__name__}:declared_no_attack", "l2"),
         ("examples.ikl:ikl", "l2"),

@@ -37,7 +37,7 @@ def check(stage: Stage, *, is_new_run: bool) -> None:
             `train.soft_labels`.
     """
     with reported_as_user_error(f"The method {stage.method_name} cannot be used", CONTRACT):
-        program = _trace_loss(stage)
+        program = _trace_loss(stage, stage.spec.loss)
     _check_norm(stage, program)
     if is_new_run and _has_soft_labels(stage):
         _check_soft_labels(stage, program)
@@ -90,34 +90,41 @@ def _check_norm(stage: Stage, program: Jaxpr) -> None:
 
 
 def _check_hand_written_attack(stage: Stage) -> None:
-    """Refuses a method that may have an attack of its own, unless its `reads` name the norm.
-
-    A trace does not show the norm of an attack that the user has written out. A method may have
-    such an attack if it is marked as adversarial, or if it uses ε.
-    """
-    method = stage.spec.method
-    if method.reads is not None and "norm" in method.reads:
-        return
-    if method.adversarial or _uses_epsilon(stage):
+    """Refuses a method that calls none of the library's attacks, and reads ε but not the norm."""
+    if _reads(stage, "epsilon") and not _reads(stage, "norm"):
         raise UserError(
-            f"The run's norm is {stage.spec.loss.norm}, but the method {stage.method_name} calls "
-            "none of the library's attacks, and does not declare that it reads settings.norm. Call "
-            "methods.apply_objective or methods.attack, which attack in the run's norm. Or, if the "
-            'method heeds that norm by itself, give it Method(..., reads={"norm", ...}) with every '
-            "setting that it reads."
+            f"The run's norm is {stage.spec.loss.norm}, but the method {stage.method_name} reads "
+            "settings.epsilon and not settings.norm. Call methods.apply_objective or "
+            "methods.attack, which attack in the run's norm."
         )
 
 
-def _uses_epsilon(stage: Stage) -> bool:
-    """Returns whether the loss uses ε, by the method's `reads` or, without those, by a trace."""
-    reads = stage.spec.method.reads
-    if reads is not None:
-        return "epsilon" in reads
+class _Withheld:
+    """Takes the place of a setting's value. Any use of it raises a `TypeError`."""
+
+    def __eq__(self, other: object) -> bool:
+        """Refuses to be compared. A class that defines only this cannot be hashed either."""
+        raise TypeError("The setting was read.")
+
+    def __bool__(self) -> bool:
+        """Refuses to be tested."""
+        raise TypeError("The setting was read.")
+
+
+def _reads(stage: Stage, name: str) -> bool:
+    """Returns whether the method reads that field of its settings.
+
+    Its `reads` decide. A method without them reads the field if its loss fails without the value.
+    """
+    declared = stage.spec.method.reads
+    if declared is not None:
+        return name in declared
+    withheld: dict[str, Any] = {name: _Withheld()}
     try:
-        program = _trace_loss(stage, with_epsilon=True)
-    except Exception:  # The loss traces with ε as a number, so it must have needed that number.
+        _trace_loss(stage, dataclasses.replace(stage.spec.loss, **withheld))
+    except Exception:
         return True
-    return _uses_last_input(program)
+    return False
 
 
 def _has_soft_labels(stage: Stage) -> bool:
@@ -134,15 +141,14 @@ def _uses_last_input(program: Jaxpr) -> bool:
     return False
 
 
-def _trace_loss(stage: Stage, *, with_epsilon: bool = False) -> Jaxpr:
+def _trace_loss(stage: Stage, settings: methods.Settings) -> Jaxpr:
     """Returns the jaxpr of the method's loss on one device's batch, and checks the loss's result.
 
-    The jaxpr's inputs are the pixels, the soft labels and, if `with_epsilon` is set, ε. Otherwise
-    the loss gets ε as a Python number, as it does in training.
+    The jaxpr's inputs are the pixels and the soft labels.
     """
     spec = stage.spec
 
-    def loss(pixels: Array, soft_labels: Array, epsilon: Any = spec.loss.epsilon) -> Array:
+    def loss(pixels: Array, soft_labels: Array) -> Array:
         key = jax.random.key(0)
         zeros = jnp.zeros(len(pixels), jnp.int32)
         state = first_state(spec, key, init_variables(spec.network, key))
@@ -150,7 +156,6 @@ def _trace_loss(stage: Stage, *, with_epsilon: bool = False) -> Jaxpr:
         if _has_soft_labels(stage):
             batch = batch._replace(soft_labels=soft_labels)
         context = step.make_context(spec, state, batch, stage.planned_steps)
-        settings = dataclasses.replace(spec.loss, epsilon=epsilon)
         outcome = spec.method.loss(settings, context, state.params, batch)
         _check_outcome(outcome, state.method_state)
         return outcome.loss
@@ -160,8 +165,6 @@ def _trace_loss(stage: Stage, *, with_epsilon: bool = False) -> Jaxpr:
         jax.ShapeDtypeStruct((batch_size, *stage.images.shape[1:]), jnp.uint8),
         jax.ShapeDtypeStruct((batch_size, len(stage.class_names)), jnp.float32),
     ]
-    if with_epsilon:
-        inputs.append(jax.ShapeDtypeStruct((), jnp.float32))
     return jax.make_jaxpr(loss, axis_env=[(AXIS, jax.device_count())])(*inputs).jaxpr
 
 
