@@ -31,7 +31,7 @@ from wscat_jax.data import image_io
 from wscat_jax.external import loading, preprocessing
 from wscat_jax.models import source
 from wscat_jax.training import devices
-from wscat_jax.utils.keys import number
+from wscat_jax.utils.numbers import number
 from wscat_jax.utils.pixels import to_float
 
 # AutoAttack's standard budget.

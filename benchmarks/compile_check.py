@@ -40,13 +40,13 @@ from wscat_jax.attacks import ensemble, gradient, registry, search
 from wscat_jax.attacks.threat import NORMS, Threat
 from wscat_jax.methods import METHODS
 from wscat_jax.models import Classifier, Network, pretrained, source
-from wscat_jax.models.classifier import shapes_of
+from wscat_jax.models.classifier import variable_shapes
 from wscat_jax.pipeline import auto_config
 from wscat_jax.runtime import batching
 from wscat_jax.training import memory
 from wscat_jax.training.devices import AXIS
 from wscat_jax.training.input_pipeline import FlatImages
-from wscat_jax.training.state import StepSpec, first_state
+from wscat_jax.training.state import StepSpec, state_from_variables
 from wscat_jax.training.step import train_step
 
 CONFIGS = "cifar10:wscat", "cifar10:fast", "custom:finetune"
@@ -124,7 +124,7 @@ def lower_step(recipe: Recipe, mesh: Mesh) -> Any:
     if spec.step.feature_distillation:
         features = ShapeDtypeStruct((count, spec.network.config.hidden_size), np.float16)
     state = jax.eval_shape(
-        functools.partial(first_state, spec), key, shapes_of(spec.network), features
+        functools.partial(state_from_variables, spec), key, variable_shapes(spec.network), features
     )
     if spec.step.soft_labels:
         probs = ShapeDtypeStruct((count, NUM_CLASSES), np.float32)
@@ -147,7 +147,7 @@ def lower_step(recipe: Recipe, mesh: Mesh) -> Any:
 def attack_programs(recipe: Recipe, target: Target, norm: str) -> Programs:
     """Yields the attacks' programs, at the batch size that they would choose on an empty device."""
     network, mesh = recipe.spec.network, target.mesh
-    weights = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes_of(network))
+    weights = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), variable_shapes(network))
     classifier = Classifier(network, weights, ())
     size = mesh.size * batching.default_size(
         classifier, recipe.image_shape, None, target.device_bytes

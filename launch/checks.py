@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from wscat_jax.attacks.registry import bounded
+from wscat_jax.attacks.registry import bounded_names
 from wscat_jax.attacks.threat import Threat
 from wscat_jax.attacks.variants import attack_names
 from wscat_jax.settings import ExperimentSettings
@@ -30,7 +30,7 @@ def check_output(path: Path, flag: str, is_ours: Callable[[Path], bool]) -> None
 
 def check_curve(settings: ExperimentSettings, threats: Sequence[Threat]) -> None:
     """Refuses several radii if `eval.attacks` names no attack that a radius bounds."""
-    if len(threats) > 1 and not bounded(attack_names(settings.eval.attacks)):
+    if len(threats) > 1 and not bounded_names(attack_names(settings.eval.attacks)):
         raise UserError("A curve needs an attack. Name one in eval.attacks.")
 
 

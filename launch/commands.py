@@ -19,7 +19,7 @@ from wscat_jax.pipeline.train import train_and_evaluate
 from wscat_jax.report import radii, summary
 from wscat_jax.results import Results
 from wscat_jax.runtime import hosts
-from wscat_jax.sweeps import comparison, differences, grids, grouping, named_sweeps, variations
+from wscat_jax.sweeps import comparison, differences, grouping, named_sweeps, runner, variations
 from wscat_jax.sweeps import tables as sweep_tables
 from wscat_jax.utils import own_files
 from wscat_jax.utils.errors import BelowThreshold
@@ -148,7 +148,7 @@ def _run_sweep(args: Namespace, sweep_variations: Sequence[variations.Variation]
     """Runs each variation for each seed, and returns the table, or the text of a dry run."""
     process.prepare_for([variation.request for variation in sweep_variations], args.workdir)
     seeds = flags.seeds(args)
-    return grids.run_all(
+    return runner.run_all(
         sweep_variations, seeds, args.workdir, args.format, is_dry_run=args.dry_run
     )
 

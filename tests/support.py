@@ -19,7 +19,7 @@ from wscat_jax.attacks.threat import Threat
 from wscat_jax.data import sources
 from wscat_jax.models import state_dict
 from wscat_jax.models.architectures import MODELS
-from wscat_jax.models.classifier import shapes_of
+from wscat_jax.models.classifier import variable_shapes
 from wscat_jax.models.vit import Vit, VitConfig
 from wscat_jax.objectives import init_heads
 from wscat_jax.results import Identity, ModelFingerprint, Results, RunInfo, Scores
@@ -107,7 +107,7 @@ def write_encoder(folder, prefix="", **options):
     """A tiny DINOv2 or ViT with random weights, in the files and layouts of a real one."""
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 56}
     config = VitConfig(**sizes | {"intermediate_size": 32} | options)
-    shapes = shapes_of(Vit("", 0, (0,) * 3, (1,) * 3, config))
+    shapes = variable_shapes(Vit("", 0, (0,) * 3, (1,) * 3, config))
     variables = jax.tree.map(lambda leaf: np.zeros(leaf.shape), shapes)
     tensors = {}
     for seed, (name, zeros) in enumerate(state_dict.to_state_dict(variables).items()):

@@ -332,8 +332,8 @@ class Results(Scores):
         rows: the rows of the largest sample that was drawn at random. See `rows_of`.
         theory: the estimates for the paper's theorems, if a run asked for them.
         run: how the model was made, if the results are those of a run.
-        is_false: whether the figures are known to be wrong, so that they must not be shown as a
-            result. `evaluate` never sets it. It is set when stored results are read.
+        is_withheld: whether the figures may be wrong, so that they must not be shown as a result.
+            `evaluate` never sets it. It is set when stored results are read.
         robust: each image's chance of being robust. Their mean is the robust accuracy.
         image_set: identifies the test images.
         report_images: the data for the report's charts and pictures.
@@ -359,7 +359,7 @@ class Results(Scores):
     versions: Mapping[str, str] | None = None
     run: RunInfo | None = None
     # With `repr=False`, these fields stay out of the JSON.
-    is_false: bool = dataclasses.field(default=False, repr=False)
+    is_withheld: bool = dataclasses.field(default=False, repr=False)
     robust: np.ndarray | None = dataclasses.field(default=None, repr=False)
     outcomes: dict[str, np.ndarray] = dataclasses.field(default_factory=dict, repr=False)
     adversarial: dict[str, np.ndarray] = dataclasses.field(default_factory=dict, repr=False)

@@ -114,7 +114,9 @@ def test_the_variants_of_a_photograph_stay_on_one_side_of_every_split(seed, phot
     shown = np.tile(np.arange(100), 5)
     data = prepare(DataSettings(), seed, arrays(images, labels=np.where(shown < 60, shown % 2, -1)))
     labeled, validation, unlabeled, test, _ = data.split
-    trained = splits.without_fraction(unlabeled, 0.2, seed, data.first_copy, data.near_pairs)
+    trained = splits.without_validation_share(
+        unlabeled, 0.2, seed, data.first_copy, data.near_pairs
+    )
     parts = labeled, trained, np.setdiff1d(unlabeled, trained), validation, test
     assert [len(set(shown[rows])) for rows in parts] == [40, 32, 8, 8, 12]
     assert len(set(shown[np.concatenate(parts)])) == 100
@@ -126,7 +128,7 @@ def test_only_the_next_link_of_a_chain_is_left_out_beside_a_test_image(photograp
     used = {*split.labeled, *split.validation}
     assert 0 not in used
     assert used & {1, 2}
-    kept = splits.without_fraction(np.arange(1, 6), 0.9, 1, np.arange(20), chain)
+    kept = splits.without_validation_share(np.arange(1, 6), 0.9, 1, np.arange(20), chain)
     assert kept.tolist() == [1, 2]
 
 

@@ -135,6 +135,6 @@ def test_the_comparisons_grow_as_the_images_do(monkeypatch):
     monkeypatch.setattr(neighbors, "_cells", cells)
     for images in (textures(8000), np.zeros((8000, 16, 16), np.uint8)):
         compared.clear()
-        descriptors = neighbors.describe(images)
+        descriptors = neighbors.compute_descriptors(images)
         neighbors.nearest(descriptors, descriptors, 3)
         assert 0 < sum(compared) <= 8000 * neighbors.NUM_TREES * neighbors.CELL_SIZE

@@ -39,7 +39,7 @@ def test_no_image_is_on_both_sides_of_anything_held_out(seed):
         whole = whole._replace(train=whole.train.take(rows), num_validation=10)
     data = prepare(DataSettings(num_labeled=20 * (seed // 3)), seed, whole)
     labeled, validation, unlabeled, test, _ = data.split
-    trained = splits.without_fraction(unlabeled, 0.2, seed, data.first_copy)
+    trained = splits.without_validation_share(unlabeled, 0.2, seed, data.first_copy)
     parts = np.concatenate([labeled, trained]), np.setdiff1d(unlabeled, trained), validation, test
     sets = [set(whole.train.images[rows].ravel()) for rows in parts]
     assert all(sets)

@@ -9,7 +9,7 @@ import pytest
 
 from wscat_jax import models
 from wscat_jax.inference import export
-from wscat_jax.models.classifier import shapes_of
+from wscat_jax.models.classifier import variable_shapes
 from wscat_jax.utils.errors import UserError
 
 EARLIER_CODE = Path(__file__).with_name("earlier_model.txt")  # The first `pytorch_vit.py`.
@@ -21,7 +21,9 @@ CURRENT_DIGESTS = {
 
 def test_an_earlier_export_is_replaced_unless_it_is_edited(tmp_path):
     network = models.Network("wrn-10-1", 2, (0.5,), (0.5,))
-    variables = jax.tree.map(lambda leaf: np.zeros(leaf.shape, np.float32), shapes_of(network))
+    variables = jax.tree.map(
+        lambda leaf: np.zeros(leaf.shape, np.float32), variable_shapes(network)
+    )
     model = models.Classifier(network, variables, ("a", "b"))
     export.write_pytorch(model, tmp_path)
     module = tmp_path / "model.py"

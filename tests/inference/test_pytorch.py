@@ -9,7 +9,7 @@ from launch import main
 from tests.support import normal
 from wscat_jax import attacks, models
 from wscat_jax.inference.export import export
-from wscat_jax.models.classifier import shapes_of
+from wscat_jax.models.classifier import variable_shapes
 from wscat_jax.models.vit import Vit, VitConfig
 from wscat_jax.utils.errors import UserError
 
@@ -30,7 +30,7 @@ def assert_same_logits(network, images, folder):
         values = normal(len(str(path)), *leaf.shape) / np.float32(np.prod(leaf.shape[:-1]) ** 0.5)
         return 0.5 + np.abs(values) if path[-1].key == "var" else values
 
-    variables = jax.tree.map_with_path(draw, shapes_of(network))
+    variables = jax.tree.map_with_path(draw, variable_shapes(network))
     model = models.Classifier(network, variables, tuple("abcd"))
     module, expected = exported(model, folder), jax.jit(lambda m, x: m(x))(model, images)
     logits = module(torch.tensor(images).permute(0, 3, 1, 2)).detach().numpy()

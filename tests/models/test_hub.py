@@ -88,7 +88,7 @@ def test_a_run_keeps_to_its_revision_when_the_model_changes(mirror, tmp_path, mo
     revisions = make_plan(run).run.config.revisions
     assert revisions == {NAME: OLD}
     with run.lock():
-        run.recording(revisions=revisions).register()
+        run.with_config_fields(revisions=revisions).register()
     mirror.main = NEW
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "elsewhere"))
     assert parse(NAME).commit() == NEW

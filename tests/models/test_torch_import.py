@@ -13,7 +13,7 @@ from tests.models import torch_networks
 from tests.support import REFERENCE, assert_trees_equal
 from wscat_jax import models
 from wscat_jax.models import model_file, state_dict, torch_import
-from wscat_jax.models.classifier import shapes_of
+from wscat_jax.models.classifier import variable_shapes
 from wscat_jax.utils.errors import UserError
 
 
@@ -104,7 +104,7 @@ def test_tensors_of_other_types(dtype, weights, tmp_path):
 @pytest.mark.parametrize("name", ["wrn-10-1-silu", "photo-10-1", "patch2-10-1", "resnet-18"])
 def test_our_own_export_is_the_exported_model(name, tmp_path):
     network = models.Network(name, 2, (0.1,), (0.7,))
-    variables = jax.tree.map(lambda like: np.ones(like.shape, np.float32), shapes_of(network))
+    variables = jax.tree.map(lambda like: np.ones(like.shape, np.float32), variable_shapes(network))
     exported = models.Classifier(network, variables, ("cat", "dog"), (8, 8, 1))
     (tmp_path / "a.safetensors").write_bytes(model_file.to_bytes(exported))
     assert_trees_equal(models.load_wide_resnet(tmp_path / "a.safetensors"), exported)

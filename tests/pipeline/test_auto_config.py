@@ -7,7 +7,7 @@ from wscat_jax import config as configuration
 from wscat_jax.data.dataset import Dataset, Examples
 from wscat_jax.data.prepared import Data
 from wscat_jax.data.splits import Split
-from wscat_jax.data.thumbnails import NONE
+from wscat_jax.data.thumbnails import EMPTY
 from wscat_jax.pipeline import auto_config, resolve
 from wscat_jax.pipeline.request import Request, to_settings
 
@@ -28,7 +28,7 @@ def test_open_keys_suit_the_data_but_given_and_stored_ones_hold(
     rows = np.arange(size)
     examples = Examples(np.broadcast_to(np.uint8(0), (size, 32, 32, 3)), rows % 2)
     split = Split(rows[: size // 2], rows[:0], rows[size // 2 :], size + rows)
-    data = Data(Dataset(examples, examples, ("a", "b")), split, rows, rows, None, NONE)
+    data = Data(Dataset(examples, examples, ("a", "b")), split, rows, rows, None, EMPTY)
     data.__dict__.update(fingerprint="train", test_fingerprint="test")
     given = configuration.update(flags.load_config("custom:fast"), {"teacher.epochs": 7})
     settings = configuration.freeze(given)
@@ -55,7 +55,7 @@ def test_photographs_get_a_network_that_shrinks_them(choices, expected):
     rows = np.arange(3000)
     examples = Examples(np.broadcast_to(np.uint8(0), (3000, 64, 64, 3)), rows % 2)
     split = Split(rows[:300], rows[:0], rows[300:], rows[:0])
-    data = Data(Dataset(examples, examples, ("a", "b")), split, rows, rows, None, NONE)
+    data = Data(Dataset(examples, examples, ("a", "b")), split, rows, rows, None, EMPTY)
     chosen = auto_config.choose(configuration.freeze(flags.load_config(f"custom:{choices}")), data)
     names = "model", "teacher.model", "train.epochs", "train.unlabeled_share"
     assert tuple(chosen.get(name, "") for name in names) == expected

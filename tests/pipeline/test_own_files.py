@@ -19,7 +19,7 @@ from tests.support import read_results, read_settings
 from tests.sweeps.test_sweeps import pretend
 from wscat_jax.models import model_file, tensor_files
 from wscat_jax.report import page, radii
-from wscat_jax.sweeps import grids, sweep_summary
+from wscat_jax.sweeps import runner, summary_files
 from wscat_jax.utils.errors import UserError
 
 QUICK = "--config.eval.theory=false"
@@ -125,7 +125,7 @@ def test_an_output_replaces_only_an_earlier_one_of_its_kind(command, finished, t
 def sweep(unbroken, tiny_flags, tmp_path, monkeypatch):
     """Runs a sweep whose runs are copies, and returns the rows of its sweep.csv."""
     monkeypatch.setattr(
-        grids, "train_and_evaluate", lambda settings, root, **_: pretend(unbroken, root, settings)
+        runner, "train_and_evaluate", lambda settings, root, **_: pretend(unbroken, root, settings)
     )
 
     def rows(*flags):
@@ -148,12 +148,12 @@ def test_a_config_of_a_sweep_may_be_a_link_to_another_disk(sweep, tmp_path, tmp_
 
 
 def test_a_job_reads_the_runs_only_once_it_is_its_turn(unbroken, tmp_path, monkeypatch):
-    monkeypatch.setattr(sweep_summary.comparison, "render", lambda parts: "")
+    monkeypatch.setattr(summary_files.comparison, "render", lambda parts: "")
     settings = read_settings(unbroken)
     pretend(unbroken, tmp_path / "seed1", settings)
     arguments = {"root": tmp_path, "asked_for": [tmp_path / "seed1"], "left_out": ()}
-    job = threading.Thread(target=sweep_summary.write, kwargs=arguments)
-    with sweep_summary._turn(tmp_path):
+    job = threading.Thread(target=summary_files.write, kwargs=arguments)
+    with summary_files._turn(tmp_path):
         job.start()
         job.join(0.5)
         pretend(unbroken, tmp_path / "seed2", settings.updated({"seed": 2}))

@@ -20,7 +20,8 @@ from wscat_jax.data.prepared import prepare
 from wscat_jax.data.sources import DataContext, LoadMode
 from wscat_jax.workdir.migration import open_run
 from wscat_jax.workdir.migration.format_3 import Format3Run
-from wscat_jax.workdir.paths import StoredConfig, Workdir
+from wscat_jax.workdir.paths import Workdir
+from wscat_jax.workdir.stored_config import StoredConfig
 
 
 @pytest.fixture(autouse=True)

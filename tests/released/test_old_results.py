@@ -56,7 +56,7 @@ def results_with(**fields):
 
 def test_every_warning_of_a_false_figure_withholds_it():
     for warning in BESIDE_FALSE_FIGURES:
-        assert results_with(warnings=[*BESIDE_TRUE_FIGURES, warning]).is_false, warning
+        assert results_with(warnings=[*BESIDE_TRUE_FIGURES, warning]).is_withheld, warning
 
 
 def test_a_withheld_figure_is_neither_tabulated_nor_compared():
@@ -79,4 +79,4 @@ def test_a_figure_with_harmless_warnings_is_shown_with_one_note(warnings):
 def test_results_that_a_later_release_stored_are_shown_whatever_they_warn_of():
     results = results_with(warnings=["Masked gradients."], versions={"wscat_jax": "0.1.0"})
     assert results.warnings == ["Masked gradients."]
-    assert not results.is_false
+    assert not results.is_withheld

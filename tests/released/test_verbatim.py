@@ -8,7 +8,7 @@ from wscat_jax import config
 from wscat_jax.data.dataset import from_arrays
 from wscat_jax.data.sources import LoadMode
 from wscat_jax.workdir.migration.format_1 import Format1Run
-from wscat_jax.workdir.paths import StoredConfig
+from wscat_jax.workdir.stored_config import StoredConfig
 
 SORTED = np.arange(500) // 50
 

@@ -21,12 +21,12 @@ from wscat_jax.runtime import gpus
 def test_slurms_tasks_share_all_gpus_of_two_hosts(visible, tasks, place, expected):
     variables = {"SLURM_STEP_NUM_NODES": "2", "SLURM_GPUS_ON_NODE": "4"}
     variables |= {"SLURM_NTASKS": str(tasks), "SLURM_LOCALID": str(place)}
-    assert gpus.of_task(variables | {"CUDA_VISIBLE_DEVICES": visible}) == expected
+    assert gpus.share_of_task(variables | {"CUDA_VISIBLE_DEVICES": visible}) == expected
 
 
 @pytest.mark.parametrize("other", [{}, {"SLURM_STEP_NUM_NODES": "1", "JAX_LOCAL_DEVICE_IDS": "1"}])
 def test_outside_slurm_or_against_the_users_word_no_gpu_is_chosen(other):
-    assert gpus.of_task({"CUDA_VISIBLE_DEVICES": "0,1", **other}) is None
+    assert gpus.share_of_task({"CUDA_VISIBLE_DEVICES": "0,1", **other}) is None
 
 
 def open_mpi(place, num_tasks):
@@ -59,11 +59,11 @@ def test_without_visible_devices_the_tasks_share_what_the_driver_shows(
     launcher, num_gpus, place, num_tasks, expected, monkeypatch
 ):
     install_driver(monkeypatch, num_gpus)
-    assert gpus.of_task(launcher(place, num_tasks)) == expected
+    assert gpus.share_of_task(launcher(place, num_tasks)) == expected
 
 
 def test_open_mpis_tasks_share_the_visible_devices():
-    assert gpus.of_task(open_mpi(0, 2) | {"CUDA_VISIBLE_DEVICES": "4,5,6,7"}) == [0, 2]
+    assert gpus.share_of_task(open_mpi(0, 2) | {"CUDA_VISIBLE_DEVICES": "4,5,6,7"}) == [0, 2]
 
 
 def test_xla_keeps_no_cache_of_its_own_in_the_compilation_cache():
@@ -76,10 +76,10 @@ def test_xla_keeps_no_cache_of_its_own_in_the_compilation_cache():
 
 
 def test_each_slurm_task_puts_a_pytorch_model_on_its_own_gpu(monkeypatch):
-    assert gpus.first() == 0
+    assert gpus.first_of_process() == 0
     variables = {"SLURM_STEP_NUM_NODES": "1", "SLURM_NTASKS": "4", "SLURM_LOCALID": "2"}
     monkeypatch.setattr(os, "environ", variables | {"CUDA_VISIBLE_DEVICES": "0,1,2,3"})
-    assert gpus.first() == 2
+    assert gpus.first_of_process() == 2
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from wscat_jax import config as configuration
 from wscat_jax.pipeline import teacher_cache
 from wscat_jax.pipeline.request import Request
 from wscat_jax.report import page
-from wscat_jax.sweeps import comparison, grids, named_sweeps, variations
+from wscat_jax.sweeps import comparison, named_sweeps, runner, variations
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import PartlyDone, UserError
 from wscat_jax.workdir.migration import open_run
@@ -42,7 +42,7 @@ def test_a_sweep_shares_its_teacher_and_resumes(unbroken, tiny_flags, tmp_path, 
     assert (tmp_path / "sweep.csv").read_text() == f"{printed}\n"
     assert (tmp_path / "sweep.html").read_text().count('class="chart"') == 3
     assert [path.read_bytes()[:4] for path in tmp_path.glob("sweep_*.pdf")] == [b"%PDF"] * 3
-    monkeypatch.setattr(grids, "train_and_evaluate", None)
+    monkeypatch.setattr(runner, "train_and_evaluate", None)
     assert main.run(command) == printed
     with pytest.raises(UserError, match=r"beta is 0\.05 there"):
         main.run([*command, "--config.train.beta=1"])
@@ -173,7 +173,7 @@ def test_reproduce_skips_finished_runs(unbroken, tiny_flags, tmp_path, monkeypat
     train = mock.Mock(
         side_effect=lambda settings, root, *_, **__: pretend(unbroken, root, settings)
     )
-    monkeypatch.setattr(grids, "train_and_evaluate", train)
+    monkeypatch.setattr(runner, "train_and_evaluate", train)
     monkeypatch.setattr(comparison, "render", lambda *args: "")
     command = ["reproduce", "digits", f"--workdir={tmp_path}", *tiny_flags[1:]]
     main.run([*command, "--seeds=1"])
@@ -189,7 +189,7 @@ def test_a_run_that_diverges_does_not_stop_the_others(unbroken, tiny_flags, tmp_
         if settings.train.beta == 1:
             raise UserError("The loss turned NaN.")
 
-    monkeypatch.setattr(grids, "train_and_evaluate", train)
+    monkeypatch.setattr(runner, "train_and_evaluate", train)
     monkeypatch.setattr(comparison, "render", lambda *args: "")
     with pytest.raises(PartlyDone, match=r"failed: \S*beta=1/seed1\.$") as failure:
         main.run(

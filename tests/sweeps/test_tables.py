@@ -99,7 +99,7 @@ def test_a_row_with_warnings_is_marked():
 
 @pytest.mark.parametrize("table_format", tables.FORMATS)
 def test_a_figure_that_is_known_to_be_false_is_not_shown(table_format):
-    false = dataclasses.replace(run(77, epsilon=1, warnings=["Untrue."]), is_false=True)
+    false = dataclasses.replace(run(77, epsilon=1, warnings=["Untrue."]), is_withheld=True)
     text = tables.render([group(run(77, epsilon=1), false)], table_format)
     assert "Untrue." in text and "77" not in text
 

@@ -142,6 +142,6 @@ ATTACKS = {
 }
 
 
-def bounded(columns: Iterable[str]) -> list[str]:
+def bounded_names(columns: Iterable[str]) -> list[str]:
     """Returns the names, among those of the results' `columns`, of attacks that keep within ε."""
     return [name for name in columns if name not in OTHER_COLUMNS]

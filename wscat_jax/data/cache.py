@@ -16,7 +16,7 @@ from wscat_jax.utils import files, io_errors
 from wscat_jax.utils.errors import UserError, gibibytes
 
 
-def arrays(
+def load_or_fill(
     source: str, state: Iterable[str], names: Sequence[str], fill: Callable[[Path], None]
 ) -> list[np.ndarray]:
     """Returns cached arrays, mapped from disk. If they are not cached, `fill` writes them first.

@@ -54,7 +54,7 @@ def load(name: str, side: int = 0, num_classes: int | None = None) -> Dataset:
 
     source = f"{builder.data_dir} of {num_classes} at {side}"
     state = [str(split.num_bytes) for split in builder.info.splits.values()]
-    images, *labels = cache.arrays(source, state, ["images", *LABEL_FILES], fill)
+    images, *labels = cache.load_or_fill(source, state, ["images", *LABEL_FILES], fill)
     dataset = from_parts(images, labels, class_names)
     return dataset._replace(is_test_shuffled=_is_in_testing_order(builder), is_published=True)
 

@@ -61,7 +61,7 @@ def match(
     return Matching(logits, tuple(logit_names), description)
 
 
-def is_by_name(model_classes: Sequence[str], data_classes: Sequence[str]) -> bool:
+def all_match_by_name(model_classes: Sequence[str], data_classes: Sequence[str]) -> bool:
     """Returns whether each of the data's classes has the name of a different class of the model."""
     logits = set(_logits_by_name(model_classes, data_classes).values())
     return len(logits) == len(data_classes)
@@ -96,7 +96,7 @@ def _choose_logits(
     num_logits = len(model_classes)
     has_names = not are_only_numbered(model_classes)
     by_name = _logits_by_name(model_classes, data_classes)
-    if is_by_name(model_classes, data_classes):
+    if all_match_by_name(model_classes, data_classes):
         return [by_name[name] for name in data_classes], "by name" if has_names else "by number"
 
     by_number = {

@@ -84,7 +84,7 @@ def testable_rows(dataset: Dataset) -> np.ndarray:
     return np.flatnonzero(dataset.train.labels != UNLABELED)
 
 
-def training_images(
+def record_of_training_images(
     dataset: Dataset, pixel_hashes: np.ndarray, row_thumbnails: np.ndarray
 ) -> SeenImages:
     """Returns a record of the data's training images, which an external model may have seen.

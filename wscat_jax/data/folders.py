@@ -72,7 +72,7 @@ def hashes_and_thumbnails(manifest: Manifest, cache_name: str, shape: image_io.S
         for name, entry in manifest.items()
         if Path(entry.path).exists()
     )
-    hashes, image_thumbnails = cache.arrays(source, state, ["hashes", "thumbnails"], fill)
+    hashes, image_thumbnails = cache.load_or_fill(source, state, ["hashes", "thumbnails"], fill)
     return SeenImages(hashes, thumbnails=image_thumbnails)
 
 
@@ -95,7 +95,7 @@ def _cached_images(
         cache.write_decoded_images(folder / "images.npy", paths, num_test, side, shape)
 
     state = (_file_state(name, entry.path) for name, entry in manifest.items())
-    (images,) = cache.arrays(f"{cache_name} at {shape or side}", state, ["images"], fill)
+    (images,) = cache.load_or_fill(f"{cache_name} at {shape or side}", state, ["images"], fill)
     return images
 
 

@@ -30,7 +30,7 @@ class SeenImages(NamedTuple):
     hashes: np.ndarray = np.zeros(0, np.uint64)
     is_complete: bool = True
     test: np.ndarray = np.zeros((0, 1), np.uint64)
-    thumbnails: np.ndarray = thumbnails_module.NONE
+    thumbnails: np.ndarray = thumbnails_module.EMPTY
     names: np.ndarray = np.zeros(0, np.uint64)
     is_test_checked: bool = False
 

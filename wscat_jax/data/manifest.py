@@ -67,7 +67,7 @@ def by_split(manifest: Manifest) -> dict[str, Manifest]:
     return dict(groups)
 
 
-def with_test(manifest: Manifest) -> Manifest:
+def with_validation_as_test(manifest: Manifest) -> Manifest:
     """Returns the manifest with its validation images as the test images, if it has no others.
 
     This is for a model that may have been trained on train/, from which no test can be held out.

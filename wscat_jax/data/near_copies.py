@@ -44,7 +44,7 @@ class Judge:
         # More are drawn than are needed, since some may be equal.
         rows = np.random.default_rng(0).permutation(len(population))[: 4 * SAMPLE_SIZE]
         self._sample = distinct(population[rows])[:SAMPLE_SIZE]
-        self._sample_descriptors = neighbors.describe(self._sample)
+        self._sample_descriptors = neighbors.compute_descriptors(self._sample)
         last_rank = min(UNRELATED_RANK, len(self._sample) // 3)
         self._unrelated_ranks = np.arange(max(MIN_UNRELATED_RANK, last_rank - 2), last_rank + 1)
 
@@ -86,11 +86,11 @@ class Judge:
 
         Both arguments are thumbnails. If they are the same array, none is paired with itself.
         """
-        query_descriptors = neighbors.describe(queries)
+        query_descriptors = neighbors.compute_descriptors(queries)
         if queries is references:
             reference_descriptors = query_descriptors
         else:
-            reference_descriptors = neighbors.describe(references)
+            reference_descriptors = neighbors.compute_descriptors(references)
         candidates = neighbors.nearest(query_descriptors, reference_descriptors, NUM_CANDIDATES)
         is_close = self._are_close(queries, references, candidates, slack=1)
         return np.stack([candidates.query_rows, candidates.reference_rows], axis=1)[is_close]
@@ -171,7 +171,7 @@ class Judge:
         """
         if not len(self._unrelated_ranks):
             return []
-        descriptors = neighbors.describe(queries)
+        descriptors = neighbors.compute_descriptors(queries)
         rows = neighbors.ranked(descriptors, self._sample_descriptors, self._unrelated_ranks)
         return [self._sample[rows_at_rank] for rows_at_rank in rows.T]
 

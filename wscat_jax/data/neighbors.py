@@ -3,7 +3,7 @@
 A few random projection trees divide the thumbnails into cells of a bounded size, and only those
 that share a cell are compared. So N thumbnails cost N log N, whatever they show.
 
-Thumbnails are compared by the dot products of their descriptors, which `describe` computes.
+Thumbnails are compared by the dot products of their descriptors. See `compute_descriptors`.
 """
 
 from collections.abc import Iterator
@@ -40,7 +40,7 @@ class Pairs(NamedTuple):
     is_mirrored: np.ndarray
 
 
-def describe(thumbnails: np.ndarray) -> np.ndarray:
+def compute_descriptors(thumbnails: np.ndarray) -> np.ndarray:
     """Returns a float32 vector for each thumbnail, by whose dot products they are compared.
 
     The vector is the standardised thumbnail at half the resolution, which is coarse enough to

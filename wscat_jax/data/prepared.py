@@ -358,7 +358,7 @@ def prepare(
 
     assumed_seen = SeenImages()
     if load_mode is not LoadMode.TRAIN and len(dataset.test.labels):
-        assumed_seen = copies.training_images(dataset, pixel_hashes, row_thumbnails)
+        assumed_seen = copies.record_of_training_images(dataset, pixel_hashes, row_thumbnails)
     seen_rows, earlier_test = _seen_and_tested_rows(
         dataset, pixel_hashes, row_thumbnails, context.seen, assumed_seen, is_published=is_published
     )

@@ -27,7 +27,7 @@ from wscat_jax.data.manifest import (
     by_split,
     classes,
     for_testing,
-    with_test,
+    with_validation_as_test,
 )
 from wscat_jax.data.table_columns import Columns
 from wscat_jax.settings import DataSettings
@@ -96,7 +96,9 @@ def load(
         if load_mode is LoadMode.TRAIN:
             return from_manifest(manifest, settings, load_mode, context.shape)
         skipped = layout.skipped_images(path, manifest)
-        return from_manifest(with_test(manifest), settings, load_mode, context.shape, skipped)
+        return from_manifest(
+            with_validation_as_test(manifest), settings, load_mode, context.shape, skipped
+        )
     if table:
         raise UserError("data.labels names image files, so data.path must be their folder.")
     if path:

@@ -132,7 +132,7 @@ def without_seen(split: Split, seen: np.ndarray) -> Split:
     return split._replace(test=split.test[~is_seen], unscored=split.test[is_seen])
 
 
-def without_fraction(
+def without_validation_share(
     rows: np.ndarray,
     fraction: float,
     seed: int,

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from wscat_jax.attacks.criteria import is_correct
-from wscat_jax.attacks.registry import ATTACKS, bounded
+from wscat_jax.attacks.registry import ATTACKS, bounded_names
 from wscat_jax.evaluation import scores
 from wscat_jax.evaluation.columns import by_attack
 from wscat_jax.evaluation.evaluator import Evaluator
@@ -55,7 +55,7 @@ def of_all_attacks(evaluator: Evaluator, outcomes: scores.Outcomes) -> dict[str,
     An attack's images are under its name. Whether the model is right on each is under that name
     followed by "_correct".
     """
-    names = bounded(outcomes)
+    names = bounded_names(outcomes)
     arrays = {name: evaluator.adversarial_images(name, len(outcomes[name])) for name in names}
     if "autoattack" in names:
         _fill_in_misses(arrays["autoattack"], evaluator)

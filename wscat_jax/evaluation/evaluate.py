@@ -11,7 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from wscat_jax.attacks import variants
-from wscat_jax.attacks.registry import Attack, bounded
+from wscat_jax.attacks.registry import Attack, bounded_names
 from wscat_jax.attacks.threat import UNIT, Bounds, Threat
 from wscat_jax.attacks.user_attack import UserAttack
 from wscat_jax.data import ordering
@@ -140,7 +140,7 @@ def evaluate(
         num_report_images = NUM_REPORT_IMAGES
     limits = _image_limits(attacks_by_name, num_slow_images, num_pgd_images)
     scales = _curve_scales(curve_scales, epsilon, threat.largest_epsilon)
-    measures_robustness = bool(bounded(attacks_by_name)) or fail_under is not None
+    measures_robustness = bool(bounded_names(attacks_by_name)) or fail_under is not None
 
     # The order is the same whatever the limits are, so a cache serves other limits too.
     order = np.arange(len(test.images)) if is_shuffled else ordering.sample_order(test.images)

@@ -12,7 +12,7 @@ import numpy as np
 from wscat_jax import losses
 from wscat_jax.attacks import diagnostics, search, variants
 from wscat_jax.attacks.criteria import is_correct
-from wscat_jax.attacks.registry import ATTACKS, Attack, bounded
+from wscat_jax.attacks.registry import ATTACKS, Attack, bounded_names
 from wscat_jax.attacks.threat import Threat
 from wscat_jax.data.dataset import Examples
 from wscat_jax.evaluation.cache import EvalCache, OnProgress
@@ -103,7 +103,7 @@ class Evaluator:
 
     def bounded_attacks(self) -> list[str]:
         """Returns the names of the built-in and the requested attacks that keep within ε."""
-        return bounded({**ATTACKS, **self.attacks})
+        return bounded_names({**ATTACKS, **self.attacks})
 
     def shared_capacity(self) -> int:
         """Returns how many images every host can work on at once. Every host must call it.

@@ -46,7 +46,7 @@ def check_model(model: LogitsFn, evaluator: Evaluator, *, needs_gradients: bool)
     bounds = evaluator.threat.bounds
     shape = evaluator.examples.images.shape
     batch = evaluator.batch(slice(_num_gradient_images(shape)))
-    check_fixed(model, evaluator.batcher, batch.images, bounds)
+    check_deterministic(model, evaluator.batcher, batch.images, bounds)
     warnings = diagnostics.logit_warnings(logits) + diagnostics.layout_warnings(shape)
 
     # A model that ignores its input has no gradient, and yet its figure is true.
@@ -61,7 +61,7 @@ def check_model(model: LogitsFn, evaluator: Evaluator, *, needs_gradients: bool)
     return warnings + _accuracy_warnings(evaluator)
 
 
-def check_fixed(
+def check_deterministic(
     model: LogitsFn, batcher: Batcher, images: np.ndarray, bounds: Bounds = UNIT
 ) -> None:
     """Refuses a model that is random, or whose logits for an image depend on the rest of its batch.
@@ -183,7 +183,7 @@ def _lead_of_square(evaluator: Evaluator, outcomes: scores.Outcomes) -> int:
         return _lead(stages["square"], [stages["fab_targeted"]])
     if "square" not in outcomes:
         return 0
-    names = [name for name in registry.bounded(outcomes) if name not in ("fgsm", "square")]
+    names = [name for name in registry.bounded_names(outcomes) if name not in ("fgsm", "square")]
     return _lead(outcomes["square"], [outcomes[name] for name in names])
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wscat_jax.data.class_matching import is_by_name, stated_classes
+from wscat_jax.data.class_matching import all_match_by_name, stated_classes
 from wscat_jax.data.prepared import Data
 from wscat_jax.data.sources import DataContext
 from wscat_jax.external import assumptions, verdict
@@ -69,7 +69,7 @@ def load(
         declared.add(Aspect.NORMALISATION)
     if trained_shape:
         declared.add(Aspect.SIZE)
-    if is_export and is_by_name(classifier.class_names, data.class_names):
+    if is_export and all_match_by_name(classifier.class_names, data.class_names):
         declared.add(Aspect.CLASSES)
 
     network = classifier.network

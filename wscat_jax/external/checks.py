@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from wscat_jax.data.class_matching import is_by_name
+from wscat_jax.data.class_matching import all_match_by_name
 from wscat_jax.data.dataset import Originals
 from wscat_jax.data.prepared import Data
 from wscat_jax.evaluation import logit_conversion, model_check
@@ -33,7 +33,7 @@ def check_reading(
             images if there are any. Otherwise test images are taken.
     """
     declared = set(model.declared)
-    if not is_by_name(model.class_names, data.class_names):
+    if not all_match_by_name(model.class_names, data.class_names):
         declared.discard(Aspect.CLASSES)  # Its names do not say which logit is which class here.
     use_training_images = is_teacher and bool((data.known_labels >= 0).any())
     data = data.with_classes(model.class_names)
@@ -42,7 +42,7 @@ def check_reading(
     images = preprocessing.resize_to_batch(model, originals, shape)
 
     first_images = to_float(images[: logit_conversion.NUM_IMAGES])
-    model_check.check_fixed(model.logits_fn, Batcher(model.logits_fn, shape), first_images)
+    model_check.check_deterministic(model.logits_fn, Batcher(model.logits_fn, shape), first_images)
     logit_conversion.check_rivals(model.logits_fn, images, labels)
 
     stated = assumptions.stated_aspects(settings, is_teacher=is_teacher)

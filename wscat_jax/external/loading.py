@@ -271,7 +271,7 @@ def _wrap_torch_module(module: Any, normalisation: Normalisation) -> Callable[[A
     mean, std = normalisation
     if torch.cuda.is_available():
         gpus.allocate_on_demand()
-        module = module.cuda(gpus.first())
+        module = module.cuda(gpus.first_of_process())
     else:
         gpus.warn_if_unused("PyTorch", "Install its build for CUDA 13.")
     return from_torch(module, mean=mean, std=std)

@@ -90,7 +90,9 @@ def resize_test_images(model: ExternalModel, source: Source, data: Data) -> np.n
     # The first image shows a change in the resizing that its description would miss.
     first_image = next(resize_each(model, originals[:1], shape))
     state = model.describe(), files.fingerprint([data.test_hashes, first_image])
-    (images,) = cache.arrays(f"test images of {source.absolute}", state, ["images"], write_images)
+    (images,) = cache.load_or_fill(
+        f"test images of {source.absolute}", state, ["images"], write_images
+    )
     return images
 
 

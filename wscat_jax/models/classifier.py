@@ -106,6 +106,6 @@ def init_variables(network: AnyNetwork, key: Array) -> Variables:
     return {"batch_stats": {}, **nn.unbox(variables)}
 
 
-def shapes_of(network: AnyNetwork) -> Variables:
+def variable_shapes(network: AnyNetwork) -> Variables:
     """Returns the shape and type of each of the network's variables, without computing any."""
     return init_variables.eval_shape(network, jax.random.key(0))

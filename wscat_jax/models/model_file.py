@@ -17,7 +17,7 @@ import safetensors.numpy
 from flax import traverse_util
 
 from wscat_jax.models import state_dict, tensor_files
-from wscat_jax.models.classifier import AnyNetwork, Classifier, build_network, shapes_of
+from wscat_jax.models.classifier import AnyNetwork, Classifier, build_network, variable_shapes
 from wscat_jax.models.custom_model import CustomNetwork
 from wscat_jax.models.network import Variables
 from wscat_jax.models.vit import Vit, VitConfig
@@ -153,7 +153,7 @@ def _custom_variables(network: CustomNetwork, weights: Mapping[str, Any], path: 
     A change shows as a weight that is missing on one side, or that has another shape.
     """
     state_dict.check_values(weights)
-    template = shapes_of(network)
+    template = variable_shapes(network)
     expected = traverse_util.flatten_dict(template, sep="/")
     for name in sorted({*expected, *weights}):
         expected_shape = expected[name].shape if name in expected else None

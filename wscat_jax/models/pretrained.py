@@ -13,7 +13,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from wscat_jax.models import hub, processor, state_dict, vit
-from wscat_jax.models.classifier import shapes_of
+from wscat_jax.models.classifier import variable_shapes
 from wscat_jax.models.network import Variables
 from wscat_jax.models.source import Source
 from wscat_jax.models.vit import Vit, VitConfig
@@ -108,16 +108,16 @@ def for_finetuning(
         "bias": np.zeros(num_classes, np.float32),
     }
     params = encoder.variables["params"] | {"fc": head}
-    return network, fitted_to(network, {"params": params})
+    return network, adapt_variables(network, {"params": params})
 
 
-def fitted_to(network: Vit, variables: Variables) -> Variables:
+def adapt_variables(network: Vit, variables: Variables) -> Variables:
     """Returns `variables` cut to the network's blocks, with position embeddings for its image size.
 
     The variables must be those of the same model, with as many blocks or more.
     """
     patches_per_side = network.config.image_size // network.config.patch_size
-    params = {layer: variables["params"][layer] for layer in shapes_of(network)["params"]}
+    params = {layer: variables["params"][layer] for layer in variable_shapes(network)["params"]}
     params[vit.POSITION_EMBEDDINGS] = vit.resize_position_embeddings(
         params[vit.POSITION_EMBEDDINGS], rows=patches_per_side, columns=patches_per_side
     )

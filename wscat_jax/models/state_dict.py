@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from flax import traverse_util
 
-from wscat_jax.models.classifier import shapes_of
+from wscat_jax.models.classifier import variable_shapes
 from wscat_jax.models.network import Network, Variables
 from wscat_jax.models.vit import Vit
 from wscat_jax.utils.errors import UserError, list_some
@@ -32,7 +32,7 @@ def to_state_dict(variables: Variables) -> dict[str, np.ndarray]:
 
 def names(network: Network | Vit) -> list[str]:
     """Returns the names of the tensors in the network's state dict."""
-    return [_torch_name(path) for path in traverse_util.flatten_dict(shapes_of(network))]
+    return [_torch_name(path) for path in traverse_util.flatten_dict(variable_shapes(network))]
 
 
 def from_state_dict(network: Network | Vit, weights: Mapping[str, Any]) -> Variables:
@@ -55,7 +55,7 @@ def from_state_dict(network: Network | Vit, weights: Mapping[str, Any]) -> Varia
             )
         return jax.device_put(tensor.astype(np.float32).transpose(np.argsort(axes)))
 
-    return dict(traverse_util.path_aware_map(convert, shapes_of(network)))
+    return dict(traverse_util.path_aware_map(convert, variable_shapes(network)))
 
 
 def check_values(weights: Mapping[str, np.ndarray]) -> None:

@@ -20,14 +20,15 @@ from wscat_jax.external import checkpoint
 from wscat_jax.models import source, state_dict
 from wscat_jax.pipeline import auto_config, outdated, resolve
 from wscat_jax.pipeline.evaluated_model import EvaluatedModel
-from wscat_jax.pipeline.resolved_run import Run
+from wscat_jax.pipeline.run import Run
 from wscat_jax.presets import AUTO
 from wscat_jax.results import RunInfo
 from wscat_jax.settings import ExperimentSettings
 from wscat_jax.training import devices
 from wscat_jax.utils import files
 from wscat_jax.workdir.migration import open_run
-from wscat_jax.workdir.paths import StoredConfig, Workdir
+from wscat_jax.workdir.paths import Workdir
+from wscat_jax.workdir.stored_config import StoredConfig
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +67,9 @@ def of_model(settings: ExperimentSettings, root: Path, name: str) -> EvaluatedMo
     resized_data = dataclasses.replace(run.data, test_images=checked.test_images)
     run = dataclasses.replace(run, data=resized_data)
     commit = model_source.commit()
-    run = run.recording(weights=model_source.absolute, revisions={name: commit} if commit else {})
+    run = run.with_config_fields(
+        weights=model_source.absolute, revisions={name: commit} if commit else {}
+    )
 
     info = _report_reading(model.name, run, [model.describe()], checked.warnings)
     if backend not in ("cpu", jax.default_backend()):
@@ -87,7 +90,9 @@ def of_checkpoint(settings: ExperimentSettings, root: Path, path: Path) -> Evalu
     loaded, data = checkpoint.load(path, settings, load_data)
     classifier = loaded.classifier
     fingerprint = files.fingerprint(state_dict.to_state_dict(classifier.variables).values())
-    run = _audit_run(settings, root, data, loaded.class_names).recording(weights=fingerprint)
+    run = _audit_run(settings, root, data, loaded.class_names).with_config_fields(
+        weights=fingerprint
+    )
     warnings = checkpoint.check(loaded, run.data, run.settings)
     info = _report_reading(classifier.network.architecture, run, loaded.notes, warnings)
     with run.lock():
@@ -142,7 +147,9 @@ def _audit_run(
 ) -> Run:
     """Returns the run of an audit, whose settings replace any that are stored in `root`."""
     run = resolve.with_data(settings, root, data, class_names)
-    return dataclasses.replace(run, is_audit=True).recording(stated=sorted(settings.stated))
+    return dataclasses.replace(run, is_audit=True).with_config_fields(
+        stated=sorted(settings.stated)
+    )
 
 
 def _report_reading(

@@ -229,7 +229,9 @@ def _teacher_model(student: source.Source) -> str:
     """
 
     def num_weights(name: str) -> int:
-        return memory.sizes(Network(name, 2, (0.0,) * 3, (1.0,) * 3), (32, 32, 3))[0]
+        return memory.count_weights_and_activations(
+            Network(name, 2, (0.0,) * 3, (1.0,) * 3), (32, 32, 3)
+        )[0]
 
     if student.kind is not source.Kind.BUILT_IN or _is_photo_network(student.name):
         return student.name

@@ -6,7 +6,7 @@ from wscat_jax.data.prepared import Data
 from wscat_jax.models import pretrained
 from wscat_jax.models.source import Source
 from wscat_jax.pipeline import teacher_setup
-from wscat_jax.pipeline.resolved_run import Run
+from wscat_jax.pipeline.run import Run
 from wscat_jax.teachers import features
 from wscat_jax.teachers.frozen import DEFAULT_ENCODER
 

@@ -13,7 +13,7 @@ from wscat_jax.evaluation.identity import identify
 from wscat_jax.models import model_file
 from wscat_jax.pipeline import outdated, run_details, write_results
 from wscat_jax.pipeline.evaluated_model import EvaluatedModel
-from wscat_jax.pipeline.resolved_run import Run
+from wscat_jax.pipeline.run import Run
 from wscat_jax.results import Identity, Results, Scores
 from wscat_jax.runtime import hosts
 from wscat_jax.runtime.batching import Batcher
@@ -176,7 +176,7 @@ def is_up_to_date(run: Run) -> bool:
     results = open_run(run.workdir).results()
     identity = _identify(model_file.read(run.workdir.model), run, run.threat)
     has_same_keys = results.info.eval == dataclasses.asdict(run.settings.eval)
-    return results.identity == identity and has_same_keys and not results.is_false
+    return results.identity == identity and has_same_keys and not results.is_withheld
 
 
 def _identify(logits_fn: Any, run: Run, threat: Threat) -> Identity:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from wscat_jax.data.hashes import SeenImages
 from wscat_jax.models import model_file
-from wscat_jax.pipeline.resolved_run import Run
+from wscat_jax.pipeline.run import Run
 from wscat_jax.results import RunInfo
 from wscat_jax.workdir.migration import open_run
 

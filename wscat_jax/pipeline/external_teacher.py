@@ -10,11 +10,13 @@ from wscat_jax.data.sources import DataContext, LoadMode
 from wscat_jax.external import ExternalModel, loading
 from wscat_jax.methods import registry
 from wscat_jax.models import pretrained, source
-from wscat_jax.pipeline.resolved_run import Run
+from wscat_jax.pipeline.run import Run
 from wscat_jax.settings import ExperimentSettings
 from wscat_jax.utils.errors import UserError
 
-METHOD = "classifier"  # The value of `teacher.method` for a teacher that is an external model.
+TEACHER_METHOD = (
+    "classifier"  # The value of `teacher.method` for a teacher that is an external model.
+)
 
 log = logging.getLogger(__name__)
 
@@ -65,18 +67,21 @@ def _load_if_external(
     `teacher.method` of "classifier" is refused.
     """
     teacher_method = settings.teacher.method
-    is_other_stated = "teacher.method" in settings.stated and teacher_method not in ("", METHOD)
+    is_other_stated = "teacher.method" in settings.stated and teacher_method not in (
+        "",
+        TEACHER_METHOD,
+    )
     if is_other_stated or not registry.find(settings.method).teacher:
         return None
     teacher = source.parse(settings.teacher.model or "")
-    may_be_encoder = teacher_method != METHOD and not settings.data.classes
+    may_be_encoder = teacher_method != TEACHER_METHOD and not settings.data.classes
     if may_be_encoder and _is_vit_for_other_classes(teacher, load_data_for):
         log.info("%s has other classes than the data, so it serves without its head.", teacher.name)
         return None
     try:
         return external.load_checked(teacher, settings, load_data_for, external.Role.TEACHER)
     except external.NotAClassifier:
-        if teacher_method == METHOD:
+        if teacher_method == TEACHER_METHOD:
             raise
         return None
 

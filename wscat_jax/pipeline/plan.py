@@ -8,7 +8,7 @@ from wscat_jax.data.hashes import SeenImages
 from wscat_jax.models import pretrained
 from wscat_jax.models.source import Source
 from wscat_jax.pipeline import distillation, teacher_setup
-from wscat_jax.pipeline.resolved_run import Run
+from wscat_jax.pipeline.run import Run
 from wscat_jax.pipeline.stages import make_stage
 from wscat_jax.teachers import PreparedTeacher
 from wscat_jax.training import devices
@@ -134,7 +134,7 @@ def _with_inputs_recorded(run: Run, student: Stage, sources: Sequence[Source]) -
             revisions[source.name] = commit
     revisions.update(run.config.revisions)  # A run keeps the commits that it began with.
     extra = student.extra.fingerprint if student.extra else None
-    return run.recording(revisions=revisions, extra=extra)
+    return run.with_config_fields(revisions=revisions, extra=extra)
 
 
 def _seen_images(run: Run, student: Stage, parent: StoredRun | None) -> SeenImages:

@@ -16,13 +16,14 @@ from wscat_jax.data.prepared import Data, prepare
 from wscat_jax.data.sources import NO_CONTEXT, DataContext, LoadMode
 from wscat_jax.models import model_file, source, tensor_files
 from wscat_jax.pipeline import auto_config, external_teacher, mirroring, stages
-from wscat_jax.pipeline.resolved_run import Run
+from wscat_jax.pipeline.run import Run
 from wscat_jax.presets import AUTO
 from wscat_jax.settings import ExperimentSettings
 from wscat_jax.utils import files, plugins
 from wscat_jax.utils.errors import UserError
 from wscat_jax.workdir.migration import open_run
-from wscat_jax.workdir.paths import StoredConfig, Workdir
+from wscat_jax.workdir.paths import Workdir
+from wscat_jax.workdir.stored_config import StoredConfig
 from wscat_jax.workdir.stored_run import StoredRun
 
 PATH_KEYS = ("data.path", "data.labels", "data.pseudo_labels", "data.extra", "train.start_from")
@@ -56,8 +57,7 @@ def for_evaluation(settings: ExperimentSettings, root: Path) -> Run:
         return _on_own_data(settings, stored)
     with contextlib.suppress(UserError):  # Other test images need not be data that could train.
         run = _on_own_data(settings, stored)
-        has_same_test = stored.config.test in (None, run.config.test)
-        if run.config.data == stored.config.data and has_same_test:
+        if stored.is_own_data(run.config):
             return run
     return _on_other_test(settings, stored)
 
@@ -159,7 +159,7 @@ def _new_run(settings: ExperimentSettings, root: Path, dataset: Dataset | None) 
     if settings.data.flip is AUTO:
         settings = settings.updated({"data.flip": mirroring.choose(settings, data, teacher)})
     if teacher:
-        settings = settings.updated({"teacher.method": external_teacher.METHOD})
+        settings = settings.updated({"teacher.method": external_teacher.TEACHER_METHOD})
     run = with_data(settings, root, data, teacher.class_names if teacher else ())
     return dataclasses.replace(_with_input_fingerprints(run), teacher=teacher)
 
@@ -171,7 +171,7 @@ def _resumed_run(settings: ExperimentSettings, stored: StoredRun, dataset: Datas
     data = load_data(settings, root, dataset, load_mode=stored.config.load_mode, context=context)
     run = _with_input_fingerprints(with_data(settings, root, data, class_names))
     is_labeled = run.workdir.pseudo_labels.exists() or run.workdir.model.exists()
-    if settings.teacher.method != external_teacher.METHOD or is_labeled:
+    if settings.teacher.method != external_teacher.TEACHER_METHOD or is_labeled:
         return run
     return dataclasses.replace(run, teacher=external_teacher.reload(run))
 
@@ -196,12 +196,12 @@ def _with_input_fingerprints(run: Run) -> Run:
         if parent.model.exists():
             weights = tensor_files.read(parent.model).values()
             fingerprints["train.start_from"] = files.fingerprint(weights)
-    run = run.recording(inputs=fingerprints)
+    run = run.with_config_fields(inputs=fingerprints)
 
     # For a run that has yet to finish, `make_plan` loads `data.extra` and records its fingerprint.
     has_extra = data_settings.extra and files.run_path(data_settings.extra).exists()
     if has_extra and run.workdir.model.exists():
-        return run.recording(extra=stages.extra_fingerprint(run.settings))
+        return run.with_config_fields(extra=stages.extra_fingerprint(run.settings))
     return run
 
 
@@ -213,10 +213,12 @@ def _on_own_data(settings: ExperimentSettings, stored: StoredRun) -> Run:
     record, root = stored.config, stored.workdir.root
     context = DataContext(model_file.image_shape(stored.workdir.model), record.class_names)
     data = load_data(settings, root, load_mode=record.load_mode, context=context)
-    run = with_data(settings, root, data, record.class_names).recording(weights=record.weights)
-    if record.data != run.config.data and stored.has_test(data):
+    run = with_data(settings, root, data, record.class_names).with_config_fields(
+        weights=record.weights
+    )
+    if record.data != run.config.data and stored.has_same_test_images(data):
         log.info("The training images have changed since the run. Its test images have not.")
-        return run.recording(data=record.data)
+        return run.with_config_fields(data=record.data)
     return run
 
 
@@ -232,7 +234,7 @@ def _on_other_test(settings: ExperimentSettings, stored: StoredRun) -> Run:
     run = with_data(settings, root, data, context.class_names)
     log.info("%s", run.data.class_matching)
     run = dataclasses.replace(run, workdir=Workdir(root).on_other_test(run.data.test_fingerprint))
-    return run.recording(data=record.data, weights=record.weights)
+    return run.with_config_fields(data=record.data, weights=record.weights)
 
 
 def _with_history(

@@ -14,7 +14,7 @@ from wscat_jax.evaluation.cache import EvalCache
 from wscat_jax.evaluation.scores import percent
 from wscat_jax.methods import registry
 from wscat_jax.pipeline.evaluated_model import EvaluatedModel
-from wscat_jax.pipeline.resolved_run import Run
+from wscat_jax.pipeline.run import Run
 from wscat_jax.results import Results, RunInfo
 from wscat_jax.teachers import pseudo_labels
 
@@ -76,7 +76,7 @@ def _with_teacher_test_score(
     info: RunInfo, run: Run, pseudo_label_arrays: Mapping[str, np.ndarray]
 ) -> RunInfo:
     """Returns `info` with the teacher's accuracy on those test images that it has predicted."""
-    predictions = pseudo_labels.test_predictions(pseudo_label_arrays)
+    predictions = pseudo_labels.predictions_on_test(pseudo_label_arrays)
     if not predictions:
         return info
     data = run.data

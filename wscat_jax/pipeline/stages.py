@@ -18,7 +18,7 @@ from wscat_jax.models.classifier import AnyNetwork, build_network
 from wscat_jax.models.network import Variables
 from wscat_jax.models.source import Source
 from wscat_jax.pipeline import warm_start
-from wscat_jax.pipeline.resolved_run import Run
+from wscat_jax.pipeline.run import Run
 from wscat_jax.settings import ExperimentSettings
 from wscat_jax.teachers.pseudo_labels import PseudoLabels
 from wscat_jax.training import method_checks
@@ -108,7 +108,7 @@ def _unlabeled_rows_to_train_on(
     held_out_fraction = settings.train.pseudo_validation if method.teacher else 0
     if not has_validation_labels and not held_out_fraction:
         held_out_fraction = PSEUDO_VALIDATION
-    rows = splits.without_fraction(
+    rows = splits.without_validation_share(
         data.split.unlabeled, held_out_fraction, seed, data.first_copy, data.near_pairs
     )
     if not has_validation_labels and len(rows) == len(data.split.unlabeled):

@@ -9,7 +9,8 @@ from wscat_jax.methods import registry
 from wscat_jax.settings import KEYS, ExperimentSettings, differences
 from wscat_jax.utils import plugins
 from wscat_jax.workdir.migration import open_run
-from wscat_jax.workdir.paths import StoredConfig, Workdir
+from wscat_jax.workdir.paths import Workdir
+from wscat_jax.workdir.stored_config import StoredConfig
 
 # The keys under `train` that a teacher reads too.
 SHARED = (

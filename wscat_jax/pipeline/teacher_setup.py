@@ -9,7 +9,7 @@ from wscat_jax import teachers
 from wscat_jax.methods import Method
 from wscat_jax.models.source import Source
 from wscat_jax.pipeline import teacher_cache
-from wscat_jax.pipeline.resolved_run import Run
+from wscat_jax.pipeline.run import Run
 from wscat_jax.pipeline.stages import make_stage, stage_seed
 from wscat_jax.settings import ExperimentSettings
 from wscat_jax.teachers.frozen import DEFAULT_ENCODER

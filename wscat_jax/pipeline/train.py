@@ -8,7 +8,7 @@ from wscat_jax.data.dataset import Dataset, to_arrays
 from wscat_jax.pipeline import evaluate, execute, resolve, unread_keys
 from wscat_jax.pipeline.evaluated_model import EvaluatedModel
 from wscat_jax.pipeline.plan import Plan, make_plan
-from wscat_jax.pipeline.resolved_run import Run
+from wscat_jax.pipeline.run import Run
 from wscat_jax.results import Results
 from wscat_jax.runtime import hosts
 from wscat_jax.settings import ExperimentSettings

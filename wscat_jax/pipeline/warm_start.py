@@ -37,7 +37,7 @@ def initial_variables(parent: StoredRun, network: AnyNetwork, data: Data) -> Var
         num_blocks = model.network.config.num_hidden_layers
         if num_blocks < network.config.num_hidden_layers:
             raise UserError(f"{root} has fewer blocks. Give --config.num_blocks={num_blocks}.")
-        variables = pretrained.fitted_to(network, variables)
+        variables = pretrained.adapt_variables(network, variables)
     elif len(model.network.mean) != shape[-1]:
         raise UserError(
             f"{root} takes images of {len(model.network.mean)} channels, and these have "

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from wscat_jax.attacks.registry import bounded
+from wscat_jax.attacks.registry import bounded_names
 from wscat_jax.report import charts, page, plots, tables
 from wscat_jax.report.text import join_names, titles
 from wscat_jax.results import EpsilonCurve, Results, Scores
@@ -46,7 +46,7 @@ def _robust_curve(results_by_radius: Sequence[Results]) -> charts.Chart:
 
 def _explain_robust(results: Results) -> str:
     """Returns a sentence that names the attacks which an image must withstand to be robust."""
-    attacks = join_names(list(titles(bounded(results.accuracy)).values()))
+    attacks = join_names(list(titles(bounded_names(results.accuracy)).values()))
     return (
         f"An image counts as robust if it is classified correctly both clean and under {attacks}."
     )

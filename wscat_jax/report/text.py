@@ -6,13 +6,13 @@ import re
 import textwrap
 from collections.abc import Collection, Iterable, Sequence
 
-from wscat_jax.attacks.registry import ATTACKS, bounded
+from wscat_jax.attacks.registry import ATTACKS, bounded_names
 
 # The title of each built-in column of accuracies, in the order in which tables show them.
 TITLES = {
     "robust": "Robust",
     "natural": "Natural",
-    **{name: ATTACKS[name].title for name in bounded(ATTACKS)},
+    **{name: ATTACKS[name].title for name in bounded_names(ATTACKS)},
     "mean": "Mean",
     "nrf": ATTACKS["nrf"].title,
 }

@@ -49,9 +49,9 @@ def warn_if_unused(library: str, advice: str) -> None:
         )
 
 
-def first() -> int:
+def first_of_process() -> int:
     """Returns CUDA's number for the first GPU of this process, or 0 if none is known."""
-    task_gpus = of_task(os.environ)
+    task_gpus = share_of_task(os.environ)
     if task_gpus:
         return task_gpus[0]
     for device in jax.local_devices():
@@ -60,7 +60,7 @@ def first() -> int:
     return 0
 
 
-def of_task(variables: Mapping[str, str]) -> list[int] | None:
+def share_of_task(variables: Mapping[str, str]) -> list[int] | None:
     """Returns this process's equal share of its host's GPUs, under Open MPI or Slurm.
 
     Left to itself, JAX would give each of their processes only one GPU.

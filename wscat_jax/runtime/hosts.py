@@ -38,7 +38,7 @@ def join(coordinator: str | None, num_processes: int | None, process_id: int | N
     if coordinator is not None and not re.fullmatch(r".+:\d+", coordinator):
         raise UserError(f"The coordinator {coordinator!r} lacks its host or its port. {advice}")
     try:
-        task_gpus = gpus.of_task(os.environ)
+        task_gpus = gpus.share_of_task(os.environ)
         jax.distributed.initialize(coordinator, num_processes, process_id, task_gpus)
     except (ValueError, RuntimeError) as error:
         raise UserError(f"Cannot join the other hosts: {error} {advice}") from error

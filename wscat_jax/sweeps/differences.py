@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wscat_jax.attacks.registry import bounded
+from wscat_jax.attacks.registry import bounded_names
 from wscat_jax.evaluation.scores import epsilon_curve, percent
 from wscat_jax.report.text import TITLES, titles
 from wscat_jax.results import EpsilonCurve, Results
@@ -224,7 +224,9 @@ def _with_robust_column(run: Results) -> Results:
     robust = run.robust
     if robust is None and run.worst_case:
         size = run.worst_case.size
-        robust = np.all([run.outcomes[attack][:size] for attack in bounded(run.outcomes)], axis=0)
+        robust = np.all(
+            [run.outcomes[attack][:size] for attack in bounded_names(run.outcomes)], axis=0
+        )
     if robust is None:
         return run
     return dataclasses.replace(run, outcomes={"robust": robust})
@@ -232,7 +234,7 @@ def _with_robust_column(run: Results) -> Results:
 
 def _attacks_of_robust_figure(run: Results) -> frozenset[str]:
     """Returns the names of the attacks that the run's robust accuracy rests on."""
-    return frozenset(run.headline["attacks"] if run.headline else bounded(run.accuracy))
+    return frozenset(run.headline["attacks"] if run.headline else bounded_names(run.accuracy))
 
 
 def _sample_margins(group: Group) -> tuple[float, float]:

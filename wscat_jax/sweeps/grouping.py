@@ -12,7 +12,7 @@ from wscat_jax.settings import KEYS, ExperimentSettings, shapes_training
 from wscat_jax.training import history
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import UserError, list_some
-from wscat_jax.utils.keys import distinct_values
+from wscat_jax.utils.keys import with_short_paths
 from wscat_jax.workdir.migration import open_run
 from wscat_jax.workdir.paths import Workdir
 
@@ -160,7 +160,7 @@ def table_rows(runs: Sequence[FinishedRun]) -> list[Group]:
     # A seed that occurs twice splits its row by the per-seed keys, and failing that by the model.
     rows = _split_repeated_seeds(rows, lambda run: repr(run.keys))
     rows = _split_repeated_seeds(rows, lambda run: run.results.identity.model)
-    keys_by_row = distinct_values([_common_keys(row) for row in rows])
+    keys_by_row = with_short_paths([_common_keys(row) for row in rows])
     groups = []
     for row, keys in zip(rows, keys_by_row, strict=True):
         groups.append(Group("", keys, [run.results for run in row]))
@@ -180,10 +180,10 @@ def read_group(name: str, runs: Sequence[FinishedRun]) -> Group:
             "the folder of one run, or of one config's seeds."
         )
     for run in runs:
-        if run.results.is_false:
+        if run.results.is_withheld:
             raise UserError(
-                f"The figures in {run.workdir.results} are false, so they cannot be compared. Run "
-                "`wscat evaluate` on that run again."
+                f"The figures in {run.workdir.results} are withheld, because a warning casts doubt "
+                "on them. To compare that run, first run `wscat evaluate` on it again."
             )
     if _repeats_a_seed(runs):
         raise UserError(f"{name} holds a seed twice, which would count as two runs. Keep one.")

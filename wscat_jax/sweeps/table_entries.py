@@ -114,9 +114,9 @@ def _samples(results_by_seed: Sequence[Results]) -> list[Sample]:
     """Returns the means over the seeds on each sample of test images, the largest sample first.
 
     The first sample also has the time of an epoch. A column that any seed lacks is left out. If the
-    results of any seed are known to be false, there is one sample without figures.
+    results of any seed are withheld, there is one sample without figures.
     """
-    if any(results.is_false for results in results_by_seed):  # The entry's warnings say why.
+    if any(results.is_withheld for results in results_by_seed):  # The entry's warnings say why.
         return [Sample("", {})]
     worst_cases = [results.worst_case for results in results_by_seed]
     samples: list[Sample] = []

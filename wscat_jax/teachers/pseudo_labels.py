@@ -168,12 +168,12 @@ def read(path: Path, unlabeled: np.ndarray, num_images: int, num_classes: int) -
         seconds=float(arrays.get("seconds", 0)),
         check=_labeled_predictions(arrays, num_images),
         outside_data=str(arrays.get("outside_data", "")),
-        test=test_predictions(arrays),
+        test=predictions_on_test(arrays),
         outliers=outliers,
     )
 
 
-def test_predictions(arrays: Mapping[str, np.ndarray]) -> HeldOutPredictions | None:
+def predictions_on_test(arrays: Mapping[str, np.ndarray]) -> HeldOutPredictions | None:
     """Returns the predictions for test images among a pseudo-label file's `arrays`, or None."""
     if "test_hashes" not in arrays or "test_classes" not in arrays:
         return None

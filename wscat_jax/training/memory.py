@@ -36,7 +36,7 @@ def _accelerator_bytes() -> int | None:
 
 def check_shapes(spec: StepSpec, image_shape: tuple[int, ...], batch_size: int) -> None:
     """Refuses, without compiling, a step whose weights and one forward pass alone do not fit."""
-    num_weights, num_activations = sizes(spec.network, image_shape)
+    num_weights, num_activations = count_weights_and_activations(spec.network, image_shape)
     weight_bytes = BYTES_PER_WEIGHT * COPIES_OF_WEIGHTS * num_weights
     pass_bytes = spec.dtype.itemsize * num_activations * (batch_size // jax.device_count())
     check(weight_bytes + pass_bytes, spec, image_shape, batch_size)
@@ -60,7 +60,9 @@ def check(needed: int, spec: StepSpec, image_shape: tuple[int, ...], batch_size:
 
 
 @functools.lru_cache(maxsize=16)
-def sizes(network: AnyNetwork, image_shape: tuple[int, ...]) -> tuple[int, int]:
+def count_weights_and_activations(
+    network: AnyNetwork, image_shape: tuple[int, ...]
+) -> tuple[int, int]:
     """Returns the network's number of weights, and its number of activations for one image."""
     init = functools.partial(network.init, mutable=True, capture_intermediates=True)
     images = jax.ShapeDtypeStruct((1, *image_shape), jnp.float32)

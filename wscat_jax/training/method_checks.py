@@ -18,7 +18,7 @@ from wscat_jax.training import step
 from wscat_jax.training.devices import AXIS
 from wscat_jax.training.history import BOOKKEEPING
 from wscat_jax.training.stage import Stage
-from wscat_jax.training.state import first_state
+from wscat_jax.training.state import state_from_variables
 from wscat_jax.utils.errors import UserError
 from wscat_jax.utils.plugins import reported_as_user_error
 
@@ -151,7 +151,7 @@ def _trace_loss(stage: Stage, settings: methods.Settings) -> Jaxpr:
     def loss(pixels: Array, soft_labels: Array) -> Array:
         key = jax.random.key(0)
         zeros = jnp.zeros(len(pixels), jnp.int32)
-        state = first_state(spec, key, init_variables(spec.network, key))
+        state = state_from_variables(spec, key, init_variables(spec.network, key))
         batch = step.make_batch(spec.step, state, key, pixels, labels=zeros, rows=zeros)
         if _has_soft_labels(stage):
             batch = batch._replace(soft_labels=soft_labels)

@@ -173,7 +173,7 @@ class TrainState(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def first_state(
+def state_from_variables(
     spec: StepSpec, key: Array, variables: Variables, teacher_features: Array | None = None
 ) -> TrainState:
     """Returns the state before the first step, for a network that starts with these `variables`.
@@ -230,5 +230,5 @@ def init_state(
     """
     model_key, heads_key = jax.random.split(key)
     variables = start or init_variables(spec.network, model_key)
-    state = first_state(spec, heads_key, variables, teacher_features)
+    state = state_from_variables(spec, heads_key, variables, teacher_features)
     return devices.to_host(state._replace(pseudo_label_probs=pseudo_label_probs))

@@ -22,7 +22,7 @@ def format_value(name: str, value: Any) -> str:
     return format_epsilon(value) if name == "epsilon" else public_name(str(value))
 
 
-def distinct_values(configs: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+def with_short_paths(configs: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     """Returns the configs with each absolute path cut to its last part, but still told apart.
 
     Where a key has several paths that end alike, they are numbered in alphabetical order, as in

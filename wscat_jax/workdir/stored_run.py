@@ -19,7 +19,8 @@ from wscat_jax.results import ImageSet, ModelProfile, Results, RunInfo
 from wscat_jax.settings import ExperimentSettings
 from wscat_jax.utils import files, plugins
 from wscat_jax.utils.errors import UserError
-from wscat_jax.workdir.paths import StoredConfig, Workdir
+from wscat_jax.workdir.paths import Workdir
+from wscat_jax.workdir.stored_config import StoredConfig
 
 # In `outcomes.npz`, these begin the names of each column's outcomes, and of the model's profile.
 OUTCOME_PREFIX = "correct_"
@@ -105,7 +106,11 @@ class StoredRun:
             settings.data, settings.seed, dataset, load_mode=load_mode, context=context
         )
 
-    def has_test(self, data: Data) -> bool:
+    def is_own_data(self, other: StoredConfig) -> bool:
+        """Returns whether the `other` config records this run's training and test images."""
+        return other.data == self.config.data and other.test == self.config.test
+
+    def has_same_test_images(self, data: Data) -> bool:
         """Returns whether the test images of `data` are the ones that the run has recorded."""
         return self.config.test == data.test_fingerprint
 

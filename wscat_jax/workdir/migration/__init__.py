@@ -14,7 +14,8 @@ stays the same when a later release resumes it.
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import UserError
 from wscat_jax.workdir.migration import format_1, format_2, format_3
-from wscat_jax.workdir.paths import StoredConfig, Workdir
+from wscat_jax.workdir.paths import Workdir
+from wscat_jax.workdir.stored_config import StoredConfig
 from wscat_jax.workdir.stored_run import StoredRun
 
 RUN_CLASSES = {1: format_1.Format1Run, 2: format_2.Format2Run, 3: format_3.Format3Run}

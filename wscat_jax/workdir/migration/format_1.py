@@ -41,6 +41,7 @@ from wscat_jax.training import history
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import UserError
 from wscat_jax.workdir.migration.format_2 import Format2Run
+from wscat_jax.workdir.stored_config import StoredConfig
 from wscat_jax.workdir.stored_run import PROFILE_PREFIX
 
 Json = dict[str, Any]
@@ -73,10 +74,16 @@ class Format1Run(Format2Run):
         image_shape = model.image_shape or self._load_own_data().dataset.image_shape
         return dataclasses.replace(model, image_shape=image_shape)
 
-    def has_test(self, data: Data) -> bool:
+    def is_own_data(self, other: StoredConfig) -> bool:
+        """Returns whether `other` records this run's images, as far as this run has recorded them."""
+        if self.config.test:
+            return super().is_own_data(other)
+        return other.data == self.config.data
+
+    def has_same_test_images(self, data: Data) -> bool:
         """Returns whether `data` has the run's test images, which its cache may have to show."""
         if self.config.test:
-            return super().has_test(data)
+            return super().has_same_test_images(data)
         return self._is_cache_of(data)
 
     def info(self) -> RunInfo:

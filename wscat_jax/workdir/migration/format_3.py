@@ -148,7 +148,7 @@ class Format3Run(StoredRun):
         )
         if load_mode is LoadMode.TRAIN:
             return entries
-        return manifest.with_test(entries)
+        return manifest.with_validation_as_test(entries)
 
     def _keeps_file_order(self, dataset: Dataset) -> bool:
         """Returns whether the run took the test images in their given order, without shuffling."""
@@ -177,7 +177,7 @@ class Format3Run(StoredRun):
         first_copy = first_copies(pixel_hashes)
         assumed_seen = SeenImages()
         if load_mode is not LoadMode.TRAIN and len(dataset.test.labels):
-            assumed_seen = copies.training_images(dataset, pixel_hashes, all_thumbnails)
+            assumed_seen = copies.record_of_training_images(dataset, pixel_hashes, all_thumbnails)
         seen_rows, earlier_test = copies.exactly_seen(dataset, pixel_hashes, seen, assumed_seen)
         split = splits.split(
             dataset,

@@ -27,14 +27,14 @@ HARMLESS_WARNINGS = (
 
 
 def reviewed(results: Results) -> Results:
-    """Returns old results with `NOTE` added, and with `is_false` set if a warning casts doubt.
+    """Returns old results with `NOTE` added, and with `is_withheld` set if a warning casts doubt.
 
     Results that a later release has stored for the same run are returned as they are.
     """
     if results.versions:  # Every release since format 3 records them.
         return results
     is_doubtful = not all(_is_harmless(warning) for warning in results.warnings)
-    return dataclasses.replace(results, warnings=[*results.warnings, NOTE], is_false=is_doubtful)
+    return dataclasses.replace(results, warnings=[*results.warnings, NOTE], is_withheld=is_doubtful)
 
 
 def _is_harmless(warning: str) -> bool:

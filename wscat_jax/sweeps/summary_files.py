@@ -18,7 +18,7 @@ from wscat_jax.sweeps import comparison, differences, grouping, tables
 from wscat_jax.sweeps.grouping import FinishedRun, Group
 from wscat_jax.utils import files, own_files
 from wscat_jax.utils.errors import UserError
-from wscat_jax.utils.keys import distinct_values, format_value
+from wscat_jax.utils.keys import format_value, with_short_paths
 from wscat_jax.workdir.paths import Workdir
 
 TABLE = "sweep.csv"
@@ -123,7 +123,7 @@ def _named_groups(root: Path, runs: Sequence[FinishedRun]) -> list[Group]:
         runs_by_config.setdefault((config_folder, repr(run.shared_keys)), []).append(run)
 
     first_runs = [seeds[0] for seeds in runs_by_config.values()]
-    public_values = distinct_values([run.settings.values() for run in first_runs])
+    public_values = with_short_paths([run.settings.values() for run in first_runs])
     names = []
     for run, values in zip(first_runs, public_values, strict=True):
         names.append(_config_name(root, run, values))

@@ -8,7 +8,7 @@ from wscat_jax.pipeline import dry_run, evaluate, resolve
 from wscat_jax.pipeline.request import to_settings
 from wscat_jax.pipeline.train import train_and_evaluate
 from wscat_jax.settings import ExperimentSettings
-from wscat_jax.sweeps import sweep_summary, tables
+from wscat_jax.sweeps import summary_files, tables
 from wscat_jax.sweeps.variations import Variation
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import PartlyDone, UserError, list_some
@@ -42,13 +42,13 @@ def run_all(
         UserError: the error of the first run, if all failed.
     """
     runs = _settings_by_folder(variations, seeds, root)
-    sweep_summary.check_own_files(root)
+    summary_files.check_own_files(root)
     if is_dry_run:
         return dry_run.describe(runs)
     failures = _train_unfinished(runs, root)
     if len(failures) == len(runs):
         raise next(iter(failures.values()))
-    table = tables.render(sweep_summary.write(root, list(runs), left_out=failures), table_format)
+    table = tables.render(summary_files.write(root, list(runs), left_out=failures), table_format)
     if failures:
         names = list_some([str(folder) for folder in failures])
         raise PartlyDone(f"The table lacks the runs that failed: {names}.", table)

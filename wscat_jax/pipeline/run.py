@@ -20,7 +20,8 @@ from wscat_jax.settings import ExperimentSettings, differences, shapes_training
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import UserError
 from wscat_jax.workdir.migration import open_run
-from wscat_jax.workdir.paths import StoredConfig, Workdir
+from wscat_jax.workdir.paths import Workdir
+from wscat_jax.workdir.stored_config import StoredConfig
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Run:
         """
         return source.parse(name, self.config.revisions, is_trained=is_trained)
 
-    def recording(self, **fields: Any) -> "Run":
+    def with_config_fields(self, **fields: Any) -> "Run":
         """Returns a copy of the run with these fields of its `config` replaced. It writes nothing.
 
         Args:
