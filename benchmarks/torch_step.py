@@ -74,10 +74,12 @@ class Step:
         self.probed = build(functools.partial(self._attacked, twin))
 
     def place(self, images: np.ndarray) -> Tensor:
+        """Returns images [B, H, W, C] as a tensor [B, C, H, W] on the step's device."""
         tensor = torch.tensor(images, device=self.device).permute(0, 3, 1, 2)
         return tensor.contiguous(memory_format=self.layout)
 
     def __call__(self, images: Tensor, labels: Tensor, noise: Tensor) -> dict[str, Tensor]:
+        """Takes one training step, whose attack starts from the `noise`, and returns its losses."""
         settings, epsilon = self.settings, self.settings.epsilon
         logits, features = self.forward(images)
         z = self.heads["clean"](features)

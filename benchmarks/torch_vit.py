@@ -22,6 +22,7 @@ class VisionTransformer(nn.Module):
             self.register_parameter(name.replace(".", "/"), nn.Parameter(torch.tensor(value)))
 
     def features(self, images: Tensor) -> Tensor:
+        """Returns the mean of the patches' last tokens, [B, D]."""
         kernel, bias = self._layer(PATCH_PROJECTION)
         x = functional.conv2d((images - self.mean) / self.std, kernel, bias, self.config.patch_size)
         cls_token = self._tensor("embeddings.cls_token").expand(len(x), -1, -1)
@@ -31,6 +32,7 @@ class VisionTransformer(nn.Module):
         return self._norm("layernorm", x[:, 1:]).mean(dim=1)
 
     def fc(self, features: Tensor) -> Tensor:
+        """Returns the logits [B, K] of the features."""
         return self._dense("fc", features)
 
     def _block(self, name: str, x: Tensor) -> Tensor:

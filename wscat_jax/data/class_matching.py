@@ -42,7 +42,8 @@ def match(
         model_classes: the model's name for each logit. A model without names has "0", "1", ...
         data_classes: the data's name for each label.
         is_sorted: whether the data's classes are merely in alphabetical order, as folders are.
-            That order is used only if there is nothing else to go by.
+            They are then matched in order only if the model names no classes and none is a number,
+            or if they are ImageNet's synsets.
     """
     logits, rule = _choose_logits(model_classes, data_classes, is_sorted=is_sorted)
     has_names = not are_only_numbered(model_classes)

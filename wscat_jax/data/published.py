@@ -29,7 +29,9 @@ def is_published_split(train_hashes: np.ndarray, test_hashes: np.ndarray) -> boo
 
 
 def is_cifar_test(images: np.ndarray) -> bool:
-    """Returns whether these are CIFAR's test images, or the first of them, in the official order.
+    """Returns whether these are the test images of CIFAR-10 or CIFAR-100, in the official order.
+
+    Any number of the first ones count too.
 
     The images are uint8, or floats in [0, 1]. Every one is checked, since a file may begin with
     the real images and go on with corrupted ones.

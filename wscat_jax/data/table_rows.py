@@ -107,9 +107,10 @@ def _separator_score(
 
 
 def _parse_records(text: str, separator: str, find_images: FindImages) -> Iterator[_Record]:
-    """Yields each row of CSV text that is not empty, with its cells cleaned.
+    """Yields each row of CSV text that is not empty, with each cell passed through `_clean_cell`.
 
-    It refuses text that is not valid CSV, or in which a stray quotation mark hides rows.
+    It refuses text that is not valid CSV, or in which a stray quotation mark hides rows. A cell
+    hides rows if its lines name images, which `find_images` looks up.
     """
     lines = io.StringIO(text, newline="")
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)

@@ -121,7 +121,11 @@ def of_every_model(
 
 
 def about_activation(architecture: str, *, is_stated: bool) -> Assumption:
-    """Returns the assumption that bare weights use the activation of this architecture."""
+    """Returns the assumption that a file of weights is for the activation of this architecture.
+
+    Weights do not show whether they were trained with ReLU or SiLU. `is_stated` says whether the
+    user has named the architecture. If not, the assumption counts as a guess.
+    """
     flag = f"--config.model={architecture}"
     origin = Origin.STATED if is_stated else Origin.GUESSED
     return Assumption(origin, flag, "Its activation is a guess.", f"It is now {flag}.")

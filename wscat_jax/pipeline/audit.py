@@ -34,7 +34,9 @@ log = logging.getLogger(__name__)
 
 
 def of_model(settings: ExperimentSettings, root: Path, name: str) -> EvaluatedModel:
-    """Returns the checked model that --model names, in a run with test images of the model's size.
+    """Loads and checks the external model that --model names, and returns it ready to evaluate.
+
+    The result has a new `Run`, whose test images are resized as the model takes them.
 
     If an earlier audit in `root` measured a model of this name, which has since changed and is now
     refused, then the results of that audit are removed.

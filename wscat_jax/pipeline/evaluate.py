@@ -180,7 +180,10 @@ def is_up_to_date(run: Run) -> bool:
 
 
 def _identify(logits_fn: Any, run: Run, threat: Threat) -> Identity:
-    """Returns the identity that an evaluation of the model on the run's test images would have."""
+    """Returns fingerprints of the model and of the run's test images, together with the threat.
+
+    Stored results still hold only if they have this same identity.
+    """
     batcher = Batcher(logits_fn, run.data.test.images.shape[1:], run.settings.eval.batch_size)
     return identify(batcher, run.data.test, threat)
 

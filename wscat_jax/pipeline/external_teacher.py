@@ -14,9 +14,8 @@ from wscat_jax.pipeline.run import Run
 from wscat_jax.settings import ExperimentSettings
 from wscat_jax.utils.errors import UserError
 
-TEACHER_METHOD = (
-    "classifier"  # The value of `teacher.method` for a teacher that is an external model.
-)
+# The value of `teacher.method` for a teacher that is an external model.
+TEACHER_METHOD = "classifier"
 
 log = logging.getLogger(__name__)
 
@@ -67,10 +66,8 @@ def _load_if_external(
     `teacher.method` of "classifier" is refused.
     """
     teacher_method = settings.teacher.method
-    is_other_stated = "teacher.method" in settings.stated and teacher_method not in (
-        "",
-        TEACHER_METHOD,
-    )
+    is_other_method = teacher_method not in ("", TEACHER_METHOD)
+    is_other_stated = is_other_method and "teacher.method" in settings.stated
     if is_other_stated or not registry.find(settings.method).teacher:
         return None
     teacher = source.parse(settings.teacher.model or "")

@@ -125,7 +125,7 @@ class Run:
             yield
 
     def _check_hosts_agree(self) -> None:
-        """Refuses hosts that differ in their training keys, their `eval` keys or their data."""
+        """Refuses hosts that differ in their settings of training or evaluation, or in data."""
         values = self.settings.values()
         training_keys = {name: value for name, value in values.items() if shapes_training(name)}
         description = repr((training_keys, self.settings.eval, self.data.fingerprint))

@@ -75,7 +75,7 @@ class Format1Run(Format2Run):
         return dataclasses.replace(model, image_shape=image_shape)
 
     def is_own_data(self, other: StoredConfig) -> bool:
-        """Returns whether `other` records this run's images, as far as this run has recorded them."""
+        """Returns whether `other` records this run's images, as far as those are recorded."""
         if self.config.test:
             return super().is_own_data(other)
         return other.data == self.config.data
