@@ -28,7 +28,7 @@ def maximizing(maximize):
     return attack
 
 
-def assert_same_on_a_mesh(function, is_mesh_set, transform, *, split_labels=True):
+def assert_same_on_a_mesh(function, is_mesh_set, transform, *, split_labels=True, atol=1e-4):
     """`function(kernel, images, labels)` gives on a mesh what it gives on one device."""
     function = transform(function) if transform else function
     labels = np.array(network(KERNEL, IMAGES).argmax(axis=-1))
@@ -38,7 +38,7 @@ def assert_same_on_a_mesh(function, is_mesh_set, transform, *, split_labels=True
     images, split = jax.device_put((IMAGES, labels), jax.NamedSharding(mesh, jax.P("batch")))
     with jax.set_mesh(mesh) if is_mesh_set else contextlib.nullcontext():
         actual = function(kernel, images, split if split_labels else labels)
-    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-4), actual, expected)
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=atol), actual, expected)
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,10 @@ def test_an_attack_gives_the_images_of_one_device(attack, is_mesh_set, transform
     def run(kernel, images, labels):
         return attack(KEY, functools.partial(network, kernel), images, labels, epsilon=0.1)
 
-    assert_same_on_a_mesh(run, is_mesh_set, transform)
+    # A mesh may round differently. Over AutoAttack's 100 steps of APGD, a change in the last bit of
+    # the kernel moves a pixel by up to 7e-4. Another random start would move it by about epsilon.
+    atol = 5e-3 if attack is attacks.autoattack else 1e-4
+    assert_same_on_a_mesh(run, is_mesh_set, transform, atol=atol)
 
 
 @pytest.mark.parametrize(
