@@ -4,6 +4,8 @@ import numpy as np
 from PIL import ExifTags, Image
 from PIL.TiffImagePlugin import BITSPERSAMPLE, PHOTOMETRIC_INTERPRETATION
 
+from wscat_jax.utils.pixels import MODE_OF_CHANNELS
+
 # The transposition that undoes each EXIF orientation. Pillow's `ImageOps.exif_transpose` is not
 # used, because it also writes the tags anew, and fails on odd ones.
 EXIF_TRANSPOSES = {
@@ -15,7 +17,6 @@ EXIF_TRANSPOSES = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-MODE_OF_CHANNELS = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 WHITE_AT_LOW_DEPTH = {"L;2": 3, "L;4": 15}  # The value of white in a grey PNG of 2 or 4 bits.
 MAX_BITS = 16
 WHITE_IS_ZERO = 0  # A TIFF with this photometric interpretation stores inverted values.

@@ -15,6 +15,7 @@ from scipy import sparse
 from scipy.sparse import csgraph
 
 from wscat_jax.data import neighbors
+from wscat_jax.data.hashes import first_copies
 from wscat_jax.data.neighbors import Pairs
 from wscat_jax.data.thumbnails import aligned_distances, distinct, standardised, trimmed_distances
 
@@ -184,5 +185,4 @@ def connected(count: int, pairs: np.ndarray) -> np.ndarray:
     weights = np.ones(len(pairs), bool)
     edges = sparse.coo_array((weights, (pairs[:, 0], pairs[:, 1])), shape=(count, count))
     _, component_of_row = csgraph.connected_components(edges, directed=False)
-    _, first_of_component = np.unique(component_of_row, return_index=True)
-    return first_of_component[component_of_row]
+    return first_copies(component_of_row)

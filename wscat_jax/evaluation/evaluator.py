@@ -20,7 +20,7 @@ from wscat_jax.evaluation.columns import CUSTOM_PREFIX, ColumnKey, custom_key
 from wscat_jax.runtime import hosts
 from wscat_jax.runtime.batching import Batcher, take
 from wscat_jax.runtime.tracing import LogitsFn
-from wscat_jax.utils.pixels import to_float
+from wscat_jax.utils.pixels import as_floats
 
 BATCHES_PER_SAVE = 8  # For the quick attacks. The slow ones save after every batch.
 NUM_RECHECKED = 16  # The cached logits of so many images are computed again, as a check.
@@ -119,8 +119,7 @@ class Evaluator:
         """
         ids = self.rows[rows]
         images, labels = self.examples.take(ids)
-        if images.dtype == np.uint8:
-            images = to_float(images)
+        images = as_floats(images)
         threat = dataclasses.replace(self.threat, epsilon=scale * self.threat.epsilon)
         return search.make_batch(jax.random.key(self.seed), images, labels, threat, ids)
 

@@ -10,7 +10,7 @@ from wscat_jax.evaluation.evaluator import measure_gradients
 from wscat_jax.results import Identity, ModelFingerprint
 from wscat_jax.runtime.batching import Batcher
 from wscat_jax.utils import files
-from wscat_jax.utils.pixels import to_float
+from wscat_jax.utils.pixels import as_floats
 
 NUM_PROBES = 8  # The model is run on so many images of noise, and on as many test images.
 MAX_LOGITS = 32  # A fingerprint keeps at most so many logits of one image.
@@ -52,7 +52,7 @@ def _fingerprint_model(batcher: Batcher, images: np.ndarray, threat: Threat) -> 
     noise_logits, grad_norms = measure((_noise(rng, images.shape[1:], threat), labels))
     projections = noise_logits @ rng.normal(size=noise_logits.shape[-1])
 
-    images = to_float(images) if images.dtype == np.uint8 else images.astype(np.float32)
+    images = as_floats(images).astype(np.float32)
     image_logits, _ = measure((images, labels))
 
     leaves = jax.tree.leaves(batcher.model)

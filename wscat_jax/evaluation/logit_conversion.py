@@ -22,7 +22,7 @@ from wscat_jax.evaluation.outputs import HOW_TO_CHOOSE, Choice, Output, ambiguit
 from wscat_jax.runtime.batching import Batcher
 from wscat_jax.runtime.tracing import LogitsFn
 from wscat_jax.utils.errors import UserError
-from wscat_jax.utils.pixels import to_float
+from wscat_jax.utils.pixels import as_floats
 
 NUM_IMAGES = 8  # The model is run on so many images, to see what kind of numbers it returns.
 NOISE_SCALE = 30  # Noise this large is expected to drive a real logit out of [0, 1].
@@ -75,7 +75,7 @@ def as_logits(
         num_classes: how many classes it is thought to have, which tells logits from features.
         batch_size: the most images in one batch of the batcher.
     """
-    images = _as_floats(images[np.arange(NUM_IMAGES) % len(images)])
+    images = as_floats(images[np.arange(NUM_IMAGES) % len(images)])
     image_shape = images.shape[1:]
 
     def run(output: Output) -> np.ndarray:
@@ -185,12 +185,7 @@ def _guessing_conversion(model: LogitsFn) -> Converted | None:
 def _predict_classes(model: LogitsFn, images: np.ndarray) -> np.ndarray:
     """Returns the class with the largest logit for each image. The images are floats or uint8."""
     batcher = Batcher(model, images.shape[1:])
-    return compute_logits(batcher, _as_floats(images)).argmax(axis=-1)
-
-
-def _as_floats(images: np.ndarray) -> np.ndarray:
-    """Returns uint8 images scaled to [0, 1], and any others as they are."""
-    return to_float(images) if images.dtype == np.uint8 else images
+    return compute_logits(batcher, as_floats(images)).argmax(axis=-1)
 
 
 def _undo_softmax(probabilities: Array, batch_size: int) -> Array:

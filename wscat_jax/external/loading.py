@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
+from wscat_jax.data.dataset import MAX_CHANNELS
 from wscat_jax.external.assumptions import Aspect, Normalisation
 from wscat_jax.models import hub, processor, resizing, tensor_files
 from wscat_jax.models.classifier import Classifier
@@ -26,7 +27,6 @@ from wscat_jax.utils.errors import UserError
 from wscat_jax.utils.logit_names import by_logit
 
 NO_NORMALISATION = (0.0,), (1.0,)
-MAX_CHANNELS = 4
 FACTORY_CONTRACT = (
     "package.module:factory must take no arguments, and return a PyTorch module or a JAX function "
     "from images to logits."

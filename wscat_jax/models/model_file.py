@@ -23,9 +23,9 @@ from wscat_jax.models.network import Variables
 from wscat_jax.models.vit import Vit, VitConfig
 from wscat_jax.utils import files, own_files
 from wscat_jax.utils.errors import UserError
+from wscat_jax.utils.pixels import MODE_OF_CHANNELS
 
 VIT_PREFIX = "mean_pooled."
-PILLOW_MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}  # By the number of channels.
 
 
 def metadata(classifier: Classifier, *, normalises: bool = False) -> dict[str, str]:
@@ -57,7 +57,7 @@ def _describe_preprocessing(classifier: Classifier, normalises: bool) -> str:
     They are for a reader who has only the file's metadata.
     """
     height, width, channels = classifier.image_shape or ("H", "W", len(classifier.network.mean))
-    mode = PILLOW_MODES[channels]
+    mode = MODE_OF_CHANNELS[channels]
     steps = ["Turn the image upright by its EXIF orientation, and scale 16-bit values to 8 bits"]
     if not mode.endswith("A"):
         steps.append("Put it on white if it has transparency")

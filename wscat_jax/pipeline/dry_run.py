@@ -37,7 +37,7 @@ def describe(runs: Mapping[Path, ExperimentSettings]) -> str:
         described.add(config_without_seed)
         settings, plan_lines = _resolve(requested, root)
         if not workdir.model.exists():
-            unread_keys.mention(settings, settings.stated)
+            unread_keys.mention(settings)
         lines.append(f"{root} differs from that in:" if first_values else f"The config of {root}:")
         lines += [*_key_lines(settings.values(), first_values), *plan_lines, ""]
         first_values = first_values or settings.values()

@@ -15,12 +15,12 @@ from wscat_jax.data.prepared import Data
 from wscat_jax.external.loading import ExternalModel
 from wscat_jax.methods import registry
 from wscat_jax.models import pretrained, source
+from wscat_jax.pipeline import teacher_setup
 from wscat_jax.presets import FOR_PHOTOGRAPHS
 from wscat_jax.settings import ExperimentSettings
 from wscat_jax.teachers import features
 from wscat_jax.teachers.classifier import predict
 from wscat_jax.teachers.frozen import DEFAULT_ENCODER
-from wscat_jax.training import devices
 
 MIRRORED_IN_THE_PAPER = ("cifar10", "cifar100", "imagenet32")
 MAX_ACCURACY_LOSS = 10  # The percentage points that mirroring may cost the teacher.
@@ -114,7 +114,7 @@ def _predict_with_probe(
     from wscat_jax.teachers import probe  # Slow to import.
 
     encoder_source = source.parse(settings.teacher.model or DEFAULT_ENCODER, is_trained=True)
-    dtype = devices.compute_dtype(settings.precision, is_vit=True)
+    dtype = teacher_setup.encoder_dtype(settings)
     encoder = pretrained.load(encoder_source, dtype)
 
     def mirror(image: np.ndarray) -> np.ndarray:

@@ -74,7 +74,7 @@ def _announce(plan: Plan) -> None:
         log.info("%s", line)
     for warning in (*plan.seen_images.warnings, *plan.run.data.range_warnings):
         log.warning("%s", warning)
-    unread_keys.mention(plan.run.settings, plan.run.settings.stated)
+    unread_keys.mention(plan.run.settings)
 
 
 def _register(run: Run, dataset: Dataset | None) -> None:

@@ -18,9 +18,9 @@ LOSS_KEYS = {
 log = logging.getLogger(__name__)
 
 
-def mention(settings: ExperimentSettings, stated: Collection[str]) -> None:
-    """Logs a warning that names the `stated` keys which the run never reads, if there are any."""
-    names = [name for name in find(settings) if name in stated]
+def mention(settings: ExperimentSettings) -> None:
+    """Logs a warning that names the stated keys which the run never reads, if there are any."""
+    names = [name for name in find(settings) if name in settings.stated]
     if names:
         log.warning("With this config, %s does not read %s.", settings.method, ", ".join(names))
 

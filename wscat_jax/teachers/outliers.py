@@ -21,11 +21,11 @@ def find(features: np.ndarray, labels: np.ndarray, num_classes: int) -> np.ndarr
     """
     labeled_rows = np.flatnonzero(labels >= 0)
     unlabeled_rows = np.flatnonzero(labels < 0)
-    labeled_features = _unit_vectors(features[labeled_rows])
+    labeled_features = unit_vectors(features[labeled_rows])
     classes = labels[labeled_rows]
     class_sums = np.zeros((num_classes, features.shape[1]), np.float32)
     np.add.at(class_sums, classes, labeled_features)
-    class_directions = _unit_vectors(class_sums)
+    class_directions = unit_vectors(class_sums)
 
     # A labelled image is left out of its own class's mean, so that it is judged as an unlabelled
     # one would be. The only image of a class cannot be judged so.
@@ -33,20 +33,20 @@ def find(features: np.ndarray, labels: np.ndarray, num_classes: int) -> np.ndarr
     if not has_peers.any():
         return unlabeled_rows[:0]
     similarity = labeled_features @ class_directions.T
-    peer_directions = _unit_vectors(class_sums[classes] - labeled_features)
+    peer_directions = unit_vectors(class_sums[classes] - labeled_features)
     similarity_to_peers = np.sum(labeled_features * peer_directions, axis=1)
     similarity[np.arange(len(classes)), classes] = similarity_to_peers
     threshold = np.quantile(similarity[has_peers].max(axis=1), QUANTILE, method="lower")
 
     likeness_by_chunk = []
     for chunk in np.array_split(unlabeled_rows, 1 + len(unlabeled_rows) // CHUNK_SIZE):
-        likeness_by_chunk.append((_unit_vectors(features[chunk]) @ class_directions.T).max(axis=1))
+        likeness_by_chunk.append((unit_vectors(features[chunk]) @ class_directions.T).max(axis=1))
     likeness = np.concatenate(likeness_by_chunk)
     order = np.argsort(likeness, kind="stable")
     return unlabeled_rows[order[likeness[order] < threshold]]
 
 
-def _unit_vectors(vectors: np.ndarray) -> np.ndarray:
+def unit_vectors(vectors: np.ndarray) -> np.ndarray:
     """Returns the rows of `vectors` in float32, each scaled to length 1. Zeros stay zeros."""
     vectors = vectors.astype(np.float32)
     return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), MIN_NORM)

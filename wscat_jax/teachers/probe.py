@@ -7,6 +7,7 @@ import numpy as np
 from scipy import optimize, special
 
 from wscat_jax.data.hashes import first_copies, short_hashes
+from wscat_jax.teachers.outliers import unit_vectors
 
 L2_PENALTY = 0.1  # The weight of half the squared weights, beside the summed cross-entropy.
 MAX_ITERATIONS = 200  # The most iterations of L-BFGS in one fit.
@@ -17,7 +18,6 @@ MAX_FOLDS = 10
 MAX_FOLD_LABELS = 10_000
 SCALE_BOUNDS = (0.5, 20)  # The range in which the calibration looks for the logits' scale.
 CHUNK_SIZE = 4096  # About so many images are labelled at once.
-MIN_NORM = 1e-6  # Keeps a vector of zeros from being divided by zero.
 
 
 class ProbeResult(NamedTuple):
@@ -58,8 +58,7 @@ def fit_predict(
     centre = features.mean(axis=0, dtype=np.float64).astype(np.float32)
 
     def normalised(vectors: np.ndarray) -> np.ndarray:
-        centred = vectors - centre
-        return centred / np.maximum(np.linalg.norm(centred, axis=1, keepdims=True), MIN_NORM)
+        return unit_vectors(vectors - centre)
 
     labeled_rows = np.flatnonzero(labels >= 0)
     inputs = normalised(features[labeled_rows])

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 
@@ -190,5 +189,5 @@ def _from_stored(stored: np.ndarray, template: Any) -> Any:
     if not template.size:
         return template
     if devices.is_key(template):
-        return jax.random.wrap_key_data(jnp.asarray(stored), impl=jax.random.key_impl(template))
+        return devices.key_from_bits(stored, like=template)
     return stored

@@ -32,10 +32,14 @@ def to_host(tree: Any) -> Any:
     def copy(array: Any) -> Any:
         if not is_key(array):
             return np.array(array)
-        bits = np.array(jax.random.key_data(array))
-        return jax.random.wrap_key_data(jnp.asarray(bits), impl=jax.random.key_impl(array))
+        return key_from_bits(np.array(jax.random.key_data(array)), like=array)
 
     return jax.tree.map(copy, jax.device_get(tree))
+
+
+def key_from_bits(bits: jax.typing.ArrayLike, like: jax.Array) -> jax.Array:
+    """Returns the PRNG keys that have these `bits`, of the same kind as the keys `like`."""
+    return jax.random.wrap_key_data(jnp.asarray(bits), impl=jax.random.key_impl(like))
 
 
 def is_key(array: Any) -> bool:

@@ -14,7 +14,7 @@ from wscat_jax.data import augment
 from wscat_jax.methods import robust, schedules
 from wscat_jax.models.classifier import AnyNetwork
 from wscat_jax.training import weight_perturbation
-from wscat_jax.training.devices import AXIS, is_key
+from wscat_jax.training.devices import AXIS, is_key, key_from_bits
 from wscat_jax.training.state import StepSettings, StepSpec, TrainState
 from wscat_jax.utils.pixels import to_float
 
@@ -201,7 +201,7 @@ def _combine_over_devices(value: Array) -> Array:
     """
     if is_key(value):
         bits = lax.all_gather(jax.random.key_data(value), AXIS)[0]
-        return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(value))
+        return key_from_bits(bits, like=value)
     if jnp.issubdtype(jnp.result_type(value), jnp.inexact):
         return lax.pmean(value, AXIS)
     return lax.pmax(value, AXIS)

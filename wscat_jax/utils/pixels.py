@@ -15,6 +15,8 @@ Pixels = TypeVar("Pixels", Array, np.ndarray)
 # How far pixels may lie outside [0, 1] without a warning. Noise that was not clipped stays within.
 MAX_OVERSHOOT = 0.5
 
+MODE_OF_CHANNELS = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}  # Pillow's name for each kind of image.
+
 
 def to_float(images: Pixels) -> Pixels:
     """Returns uint8 images as float32 in [0, 1]."""
@@ -70,3 +72,8 @@ def check_input(images: Any, channels: int, size: tuple[int, ...]) -> Any:
                 "Divide 0..255 pixels by 255, and leave the normalisation to the model."
             )
     return images
+
+
+def as_floats(images: np.ndarray) -> np.ndarray:
+    """Returns uint8 images scaled to [0, 1], and any others as they are."""
+    return to_float(images) if images.dtype == np.uint8 else images
