@@ -57,10 +57,10 @@ def add_to(
     names = data.test_names(len(results.report_images.names))
     report_images = results.report_images._replace(names=names)
     original_hashes = short_hashes(data.test_originals(results.num_images["natural"]))
+    cache = EvalCache(cache_path, results.identity, results.seed)
     bounds = None
     if run.settings.eval.theory and len(data.split.labeled):
-        bounds = _estimate_bounds(model, results, cache_path)
-    cache = EvalCache(cache_path, results.identity, results.seed)
+        bounds = _estimate_bounds(model, results, cache)
     return dataclasses.replace(
         results,
         run=info,
@@ -105,7 +105,7 @@ def _teacher_warnings(run: Run) -> list[str]:
     ]
 
 
-def _estimate_bounds(model: EvaluatedModel, results: Results, cache_path: Path) -> dict[str, Any]:
+def _estimate_bounds(model: EvaluatedModel, results: Results, cache: EvalCache) -> dict[str, Any]:
     """Returns the terms of the paper's bounds, estimated on samples of the run's images."""
     settings, data, seed = model.run.settings, model.run.data, results.seed
     beta, temperature = settings.train.beta, settings.train.temperature
@@ -129,4 +129,4 @@ def _estimate_bounds(model: EvaluatedModel, results: Results, cache_path: Path) 
         )
 
     name = f"theory on {size} at {[results.epsilon, beta, temperature]}"
-    return EvalCache(cache_path, results.identity, seed).value(name, estimate)
+    return cache.value(name, estimate)

@@ -102,13 +102,15 @@ def read_run(workdir: Workdir, epsilon: float | None = None) -> FinishedRun:
 
     It refuses a run that has not been evaluated at that radius.
     """
-    stored = open_run(workdir).config
+    run = open_run(workdir)
+    stored = run.config
     settings = stored.settings
     if epsilon is not None:
         at_epsilon = workdir.at(Threat(epsilon, norm=settings.norm))
         if at_epsilon.results.exists():
             workdir = at_epsilon
-    results = open_run(workdir).results()
+            run = open_run(workdir)
+    results = run.results()
     # Radii are told apart by six digits, as in the names of their folders.
     if epsilon is not None and f"{results.epsilon:.6g}" != f"{epsilon:.6g}":
         raise UserError(

@@ -28,6 +28,17 @@ VARIANCE_FLOOR = 1e-4  # Keeps a constant feature from being divided by zero.
 Layer = dict[str, Any]  # A "kernel" and a "bias".
 
 
+def unfitted_state(stage: Stage, targets: Targets, key: Array) -> TrainState:
+    """Returns a state in the shapes of `initial_state`'s, without the cost of fitting a ViT."""
+    return init_state(
+        stage.spec,
+        key,
+        targets.pseudo_label_probs,
+        stage.initial_variables,
+        targets.teacher_features,
+    )
+
+
 def initial_state(stage: Stage, targets: Targets, key: Array) -> TrainState:
     """Returns the state before the first step, with any pretrained ViT fitted to the data."""
     variables = stage.initial_variables

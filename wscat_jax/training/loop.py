@@ -127,11 +127,13 @@ class _Loop:
         self._pending: collections.deque[dict[str, jax.Array]] = collections.deque()
 
         init_key, train_key = jax.random.split(jax.random.key(stage.seed))
-        state = initialization.initial_state(stage, targets, init_key)
-        self.best_variables = state.ema_variables()
-        self.loop_state = LoopState()
-        if checkpoints.latest_step() is not None:
-            arrays, record = checkpoints.restore(_checkpoint_arrays(state, self.best_variables))
+        if checkpoints.latest_step() is None:
+            state = initialization.initial_state(stage, targets, init_key)
+            self.best_variables = state.ema_variables()
+            self.loop_state = LoopState()
+        else:
+            state = initialization.unfitted_state(stage, targets, init_key)
+            arrays, record = checkpoints.restore(_checkpoint_arrays(state, state.ema_variables()))
             state = _with_stored_fields(state, arrays["state"])
             self.best_variables = arrays["best"]
             self.loop_state = LoopState(**record)

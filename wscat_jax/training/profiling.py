@@ -10,8 +10,9 @@ import numpy as np
 from wscat_jax.data.dataset import Examples
 from wscat_jax.runtime import hosts
 from wscat_jax.training import devices, memory
+from wscat_jax.training.initialization import unfitted_state
 from wscat_jax.training.stage import Stage, Targets
-from wscat_jax.training.state import TrainState, init_state
+from wscat_jax.training.state import TrainState
 from wscat_jax.training.step import compile_train_step
 
 MIN_STEPS = 2  # The fewest steps that a timing averages over.
@@ -38,13 +39,7 @@ def profile_step(stage: Stage, targets: Targets, seconds: float) -> StepTiming:
         seconds: about how long to spend on timing steps. With 0, nothing is run or timed.
     """
     key = jax.random.key(0)
-    state = init_state(
-        stage.spec,
-        key,
-        targets.pseudo_label_probs,
-        stage.initial_variables,
-        targets.teacher_features,
-    )
+    state = unfitted_state(stage, targets, key)
     state, key, labels, num_steps = devices.replicate(
         (state, key, stage.all_labels(targets), np.int32(stage.planned_steps))
     )
