@@ -72,7 +72,7 @@ class Ours:
         self.inputs = jax.device_put((key, FlatImages.of(images), labels), placed)
         self.num_steps = jax.device_put(np.int32(PAPER_STEPS), placed)
         self.rows = np.arange(batch_size, dtype=np.int32).reshape(len(used), -1)
-        self.state = jax.device_put(init_state(self.spec, key, start=variables), placed)
+        self.state = jax.device_put(init_state(self.spec, key, initial_variables=variables), placed)
         self.compiled = compile_train_step(self.spec)
 
     def start(self) -> Start:

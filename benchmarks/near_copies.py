@@ -126,7 +126,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         digits = dataset.to_arrays(sources.load(DataSettings(name="digits")))
-        # Whole, the digits are known as a published split, which is never searched.
+        # One image is dropped, since the complete digits count as a published split.
         report_arrays("Digits, unrelated", digits["x_train"][1:], digits["x_test"], scratch)
         if args.fashion:
             train = read_fashion(args.fashion / "train-images-idx3-ubyte.gz")

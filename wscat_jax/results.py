@@ -15,7 +15,7 @@ from wscat_jax.utils.files import public_name
 
 
 def accuracy_interval(percent: float, num_images: int) -> list[float]:
-    """Returns Wilson's 95% interval for an accuracy on so many images, in percent.
+    """Returns Wilson's 95% interval for an accuracy on this many images, in percent.
 
     The interval keeps a width at 0% and at 100%.
     """

@@ -128,7 +128,7 @@ class TrainSettings:
     later_margin: float = key(
         0.0,
         "A later epoch is preferred to an earlier one even if its CW accuracy on the validation "
-        "images is lower by up to so many points.",
+        "images is lower by up to this many points.",
     )
     pseudo_validation: float = key(
         0.0, "Fraction of the pseudo-labelled images to validate on, up to 2,000.", below=1

@@ -18,7 +18,7 @@ from wscat_jax.runtime.tracing import AnyArray, LogitsFn, attack_precision, is_t
 from wscat_jax.utils.errors import warn
 
 NUM_STEPS = 20
-PATH_LENGTH = 2.5  # By default the steps add up to so many times ε, and so can cross the ball.
+PATH_LENGTH = 2.5  # By default the steps add up to this many times ε, and so can cross the ball.
 
 
 def maximize_linf(

@@ -208,7 +208,7 @@ def _run_with_restarts(
     batch: AttackBatch,
     on_progress: Callable[[float], object],
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Calls an attack's `run` so many times, with new randomness, on the images still correct.
+    """Calls an attack's `run` this many times, with new randomness, on the images still correct.
 
     Returns:
         The attacked images, and whether each has withstood every restart.

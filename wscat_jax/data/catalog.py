@@ -34,7 +34,7 @@ def load(name: str, side: int = 0, num_classes: int | None = None) -> Dataset:
     Args:
         name: the data set's name in TFDS, such as "cifar10".
         side: the side of the squares that the images are resized to, or 0 to choose a size.
-        num_classes: keeps only the images of so many of the first classes. None keeps all.
+        num_classes: keeps only the images of this many of the first classes. None keeps all.
     """
     builder = _builder(name)
     image_key, label_key = _feature_keys(builder)

@@ -19,7 +19,7 @@ DOUBTFUL_FOLDER = re.compile(r"none|null|nan?|undefined|no[ _-]?label", re.IGNOR
 INVISIBLE_CATEGORY = "Cf"  # Unicode's category of formatting characters.
 JOINERS = "\u200c\u200d"  # These are invisible too, but they spell words in Persian and in emoji.
 
-TYPO_RATIO = 5  # A class may be a typo for a similar name that has so many times its labels.
+TYPO_RATIO = 5  # A class may be a typo for a similar name that has this many times its labels.
 MIN_TYPO_LENGTH = 3  # Only names from this length up to the next are searched for typos.
 MAX_TYPO_LENGTH = 100
 

@@ -16,7 +16,7 @@ UNLABELED = -1
 MAX_SIDE = 256  # The networks keep the full resolution through a third of their depth.
 MAX_CHANNELS = 4
 MIN_VARIANCE = 1e-4  # A constant channel gets this variance, so that it can be normalised.
-VALUES_PER_CHUNK = 2**20  # About so many pixel values are counted at a time.
+VALUES_PER_CHUNK = 2**20  # About this many pixel values are counted at a time.
 
 # The names of a data set's arrays, and of those that this package stores beside them.
 TRAIN_KEYS = ("x_train", "y_train")
@@ -55,13 +55,13 @@ class Dataset(NamedTuple):
         train: the training images. An image without a label has `UNLABELED`.
         test: the test images. There may be none.
         class_names: the name of each class, by its label.
-        num_validation: so many of the last training images came as a validation set.
+        num_validation: this many of the last training images came as a validation set.
         manifest: the file of each row, in order. It is empty unless the data is a folder.
         originals: the image of each row, as a file or as an array before it was resized. None
             means that there is nothing but `train` and `test`.
         is_test_shuffled: whether the test images are in the order of testing already.
         unloaded: the record of further training images that were not loaded.
-        names: for each row of a folder, the hash that `variant_names` gives to its file's name.
+        variant_hashes: for each row of a folder, the hash that `variant_names` gives its file name.
         is_published: whether the source vouches that this is a benchmark's official split.
     """
 
@@ -73,7 +73,7 @@ class Dataset(NamedTuple):
     originals: Originals | None = None
     is_test_shuffled: bool = False
     unloaded: SeenImages = SeenImages()
-    names: np.ndarray | None = None
+    variant_hashes: np.ndarray | None = None
     is_published: bool = False
 
     @property
@@ -91,9 +91,9 @@ class Dataset(NamedTuple):
 
         It is `NO_NAME` for an image whose file name does not mark it as such a variant.
         """
-        if self.names is None:
+        if self.variant_hashes is None:
             return np.full(len(rows), NO_NAME)
-        return self.names[rows]
+        return self.variant_hashes[rows]
 
     def hashes(self, pixel_hashes: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """Returns the hashes that identify the images at `rows`, as uint64 [len(rows), 1 or 2].

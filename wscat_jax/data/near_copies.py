@@ -24,9 +24,9 @@ from wscat_jax.data.thumbnails import aligned_distances, distinct, standardised,
 ALIGNED_SCALE = 0.25
 TRIMMED_SCALE = 0.125
 EXPONENT = 1.25
-NUM_CANDIDATES = 3  # So many neighbours of each image are compared with it.
+NUM_CANDIDATES = 3  # This many neighbours of each image are compared with it.
 FIRST_STEP_SLACK = 2.5  # After its first step, an alignment seldom gains more than this factor.
-SAMPLE_SIZE = 1024  # The unrelated images are sought in a sample of so many thumbnails.
+SAMPLE_SIZE = 1024  # The unrelated images are sought in a sample of this many thumbnails.
 # An image's nearest neighbours in the sample may be its copies, so the three neighbours up to this
 # rank stand for unrelated images. A small sample takes a lower rank, but never below the minimum.
 UNRELATED_RANK = 10

@@ -8,9 +8,9 @@ import numpy as np
 from wscat_jax.data.hashes import short_hashes
 
 CIFAR_SHAPE = (32, 32, 3)
-# `cifar_test_hashes.npz` has the low 32 bits of each test image's short hash. So many of the first
-# hashes are in the official order. They were taken from a copy of CIFAR-100 that had lost the order
-# of the rest.
+# `cifar_test_hashes.npz` has the low 32 bits of each test image's short hash. This many of the
+# first hashes are in the official order. They were taken from a copy of CIFAR-100 that had lost the
+# order of the rest.
 NUM_ORDERED = {"cifar10": 10_000, "cifar100": 10}
 # The sums, modulo 2^64, of the short hashes of a benchmark's training images and test images.
 SPLIT_SUMS = {

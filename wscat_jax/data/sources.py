@@ -216,13 +216,13 @@ def from_manifest(
     if skipped:
         unloaded_files.update(skipped)
     name_hashes = variant_names.hashes({**manifest, **unloaded_files})
-    loaded_names = np.array([name_hashes[name] for name in dataset.manifest], np.uint64)
-    dataset = dataset._replace(names=loaded_names)
+    loaded_hashes = np.array([name_hashes[name] for name in dataset.manifest], np.uint64)
+    dataset = dataset._replace(variant_hashes=loaded_hashes)
     if not unloaded_files:
         return dataset
     unloaded = folders.hashes_and_thumbnails(unloaded_files, cache_name, dataset.image_shape)
-    unloaded_names = np.array([name_hashes[name] for name in unloaded_files], np.uint64)
-    return dataset._replace(unloaded=unloaded._replace(names=unloaded_names))
+    unloaded_hashes = np.array([name_hashes[name] for name in unloaded_files], np.uint64)
+    return dataset._replace(unloaded=unloaded._replace(names=unloaded_hashes))
 
 
 def from_npz(path: Path, side: int = 0, load_mode: LoadMode = LoadMode.TRAIN) -> Dataset:

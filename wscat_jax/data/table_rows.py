@@ -28,7 +28,7 @@ from wscat_jax.data.table_columns import (
 from wscat_jax.utils.errors import UserError
 
 SEPARATORS = ",;\t| "
-SAMPLE_SIZE = 200  # So many rows decide the separator, and which column names the images.
+SAMPLE_SIZE = 200  # This many rows decide the separator, and which column names the images.
 # A leading apostrophe keeps a spreadsheet from running a cell as a formula.
 FORMULA_GUARD = re.compile(r"^'(?=[=+\-@\t\r])")
 

@@ -18,7 +18,7 @@ ROUNDING_ERROR = 0.5  # The error of a thumbnail's pixels, in grey levels.
 MAX_MOTION = np.array([1.0, 1.0, 0.1, 0.1])
 DAMPING = 1e-4  # It keeps a Gauss-Newton step defined where a thumbnail is flat.
 MIN_LENGTH = 1e-6  # A vector is never divided by a smaller length.
-NUM_TRIMMED = SIDE**2 // 10  # So many pixels may be covered, as by a stamp.
+NUM_TRIMMED = SIDE**2 // 10  # This many pixels may be covered, as by a stamp.
 EMPTY = np.zeros((0, SIDE, SIDE), np.uint8)  # An array of no thumbnails.
 
 # The coordinates, from the centre, of the pixels that are compared after a motion. The outermost

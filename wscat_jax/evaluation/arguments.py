@@ -20,7 +20,7 @@ from wscat_jax.utils.errors import UserError
 from wscat_jax.utils.logit_names import by_logit
 from wscat_jax.utils.pixels import to_float
 
-NUM_GUESS_IMAGES = 256  # So many images test a guess of which output holds the logits.
+NUM_GUESS_IMAGES = 256  # This many images test a guess of which output holds the logits.
 
 
 class PreparedModel(NamedTuple):

@@ -27,7 +27,7 @@ BYTES_PER_SECOND = 2**19  # A larger one waits so long between writes that it ke
 class EvalCache:
     """The measurements of one evaluation, as named entries that may be kept in an `.npz` file.
 
-    Most entries are columns. A column has one value for each of the first so many images, and
+    Most entries are columns. A column has one value for each of the first n images, and
     grows as more are measured.
 
     Each write replaces the whole file. So a large cache is written less often, and the total that

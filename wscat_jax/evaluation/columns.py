@@ -1,6 +1,6 @@
 """Identifies the columns in which the cache keeps each attack's outcomes.
 
-A column says for each of the first so many images whether it has withstood an attack. The program
+A column says for each of the first n images whether it has withstood an attack. The program
 identifies a column by a `ColumnKey`, and the cache file by a name. Only this module turns one into
 the other. Existing caches have these names, so they must not change:
 

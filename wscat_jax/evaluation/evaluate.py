@@ -102,7 +102,7 @@ def evaluate(
             list, names functions of your own that have the signature of `attacks.pgd`.
         seed: fixes the attacks' randomness.
         class_names: one for each logit. By default, the model's `class_names`, or else numbers.
-        num_images: takes only a sample of so many images. 0 takes all. Every sample is the first
+        num_images: takes only a sample of this many images. 0 takes all. Every sample is the first
             images of one fixed random order, and `Results.rows_of` names them.
         num_slow_images: a further limit for AutoAttack, its members and NRF.
         num_pgd_images: a further limit for FGSM, PGD and CW, which holds if apgd_short runs too.

@@ -23,10 +23,10 @@ from wscat_jax.runtime.tracing import LogitsFn
 from wscat_jax.utils.pixels import as_floats
 
 BATCHES_PER_SAVE = 8  # For the quick attacks. The slow ones save after every batch.
-NUM_RECHECKED = 16  # The cached logits of so many images are computed again, as a check.
+NUM_RECHECKED = 16  # The cached logits of this many images are computed again, as a check.
 LOGITS_ENTRY = "natural"  # The cache's column for the logits of the clean images.
 
-# NRF and the theory take the paper's batch size, for images of up to so many pixels.
+# NRF and the theory take the paper's batch size, for images of up to this many pixels.
 COUPLED_BATCH_SIZE = 128
 COUPLED_MAX_PIXELS = 64 * 64
 
@@ -35,7 +35,7 @@ COUPLED_MAX_PIXELS = 64 * 64
 class Evaluator:
     """Attacks images in one fixed order, and keeps the outcomes in a cache.
 
-    Every sample is the first so many images of that order, and every array that is returned is in
+    Every sample is the first n images of that order, and every array that is returned is in
     that order. An image counts as robust if it is classified correctly both clean and attacked.
 
     Attributes:
@@ -229,7 +229,7 @@ class Evaluator:
     def restart(self, name: str) -> None:
         """Makes a single attack run anew. The images that it has broken so far stay broken."""
         key = ColumnKey(name)
-        # The count of the names that begin like this one only grows, so the number is unused.
+        # Each restart adds one name with this prefix, so no earlier run has this number.
         number = len(self.cache.names(key.stored_name))
         self.cache.rename(key.stored_name, ColumnKey(name, earlier_run=number).stored_name)
 
@@ -327,5 +327,5 @@ def _num_ready(alive: np.ndarray, num_wanted: int, is_complete: bool) -> int:
 
 
 def _per_host(count: int) -> int:
-    """Returns each host's share of so many images, rounded up."""
+    """Returns each host's share of this many images, rounded up."""
     return math.ceil(count / jax.process_count())

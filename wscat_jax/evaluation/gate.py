@@ -16,7 +16,7 @@ from wscat_jax.evaluation.evaluator import Evaluator
 from wscat_jax.results import Gate
 
 RISK = 0.0009  # The largest chance that the gate passes a model which should fail.
-MIN_STEP = 8  # AutoAttack takes at least so many images between two looks of the test.
+MIN_STEP = 8  # AutoAttack takes at least this many images between two looks of the test.
 ROUNDING = 1e-9  # Keeps a float's error from raising the number of images that must be robust.
 
 log = logging.getLogger(__name__)

@@ -38,7 +38,7 @@ def unbroken(natural: np.ndarray, columns: Iterable[np.ndarray]) -> np.ndarray:
 
     Args:
         natural: whether each clean image is classified correctly.
-        columns: for each attack, whether each of the first so many images survived it.
+        columns: for each attack, whether each of the first n images survived it.
     """
     alive = natural.copy()
     for column in columns:
@@ -65,8 +65,8 @@ def estimate(
 
     Args:
         natural: whether each clean image is classified correctly.
-        columns: under each attack's name, whether each of the first so many images survived it.
-        sample_size: AutoAttack's sample is the first so many images. The number must have been
+        columns: under each attack's name, whether each of the first n images survived it.
+        sample_size: the number of images in AutoAttack's sample. The number must have been
             fixed before any outcome was seen.
         further_columns: outcomes that count too, but are not listed as attacks, such as those of
             an ensemble's members.

@@ -12,8 +12,8 @@ from wscat_jax.runtime.batching import Batcher
 from wscat_jax.utils import files
 from wscat_jax.utils.pixels import as_floats
 
-NUM_PROBES = 8  # The model is run on so many images of noise, and on as many test images.
-MAX_LOGITS = 32  # A fingerprint keeps at most so many logits of one image.
+NUM_PROBES = 8  # The model is run on this many images of noise, and on as many test images.
+MAX_LOGITS = 32  # A fingerprint keeps at most this many logits of one image.
 
 
 def identify(

@@ -24,7 +24,7 @@ from wscat_jax.runtime.tracing import LogitsFn
 from wscat_jax.utils.errors import UserError
 from wscat_jax.utils.pixels import as_floats
 
-NUM_IMAGES = 8  # The model is run on so many images, to see what kind of numbers it returns.
+NUM_IMAGES = 8  # The model is run on this many images, to see what kind of numbers it returns.
 NOISE_SCALE = 30  # Noise this large is expected to drive a real logit out of [0, 1].
 MIN_PROBABILITY = 1e-30  # The gradient of the log of a smaller one may overflow.
 NUM_ATTACKED_CLASSES = 10  # The attacks follow the likeliest class and nine targets.

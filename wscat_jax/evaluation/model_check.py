@@ -16,7 +16,7 @@ from wscat_jax.runtime.batching import Batcher
 from wscat_jax.runtime.tracing import LogitsFn
 from wscat_jax.utils.errors import UserError
 
-# Gradients are checked on as many images as have so many pixels in all, within these limits.
+# Gradients are checked on images with this many pixels in total, within the limits below.
 GRADIENT_CHECK_PIXELS = 2**20
 MIN_GRADIENT_IMAGES = 32
 MAX_GRADIENT_IMAGES = 128

@@ -21,7 +21,7 @@ from wscat_jax.evaluation.evaluator import Evaluator, coupled_batch_size
 from wscat_jax.runtime.tracing import attack_precision
 
 NUM_STEPS = 200
-PATIENCE = NUM_STEPS // 3  # The descent stops if its cost has risen over so many steps.
+PATIENCE = NUM_STEPS // 3  # The descent stops if its cost has risen over this many steps.
 INFORMATION_WEIGHT = 0.3
 MARGIN_WEIGHT = 0.1
 TANH_LIMIT = 1 - 1e-4  # Pixels at 0 or 1 have no finite pre-image, so they start just inside.

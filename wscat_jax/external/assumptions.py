@@ -70,7 +70,7 @@ def stated_aspects(settings: ExperimentSettings, *, is_teacher: bool) -> set[Asp
     return stated
 
 
-def of_every_model(
+def about_classes_and_preprocessing(
     stated: Collection[Aspect],
     declared: Collection[Aspect],
     class_names: Sequence[str],

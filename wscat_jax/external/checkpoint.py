@@ -102,7 +102,7 @@ def check(checkpoint: Checkpoint, data: Data, settings: ExperimentSettings) -> l
     stated = assumptions.stated_aspects(settings, is_teacher=False)
     # No flag overrides the file's own activation or normalisation, so these are beyond doubt.
     stated |= checkpoint.declared & {Aspect.ACTIVATION, Aspect.NORMALISATION}
-    assumed = assumptions.of_every_model(
+    assumed = assumptions.about_classes_and_preprocessing(
         stated, checkpoint.declared, data.class_names, shape, normalisation
     )
     assumed[Aspect.ACTIVATION] = assumptions.about_activation(

@@ -46,7 +46,7 @@ def check_reading(
     logit_conversion.check_rivals(model.logits_fn, images, labels)
 
     stated = assumptions.stated_aspects(settings, is_teacher=is_teacher)
-    assumed = assumptions.of_every_model(
+    assumed = assumptions.about_classes_and_preprocessing(
         stated, declared, data.class_names, shape, model.normalisation
     )
     output_choice = logit_conversion.guessed_choice(model.logits_fn)
@@ -63,7 +63,7 @@ def check_reading(
 
 
 def check_differentiable(model: ExternalModel, image_shape: tuple[int, ...]) -> None:
-    """Refuses a model whose gradient by its images cannot be traced, since attacks need it."""
+    """Refuses a model whose input gradient cannot be traced, since attacks need it."""
     with plugins.reported_as_user_error(f"Cannot attack {model.name}", ""):
         batch = jax.ShapeDtypeStruct((2, *image_shape), np.float32)
         jax.eval_shape(jax.grad(lambda images: model.logits_fn(images).sum()), batch)

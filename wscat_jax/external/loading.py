@@ -145,7 +145,7 @@ def _is_timm(source: Source) -> bool:
 
 
 def _accepts_arguments(function: Any, count: int) -> bool:
-    """Returns whether the function's signature allows a call with so many positional arguments."""
+    """Returns whether the function's signature allows a call with `count` positional arguments."""
     try:
         inspect.signature(function).bind(*range(count))
     except (TypeError, ValueError):

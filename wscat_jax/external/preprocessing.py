@@ -14,7 +14,7 @@ from wscat_jax.models.source import Source
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import UserError
 
-MAX_SIDE = 1024  # A model's input may have as many pixels as a square of this side.
+MAX_INPUT_SIDE = 1024  # A model's input may have as many pixels as a square of this side.
 HOW_TO_STATE_SIZE = "Give it an attribute image_shape = (H, W, C), or give --config.data.resize."
 
 
@@ -46,10 +46,10 @@ def input_shape(model: ExternalModel, originals: Originals, data_channels: int) 
     channels = model.resizing.channels if model.resizing else data_channels
     shape = next(_apply_resizing(model, originals[:1], channels)).shape
     height, width, _ = shape
-    if height * width > MAX_SIDE**2:
+    if height * width > MAX_INPUT_SIDE**2:
         raise UserError(
             f"{model.name} would get images of {height} x {width} pixels, which is past the "
-            f"limit of {MAX_SIDE} x {MAX_SIDE}. {HOW_TO_STATE_SIZE}"
+            f"limit of {MAX_INPUT_SIDE} x {MAX_INPUT_SIDE}. {HOW_TO_STATE_SIZE}"
         )
     return shape
 
@@ -99,6 +99,6 @@ def resize_test_images(model: ExternalModel, source: Source, data: Data) -> np.n
 def _apply_resizing(
     model: ExternalModel, originals: Originals, channels: int
 ) -> Iterator[np.ndarray]:
-    """Yields each image with so many channels, after the model's resizing if it has one."""
+    """Yields each image with this many channels, after the model's resizing if it has one."""
     resize = model.resizing.apply if model.resizing else np.asarray
     return image_io.transform(originals, channels, resize)  # type: ignore[arg-type]

@@ -12,7 +12,7 @@ from wscat_jax.runtime.batching import Batcher
 from wscat_jax.utils import progress
 from wscat_jax.utils.errors import PartlyDone, UserError
 
-CHUNK_SIZE = 4096  # So many files are decoded and held in memory at once.
+CHUNK_SIZE = 4096  # This many files are decoded and held in memory at once.
 
 
 def find_images(inputs: Sequence[Path]) -> list[str]:

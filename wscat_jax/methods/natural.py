@@ -19,7 +19,7 @@ FIXMATCH_READS = frozenset({"threshold"})
 CUTMIX_ZOOM = 0.2
 CUTMIX_JITTER = 0.3
 CUTMIX_MAX_AREA = 0.7  # The largest fraction of an image that is taken from another.
-CUTMIX_STATISTICS_STRIDE = 4  # One image in so many gives batch norm's running statistics.
+CUTMIX_STATISTICS_STRIDE = 4  # One image in this many gives batch norm's running statistics.
 
 
 def standard_loss(settings: Settings, context: Context, params: Params, batch: Batch) -> Outcome:

@@ -14,9 +14,9 @@ from jax import Array, lax
 
 from wscat_jax.models import conv as plain
 
-FEW_OUTPUT_CHANNELS = 16  # Up to so many, the backend has only a slow convolution.
-FEW_INPUT_CHANNELS = 64  # Up to so many, the backend's gradient of the kernel is slow.
-CACHED_PIXELS = 1024  # So many pixels of a layer with few input channels fit into a core's cache.
+FEW_OUTPUT_CHANNELS = 16  # Up to this many, the backend has only a slow convolution.
+FEW_INPUT_CHANNELS = 64  # Up to this many, the backend's gradient of the kernel is slow.
+CACHED_PIXELS = 1024  # This many pixels of a layer with few input channels fit into a core's cache.
 
 
 def conv(inputs: Array, kernel: Array, stride: int) -> Array:
@@ -97,7 +97,7 @@ def _forward(inputs: Array, kernel: Array, stride: int) -> tuple[Array, tuple[Ar
 
 
 def _backward(stride: int, saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
-    """Returns the convolution's gradients by its inputs and by its kernel."""
+    """Returns the convolution's gradients with respect to its inputs and its kernel."""
     inputs, kernel = saved
     _, height, width, input_channels = inputs.shape
     if stride == 1 and input_channels <= FEW_INPUT_CHANNELS:

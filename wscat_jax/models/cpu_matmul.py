@@ -51,7 +51,7 @@ def _forward(inputs: Array, kernel: Array) -> tuple[Array, tuple[Array, Array]]:
 
 
 def _backward(saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
-    """Returns the product's gradients by its inputs and by its kernel."""
+    """Returns the product's gradients with respect to its inputs and its kernel."""
     inputs, kernel = saved
     kernel_grad = _product("cn,nd->cd", _transposed(inputs), cotangent)
     return _product("nd,cd->nc", cotangent, kernel), kernel_grad.astype(kernel.dtype)

@@ -14,7 +14,7 @@ from wscat_jax.utils.errors import UserError
 
 # As the value of `data.resize`, this states that the model's own resizing, or lack of it, is right.
 OWN = "own"
-MAX_SIDE = 4096
+MAX_STEP_SIDE = 4096
 FILTERS = ("nearest", "bilinear", "bicubic", "lanczos")
 STEP = re.compile(rf"(?P<action>crop|{'|'.join(FILTERS)})-(?P<height>\d+)(x(?P<width>\d+))?")
 TIMM_CROP_FRACTION = 0.875  # What timm assumes if a model's config has no `crop_pct`.
@@ -55,8 +55,8 @@ def parse(text: str, channels: int) -> Resizing:
         if parsed is None:
             raise UserError(
                 f"data.resize is {text!r}, but must be {OWN} or steps such as "
-                f"bilinear-256,crop-224 or bicubic-224x224, with sides of 1 to {MAX_SIDE}. The "
-                f"filters are {', '.join(FILTERS)}."
+                f"bilinear-256,crop-224 or bicubic-224x224, with sides of 1 to {MAX_STEP_SIDE}. "
+                f"The filters are {', '.join(FILTERS)}."
             )
         step, description = parsed
         steps.append(step)
@@ -90,7 +90,7 @@ def _parse_step(text: str) -> tuple[Step, str] | None:
     action = match["action"]
     height = int(match["height"])
     width = int(match["width"] or height)
-    if not (0 < height <= MAX_SIDE and 0 < width <= MAX_SIDE):
+    if not (0 < height <= MAX_STEP_SIDE and 0 < width <= MAX_STEP_SIDE):
         return None
     if action == "crop":
         description = f"cuts out the central {height} x {width}"

@@ -14,7 +14,7 @@ import safetensors
 from wscat_jax.utils import io_errors
 from wscat_jax.utils.errors import UserError
 
-LENGTH_BYTES = 8  # A safetensors file begins with the length of its header, in so many bytes.
+LENGTH_BYTES = 8  # A safetensors file begins with the length of its header, in this many bytes.
 MAX_HEADER_BYTES = 10**8  # The limit of the format.
 NUMPY_TYPE_CODES = "?bBhHiIlLqQefd"  # Booleans, integers and floats.
 

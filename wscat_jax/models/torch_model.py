@@ -18,7 +18,7 @@ from wscat_jax.runtime.callback import numpy_callback
 
 @struct.dataclass(eq=False)
 class TorchModel:
-    """A PyTorch module that JAX can call, compile and differentiate by the images.
+    """A PyTorch module that JAX can call, compile and differentiate with respect to the images.
 
     Attributes:
         runner: runs the module.
@@ -126,7 +126,7 @@ def _forward(runner: TorchRunner, allow_tf32: bool, images: Array) -> tuple[Arra
 def _backward(
     runner: TorchRunner, allow_tf32: bool, images: Array, cotangent: Array
 ) -> tuple[Array]:
-    """Returns the gradient by the images, which PyTorch computes in a callback."""
+    """Returns the gradient with respect to the images, which PyTorch computes in a callback."""
     grad = functools.partial(runner.run, runner.grad, allow_tf32)
     return (numpy_callback(grad, images.shape, images, cotangent),)
 

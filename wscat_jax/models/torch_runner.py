@@ -1,4 +1,4 @@
-"""Runs a PyTorch module on NumPy arrays, for its outputs and their gradient by the images.
+"""Runs a PyTorch module on NumPy arrays, for its outputs and their input gradient.
 
 `torch_model.py` calls this from JAX. A callback returns one array of a known shape, so all outputs
 that may be logits travel side by side in one matrix, and `output_layout` says how to split it.
@@ -93,7 +93,7 @@ class TorchRunner:
         return self._record_pass(images).logits.detach().cpu().numpy()
 
     def grad(self, images: np.ndarray, cotangent: np.ndarray) -> np.ndarray:
-        """Returns the gradient by the images of the outputs, weighted by `cotangent`.
+        """Returns the vector-Jacobian product of `cotangent` with respect to the images.
 
         It uses up the kept graph if that is of these images, and otherwise runs a forward pass.
         """

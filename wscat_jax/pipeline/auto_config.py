@@ -97,7 +97,7 @@ SMALL_TEACHER = "wrn-16-4"
 PHOTO_SIDE = 48  # Images with at least this side get a network that shrinks them first.
 MIN_COST = 0.25  # Below this relative cost, smaller images are not expected to train any faster.
 
-# A pretrained student on a CPU gets so many patches along each side, and so many blocks.
+# A pretrained student on a CPU gets this many patches along each side, and this many blocks.
 CPU_PATCHES = 7
 CPU_BLOCKS = 8
 CPU_VIT_COST = CPU_PATCHES**2 * CPU_BLOCKS * 384**2  # The cost of DINOv2-small at that size.

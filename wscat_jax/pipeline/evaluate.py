@@ -162,7 +162,7 @@ def evaluate_model(
     )
     outdated.remove(workdir, results.identity)
     write_results.write_report(results, epochs, pseudo_label_arrays.get("probabilities"), workdir)
-    write_results.write_figures(results, workdir)
+    write_results.write_scores_and_outcomes(results, workdir)
     _offer_more_images(results, model)
     if adversarial_path:
         write_results.write_adversarial(results, run.data, adversarial_path)

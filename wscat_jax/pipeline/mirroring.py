@@ -24,8 +24,8 @@ from wscat_jax.teachers.frozen import DEFAULT_ENCODER
 
 MIRRORED_IN_THE_PAPER = ("cifar10", "cifar100", "imagenet32")
 MAX_ACCURACY_LOSS = 10  # The percentage points that mirroring may cost the teacher.
-NUM_MIRRORED_IMAGES = 128  # The teacher is scored on so many images.
-MAX_PROBE_IMAGES = 2000  # A frozen teacher's probe learns from at most so many images.
+NUM_MIRRORED_IMAGES = 128  # The teacher is scored on this many images.
+MAX_PROBE_IMAGES = 2000  # A frozen teacher's probe learns from at most this many images.
 RGB_CHANNELS = 3
 
 log = logging.getLogger(__name__)

@@ -42,7 +42,7 @@ def remove(workdir: Workdir, current: Identity) -> None:
         has_replaced_images = is_same_test_folder and results.identity.images != current.images
         if has_other_model or has_replaced_images:
             outdated_folders.append(folder)
-    _remove_figures(outdated_folders)
+    _remove_results(outdated_folders)
 
 
 @contextlib.contextmanager
@@ -66,7 +66,7 @@ def removed_if_changed(workdir: Workdir, model: Any) -> Iterator[None]:
                     outdated_folders.append(folder)
         if outdated_folders and hosts.is_leader():
             with workdir.lock():
-                _remove_figures(outdated_folders)
+                _remove_results(outdated_folders)
         raise
 
 
@@ -102,7 +102,7 @@ def _read_all_results(workdir: Workdir) -> list[tuple[Workdir, Results]]:
     for folder in folders:
         with contextlib.suppress(UserError):  # Unreadable results are not known to be the run's.
             folder.check_own_results()
-            results = open_run(folder).own_results()
+            results = open_run(folder).unchecked_results()
             if folder.is_main or _has_expected_name(folder, results.identity):
                 all_results.append((folder, results))
     return all_results
@@ -118,7 +118,7 @@ def _has_expected_name(folder: Workdir, identity: Identity) -> bool:
     return any(expected.results_dir == folder.results_dir for expected in expected_folders)
 
 
-def _remove_figures(folders: list[Workdir]) -> None:
+def _remove_results(folders: list[Workdir]) -> None:
     """Removes the results and reports in these folders, and each curve over radii that has them."""
     for folder in folders:
         log.info("Removing the results in %s, which no longer hold.", folder.results_dir)

@@ -10,12 +10,16 @@ from wscat_jax.runtime import hosts
 from wscat_jax.training.profiling import StepTiming
 from wscat_jax.training.stage import Stage
 
-TARGET_FRACTION = 0.92  # Of the budget. The rest is for a machine that slows down.
-TIMING_FRACTION = 0.02  # Of the budget, for timing each stage.
+# Training aims to use this fraction of the budget. The rest allows for a machine that slows down.
+TARGET_FRACTION = 0.92
+# Timing each stage's step takes this fraction of the budget, up to the limit below.
+TIMING_FRACTION = 0.02
 MAX_TIMING_SECONDS = 30
 MAX_STEPS = 2**24
-ATTACKED_FRACTION = 2 / 3  # A guess: validation attacks only the images that are right.
-LABELING_COST = 1 / 6  # Of an epoch of the teacher, since labelling needs only forward passes.
+# Validation attacks only the images that are right. This is a guess of their fraction.
+ATTACKED_FRACTION = 2 / 3
+# Labelling needs only forward passes, so it costs this fraction of a teacher's epoch.
+LABELING_COST = 1 / 6
 
 log = logging.getLogger(__name__)
 

@@ -38,7 +38,7 @@ def write_report(
     files.write_bytes(workdir.report, page.render(results, epochs, pseudo_label_probs).encode())
 
 
-def write_figures(results: Results, workdir: Workdir) -> None:
+def write_scores_and_outcomes(results: Results, workdir: Workdir) -> None:
     """Writes `outcomes.npz` and `results.json`, and removes the partial results."""
     assert results.image_set and results.profile
     ids, labels, image_shape, original_hashes = results.image_set

@@ -31,9 +31,9 @@ MIN_FILL = 0.75  # A batch size is used only if the real rows fill more than thi
 
 # The memory that an attack needs for one image is estimated from these two factors.
 COPIES_OF_PRODUCTS = 2  # A gradient holds this multiple of the results of the model's products.
-COPIES_OF_IMAGE = 24  # An attack's state, before and after a step, is as large as so many images.
+COPIES_OF_IMAGE = 24  # An attack's state, before and after a step, is as large as this many images.
 
-# On a CPU, a batch has about so many pixels, so that it fits the caches.
+# On a CPU, a batch has about this many pixels, so that it fits the caches.
 CPU_BATCH_PIXELS = 2**14
 CPU_CALLBACK_BATCH_PIXELS = 2**16  # More for PyTorch, each call of which has a cost of its own.
 MAX_CPU_BATCH_SIZE = 256
@@ -191,7 +191,7 @@ class Batcher:
         """Runs one job for each batch of the rows, and returns the jobs' results joined.
 
         If memory runs out, it halves the batch size for good and starts again. `num_sizes` limits
-        the batches to so many of the largest `sizes`.
+        the batches to this many of the largest `sizes`.
         """
         while True:
             try:

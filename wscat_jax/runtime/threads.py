@@ -11,7 +11,7 @@ Job = Callable[[threading.Event], Result]
 
 
 def run_all(jobs: Iterable[Job[Result]], num_threads: int) -> list[Result]:
-    """Runs the jobs on so many threads, and returns their results in order.
+    """Runs the jobs on several threads, and returns their results in order.
 
     The next job is taken from `jobs`, on the calling thread, only once a thread is free. If a job
     fails, the others are told to stop and its error is raised.
@@ -21,7 +21,7 @@ def run_all(jobs: Iterable[Job[Result]], num_threads: int) -> list[Result]:
     running: set[Future[Result]] = set()
 
     def wait_for_room(max_running: int) -> None:
-        """Waits until at most so many jobs are running."""
+        """Waits until at most this many jobs are running."""
         while len(running) > max_running:
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 running.remove(future)

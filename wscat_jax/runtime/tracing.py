@@ -22,7 +22,7 @@ AnyArray = Array | np.ndarray
 LogitsFn = Callable[[Array], Array]
 
 FLOAT32_BYTES = 4
-MAX_PROGRAMS = 32  # `jit_once` keeps so many programs.
+MAX_PROGRAMS = 32  # `jit_once` keeps this many programs.
 PRODUCTS = ("conv_general_dilated", "dot_general")
 CALLBACKS = ("pure_callback", "numpy_callback")
 

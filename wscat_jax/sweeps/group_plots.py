@@ -16,7 +16,7 @@ from wscat_jax.sweeps.differences import Comparison
 from wscat_jax.sweeps.grouping import Group
 
 LINE_STYLES: dict[str, Any] = {"val_natural": "-", "val_cw": "--"}  # By validation metric.
-NUM_COLOURS = 10  # Matplotlib's colours repeat after so many.
+NUM_COLOURS = 10  # Matplotlib's colours repeat after this many.
 MARKERS = "osD^v"  # They tell groups apart once the colours are used up.
 COLUMN_WIDTH = 0.7  # The dots of one column spread over this width, where columns lie 1 apart.
 MAX_UPRIGHT_TITLES = 5  # The titles of more columns are slanted.

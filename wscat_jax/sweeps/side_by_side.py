@@ -121,7 +121,7 @@ def _pictures_that_fool_one(first: Results, second: Results, rows: np.ndarray) -
         rows: [2, images]: where each of the two has the test images that both have.
     """
     assert first.profile and second.profile
-    counts = [len(first.profile.names), len(second.profile.names)]  # Only so many have pixels.
+    counts = [len(first.profile.names), len(second.profile.names)]  # Only this many have pixels.
     fool_first: list[Picture] = []
     fool_second: list[Picture] = []
     for first_row, second_row in shared_images.among_first(rows, counts).T:

@@ -11,7 +11,7 @@ from wscat_jax.teachers.interface import Images, TeacherInputs
 from wscat_jax.teachers.pseudo_labels import HeldOutPredictions, LabeledPredictions, PseudoLabels
 from wscat_jax.utils import progress
 
-CHUNK_SIZE = 256  # So many images are decoded together.
+CHUNK_SIZE = 256  # This many images are decoded together.
 
 # `predict(images, rows)` returns the class probabilities [len(rows), K] of those rows.
 Predict = Callable[[Images, np.ndarray], np.ndarray]

@@ -13,7 +13,7 @@ from wscat_jax.teachers.pseudo_labels import LabeledPredictions, PseudoLabels
 
 MAX_TO_LABEL = 1000  # The most images that the user is asked to label.
 MIN_SKILL = 0.5  # A teacher is weak if it gets less than this part of the way from chance to 100%.
-DOUBT_RATIO = 2  # A label looks wrong if the teacher finds another class so many times as likely.
+DOUBT_RATIO = 2  # A label looks wrong if the teacher finds another class this many times as likely.
 MAX_OUTLIER_FRACTION = 0.05  # If more of the unlabelled images are outliers, the user is warned.
 
 log = logging.getLogger(__name__)

@@ -4,7 +4,7 @@ import numpy as np
 
 # An outlier is less like every class than all but this fraction of the labelled images are.
 QUANTILE = 0.01
-CHUNK_SIZE = 4096  # About so many unlabelled images are compared with the classes at once.
+CHUNK_SIZE = 4096  # About this many unlabelled images are compared with the classes at once.
 MIN_NORM = 1e-6  # Keeps a vector of zeros from being divided by zero.
 
 

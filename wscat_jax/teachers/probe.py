@@ -17,7 +17,7 @@ MAX_FOLDS = 10
 # by leaving out a large fold, and few folds save time.
 MAX_FOLD_LABELS = 10_000
 SCALE_BOUNDS = (0.5, 20)  # The range in which the calibration looks for the logits' scale.
-CHUNK_SIZE = 4096  # About so many images are labelled at once.
+CHUNK_SIZE = 4096  # About this many images are labelled at once.
 
 
 class ProbeResult(NamedTuple):

@@ -50,8 +50,8 @@ class Checkpoints:
             path = self._directory
             if not _is_plain(path) and not files.in_bucket(path):
                 path = self._link_with_plain_name()
-            # A bucket has no links, so an awkward path there is written without the OCDBT format.
-            # Orbax treats the path as a glob pattern only when it merges OCDBT files.
+            # Orbax treats the path as a glob pattern only when it merges OCDBT files. A bucket has
+            # no links, so a path with special characters is written there without that format.
             handlers = _handlers(use_ocdbt=_is_plain(path))
             self._manager = ocp.CheckpointManager(path, options=options, handler_registry=handlers)
 

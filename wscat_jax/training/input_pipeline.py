@@ -13,7 +13,7 @@ from jax import Array
 
 from wscat_jax.training import devices
 
-PREFETCH_BATCHES = 4  # So many streamed batches are read ahead of the step.
+PREFETCH_BATCHES = 4  # This many streamed batches are read ahead of the step.
 LANES = 128  # The width of a TPU's vector registers.
 ROUNDING_SLACK = 1e-9  # Keeps a product such as 100 * 0.29 from being rounded down to 28.
 # The sampler's two random streams.

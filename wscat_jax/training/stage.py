@@ -75,7 +75,7 @@ class Stage:
         class_names: the name of each logit.
         validate: returns a model's `val_natural` and, for an adversarial method, its `val_cw`.
         validate_every: the number of epochs between two validations.
-        later_margin: a later epoch is kept if its `val_cw` is within so many points of the best.
+        later_margin: a later epoch is kept if its `val_cw` is within this many points of the best.
         paths: where the stage writes.
         extra: further labelled images, whose rows are numbered after those of `images`.
         initial_variables: pretrained weights or those of an earlier run. None means random ones.

@@ -216,7 +216,7 @@ def init_state(
     spec: StepSpec,
     key: Array,
     pseudo_label_probs: np.ndarray | None = None,
-    start: Variables | None = None,
+    initial_variables: Variables | None = None,
     teacher_features: np.ndarray | None = None,
 ) -> TrainState:
     """Returns the state before the first step, as arrays on the host.
@@ -225,10 +225,10 @@ def init_state(
         spec: gives the network, the method and the optimiser.
         key: draws the random weights of the network and of the method's heads.
         pseudo_label_probs: [N, K], if the pseudo-labels are soft or may change.
-        start: the network's initial variables. None means random ones.
+        initial_variables: the network's first weights. None means random ones.
         teacher_features: [N, D], if the network also learns an encoder's features.
     """
     model_key, heads_key = jax.random.split(key)
-    variables = start or init_variables(spec.network, model_key)
+    variables = initial_variables or init_variables(spec.network, model_key)
     state = state_from_variables(spec, heads_key, variables, teacher_features)
     return devices.to_host(state._replace(pseudo_label_probs=pseudo_label_probs))

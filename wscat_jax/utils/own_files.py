@@ -14,7 +14,7 @@ import safetensors.numpy
 from wscat_jax.utils import files
 from wscat_jax.utils.errors import UserError
 
-HEAD_BYTES = 4096  # A page or a table is recognised by so many of its first bytes.
+HEAD_BYTES = 4096  # A page or a table is recognised by this many of its first bytes.
 # A rule of the style sheet in report/base.html, which every page begins with. It must never change.
 PAGE_MARK = b"background: #fff4dc; border-left: 4px solid #e69500;"
 # Every exported model describes its preprocessing, in safetensors and in ONNX alike.

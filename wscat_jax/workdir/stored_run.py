@@ -153,7 +153,7 @@ class StoredRun:
                 main results. One of the two is then of a model that has been replaced.
         """
         workdir = self.workdir
-        results = self.own_results()
+        results = self.unchecked_results()
         if workdir.is_main or not workdir.main.results.exists():
             return results
         main_results = dataclasses.replace(self, workdir=workdir.main).results()
@@ -165,7 +165,7 @@ class StoredRun:
             )
         return results
 
-    def own_results(self) -> Results:
+    def unchecked_results(self) -> Results:
         """Returns the content of `results.json`, without checking which model it is of."""
         return Results.from_dict(files.read_json(self.workdir.results))
 

@@ -40,13 +40,13 @@ class Format2Run(Format3Run):
     It is scored only on the test images that it has not trained on.
     """
 
-    def own_results(self) -> Results:
+    def unchecked_results(self) -> Results:
         """Returns the stored results. Old ones get a note, and are withheld if in doubt."""
         return old_results.reviewed(self._read_results())
 
     def _read_results(self) -> Results:
         """Returns the content of `results.json`, before the rule for old results is applied."""
-        return super().own_results()
+        return super().unchecked_results()
 
     def _read_manifest(
         self,
