@@ -76,6 +76,12 @@ def _add_evaluate_flags(command: ArgumentParser) -> None:
     command.add_argument(
         "--save-adversarial", type=flags.path, metavar="FILE.npz", help="write the attacked images"
     )
+    command.add_argument(
+        "--transfer",
+        type=flags.path,
+        metavar="FILE.npz",
+        help="also score images that were attacked elsewhere, as --save-adversarial writes them",
+    )
     flags.add_keys(command)
 
 

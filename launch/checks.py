@@ -39,7 +39,7 @@ def check_adversarial_file(
     settings: ExperimentSettings,
     threats: Sequence[Threat],
     root: Path,
-    checkpoint: Path | None,
+    other_inputs: Sequence[Path | None],
 ) -> None:
     """Refuses --save-adversarial with several radii, or if it would replace another kind of file.
 
@@ -48,11 +48,11 @@ def check_adversarial_file(
         settings: the evaluation's settings, which name its input files.
         threats: the threats that the evaluation is asked for.
         root: the work directory.
-        checkpoint: the value of --checkpoint, which is an input too.
+        other_inputs: the values of the flags that name further input files.
     """
     if len(threats) > 1:
         raise UserError("--save-adversarial writes the images of one radius. Give only one.")
-    for input_path in (checkpoint, settings.data.path, settings.data.pseudo_labels):
+    for input_path in (*other_inputs, settings.data.path, settings.data.pseudo_labels):
         if input_path and path.resolve() == files.absolute(files.run_path(input_path)):
             raise UserError(f"{path} is an input. Give --save-adversarial another name.")
     if not root.exists() and path.parent == root:

@@ -127,7 +127,7 @@ def wscat(
     Args:
         key: draws the attack's start.
         forward: maps images to `(logits, features)`, [B, K] and [B, D]. It may be an NNX module.
-        images: floats [B, H, W, C].
+        images: floats [B, ...], such as images [B, H, W, C] or vectors [B, D].
         labels: integers [B], or probabilities [B, K]. An image labelled -1 counts only in R.
         epsilon: the attack's radius.
         robust_weight: λ.
@@ -141,7 +141,7 @@ def wscat(
         positives: `positives(clean_logits, labels)` gives the labels by which images attract.
         contrast: Con. It is the release's by default, and `losses.contrastive_shift` the paper's.
         norm: of the radius, "linf" or "l2".
-        bounds: the lowest and the highest value of a pixel.
+        bounds: the lowest and the highest value of a pixel. Either may be infinite.
         num_steps: of the attack.
         step_size: of the attack. By default, 2.5 ε / `num_steps`.
         state: a model's changing state, such as Linen's batch statistics. `forward(images, state)`

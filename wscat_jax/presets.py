@@ -75,7 +75,7 @@ def cpu(config: ConfigDict) -> None:
     config.train.epsilon_ramp = 0.3
     config.train.validate_every = 4
     config.train.later_margin = 1.5
-    config.eval.attacks = "pgd,cw,apgd_short,autoattack"
+    config.eval.attacks = "pgd,cw,apgd_adaptive,autoattack"
     config.eval.num_slow_images = 512
     config.eval.num_report_images = 128
     config.eval.theory = False
@@ -113,7 +113,7 @@ def finetune(config: ConfigDict) -> None:
     config.train.attack_steps = 1
     config.train.attack_step_share = 1.25
     config.train.later_margin = 1.5
-    config.eval.attacks = "pgd,cw,apgd_short,autoattack"
+    config.eval.attacks = "pgd,cw,apgd_adaptive,autoattack"
     config.eval.theory = False
 
 
@@ -127,5 +127,5 @@ def own_data(config: ConfigDict) -> None:
         if key.automatic and name not in _AUTO_IN_SOME_PRESETS:
             config.update_from_flattened_dict({name: AUTO})
     config.cpu_devices = 0
-    config.eval.attacks = "fgsm,pgd,cw,apgd_short,autoattack"
+    config.eval.attacks = "fgsm,pgd,cw,apgd_adaptive,autoattack"
     config.eval.theory = False

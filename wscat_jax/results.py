@@ -5,7 +5,7 @@ import functools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import PurePosixPath
-from typing import Any, NamedTuple, Self, TypedDict
+from typing import Any, NamedTuple, NotRequired, Self, TypedDict
 
 import numpy as np
 
@@ -125,6 +125,8 @@ class Headline(TypedDict):
         num_survivors: how many images withstood the attacks that ran on all of them.
         num_in_sample: how many of those survivors are in AutoAttack's sample.
         sample_margins: what that sample adds to the interval, below and above, in points.
+        broken_in_sample: in an estimate, how many of the sampled survivors each attack broke. A
+            member of AutoAttack goes by its own name.
     """
 
     kind: str
@@ -132,6 +134,7 @@ class Headline(TypedDict):
     num_survivors: int
     num_in_sample: int
     sample_margins: list[float]
+    broken_in_sample: NotRequired[dict[str, int]]
 
 
 class Gate(TypedDict):
@@ -342,6 +345,7 @@ class Results(Scores):
 
     identity: Identity
     seed: int
+    eot_samples: int | None = None
     class_names: Sequence[str] = ()
     warnings: Sequence[str] = ()
     per_class: dict[str, list[float | None]] | None = None
@@ -395,7 +399,7 @@ class Results(Scores):
         A column that covers all the images is in their own order. A smaller one has the first
         of `rows`, or the first images if those were in a random order already.
         """
-        size = self.num_images[column]
+        size = self.num_images["natural" if column == "robust" else column]
         if self.rows is None or size > len(self.rows):
             return np.arange(size)
         return np.array(self.rows[:size])

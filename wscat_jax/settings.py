@@ -195,9 +195,16 @@ class EvalSettings:
     """What is measured of the trained model."""
 
     attacks: str = key(
-        "fgsm,pgd,cw,apgd_short,autoattack,nrf",
+        "fgsm,pgd,cw,apgd_adaptive,autoattack,nrf",
         "Attacks to run, joined by commas. They may have parameters, as in pgd(num_steps=100), or "
         "be your package.module:name.",
+        may_change=True,
+    )
+    eot_samples: int = key(
+        0,
+        "Draws that each gradient averages, such as 20. Above 0, the model of --model may be "
+        "random.",
+        at_most=10_000,
         may_change=True,
     )
     num_images: int = key(
@@ -208,7 +215,7 @@ class EvalSettings:
     )
     num_pgd_images: int = key(
         0,
-        "Most test images for FGSM, PGD and CW, if apgd_short runs too. 0 takes all.",
+        "Most test images for FGSM, PGD and CW, if apgd_adaptive runs too. 0 takes all.",
         automatic=True,
         may_change=True,
     )

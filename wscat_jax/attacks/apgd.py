@@ -1,5 +1,7 @@
 """Auto-PGD (Croce and Hein 2020): PGD with momentum, which halves its own step size."""
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -9,8 +11,11 @@ from jax import Array, lax
 
 from wscat_jax import losses
 from wscat_jax.attacks.criteria import is_correct, logit_of, margin, unmasked
+from wscat_jax.attacks.random_model import loss_and_logits
 from wscat_jax.attacks.search import UNTARGETED, AttackBatch, Search, StepResult, select
 from wscat_jax.runtime.tracing import LogitsFn
+
+BatchLoss = Callable[[AttackBatch, Array], Array]  # From a batch and its logits to their losses.
 
 
 class State(NamedTuple):
@@ -33,9 +38,18 @@ def search(num_steps: int = 100, num_targets: int = 0) -> Search:
 
     The two share one compiled program.
     """
-    schedule = np.stack([np.arange(num_steps + 1), check_gaps(num_steps)], axis=1)
     loss = margin if num_targets else losses.cross_entropy
-    return Search(_init, _step, schedule.astype(np.int32), num_targets, loss)
+    return Search(_init, _CROSS_ENTROPY_OR_TARGETED_STEP, _schedule(num_steps), num_targets, loss)
+
+
+def dlr_search(num_steps: int = 100) -> Search:
+    """Returns the search of APGD-DLR, which is untargeted. Only random models are given it."""
+    return Search(_init, _DLR_STEP, _schedule(num_steps), loss=margin)
+
+
+def _schedule(num_steps: int) -> np.ndarray:
+    """Returns a row for the start and for each step, with its number and its `check_gaps`."""
+    return np.stack([np.arange(num_steps + 1), check_gaps(num_steps)], axis=1).astype(np.int32)
 
 
 def check_gaps(num_steps: int) -> np.ndarray:
@@ -65,6 +79,31 @@ def targeted_loss(logits: Array, labels: Array, targets: Array) -> Array:
     return difference / (top[:, 0] - (top[:, 2] + top[:, 3]) / 2 + 1e-12)
 
 
+def dlr_loss(logits: Array, labels: Array) -> Array:
+    """Returns each image's untargeted difference-of-logits ratio.
+
+    With fewer than three classes the ratio is not defined, and the plain margin is returned.
+    """
+    if logits.shape[-1] < 3:
+        return margin(logits, labels)
+    top, _ = lax.top_k(logits, 3)
+    return margin(logits, labels) / (top[:, 0] - top[:, 2] + 1e-12)
+
+
+def _cross_entropy_or_targeted(batch: AttackBatch, logits: Array) -> Array:
+    """Returns the targeted loss of each image that has a target, and else its cross-entropy."""
+    return jnp.where(
+        batch.targets == UNTARGETED,
+        losses.cross_entropy(logits, batch.labels),
+        targeted_loss(logits, batch.labels, batch.targets),
+    )
+
+
+def _dlr(batch: AttackBatch, logits: Array) -> Array:
+    """Returns the `dlr_loss` of each image."""
+    return dlr_loss(logits, batch.labels)
+
+
 def _init(batch: AttackBatch) -> State:
     """Returns the first state: a random point at distance ε, and a step size of 2ε."""
     threat = batch.threat
@@ -86,18 +125,17 @@ def _init(batch: AttackBatch) -> State:
     )
 
 
-def _step(logits_fn: LogitsFn, batch: AttackBatch, state: State, entry: Array) -> StepResult:
+def _step(
+    loss_fn: BatchLoss, logits_fn: LogitsFn, batch: AttackBatch, state: State, entry: Array
+) -> StepResult:
     """Scores the current point, halves the step size if a check says so, and takes a step.
 
     `entry` holds the step's number and its entry of `check_gaps`.
     """
 
     def objective(points: Array) -> tuple[Array, tuple[Array, Array]]:
-        logits = unmasked(logits_fn(points))
-        loss = jnp.where(
-            batch.targets == UNTARGETED,
-            losses.cross_entropy(logits, batch.labels),
-            targeted_loss(logits, batch.labels, batch.targets),
+        loss, logits = loss_and_logits(
+            logits_fn, lambda logits: loss_fn(batch, unmasked(logits)), points
         )
         return loss.sum(), (loss, logits)
 
@@ -132,3 +170,8 @@ def _step(logits_fn: LogitsFn, batch: AttackBatch, state: State, entry: Array) -
         checked_loss=jnp.where(check, best_loss, state.checked_loss),
     )
     return next_state, state.point, ~is_correct(logits, batch.labels)
+
+
+# Each of these is made once, so that it is compiled once.
+_CROSS_ENTROPY_OR_TARGETED_STEP = functools.partial(_step, _cross_entropy_or_targeted)
+_DLR_STEP = functools.partial(_step, _dlr)

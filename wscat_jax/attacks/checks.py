@@ -39,7 +39,7 @@ def check_epsilon(threat: Threat) -> None:
         return
     largest = threat.largest_epsilon
     for value in np.ravel(threat.epsilon):
-        if 0 <= value <= largest:
+        if 0 <= value <= largest and np.isfinite(value):
             continue
         reason = ", a pixel's range" if threat.norm == "linf" else ""
         message = f"epsilon is {value:g}, but it must lie in [0, {largest:g}]{reason}."
@@ -49,13 +49,13 @@ def check_epsilon(threat: Threat) -> None:
 
 
 def check_threat(images: AnyArray, threat: Threat) -> None:
-    """Refuses an array that is not a batch of images, and images or an ε that exceed the bounds."""
+    """Refuses an array that is not a batch of inputs, and inputs or an ε that exceed the bounds."""
     if is_traced(*jax.tree.leaves(threat.bounds)):  # As in an evaluation, which has checked them.
         return
-    if not isinstance(images, AnyArray) or images.ndim != 4:
+    if not isinstance(images, AnyArray) or images.ndim < 2:
         raise UserError(
-            f"Images must be an array [B, H, W, C], not {_describe(images)}. Add the axes that are "
-            "missing, as in x[..., None] or x[:, :, None, None], and drop them inside the model."
+            f"The inputs must be a batch, such as [B, H, W, C] or [B, D], not {_describe(images)}. "
+            "If each is a single number, give x[:, None]."
         )
     lows, highs = _bounds_by_channel(threat.bounds, images.shape[-1])
     if not jnp.issubdtype(images.dtype, jnp.floating):
@@ -68,19 +68,30 @@ def check_threat(images: AnyArray, threat: Threat) -> None:
     check_epsilon(threat)
 
 
+def check_suits_square(images: AnyArray) -> None:
+    """Refuses inputs that are not images, since Square changes squares of pixels."""
+    if images.ndim != 4:
+        raise UserError(
+            f"Square, which is a part of AutoAttack, needs images [B, H, W, C], not "
+            f"{_describe(images)}. The other attacks, such as apgd_targeted, take any shape."
+        )
+
+
 def _check_pixel_range(images: np.ndarray, lows: np.ndarray, highs: np.ndarray) -> None:
     """Refuses pixels outside the bounds of their channel, and warns of images that are too dark."""
-    minima = images.min(axis=(0, 1, 2)).astype(float)
-    maxima = images.max(axis=(0, 1, 2)).astype(float)
+    all_but_channels = tuple(range(images.ndim - 1))
+    minima = images.min(axis=all_but_channels).astype(float)
+    maxima = images.max(axis=all_but_channels).astype(float)
     low, high = lows.min(), highs.max()
 
     # A pixel at a bound may lie beyond it once it is rounded to the type of the images.
     rounded_lows = lows.astype(images.dtype).astype(float)
     rounded_highs = highs.astype(images.dtype).astype(float)
-    slack = ROUNDING * max(1, -low, high)
+    ends = np.concatenate([lows, highs])
+    slack = ROUNDING * np.abs(ends).max(initial=1, where=np.isfinite(ends))
     floor = np.minimum(lows, rounded_lows) - slack
     ceiling = np.maximum(highs, rounded_highs) + slack
-    is_inside = (floor <= minima) & (maxima <= ceiling)
+    is_inside = (floor <= minima) & (maxima <= ceiling) & np.isfinite([minima, maxima]).all(axis=0)
     if not is_inside.all():
         channel = np.argmin(is_inside)
         place = f" in channel {channel}" if len(minima) > 1 else ""
@@ -90,7 +101,7 @@ def _check_pixel_range(images: np.ndarray, lows: np.ndarray, highs: np.ndarray) 
         )
 
     darkest, brightest = minima.min(), maxima.max()
-    if darkest < brightest <= low + (high - low) / TOO_DARK_RATIO:
+    if np.isfinite(ends).all() and darkest < brightest <= low + (high - low) / TOO_DARK_RATIO:
         warn(
             f"The images span only [{darkest:g}, {brightest:g}] of [{low:g}, {high:g}], so "
             "epsilon swamps them. Were they divided by 255 once too often?"
@@ -103,10 +114,10 @@ def _bounds_by_channel(bounds: Any, channels: int) -> tuple[np.ndarray, np.ndarr
         low, high = bounds
         lows = np.broadcast_to(np.asarray(low, float).squeeze(), channels)
         highs = np.broadcast_to(np.asarray(high, float).squeeze(), channels)
-        if np.all((-np.inf < lows) & (lows < highs) & (highs < np.inf)):
+        if np.all(lows < highs):
             return lows, highs
     raise UserError(
-        f"bounds is {bounds}, but must be two finite numbers, the lower first. Either may also be "
+        f"bounds is {bounds}, but must be two numbers, the lower first. Either may also be "
         f"an array with one for each of the {channels} channels."
     )
 

@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 
 from wscat_jax.attacks.criteria import Loss
+from wscat_jax.attacks.threat import image_axes
 from wscat_jax.runtime.tracing import AnyArray, LogitsFn, is_traced
 
 # Maps `(images, labels)` to their logits and gradient norms. It pads a short batch with copies.
@@ -62,7 +63,7 @@ def logits_and_grad_norms(loss: Loss | None) -> Callable[[LogitsFn, tuple[Any, A
             return loss(logits, labels).sum(), logits
 
         grad, logits = jax.grad(total, has_aux=True)(images)
-        return logits, jnp.abs(grad).sum(axis=(1, 2, 3), dtype=jnp.float32)
+        return logits, jnp.abs(grad).sum(axis=image_axes(grad), dtype=jnp.float32)
 
     return measure
 
@@ -149,7 +150,7 @@ def randomness_warnings(logits_fn: LogitsFn, images: AnyArray) -> list[str]:
 
 def layout_warnings(shape: tuple[int, ...]) -> list[str]:
     """Returns a warning if a batch of this shape looks like [B, C, H, W]."""
-    has_channels_first = shape[1] in (1, 3) and min(shape[2:]) > 4
+    has_channels_first = len(shape) == 4 and shape[1] in (1, 3) and min(shape[2:]) > 4
     if not has_channels_first:
         return []
     return [

@@ -44,7 +44,7 @@ def autoattack(
     Args:
         key: a PRNG key.
         logits_fn: maps a batch of images to logits, each image independently of the others.
-        images: floats [N, H, W, C].
+        images: floats [N, H, W, C]. Only Square needs that shape, and the other three take any.
         labels: integers [N].
         epsilon: the radius, on the scale of the images.
         batch_size: the most images in one batch. It affects only speed and memory.
@@ -157,6 +157,7 @@ def _attack(
     """Checks the input, runs the searches in turn, and returns the attacked images."""
     checks.check_threat(images, threat)
     if any(member.loss is None for member in searches):  # Only Square depends on the layout.
+        checks.check_suits_square(images)
         warn(*diagnostics.layout_warnings(images.shape))
     batch = search.make_batch(key, images, labels, threat)
     checks.check_logits(logits_fn, batch.images, labels)

@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from wscat_jax.attacks.criteria import is_correct, logit_of, margin, unmasked
 from wscat_jax.attacks.search import AttackBatch, Search, StepResult, select
-from wscat_jax.attacks.threat import LINF, UNIT, Bounds, Norm, sign
+from wscat_jax.attacks.threat import LINF, UNIT, Bounds, Norm, image_axes, per_image, sign
 from wscat_jax.runtime.tracing import LogitsFn
 
 MAX_BIAS = 0.1
@@ -33,9 +33,9 @@ def shortest_move(
     bounds cannot give `change`, the move goes to their best corner.
 
     Args:
-        points: [B, H, W, C].
-        normal: [B, H, W, C].
-        change: [B, 1, 1, 1].
+        points: [B, ...].
+        normal: of the same shape.
+        change: [B, 1, ..., 1].
         bounds: the lowest and the highest value of a pixel.
         ball: the norm that measures the move.
     """
@@ -53,8 +53,8 @@ def shortest_move(
 
 
 def _total(values: Array) -> Array:
-    """Returns the sum over each image, as [B, 1, 1, 1]."""
-    return jnp.sum(values, axis=(1, 2, 3), keepdims=True)
+    """Returns the sum over each image, as [B, 1, ..., 1]."""
+    return jnp.sum(values, axis=image_axes(values), keepdims=True)
 
 
 def _init(batch: AttackBatch) -> Array:
@@ -71,7 +71,7 @@ def _step(logits_fn: LogitsFn, batch: AttackBatch, point: Array, index: Array) -
     def negative_gap(points: Array) -> tuple[Array, Array]:
         logits = unmasked(logits_fn(points))
         gap = logit_of(logits, batch.labels) - logit_of(logits, batch.targets)
-        return -gap.sum(), gap[:, None, None, None]
+        return -gap.sum(), per_image(gap, points)
 
     images, bounds, ball = batch.images, batch.threat.bounds, batch.threat.ball
     normal, gap = jax.grad(negative_gap, has_aux=True)(point)

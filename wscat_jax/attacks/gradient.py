@@ -13,7 +13,8 @@ from jax import Array, lax
 from wscat_jax import losses
 from wscat_jax.attacks import checks, diagnostics
 from wscat_jax.attacks.criteria import Loss, margin
-from wscat_jax.attacks.threat import UNIT, Bounds, Scalar, Threat
+from wscat_jax.attacks.random_model import loss_and_logits
+from wscat_jax.attacks.threat import UNIT, Bounds, Scalar, Threat, image_axes
 from wscat_jax.runtime.tracing import AnyArray, LogitsFn, attack_precision, is_traced, jit_once
 from wscat_jax.utils.errors import warn
 
@@ -40,14 +41,15 @@ def maximize_linf(
         key: draws the start. With one key for each image, an image's start does not depend on
             the batch that it is in.
         objective: maps images to a scalar, or to one value per image, which are summed.
-        images: floats [B, H, W, C].
+        images: floats [B, ...], such as images [B, H, W, C] or vectors [B, D].
         epsilon: the L∞ radius, on the scale of the images.
         step_size: how far each pixel moves in a step. By default, 2.5 `epsilon` / `num_steps`.
         num_steps: how many steps to take.
         init: the images to start from, which are projected first. By default, uniform in the box.
         unroll: whether to write the steps out in place of a compiled loop. By default, only on
             the CPU, where the gradient of a stock convolution is far slower inside a loop.
-        bounds: the lowest and the highest value of a pixel. Each may have one for each channel.
+        bounds: the lowest and the highest value of a pixel. Each may be infinite, and may have a
+            value for each channel, which is the last axis.
         has_aux: whether `objective` gives a pair, of its value and anything else.
 
     Returns:
@@ -214,7 +216,7 @@ def _maximize_checked(
     value = checks.as_constant((lambda x: objective(x)[0]) if has_aux else objective, images)
     points = maximize(key, value, images, threat, step_size, num_steps, init, unroll)
     if not is_traced(points):
-        is_finite = jit_once(lambda x: jnp.isfinite(_grad(value, x)).all((1, 2, 3)), points)
+        is_finite = jit_once(lambda x: jnp.isfinite(_grad(value, x)).all(image_axes(x)), points)
         warn(*diagnostics.gradient_warnings(np.where(is_finite(points), 1, np.nan)))
     return (points, objective(points)[1]) if has_aux else points
 
@@ -243,8 +245,8 @@ def _attack(
 
     def objective(points: Array) -> Array:
         with attack_precision():
-            logits = logits_fn(points)
-        return loss(logits, classes)
+            values, _ = loss_and_logits(logits_fn, lambda logits: loss(logits, classes), points)
+        return values
 
     points = maximize(key, objective, images, threat, step_size, num_steps, init, unroll)
     if len(points) and not is_traced(points, images):

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from wscat_jax.attacks import apgd, gradient, search
+from wscat_jax.attacks import adaptive, apgd, eot, gradient, search
 from wscat_jax.attacks.ensemble import MEMBERS
+from wscat_jax.attacks.random_model import RandomModel
 from wscat_jax.attacks.search import AttackBatch
 from wscat_jax.runtime.batching import Batcher
 from wscat_jax.runtime.tracing import LogitsFn
@@ -31,7 +32,8 @@ class Attack(NamedTuple):
             still classified correctly.
         members: the names of other attacks, each of which runs on the survivors of the one before.
         slow: whether `num_slow_images` limits the number of images that it takes.
-        num_gradients: the most work that `run` spends on one image, counted in gradients.
+        num_gradients: the work that `run` spends on an image that it cannot break, in gradients.
+        needs_gradient: whether it would mislead on a model without a useful gradient.
     """
 
     title: str = ""
@@ -40,6 +42,7 @@ class Attack(NamedTuple):
     members: tuple[str, ...] = ()
     slow: bool = False
     num_gradients: float = 0
+    needs_gradient: bool = True
 
 
 def apply(
@@ -86,8 +89,22 @@ def from_search(
     num_steps = len(member.schedule) * max(member.num_targets, 1)
     # A step without a gradient is a forward pass, which is about half the work.
     num_gradients = num_steps if member.loss else num_steps / 2
-    run = functools.partial(search.run, member)
-    return Attack(title, explanation, run, slow=slow, num_gradients=num_gradients)
+
+    def run(
+        batcher: Batcher, batch: AttackBatch, on_progress: Any
+    ) -> tuple[np.ndarray, np.ndarray]:
+        if isinstance(batcher.logits_fn, RandomModel):
+            return eot.run([member], batcher, batch, on_progress)
+        return search.run(member, batcher, batch, on_progress)
+
+    return Attack(
+        title,
+        explanation,
+        run,
+        slow=slow,
+        num_gradients=num_gradients,
+        needs_gradient=member.loss is not None,
+    )
 
 
 ATTACKS = {
@@ -116,6 +133,12 @@ ATTACKS = {
         apgd.search(num_steps=10, num_targets=3),
         slow=False,
     ),
+    "apgd_adaptive": Attack(
+        "Adaptive PGD",
+        "attacks every image briefly, and then spends its steps on those nearest to breaking.",
+        adaptive.run,
+        num_gradients=adaptive.USUAL_NUM_GRADIENTS,
+    ),
     "apgd_ce": from_search(
         "APGD-CE", "is PGD with 100 steps, whose size adapts.", MEMBERS["apgd_ce"]
     ),
@@ -134,6 +157,19 @@ ATTACKS = {
         "AutoAttack",
         "is the standard test, in which an image must withstand four strong attacks.",
         members=tuple(MEMBERS),
+        slow=True,
+    ),
+    "autoattack_rand": Attack(
+        "AutoAttack (rand)",
+        "is AutoAttack's version for random models, which averages each gradient over many draws.",
+        functools.partial(eot.run, eot.RAND_MEMBERS),
+        slow=True,
+        num_gradients=sum(len(member.schedule) for member in eot.RAND_MEMBERS),
+    ),
+    "apgd_fab": Attack(
+        "APGD and FAB",
+        "are those three of AutoAttack's four attacks that follow gradients.",
+        members=("apgd_ce", "apgd_targeted", "fab_targeted"),
         slow=True,
     ),
     "nrf": Attack(

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from wscat_jax.attacks.criteria import Loss, is_correct
-from wscat_jax.attacks.threat import Threat
+from wscat_jax.attacks.threat import Threat, per_image
 from wscat_jax.runtime.batching import Batcher, take
 from wscat_jax.runtime.tracing import LogitsFn, attack_precision, is_traced
 
@@ -23,11 +23,16 @@ StepResult = tuple[Any, Array, Array]
 class AttackBatch(NamedTuple):
     """The images to attack. Every field, on the host or on the devices, has a row per image."""
 
-    images: Any  # float32 [B, H, W, C]
+    images: Any  # float32 [B, H, W, C], or of any other shape after B
     labels: Any  # int32 [B]
     targets: Any  # int32 [B], or UNTARGETED
     seeds: Any  # uint32 [B, 2]. Each image has its own randomness, whatever batch it is in.
-    threat: Threat  # Its ε is float32 [B, 1, 1, 1], and its bounds are [B, 1, 1, C].
+    threat: Threat  # For images, its ε is float32 [B, 1, 1, 1], and its bounds are [B, 1, 1, C].
+
+    @property
+    def ids(self) -> Any:
+        """The id of each image, which in an evaluation is its row among the test images."""
+        return self.seeds[:, 1]
 
     def keys(self) -> Array:
         """Returns a PRNG key for each image, which depends only on its seeds and its target."""
@@ -37,6 +42,11 @@ class AttackBatch(NamedTuple):
     def project(self, points: Array) -> Array:
         """Returns the `points` moved to where the threat allows them, around these images."""
         return self.threat.project(points, self.images)
+
+    def reseeded(self, number: int) -> "AttackBatch":
+        """Returns the batch with the randomness of the restart of this `number`, from 0."""
+        # The first of an image's two seeds changes. The second is its id.
+        return self._replace(seeds=self.seeds + np.array([number, 0], np.uint32))
 
 
 class Search(NamedTuple):
@@ -55,6 +65,22 @@ class Search(NamedTuple):
     schedule: np.ndarray
     num_targets: int = 0
     loss: Loss | None = None
+
+
+class Outcome(NamedTuple):
+    """The end of one run of a search.
+
+    Attributes:
+        broken_rows: the rows of the images that it broke.
+        adversarial: an adversarial point for each of those.
+        surviving_rows: the rows of the other images that it attacked.
+        state: the search's last state for each of those.
+    """
+
+    broken_rows: np.ndarray
+    adversarial: np.ndarray
+    surviving_rows: np.ndarray
+    state: Any
 
 
 class _Carry(NamedTuple):
@@ -82,13 +108,14 @@ def make_batch(
     xp: Any = jnp if is_traced(seed, images, labels, threat.epsilon) else np
     images, size = xp.asarray(images, np.float32), len(images)
     ids = np.asarray(np.arange(size) if ids is None else ids, np.uint32)
+    zero_for_each = per_image(xp.zeros(size, np.float32), images)
     return AttackBatch(
         images=images,
         labels=xp.asarray(labels, np.int32),
         targets=xp.full(size, UNTARGETED, np.int32),
         seeds=xp.stack([xp.full(size, seed, np.uint32), ids], axis=1),
         threat=jax.tree.map(
-            lambda number: xp.zeros((size, 1, 1, 1), np.float32) + xp.asarray(number, np.float32),
+            lambda number: zero_for_each + xp.asarray(number, np.float32),
             threat.widened_for(images),
         ),
     )
@@ -96,7 +123,7 @@ def make_batch(
 
 def select(condition: Array, chosen: Array, other: Array) -> Array:
     """Returns the `chosen` image where the `condition` [B] holds, and the `other` elsewhere."""
-    return jnp.where(condition[:, None, None, None], chosen, other)
+    return jnp.where(per_image(condition, chosen), chosen, other)
 
 
 def is_adversarial(
@@ -139,14 +166,18 @@ def run(
     """
     wrong, logits = batcher.map(is_adversarial, (batch, batch.images))
     result, robust = batch.images.copy(), ~wrong
-    all_targets = _targets(search, logits, batch.labels)
+    all_targets = choose_targets(search, logits, batch.labels)
     per_step = len(robust) / max(1, len(all_targets) * len(search.schedule))
     for targets in all_targets:
+        if not robust.any():
+            on_progress(len(search.schedule) * per_step)
+            continue
         targeted = batch._replace(targets=targets.astype(np.int32))
-        rows, found = _run_once(
-            search, batcher, targeted, robust, lambda n: on_progress(n * per_step)
+        outcome = run_once(
+            search, batcher, targeted, np.flatnonzero(robust), lambda n: on_progress(n * per_step)
         )
-        result[rows], robust[rows] = found, False
+        result[outcome.broken_rows] = outcome.adversarial
+        robust[outcome.broken_rows] = False
     return result, robust
 
 
@@ -166,7 +197,8 @@ def run_traced(search: Search, logits_fn: LogitsFn, batch: AttackBatch) -> tuple
         broken = robust & is_adversarial(logits_fn, (batch, end.adversarial))[0]
         return (select(broken, end.adversarial, result), robust & ~broken), None
 
-    best, _ = lax.scan(attack, (batch.images, ~wrong), _targets(search, logits, batch.labels))
+    all_targets = choose_targets(search, logits, batch.labels)
+    best, _ = lax.scan(attack, (batch.images, ~wrong), all_targets)
     return best
 
 
@@ -176,10 +208,10 @@ def shard_like(flags: Array, rows: Any) -> Any:
     In `shard_map` and on explicit mesh axes, a loop must end with the types that it starts with.
     """
     zeros = flags & False
-    return jax.tree.map(lambda x: x + zeros.reshape(-1, *[1] * (x.ndim - 1)), rows)
+    return jax.tree.map(lambda x: x + per_image(zeros, x), rows)
 
 
-def _targets(search: Search, logits: Any, labels: Any) -> Any:
+def choose_targets(search: Search, logits: Any, labels: Any) -> Any:
     """Returns the target class of each image in each run of the search, as [runs, B].
 
     The targets are the classes from the second likeliest on, which are the likeliest wrong ones if
@@ -190,17 +222,20 @@ def _targets(search: Search, logits: Any, labels: Any) -> Any:
     return (-logits).argsort(axis=-1, stable=True)[:, 1 : 1 + search.num_targets].T
 
 
-def _run_once(
+def run_once(
     search: Search,
     batcher: Batcher,
     batch: AttackBatch,
-    active: np.ndarray,
-    on_steps: Callable[[int], object],
-) -> tuple[np.ndarray, np.ndarray]:
-    """Runs the search once on the `active` rows, and returns the broken rows and their points."""
-    rows, advance = np.flatnonzero(active), step_fn(search.step)
+    rows: np.ndarray,
+    on_steps: Callable[[int], object] = lambda num_steps: None,
+) -> Outcome:
+    """Runs the search once on some `rows` of the batch, and drops each image as it breaks.
+
+    There must be at least one row. `on_steps` is called with the number of steps just taken.
+    """
+    advance = step_fn(search.step)
     broken, points = [rows[:0]], [batch.images[:0]]
-    carry: Any = batcher.map(init_fn(search.init), take(batch, rows)) if len(rows) else None
+    carry = batcher.map(init_fn(search.init), take(batch, rows))
     for span in _rounds(len(search.schedule)):
         if len(rows):
             carry = batcher.repeat(advance, take(batch, rows), carry, search.schedule, span)
@@ -213,7 +248,7 @@ def _run_once(
             points.append(carry.adversarial[carry.found])
             rows, carry = take((rows, carry), ~carry.found)
         on_steps(len(span))
-    return np.concatenate(broken), np.concatenate(points)
+    return Outcome(np.concatenate(broken), np.concatenate(points), rows, carry.state)
 
 
 def _rounds(num_steps: int) -> Iterator[range]:

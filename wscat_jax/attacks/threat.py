@@ -24,10 +24,10 @@ PROJECTION_SCOPE = "wscat_project_{}"  # Names a norm's projection in a traced p
 
 
 class Norm(NamedTuple):
-    """What the attacks need to know of a norm. Each function takes a batch [B, H, W, C].
+    """What the attacks need to know of a norm. Each function takes a batch [B, ...].
 
     Attributes:
-        length: `length(perturbations)` gives each one's norm, as [B, 1, 1, 1].
+        length: `length(perturbations)` gives each one's norm, as [B, 1, ..., 1].
         project: `project(points, images, epsilon)` gives the nearest points within ε of the images.
         steepest_ascent: `steepest_ascent(grad)` gives the step of length 1 that gains most.
         sample: `sample(key, images)` draws perturbations of length at most 1.
@@ -43,19 +43,29 @@ class Norm(NamedTuple):
     usual_epsilon: float
 
 
+def image_axes(batch: Any) -> tuple[int, ...]:
+    """Returns all the axes of a batch but its first, which are those of one image."""
+    return tuple(range(1, batch.ndim))
+
+
+def per_image(values: Any, batch: Any) -> Any:
+    """Returns one value for each image [B] as [B, 1, ..., 1], to broadcast against the batch."""
+    return values.reshape(values.shape + (1,) * (batch.ndim - 1))
+
+
 def sign(grad: Array) -> Array:
     """Returns the sign of each value, and 0 for NaN, so that no gradient can leave the ε-ball."""
     return (grad > 0).astype(grad.dtype) - (grad < 0).astype(grad.dtype)
 
 
 def l2_length(vectors: Array) -> Array:
-    """Returns the L2 norm of each image in a batch, as [B, 1, 1, 1]."""
-    return jnp.sqrt(jnp.sum(vectors**2, axis=(1, 2, 3), keepdims=True))
+    """Returns the L2 norm of each image in a batch, as [B, 1, ..., 1]."""
+    return jnp.sqrt(jnp.sum(vectors**2, axis=image_axes(vectors), keepdims=True))
 
 
 def _linf_length(vectors: Array) -> Array:
-    """Returns the L∞ norm of each image in a batch, as [B, 1, 1, 1]."""
-    return jnp.abs(vectors).max(axis=(1, 2, 3), keepdims=True)
+    """Returns the L∞ norm of each image in a batch, as [B, 1, ..., 1]."""
+    return jnp.abs(vectors).max(axis=image_axes(vectors), keepdims=True)
 
 
 def _l2_direction(grad: Array) -> Array:
@@ -113,7 +123,8 @@ class Threat:
 
     Attributes:
         epsilon: the largest distance of a point from its image.
-        bounds: the lowest and the highest value of a pixel, or of each channel.
+        bounds: the lowest and the highest value of a pixel, or of each channel, which is the last
+            axis. They may be infinite.
         norm: the norm of that distance, "linf" or "l2".
     """
 
@@ -150,8 +161,9 @@ class Threat:
         so that no pixel is pulled further than ε.
         """
         low, high = (end if is_traced(end) else np.asarray(end) for end in self.bounds)
-        low = images.min(axis=(1, 2), keepdims=True).clip(None, low.astype(images.dtype))
-        high = images.max(axis=(1, 2), keepdims=True).clip(high.astype(images.dtype), None)
+        within_channel = image_axes(images)[:-1]
+        low = images.min(axis=within_channel, keepdims=True).clip(None, low.astype(images.dtype))
+        high = images.max(axis=within_channel, keepdims=True).clip(high.astype(images.dtype), None)
         return dataclasses.replace(self, bounds=(low, high))
 
     def random_start(self, key: Array, images: Array) -> Array:
@@ -171,8 +183,19 @@ class Threat:
 
     def allows(self, points: Array, images: Array) -> Array:
         """Returns whether each point is within ε of its image and the bounds, up to rounding."""
-        slack = ROUNDING * jnp.maximum(-self.bounds[0], self.bounds[1])
-        return jnp.all(jnp.abs(points - self.project(points, images)) <= slack, axis=(1, 2, 3))
+        largest_bound = jnp.maximum(-self.bounds[0], self.bounds[1])
+        scale = jnp.where(
+            jnp.isfinite(largest_bound), largest_bound, jnp.abs(images) + self.epsilon
+        )
+        is_inside = jnp.abs(points - self.project(points, images)) <= ROUNDING * scale
+        return jnp.all(is_inside, axis=image_axes(points))
+
+    def finite_bounds(self, images: np.ndarray) -> Bounds:
+        """Returns the bounds, with any infinite one replaced by how far the images can be moved."""
+        low, high = map(np.asarray, self.bounds)
+        low = np.where(np.isfinite(low), low, images.min() - self.epsilon)
+        high = np.where(np.isfinite(high), high, images.max() + self.epsilon)
+        return low, high
 
 
 def norms_in(program: Jaxpr) -> set[str]:

@@ -22,40 +22,37 @@ CONTRACT = (
 )
 
 
-class UserAttack:
-    """Wraps a user's function with the signature of `attacks.pgd` as the `run` of an `Attack`.
+class ExternalAttack:
+    """The `run` of an `Attack` whose points come from the user, and so must be checked.
 
-    The function is called outside `jit`, with one key for a whole batch. Its randomness therefore
-    depends on the batch, and it cannot be repeated later to get the attacked images.
+    It runs anew in each evaluation, since nothing would show that its code or its images have
+    changed. A subclass says where the points come from.
 
     Attributes:
         name: the heading of the attack's column.
         num_outside: how many of its points so far lay beyond ε or the bounds.
-        keeps_images: whether the adversarial images are remembered. A second call for the same
-            image then returns the remembered one.
+        num_gradients: the work that it is thought to spend on one image.
     """
 
-    def __init__(
-        self,
-        name: str,
-        function: Callable[..., Any],
-        threat: Threat,
-        options: Mapping[str, Any] | None = None,
-    ) -> None:
-        """Refuses a function that cannot be called as an attack with the keyword `options`."""
+    num_gradients: float = gradient.NUM_STEPS
+
+    def __init__(self, name: str) -> None:
+        """Starts with no point counted."""
         self.name = name
         self.num_outside = 0
-        self.keeps_images = False
-        self._function = function
-        self._adversarial_by_id: dict[int, np.ndarray] = {}
-        with reported_as_user_error(f"The attack {name} cannot be used", CONTRACT):
-            signature = inspect.signature(function)
-            self._options = _keyword_arguments(signature, threat, options or {})
-            signature.bind("key", "logits_fn", "images", "labels", **self._options)
+        self._points_by_id: dict[int, np.ndarray] | None = None
+
+    def propose(self, logits_fn: LogitsFn, batch: search.AttackBatch) -> np.ndarray:
+        """Returns a float32 point for each image of the batch, which has yet to be checked."""
+        raise NotImplementedError
+
+    def keep_points(self) -> None:
+        """Makes the attack remember its points, so that a second call gives the same ones."""
+        self._points_by_id = {}
 
     def as_attack(self) -> Attack:
-        """Returns the `Attack` that runs this one. Its cost is taken to be that of PGD."""
-        return Attack(self.name, run=self, num_gradients=gradient.NUM_STEPS)
+        """Returns the `Attack` that runs this one."""
+        return Attack(self.name, run=self, num_gradients=self.num_gradients, needs_gradient=False)
 
     def warnings(self) -> list[str]:
         """Returns a warning if the attack has gone beyond ε or the bounds."""
@@ -72,33 +69,55 @@ class UserAttack:
         """Attacks the images, a part at a time.
 
         Returns:
-            The images, adversarial where the attack succeeded, and whether each withstood it.
+            The attack's points, with the clean image in place of each that the threat does not
+            allow, and whether the model is right on each.
         """
-        image_ids = batch.seeds[:, 1]
+        kept = self._points_by_id or {}
         points = batch.images.copy()
-        robust = np.ones(len(points), bool)
-        for row, image_id in enumerate(image_ids):
-            if image_id in self._adversarial_by_id:
-                points[row] = self._adversarial_by_id[image_id]
-                robust[row] = False
+        is_kept = np.array([image_id in kept for image_id in batch.ids])
+        for row in np.flatnonzero(is_kept):
+            points[row] = kept[batch.ids[row]]
 
-        rows_to_attack = np.flatnonzero(robust)
+        rows_to_attack = np.flatnonzero(~is_kept)
         part_size = batcher.sizes[0]
         for start in range(0, len(rows_to_attack), part_size):
             rows = rows_to_attack[start : start + part_size]
             part = take(batch, rows)
-            attacked = self._attack(batcher.logits_fn, part)
-            self.num_outside += int(np.sum(~batcher.map(_is_allowed, (part, attacked))))
-            is_broken, _ = batcher.map(search.is_adversarial, (part, attacked))
-            points[rows[is_broken]] = attacked[is_broken]
-            robust[rows[is_broken]] = False
+            proposed = self.propose(batcher.logits_fn, part)
+            is_allowed = batcher.map(_is_allowed, (part, proposed))
+            self.num_outside += int(np.sum(~is_allowed))
+            points[rows[is_allowed]] = proposed[is_allowed]
             on_progress(len(rows))
 
-        if self.keeps_images:
-            self._adversarial_by_id.update(zip(image_ids[~robust], points[~robust], strict=True))
-        return points, robust
+        if self._points_by_id is not None:
+            self._points_by_id.update(zip(batch.ids, points, strict=True))
+        is_broken, _ = batcher.map(search.is_adversarial, (batch, points))
+        return points, ~is_broken
 
-    def _attack(self, logits_fn: LogitsFn, batch: search.AttackBatch) -> np.ndarray:
+
+class UserAttack(ExternalAttack):
+    """An attack by a user's function with the signature of `attacks.pgd`.
+
+    The function is called outside `jit`, with one key for a whole batch. Its randomness therefore
+    depends on the batch, and it cannot be repeated later to get the attacked images.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        threat: Threat,
+        options: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Refuses a function that cannot be called as an attack with the keyword `options`."""
+        super().__init__(name)
+        self._function = function
+        with reported_as_user_error(f"The attack {name} cannot be used", CONTRACT):
+            signature = inspect.signature(function)
+            self._options = _keyword_arguments(signature, threat, options or {})
+            signature.bind("key", "logits_fn", "images", "labels", **self._options)
+
+    def propose(self, logits_fn: LogitsFn, batch: search.AttackBatch) -> np.ndarray:
         """Returns the points that the user's function gives. Any failure becomes a `UserError`."""
         key = batch.keys()[0]
         images, labels = jnp.array(batch.images), jnp.array(batch.labels)

@@ -11,19 +11,22 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from jax.typing import ArrayLike
 
 from wscat_jax import attacks as library
 from wscat_jax.attacks import apgd, fab, gradient, squares
 from wscat_jax.attacks.registry import ATTACKS, OTHER_COLUMNS, Attack, from_function, from_search
 from wscat_jax.attacks.search import AttackBatch
 from wscat_jax.attacks.threat import Threat
+from wscat_jax.attacks.transfer import TransferAttack
 from wscat_jax.attacks.user_attack import UserAttack
 from wscat_jax.runtime.batching import Batcher, take
+from wscat_jax.runtime.tracing import AnyArray
 from wscat_jax.utils import numbers, plugins
 from wscat_jax.utils.errors import UserError, check_choice
 
-Functions = Mapping[str, Callable[..., Any] | str]
-Requested = str | Functions | Sequence[str | Functions]
+Source = str | Callable[..., Any] | ArrayLike  # Names, a user's function, or attacked images.
+Requested = str | Mapping[str, Source] | Sequence[str | Mapping[str, Source]]
 
 MAX_COUNT = 10**6  # The largest value of a built-in attack's parameter.
 # The parameters that the name of a built-in attack may state.
@@ -80,6 +83,9 @@ def find(requested: Requested, threat: Threat) -> dict[str, Attack]:
         if isinstance(attack, str):
             for name in attack_names(attack):
                 attacks[name] = by_name(name, threat)
+        elif isinstance(attack, AnyArray):
+            _check_user_name(label)
+            attacks[label] = TransferAttack(label, attack).as_attack()
         else:
             user_attack = UserAttack(label, attack, threat)
             _check_user_name(label)
@@ -110,10 +116,10 @@ def by_name(name: str, threat: Threat) -> Attack:
     return attack._replace(run=run, num_gradients=num_restarts * attack.num_gradients)
 
 
-def _labeled(requested: Requested) -> list[tuple[str, Callable[..., Any] | str]]:
+def _labeled(requested: Requested) -> list[tuple[str, Any]]:
     """Returns a (label, attack) pair for each request. Outside a dict, the label is empty."""
     items = [requested] if isinstance(requested, str | Mapping) else requested
-    pairs: list[tuple[str, Callable[..., Any] | str]] = []
+    pairs: list[tuple[str, Any]] = []
     for item in items:
         if isinstance(item, Mapping):
             pairs.extend(item.items())
@@ -223,7 +229,6 @@ def _run_with_restarts(
         rows = np.flatnonzero(robust)
         if not len(rows):
             break
-        # The first of an image's two seeds changes. The second is its id.
-        reseeded = batch._replace(seeds=batch.seeds + np.array([restart, 0], np.uint32))
-        points[rows], robust[rows] = run(batcher, take(reseeded, rows), on_restart_progress)
+        survivors = take(batch.reseeded(restart), rows)
+        points[rows], robust[rows] = run(batcher, survivors, on_restart_progress)
     return points, robust

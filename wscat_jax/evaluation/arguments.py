@@ -1,7 +1,7 @@
 """Checks the arguments of `evaluate`, and turns its model into a function that returns logits."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,13 +9,17 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from wscat_jax.attacks import checks
+from wscat_jax.attacks.random_model import WithDefaultKey
+from wscat_jax.attacks.registry import Attack
 from wscat_jax.attacks.threat import UNIT, Threat
+from wscat_jax.attacks.transfer import TransferAttack
 from wscat_jax.data.dataset import Examples
 from wscat_jax.evaluation import logit_conversion
 from wscat_jax.evaluation.cache import is_cache
+from wscat_jax.evaluation.model_check import HOW_TO_MEASURE_RANDOM, RANDOM_CONTRACT
 from wscat_jax.runtime.batching import Batcher
 from wscat_jax.runtime.tracing import LogitsFn
-from wscat_jax.utils import files, own_files
+from wscat_jax.utils import files, own_files, plugins
 from wscat_jax.utils.errors import UserError
 from wscat_jax.utils.logit_names import by_logit
 from wscat_jax.utils.pixels import to_float
@@ -46,11 +50,31 @@ def checked_examples(images: ArrayLike, labels: ArrayLike, threat: Threat) -> Ex
 
 
 def check_not_negative(*numbers: float) -> None:
-    """Refuses a negative number of images, batch size or scale of the curve."""
+    """Refuses a negative number of images or of draws, batch size or scale of the curve."""
     if min(numbers) < 0:
         raise UserError(
-            "The numbers of images, the batch size and the scales must not be negative."
+            "The numbers of images and of draws, the batch size and the scales must not be "
+            "negative."
         )
+
+
+def check_transferred(
+    attacks: Mapping[str, Attack], images: np.ndarray, *, is_shuffled: bool
+) -> None:
+    """Refuses an array of attacked images that does not have one for each of the test images.
+
+    If the test images are in a random order, the first ones are a fair sample, and will do.
+    """
+    for name, attack in attacks.items():
+        if not isinstance(attack.run, TransferAttack):
+            continue
+        attacked = attack.run.images
+        expected = images[: len(attacked)] if is_shuffled and attacked.size else images
+        if attacked.shape != expected.shape:
+            raise UserError(
+                f"The attacked images of {name} have the shape {attacked.shape}, but the test "
+                f"images have {images.shape}. Give one for each test image, in the same order."
+            )
 
 
 def check_replaceable(
@@ -63,6 +87,28 @@ def check_replaceable(
         raise UserError(
             f"{cache} exists, and is not the cache of an evaluation. Give the cache another name."
         )
+
+
+def with_default_key(model: Any, images: np.ndarray, eot_samples: int) -> Any:
+    """Returns a model that can be called without a key, or refuses one that takes other arguments.
+
+    Args:
+        model: as for `evaluate`.
+        images: the test images.
+        eot_samples: as for `evaluate`.
+    """
+    if not eot_samples:
+        if plugins.accepts_arguments(model, 2) and not plugins.accepts_arguments(model, 1):
+            raise UserError(f"The model needs a second argument. {HOW_TO_MEASURE_RANDOM}")
+        return model
+    model = WithDefaultKey(model)
+
+    def call(batch: jax.Array) -> None:
+        model(batch)  # The output is dropped, since it may have any form.
+
+    with plugins.reported_as_user_error("The model fails on images and a key", RANDOM_CONTRACT):
+        checks.trace(call, jax.ShapeDtypeStruct((2, *images.shape[1:]), np.float32))
+    return model
 
 
 def prepare_model(

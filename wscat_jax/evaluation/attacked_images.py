@@ -22,22 +22,25 @@ def for_report(
     Args:
         evaluator: has the model and the images.
         num_images: how many images to take.
-        scales: the multiples of ε at which to measure which images survive.
+        scales: the multiples of ε at which to measure which images survive. There are none for a
+            model that PGD would mislead on, whose report then shows no attacked image.
         pictures: whether the result may hold the pixels and the names of the images.
     """
     batcher = evaluator.batcher
     batch = evaluator.batch(slice(num_images))
     size = len(batch.labels)
-    robust = np.stack([evaluator.robust("pgd", size, scale) for scale in scales])
-    attacked, _ = ATTACKS["pgd"].run(batcher, batch, lambda num_done: None)
+    robust = np.array([evaluator.robust("pgd", size, scale) for scale in scales], bool)
+    attacked = batch.images
+    if scales:
+        attacked, _ = ATTACKS["pgd"].run(batcher, batch, lambda num_done: None)
     views = (batch.images, attacked)
 
     logits = [evaluator.logits_at(batch, view) for view in views]
     features = []
-    if hasattr(batcher.model, "logits_and_features"):
+    if scales and hasattr(batcher.model, "logits_and_features"):
         features = [batcher.map(_features, view) for view in views]
-    num_pictures = size if pictures else 0
-    low, high = map(np.float32, evaluator.threat.bounds)
+    num_pictures = size if pictures and scales else 0
+    low, high = map(np.float32, evaluator.threat.finite_bounds(batch.images))
     return ReportImages(
         names=[f"image {row}" for row in evaluator.rows[:num_pictures]],
         labels=batch.labels,
@@ -45,7 +48,7 @@ def for_report(
         logits=logits,
         features=features,
         confusion=scores.confusion(evaluator.logits, evaluator.labels),
-        robust=robust,
+        robust=robust.reshape(len(scales), size),
     )
 
 

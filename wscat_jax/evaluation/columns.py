@@ -12,6 +12,7 @@ the other. Existing caches have these names, so they must not change:
 | `attack cw(num_steps=5)`               | any attack that is not in the table          |
 | `attack ensemble(num_steps=5): square` | one member of such an attack                 |
 | `attack mine: earlier 1`               | a user's attack, as it was in an earlier run |
+| `20 draws of pgd`                      | any of these, on a random model              |
 """
 
 import re
@@ -37,12 +38,14 @@ class ColumnKey(NamedTuple):
         scale: the multiple of ε at which the attack ran.
         earlier_run: numbers the outcomes that a user's attack had in an earlier evaluation, when
             its code may have been different. It is None for the present outcomes.
+        num_draws: how many draws of a random model each gradient averaged, or 0 for a fixed model.
     """
 
     attack: str
     member: str | None = None
     scale: float = 1
     earlier_run: int | None = None
+    num_draws: int = 0
 
     @property
     def is_whole_attack(self) -> bool:
@@ -62,7 +65,7 @@ class ColumnKey(NamedTuple):
             name += f": {self.member}"
         if self.earlier_run is not None:
             name += f": earlier {self.earlier_run}"
-        return name
+        return f"{self.num_draws} draws of {name}" if self.num_draws else name
 
 
 Columns = Mapping[ColumnKey, np.ndarray]

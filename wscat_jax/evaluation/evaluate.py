@@ -2,49 +2,55 @@
 
 import contextlib
 import dataclasses
+import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.typing import ArrayLike
 
 from wscat_jax.attacks import variants
-from wscat_jax.attacks.registry import Attack, bounded_names
+from wscat_jax.attacks.random_model import RandomModel
+from wscat_jax.attacks.registry import bounded_names
 from wscat_jax.attacks.threat import UNIT, Bounds, Threat
-from wscat_jax.attacks.user_attack import UserAttack
+from wscat_jax.attacks.user_attack import ExternalAttack
 from wscat_jax.data import ordering
 from wscat_jax.data.dataset import Examples
 from wscat_jax.data.hashes import image_ids
 from wscat_jax.evaluation import (
     arguments,
+    attack_choice,
     attacked_images,
     forecast,
     gate,
     headline,
+    logit_conversion,
     model_check,
     nrf,
     scores,
 )
+from wscat_jax.evaluation.attack_choice import ImageLimits
 from wscat_jax.evaluation.cache import EvalCache
 from wscat_jax.evaluation.columns import by_attack
 from wscat_jax.evaluation.evaluator import Evaluator
 from wscat_jax.evaluation.identity import identify
+from wscat_jax.evaluation.random_evaluator import RandomEvaluator
 from wscat_jax.report import page
 from wscat_jax.results import Gate, ImageSet, Results, Scores
 from wscat_jax.runtime import hosts
+from wscat_jax.runtime.batching import Batcher
 from wscat_jax.runtime.tracing import LogitsFn
 from wscat_jax.utils import files
+from wscat_jax.utils.pixels import as_floats
 from wscat_jax.utils.version import versions
 
 CURVE_SCALES = (0.25, 0.5, 0.75, 1.5, 2)
 NUM_REPORT_IMAGES = 128
-PGD_FAMILIES = ("fgsm", "pgd", "cw")  # The attacks that `num_pgd_images` limits.
 SAMPLE_SIZE_ENTRY = "sample size"  # The cache keeps the size of AutoAttack's sample here.
 
-# For each attack to run, the most images that it takes. None stands for all of them.
-ImageLimits = Mapping[str, int | None]
+log = logging.getLogger(__name__)
 
 
 class _AttackResults(NamedTuple):
@@ -62,14 +68,15 @@ class _AttackResults(NamedTuple):
 
 
 def evaluate(
-    model: LogitsFn,
+    model: Callable[..., Any],
     images: ArrayLike,
     labels: ArrayLike,
     *,
     epsilon: float,
     norm: str = "linf",
     bounds: Bounds = UNIT,
-    attacks: variants.Requested = ("fgsm", "pgd", "cw", "apgd_short", "autoattack"),
+    attacks: variants.Requested = ("fgsm", "pgd", "cw", "apgd_adaptive", "autoattack"),
+    eot_samples: int = 0,
     seed: int = 0,
     class_names: Sequence[str] | None = None,
     num_images: int = 0,
@@ -92,20 +99,25 @@ def evaluate(
         model: maps float images [B, H, W, C] to logits [B, K], in inference mode. It may also give
             one logit for two classes, probabilities, or its logits among other outputs.
         images: [N, H, W, C], as floats within the `bounds`, or as uint8, which is scaled to [0, 1].
+            Inputs of another shape, such as [N, D], get every attack but Square, and no pictures.
         labels: class numbers [N].
         epsilon: the attacks' radius, on the scale of the `bounds`.
         norm: the norm of that radius, "linf" or "l2".
-        bounds: the lowest and the highest value of a pixel, or of each channel.
-        attacks: names from fgsm, pgd, cw, apgd_short, apgd_ce, apgd_targeted, fab_targeted,
-            square, autoattack and nrf, as a list or joined by commas. A name may state other
-            parameters, as "pgd(num_steps=100, num_restarts=10)" does. A dict, by itself or in the
-            list, names functions of your own that have the signature of `attacks.pgd`.
+        bounds: the lowest and the highest value of a pixel, or of each channel. They may be
+            infinite.
+        attacks: names from fgsm, pgd, cw, apgd_adaptive, apgd_short, apgd_ce, apgd_targeted,
+            fab_targeted, square, autoattack and nrf, as a list or joined by commas. A name may
+            state other parameters, as "pgd(num_steps=100, num_restarts=10)" does. A dict, by itself
+            or in the list, names functions of your own that have the signature of `attacks.pgd`,
+            or arrays that hold an attacked version of each of the `images`.
+        eot_samples: above 0, the model may be random, and is called as `model(images, key)`. Each
+            gradient then averages this many draws, and each image is scored on a fresh draw.
         seed: fixes the attacks' randomness.
         class_names: one for each logit. By default, the model's `class_names`, or else numbers.
         num_images: takes only a sample of this many images. 0 takes all. Every sample is the first
             images of one fixed random order, and `Results.rows_of` names them.
         num_slow_images: a further limit for AutoAttack, its members and NRF.
-        num_pgd_images: a further limit for FGSM, PGD and CW, which holds if apgd_short runs too.
+        num_pgd_images: a further limit for FGSM, PGD and CW, if apgd_adaptive runs too.
         num_report_images: how many images the curve over ε and the report's pictures take. By
             default, 128 if there is a `report`, and otherwise none.
         curve_scales: the multiples of `epsilon` at which that curve is measured, besides 0 and 1.
@@ -121,24 +133,30 @@ def evaluate(
         on_partial: is called with AutoAttack's scores on the images that it has finished so far.
 
     Raises:
-        ValueError: if no true figure can be given, as for a random model, or one with no gradient.
+        ValueError: if no true figure can be given, as for a random model without `eot_samples`, or
+            for a model without a gradient under an attack that needs one.
     """
     # Check the arguments, and work out which attacks run on how many images.
     test = arguments.checked_examples(images, labels, Threat(epsilon, bounds, norm))
     threat = Threat.plain(epsilon, bounds, norm)
-    attacks_by_name = variants.find(attacks, threat)
     arguments.check_not_negative(
         num_images,
         num_slow_images,
         num_pgd_images,
         num_report_images,
+        eot_samples,
         batch_size or 0,
         *curve_scales,
     )
     arguments.check_replaceable(report, cache)
+    are_images = test.images.ndim == 4
+    attacks_by_name = attack_choice.suitable(
+        variants.find(attacks, threat), is_random=eot_samples > 0, are_images=are_images
+    )
+    arguments.check_transferred(attacks_by_name, test.images, is_shuffled=is_shuffled)
+    limits = attack_choice.image_limits(attacks_by_name, num_slow_images, num_pgd_images)
     if report and not num_report_images:
         num_report_images = NUM_REPORT_IMAGES
-    limits = _image_limits(attacks_by_name, num_slow_images, num_pgd_images)
     scales = _curve_scales(curve_scales, epsilon, threat.largest_epsilon)
     measures_robustness = bool(bounded_names(attacks_by_name)) or fail_under is not None
 
@@ -148,51 +166,78 @@ def evaluate(
 
     with jax.set_mesh(None):  # The batches lie on a mesh of their own.
         # Bring the model's output to logits, and open the cache for this model and these images.
+        model = arguments.with_default_key(model, test.images, eot_samples)
         logits_fn, batcher, class_names = arguments.prepare_model(
             model, test, order, class_names, batch_size
         )
         test = test._replace(labels=test.labels.astype(np.int32))
+        first_images = as_floats(test.images[order[: logit_conversion.NUM_IMAGES]])
+        model_check.check_repeatable(
+            logits_fn,
+            batcher,
+            first_images,
+            threat.finite_bounds(first_images),
+            has_default_key=eot_samples > 0,
+        )
         identity = identify(batcher, test, threat, order)
         eval_cache = EvalCache(files.run_path(cache) if cache else None, identity, seed)
-        evaluator = Evaluator(batcher, test, threat, seed, eval_cache, attacks_by_name, rows)
+        if eot_samples:
+            shape = test.images.shape[1:]
+            batcher = Batcher(RandomModel.of(logits_fn, shape, eot_samples), shape, batch_size)
+        evaluator_type = RandomEvaluator if eot_samples else Evaluator
+        evaluator = evaluator_type(batcher, test, threat, seed, eval_cache, attacks_by_name, rows)
         evaluator.drop_outdated_cache()
         eval_cache.synchronize()
 
         with contextlib.closing(eval_cache):  # Even a stopped evaluation saves its outcomes.
             # Refuse a model on which the attacks would mislead.
-            _restart_user_attacks(evaluator, keep_images=keep_adversarial)
-            needs_gradients = measures_robustness or num_report_images > 0
-            warnings = model_check.check_model(
-                logits_fn, evaluator, needs_gradients=needs_gradients
+            _restart_external_attacks(evaluator, keep_points=keep_adversarial)
+            warnings, has_gradient = model_check.check_model(
+                logits_fn, evaluator, needs_gradient=attack_choice.need_gradient(attacks_by_name)
             )
+            if not has_gradient:
+                scales = []  # The report's curve would be that of PGD.
+                if measures_robustness:
+                    warnings.append(model_check.NO_GRADIENT)
+            if isinstance(evaluator, RandomEvaluator):
+                warnings += evaluator.randomness_warnings()
 
             # Run the attacks.
             forecast.announce(evaluator, limits, num_report_images, scales)
             sample_size = _record_sample_size(evaluator, limits)
             measured = _run_attacks(evaluator, logits_fn, limits, on_partial)
             warnings += model_check.masking_warnings(evaluator, measured.outcomes)
-            warnings += _user_attack_warnings(evaluator)
+            warnings += _external_attack_warnings(evaluator)
 
             # Run the further attacks that the report and the gate need.
             report_images = None
             epsilon_curve = None
             if num_report_images:
                 report_images = attacked_images.for_report(
-                    evaluator, num_report_images, scales, pictures=pictures
+                    evaluator, num_report_images, scales, pictures=pictures and are_images
                 )
+            if report_images and scales:
                 radii = [scale * threat.epsilon for scale in scales]
                 epsilon_curve = scores.epsilon_curve(radii, report_images.robust)
             gate_decision = None
             if fail_under is not None:
-                gate_decision = _decide_gate(evaluator, order, fail_under, class_names)
+                gate_decision = _decide_gate(
+                    evaluator, order, fail_under, class_names, has_gradient
+                )
 
         # Combine the outcomes of all attacks, with those that the cache has from earlier ones.
-        robustness = _robustness(evaluator, sample_size) if measures_robustness else None
         outcomes = _with_strict_autoattack(measured.outcomes, evaluator)
         summary = scores.summarize(outcomes, evaluator.logits, evaluator.labels, class_names)
         adversarial = {}
         if keep_adversarial:
             adversarial = attacked_images.of_all_attacks(evaluator, outcomes)
+        robustness = None
+        if measures_robustness:
+            robustness = _robustness(evaluator, sample_size, has_gradient)
+            outcomes["robust"] = robustness["unbroken"]
+            summary.per_class["robust"] = scores.by_class(
+                robustness["robust"], evaluator.labels, len(class_names)
+            )
 
     results = Results(
         accuracy=summary.overall.accuracy,
@@ -200,6 +245,7 @@ def evaluate(
         num_images=summary.overall.num_images,
         identity=identity,
         seed=seed,
+        eot_samples=eot_samples or None,
         class_names=class_names,
         warnings=warnings,
         per_class=summary.per_class,
@@ -225,24 +271,6 @@ def evaluate(
     return results
 
 
-def _image_limits(
-    attacks: Mapping[str, Attack], num_slow_images: int, num_pgd_images: int
-) -> ImageLimits:
-    """Returns the most images that each attack takes, or None if it takes all.
-
-    FGSM, PGD and CW are limited only if the short APGD runs too, and covers all the images.
-    """
-    limits = {}
-    for name, attack in attacks.items():
-        limit = 0
-        if attack.slow:
-            limit = num_slow_images
-        elif variants.family(name) in PGD_FAMILIES and "apgd_short" in attacks:
-            limit = num_pgd_images
-        limits[name] = limit if limit else None
-    return limits
-
-
 def _curve_scales(
     requested: Sequence[float], epsilon: float, largest_epsilon: float
 ) -> list[float]:
@@ -250,26 +278,24 @@ def _curve_scales(
     return sorted(scale for scale in {0, 1, *requested} if scale * epsilon <= largest_epsilon)
 
 
-def _user_attacks(evaluator: Evaluator) -> list[UserAttack]:
-    """Returns those of the requested attacks that are the user's own functions."""
+def _external_attacks(evaluator: Evaluator) -> list[ExternalAttack]:
+    """Returns those of the requested attacks that are the user's own functions or images."""
     runs = [attack.run for attack in evaluator.attacks.values()]
-    return [run for run in runs if isinstance(run, UserAttack)]
+    return [run for run in runs if isinstance(run, ExternalAttack)]
 
 
-def _restart_user_attacks(evaluator: Evaluator, *, keep_images: bool) -> None:
-    """Makes the user's own attacks run anew, and remember their images if `keep_images`.
-
-    Their code may have changed since the cache was written, and no identity would show that.
-    """
-    for attack in _user_attacks(evaluator):
+def _restart_external_attacks(evaluator: Evaluator, *, keep_points: bool) -> None:
+    """Makes the user's own attacks run anew, and remember their points if `keep_points`."""
+    for attack in _external_attacks(evaluator):
         evaluator.restart(attack.name)
-        attack.keeps_images = keep_images
+        if keep_points:
+            attack.keep_points()
 
 
-def _user_attack_warnings(evaluator: Evaluator) -> list[str]:
+def _external_attack_warnings(evaluator: Evaluator) -> list[str]:
     """Returns a warning for each of the user's attacks that went beyond the threat, on any host."""
     warnings = []
-    for attack in _user_attacks(evaluator):
+    for attack in _external_attacks(evaluator):
         # Each host has counted only among the images that it attacked.
         attack.num_outside = int(hosts.gather([attack.num_outside]).sum())
         warnings += attack.warnings()
@@ -297,12 +323,19 @@ def _run_attacks(
 ) -> _AttackResults:
     """Runs each attack on as many images as its limit allows, and returns what they measure.
 
+    The quick attacks that take all the images run first, and their figure is logged at once.
     `on_partial` is called with AutoAttack's scores each time that it has finished more images.
     """
 
     def on_finished(survivors: np.ndarray) -> None:
         unbroken = headline.unbroken(survivors, evaluator.columns().values())
         on_partial(scores.score({"autoattack": unbroken}))
+
+    first = attack_choice.quick_on_all_images(evaluator.attacks, limits, len(evaluator.natural))
+    for name in first:
+        evaluator.robust(name)
+    if first and len(first) < len(limits) and hosts.is_leader():
+        _log_first_figure(evaluator)
 
     outcomes = {"natural": evaluator.natural}
     autoattack_stages = None
@@ -319,8 +352,27 @@ def _run_attacks(
     return _AttackResults(outcomes, autoattack_stages, nrf_distance)
 
 
+def _log_first_figure(evaluator: Evaluator) -> None:
+    """Logs the accuracy on all the images under the attacks that have run so far."""
+    robust = _robustness(evaluator, sample_size=0, has_gradient=True)["unbroken"]
+    low, high = scores.wilson_interval(robust)
+    log.info(
+        "So far, %.2f%% of all %d images withstand the attacks (95%% interval %.1f to %.1f), and "
+        "%.2f%% are right without an attack. The remaining attacks now check that figure.",
+        scores.percent(robust),
+        len(robust),
+        low,
+        high,
+        scores.percent(evaluator.natural),
+    )
+
+
 def _decide_gate(
-    evaluator: Evaluator, order: np.ndarray, threshold: float, class_names: Sequence[str]
+    evaluator: Evaluator,
+    order: np.ndarray,
+    threshold: float,
+    class_names: Sequence[str],
+    has_gradient: bool,
 ) -> Gate:
     """Decides whether the robust accuracy reaches the `threshold`, in percent.
 
@@ -328,16 +380,33 @@ def _decide_gate(
     """
     baseline = scores.baseline(evaluator.labels, class_names)
     lowest_accuracy, _ = scores.wilson_interval(evaluator.natural)
-    beats_baseline = lowest_accuracy > baseline["accuracy"]
     on_all_images = dataclasses.replace(evaluator, order=order)
-    return gate.decide(on_all_images, threshold, beats_baseline=beats_baseline)
+    if lowest_accuracy <= baseline["accuracy"]:
+        reason = "the model is not clearly better than always answering the commonest class"
+    elif not has_gradient:
+        reason = "the model has no useful gradient, so its figure is only an upper bound"
+    elif isinstance(on_all_images, RandomEvaluator):
+        return on_all_images.decide_gate(threshold)
+    elif evaluator.examples.images.ndim != 4:
+        reason = "AutoAttack needs images [B, H, W, C], so the figure is only an upper bound"
+    else:
+        return gate.decide(on_all_images, threshold)
+    return Gate(threshold=threshold, passed=False, reason=reason)
 
 
-def _robustness(evaluator: Evaluator, sample_size: int) -> headline.Robustness:
+def _robustness(evaluator: Evaluator, sample_size: int, has_gradient: bool) -> headline.Robustness:
     """Returns the robust accuracy that follows from every column in the cache."""
-    columns = evaluator.columns()
+    if isinstance(evaluator, RandomEvaluator):
+        return evaluator.robustness()
+    natural, columns = evaluator.natural, evaluator.columns()
     further_columns = [column for key, column in columns.items() if not key.is_whole_attack]
-    return headline.estimate(evaluator.natural, by_attack(columns), sample_size, further_columns)
+    robustness = headline.estimate(natural, by_attack(columns), sample_size, further_columns)
+    summary = robustness["headline"]
+    if not has_gradient:
+        summary["kind"] = "upper bound"
+    if summary["kind"] == "estimate":
+        summary["broken_in_sample"] = headline.broken_in_sample(natural, columns, sample_size)
+    return robustness
 
 
 def _with_strict_autoattack(

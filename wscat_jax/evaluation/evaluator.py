@@ -24,7 +24,6 @@ from wscat_jax.utils.pixels import as_floats
 
 BATCHES_PER_SAVE = 8  # For the quick attacks. The slow ones save after every batch.
 NUM_RECHECKED = 16  # The cached logits of this many images are computed again, as a check.
-LOGITS_ENTRY = "natural"  # The cache's column for the logits of the clean images.
 
 # NRF and the theory take the paper's batch size, for images of up to this many pixels.
 COUPLED_BATCH_SIZE = 128
@@ -55,6 +54,7 @@ class Evaluator:
     cache: EvalCache = dataclasses.field(default_factory=EvalCache)
     attacks: Mapping[str, Attack] = dataclasses.field(default_factory=dict)
     order: np.ndarray | None = None
+    logits_entry = "natural"  # The cache's column for the logits of the clean images.
 
     @functools.cached_property
     def rows(self) -> np.ndarray:
@@ -76,12 +76,17 @@ class Evaluator:
 
         size = len(self.rows)
         chunk = min(BATCHES_PER_SAVE * self.batcher.capacity, _per_host(size))
-        return self.cache.column(LOGITS_ENTRY, size, chunk, measure)
+        return self.cache.column(self.logits_entry, size, chunk, measure)
 
     @functools.cached_property
     def natural(self) -> np.ndarray:
         """Whether each clean image is classified correctly."""
         return is_correct(self.logits, self.labels)
+
+    @functools.cached_property
+    def is_attacked(self) -> np.ndarray:
+        """Whether the attacks take each image. One that is wrong already needs no attack."""
+        return self.natural
 
     def drop_outdated_cache(self) -> None:
         """Empties the cache, unless the model still gives the cached logits for the first images.
@@ -89,7 +94,7 @@ class Evaluator:
         This compares every logit of some real images, and so can see a change of the model that
         the cache's identity does not show.
         """
-        cached = self.cache.saved(LOGITS_ENTRY)[: min(NUM_RECHECKED, len(self.rows))]
+        cached = self.cache.saved(self.logits_entry)[: min(NUM_RECHECKED, len(self.rows))]
         if len(cached):
             batch = self.batch(slice(len(cached)))
             if not diagnostics.logits_agree(cached, self.logits_at(batch, batch.images)):
@@ -154,23 +159,23 @@ class Evaluator:
                 member has done more images.
         """
         batches_per_host = 1 if self.attack(name).slow else BATCHES_PER_SAVE
-        natural = self.natural[:size]
+        is_attacked = self.is_attacked[:size]
         keys = self.column_keys(name, scale)
         title = ColumnKey(name, scale=scale).title
         stored_names = [key.stored_name for key in keys.values()]
-        with self.cache.bar(title, stored_names, len(natural)) as on_progress:
+        with self.cache.bar(title, stored_names, len(is_attacked)) as on_progress:
             while True:
                 num_per_round = jax.process_count() * batches_per_host * self.shared_capacity()
                 num_finished = self.num_finished(name, scale)
                 stages = {}
-                alive = natural
+                alive = is_attacked
                 for member, key in keys.items():
-                    is_complete = len(alive) == len(natural)
+                    is_complete = len(alive) == len(is_attacked)
                     alive = self._advance(key, alive, num_per_round, is_complete, on_progress)
                     stages[member] = alive
                 if len(alive) > num_finished:
                     on_finished(alive)
-                if len(alive) == len(natural):
+                if len(alive) == len(is_attacked):
                     return stages
 
     def adversarial_images(self, name: str, size: int) -> np.ndarray:
@@ -179,19 +184,7 @@ class Evaluator:
         The cache holds no images, so the broken ones are attacked again. The attack repeats
         exactly, because each image has its own randomness.
         """
-        stages = self.stages(name, size)
-
-        def measure(rows: slice, on_progress: OnProgress) -> np.ndarray:
-            batch = self.batch(rows)
-            images = batch.images.copy()
-            alive_before = self.natural[rows]
-            for member, alive in stages.items():
-                is_broken = alive_before & ~alive[rows]
-                if is_broken.any():
-                    images[is_broken], _ = self._run(member, take(batch, is_broken), on_progress)
-                alive_before = alive[rows]
-            return images
-
+        measure = functools.partial(self._points, self.stages(name, size))
         # A temporary cache shares the work out among the hosts, and joins their images.
         return EvalCache().column(name, size, _per_host(size), measure)
 
@@ -228,10 +221,24 @@ class Evaluator:
 
     def restart(self, name: str) -> None:
         """Makes a single attack run anew. The images that it has broken so far stay broken."""
-        key = ColumnKey(name)
+        (key,) = self.column_keys(name).values()
         # Each restart adds one name with this prefix, so no earlier run has this number.
         number = len(self.cache.names(key.stored_name))
-        self.cache.rename(key.stored_name, ColumnKey(name, earlier_run=number).stored_name)
+        self.cache.rename(key.stored_name, key._replace(earlier_run=number).stored_name)
+
+    def _points(
+        self, stages: Mapping[str, np.ndarray], rows: slice, on_progress: OnProgress
+    ) -> np.ndarray:
+        """Returns the images in `rows`, each attacked again by the member that has broken it."""
+        batch = self.batch(rows)
+        images = batch.images.copy()
+        alive_before = self.natural[rows]
+        for member, alive in stages.items():
+            is_broken = alive_before & ~alive[rows]
+            if is_broken.any():
+                images[is_broken], _ = self._run(member, take(batch, is_broken), on_progress)
+            alive_before = alive[rows]
+        return images
 
     def _advance(
         self,
@@ -284,9 +291,18 @@ class Evaluator:
 def measure_gradients(batcher: Batcher) -> diagnostics.Measure:
     """Returns a function from `(images, labels)` to logits and the cross-entropy's gradient norms.
 
-    The identity, the check of the model and the forecast share this one compiled program.
+    The identity, the check of the model and the forecast share this one compiled program. For a
+    model that cannot be differentiated, the norms are 0.
     """
-    return functools.partial(batcher.map, diagnostics.logits_and_grad_norms(losses.cross_entropy))
+    if not batcher.gradient_error:
+        step = diagnostics.logits_and_grad_norms(losses.cross_entropy)
+        return functools.partial(batcher.map, step)
+
+    def measure(images_and_labels: tuple[Any, Any]) -> tuple[np.ndarray, np.ndarray]:
+        logits, _ = batcher.map(diagnostics.logits_and_grad_norms(None), images_and_labels)
+        return logits, np.zeros(len(logits), np.float32)
+
+    return measure
 
 
 def validate(

@@ -96,11 +96,11 @@ def _jobs(
 
 def _gradients_left(evaluator: Evaluator, job: _Job) -> float:
     """Returns the gradients that a job still has to compute, if it breaks no image."""
-    correct = evaluator.natural[: job.size]
+    is_attacked = evaluator.is_attacked[: job.size]
     num_gradients = 0.0
     for member, key in evaluator.column_keys(job.attack, job.scale).items():
         num_done = evaluator.cache.length(key.stored_name)
-        num_gradients += correct[num_done:].sum() * evaluator.attack(member).num_gradients
+        num_gradients += is_attacked[num_done:].sum() * evaluator.attack(member).num_gradients
     return num_gradients
 
 

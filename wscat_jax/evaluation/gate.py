@@ -22,23 +22,18 @@ ROUNDING = 1e-9  # Keeps a float's error from raising the number of images that 
 log = logging.getLogger(__name__)
 
 
-def decide(evaluator: Evaluator, threshold: float, *, beats_baseline: bool) -> Gate:
+def decide(evaluator: Evaluator, threshold: float) -> Gate:
     """Attacks images until it is known whether the robust accuracy reaches the threshold.
 
     Args:
         evaluator: has all the test images, in random order.
         threshold: the robust accuracy that passes, in percent.
-        beats_baseline: whether the model is clearly better than always answering the commonest
-            class. If it is not, the gate fails at once.
     """
-    if not beats_baseline:
-        reason = "the model is not clearly better than always answering the commonest class"
-        return Gate(threshold=threshold, passed=False, reason=reason)
     natural = evaluator.natural
     num_images = len(natural)
     num_needed = math.ceil(threshold * num_images / 100 - ROUNDING)
     if natural.sum() >= num_needed > 0:
-        evaluator.robust("apgd_short")  # This spares AutoAttack most images that can be broken.
+        evaluator.robust("apgd_adaptive")  # It spares AutoAttack most images that can be broken.
     candidates = _left_by_quicker_attacks(evaluator)
 
     is_announced = False
@@ -117,7 +112,7 @@ def _log_likelihood_ratio(total: int, too_many: int, num_seen: int, num_broken: 
 
     The evidence is a ratio of likelihoods of breaking `num_broken` of `num_seen` images. It sets a
     weighted mean over all smaller counts of breakable images against exactly `too_many`. Smaller
-    counts weigh more, since the short attack seldom misses an image.
+    counts weigh more, since the quicker attacks seldom miss an image.
     """
     from scipy import special, stats  # They take a second to import.
 

@@ -10,11 +10,13 @@ miss the truth far too often.
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypedDict
 
 import numpy as np
 
+from wscat_jax.evaluation.columns import Columns
 from wscat_jax.evaluation.scores import percent, score
 from wscat_jax.results import Headline, Scores, accuracy_interval
 
@@ -26,11 +28,13 @@ class Robustness(TypedDict):
         worst_case: the accuracies "natural" and "robust", with their intervals.
         headline: how the robust accuracy came about.
         robust: each image's chance of being robust. Their mean is the robust accuracy.
+        unbroken: whether each image has withstood all the attacks that have taken it.
     """
 
     worst_case: Scores
     headline: Headline
     robust: np.ndarray
+    unbroken: np.ndarray
 
 
 def unbroken(natural: np.ndarray, columns: Iterable[np.ndarray]) -> np.ndarray:
@@ -111,7 +115,23 @@ def estimate(
         num_in_sample=len(in_sample),
         sample_margins=margins,
     )
-    return Robustness(worst_case=worst_case, headline=headline, robust=chances)
+    return Robustness(worst_case=worst_case, headline=headline, robust=chances, unbroken=alive)
+
+
+def broken_in_sample(natural: np.ndarray, columns: Columns, sample_size: int) -> dict[str, int]:
+    """Returns how many of the survivors in AutoAttack's sample each attack has broken, if any.
+
+    An image counts for the first member of AutoAttack that broke it, and else for another attack.
+    """
+    alive = survivors(natural, columns.values())[:sample_size]
+    members = [key for key in columns if key.attack == "autoattack" and key.member]
+    others = [key for key in columns if key not in members]
+    counts: Counter[str] = Counter()
+    for key in members + others:
+        left = unbroken(alive, [columns[key]])
+        counts[key.member or key.attack] += int(alive.sum() - left.sum())
+        alive = left
+    return {name: count for name, count in counts.items() if count}
 
 
 def sample_margins(

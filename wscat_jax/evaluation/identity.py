@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from wscat_jax.attacks.threat import Threat
+from wscat_jax.attacks.threat import Bounds, Threat, per_image
 from wscat_jax.data.dataset import Examples
 from wscat_jax.evaluation.evaluator import measure_gradients
 from wscat_jax.results import Identity, ModelFingerprint
@@ -49,10 +49,10 @@ def _fingerprint_model(batcher: Batcher, images: np.ndarray, threat: Threat) -> 
     measure = measure_gradients(batcher)
     labels = np.arange(NUM_PROBES, dtype=np.int32) % 2  # Every model has these two classes.
     rng = np.random.default_rng(0)
-    noise_logits, grad_norms = measure((_noise(rng, images.shape[1:], threat), labels))
-    projections = noise_logits @ rng.normal(size=noise_logits.shape[-1])
-
     images = as_floats(images).astype(np.float32)
+    noise = _noise(rng, images.shape[1:], threat.finite_bounds(images))
+    noise_logits, grad_norms = measure((noise, labels))
+    projections = noise_logits @ rng.normal(size=noise_logits.shape[-1])
     image_logits, _ = measure((images, labels))
 
     leaves = jax.tree.leaves(batcher.model)
@@ -64,12 +64,12 @@ def _fingerprint_model(batcher: Batcher, images: np.ndarray, threat: Threat) -> 
     )
 
 
-def _noise(rng: np.random.Generator, shape: tuple[int, ...], threat: Threat) -> np.ndarray:
-    """Returns images of noise within the threat's bounds, from low contrast to high."""
-    low, high = map(np.asarray, threat.bounds)
-    colours = rng.random((NUM_PROBES, 1, 1, shape[-1]))
+def _noise(rng: np.random.Generator, shape: tuple[int, ...], bounds: Bounds) -> np.ndarray:
+    """Returns images of noise within the bounds, from low contrast to high."""
+    low, high = bounds
+    colours = rng.random((NUM_PROBES, *[1] * len(shape[:-1]), shape[-1]))
     noise = rng.random((NUM_PROBES, *shape))
-    contrast = np.linspace(0.1, 1, NUM_PROBES).reshape(-1, 1, 1, 1)
+    contrast = per_image(np.linspace(0.1, 1, NUM_PROBES), noise)
     probes = low + (high - low) * (colours + contrast * (noise - colours))
     return probes.astype(np.float32)
 

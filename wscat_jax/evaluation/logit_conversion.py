@@ -16,6 +16,7 @@ from jax import Array
 
 from wscat_jax.attacks import diagnostics, search
 from wscat_jax.attacks.criteria import unmasked
+from wscat_jax.attacks.random_model import FORWARDED_ATTRIBUTES
 from wscat_jax.attacks.threat import Threat
 from wscat_jax.evaluation import chance
 from wscat_jax.evaluation.outputs import HOW_TO_CHOOSE, Choice, Output, ambiguity_error, choose
@@ -28,8 +29,6 @@ NUM_IMAGES = 8  # The model is run on this many images, to see what kind of numb
 NOISE_SCALE = 30  # Noise this large is expected to drive a real logit out of [0, 1].
 MIN_PROBABILITY = 1e-30  # The gradient of the log of a smaller one may overflow.
 NUM_ATTACKED_CLASSES = 10  # The attacks follow the likeliest class and nine targets.
-# A `Converted` model offers these attributes of the model that it wraps.
-FORWARDED_ATTRIBUTES = ("callback_backend", "class_names", "max_batch_size", "num_parameters")
 
 Convert = Callable[[Any, int], Array]  # Maps a model's output and the batch size to logits.
 
@@ -51,9 +50,9 @@ class Converted:
     convert: Convert = dataclasses.field(metadata={"static": True})
     choice: Choice | None = dataclasses.field(default=None, metadata={"static": True})
 
-    def __call__(self, images: Array) -> Array:
-        """Returns the converted output for a batch of images."""
-        return self.convert(self.model(images), len(images))
+    def __call__(self, images: Array, *key: Array) -> Array:
+        """Returns the converted output for a batch of images. A random model also gets a key."""
+        return self.convert(self.model(images, *key), len(images))
 
     def __getattr__(self, name: str) -> Any:
         """Returns one of the `FORWARDED_ATTRIBUTES` of the wrapped model."""

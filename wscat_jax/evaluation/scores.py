@@ -85,7 +85,7 @@ def summarize(
 
     per_class = {}
     for name, correct in outcomes.items():
-        per_class[name] = _per_class(correct, labels, len(class_names))
+        per_class[name] = by_class(correct, labels, len(class_names))
     return Summary(
         overall=overall,
         same_images=same_images if num_shared < len(labels) else None,
@@ -130,11 +130,14 @@ def confusion(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return np.bincount(cells, minlength=side**2).reshape(side, side)
 
 
-def _per_class(correct: np.ndarray, labels: np.ndarray, num_classes: int) -> list[float | None]:
-    """Returns each class's accuracy on the first images, or None if it has none among them."""
+def by_class(correct: np.ndarray, labels: np.ndarray, num_classes: int) -> list[float | None]:
+    """Returns each class's accuracy on the first images, or None if it has none among them.
+
+    `correct` says for each image whether the model is right on it, or gives the chance of that.
+    """
     labels = labels[: len(correct)]
     totals = np.bincount(labels, minlength=num_classes).tolist()
-    counts = np.bincount(labels[correct], minlength=num_classes).tolist()
+    counts = np.bincount(labels, weights=correct, minlength=num_classes).tolist()
     return [100 * n / total if total else None for n, total in zip(counts, totals, strict=True)]
 
 

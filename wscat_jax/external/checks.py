@@ -3,10 +3,12 @@
 import jax
 import numpy as np
 
+from wscat_jax.attacks.threat import Threat
+from wscat_jax.attacks.variants import find as find_attacks
 from wscat_jax.data.class_matching import all_match_by_name
 from wscat_jax.data.dataset import Originals
 from wscat_jax.data.prepared import Data
-from wscat_jax.evaluation import logit_conversion, model_check
+from wscat_jax.evaluation import attack_choice, logit_conversion, model_check
 from wscat_jax.external import alternatives, assumptions, preprocessing, verdict
 from wscat_jax.external.alternatives import Variant
 from wscat_jax.external.assumptions import Aspect
@@ -22,8 +24,9 @@ def check_reading(
 ) -> verdict.Verdict:
     """Returns the model's predictions for a sample of the images, unless it must be refused.
 
-    It is refused if it is random, if an image's logits depend on the rest of its batch, if two of
-    its outputs may each be the logits, or if its classes, size or normalisation may be wrong.
+    It is refused if it is random without `eval.eot_samples`, if an image's logits depend on the
+    rest of its batch, if two of its outputs may each be the logits, or if its classes, size or
+    normalisation may be wrong.
 
     Args:
         model: the model, as `logits.with_logits` returns it.
@@ -42,7 +45,12 @@ def check_reading(
     images = preprocessing.resize_to_batch(model, originals, shape)
 
     first_images = to_float(images[: logit_conversion.NUM_IMAGES])
-    model_check.check_deterministic(model.logits_fn, Batcher(model.logits_fn, shape), first_images)
+    model_check.check_repeatable(
+        model.logits_fn,
+        Batcher(model.logits_fn, shape),
+        first_images,
+        has_default_key=not is_teacher and settings.eval.eot_samples > 0,
+    )
     logit_conversion.check_rivals(model.logits_fn, images, labels)
 
     stated = assumptions.stated_aspects(settings, is_teacher=is_teacher)
@@ -62,9 +70,15 @@ def check_reading(
     )
 
 
-def check_differentiable(model: ExternalModel, image_shape: tuple[int, ...]) -> None:
-    """Refuses a model whose input gradient cannot be traced, since attacks need it."""
-    with plugins.reported_as_user_error(f"Cannot attack {model.name}", ""):
+def check_differentiable(
+    model: ExternalModel, image_shape: tuple[int, ...], settings: ExperimentSettings
+) -> None:
+    """Refuses a model whose input gradient cannot be traced, if one of `eval.attacks` needs it."""
+    attacks = find_attacks(settings.eval.attacks, Threat(settings.epsilon, norm=settings.norm))
+    if not attack_choice.need_gradient(attacks):
+        return
+    advice = model_check.HOW_TO_MEASURE_WITHOUT_GRADIENT
+    with plugins.reported_as_user_error(f"Cannot attack {model.name}", advice):
         batch = jax.ShapeDtypeStruct((2, *image_shape), np.float32)
         jax.eval_shape(jax.grad(lambda images: model.logits_fn(images).sum()), batch)
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from wscat_jax.attacks.random_model import WithDefaultKey
 from wscat_jax.data.class_matching import stated_classes
 from wscat_jax.data.prepared import Data
 from wscat_jax.evaluation import chance
@@ -70,8 +71,8 @@ def load_checked(
             replace the model's own.
         load_data: returns the data for a model with the given class names, which are empty if the
             model names none. It is a function because those names shape how the data is loaded.
-        role: what the model is for. A model to audit must have a gradient, and a teacher must be
-            better than chance.
+        role: what the model is for. A model to audit must have a gradient if an attack needs one,
+            and may be random under `eval.eot_samples`. A teacher must be better than chance.
         stored_class_names: for a run that resumes, the names that it has given this model's
             logits. They take the place of the model's own and of `data.classes`.
         on_refusal: makes the context manager in which the data is loaded and the model is checked.
@@ -93,6 +94,8 @@ def load_checked(
         model = model._replace(class_names=stated_classes(settings.data.classes))
 
     is_audit = role is Role.AUDIT
+    if is_audit and settings.eval.eot_samples:
+        model = model._replace(logits_fn=WithDefaultKey(model.logits_fn))
     with on_refusal(model):
         data = load_data(model.class_names)
         data.check_testable(is_external=is_audit)
@@ -104,7 +107,7 @@ def load_checked(
         test_images = None
         if is_audit:
             test_images = preprocessing.resize_test_images(model, source, data)
-            checks.check_differentiable(model, test_images.shape[1:])
+            checks.check_differentiable(model, test_images.shape[1:], settings)
         else:
             _refuse_teacher_at_chance(model, verdict)
     return CheckedModel(model, data, verdict.warnings, test_images)

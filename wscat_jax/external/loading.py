@@ -4,7 +4,6 @@ Nothing here looks at the data. `entrance.load_checked` fits the model to the da
 """
 
 import functools
-import inspect
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -118,12 +117,14 @@ def load_if_classifier(
     if source.kind is not Kind.FACTORY:
         return load(source, stated_normalisation) if has_head(source) else None
     factory = plugins.load("teacher.model", source.name)
-    if not _accepts_arguments(factory, count=0):
+    if not plugins.accepts_arguments(factory, count=0):
         return None
     try:
         built = _call_factory(source.name, factory)
     except UserError:
-        if _accepts_arguments(factory, count=1):  # It failed for lack of the number of classes.
+        if plugins.accepts_arguments(
+            factory, count=1
+        ):  # It failed for lack of the number of classes.
             return None
         raise
     if isinstance(built, nn.Module):
@@ -142,15 +143,6 @@ def has_head(source: Source) -> bool:
 def _is_timm(source: Source) -> bool:
     """Returns whether the source's files were saved by timm."""
     return source.is_pretrained and "pretrained_cfg" in source.config()
-
-
-def _accepts_arguments(function: Any, count: int) -> bool:
-    """Returns whether the function's signature allows a call with `count` positional arguments."""
-    try:
-        inspect.signature(function).bind(*range(count))
-    except (TypeError, ValueError):
-        return False
-    return True
 
 
 def _call_factory(name: str, factory: Callable[[], Any]) -> Any:
@@ -259,9 +251,11 @@ def _wrap_jax_function(
     return Partial(functools.partial(_normalised, model), mean, std)
 
 
-def _normalised(model: Callable[[Array], Array], mean: Array, std: Array, images: Array) -> Array:
-    """Returns the model's output for the images, after normalising them."""
-    return model((images - mean) / std)
+def _normalised(
+    model: Callable[..., Array], mean: Array, std: Array, images: Array, *key: Array
+) -> Array:
+    """Returns the model's output for the images, once normalised. A random one also gets a key."""
+    return model((images - mean) / std, *key)
 
 
 def _wrap_torch_module(module: Any, normalisation: Normalisation) -> Callable[[Array], Array]:

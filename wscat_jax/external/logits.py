@@ -62,6 +62,8 @@ def _check_normalisation_fits(model: ExternalModel, channels: int) -> None:
 def _check_callable_on(model: ExternalModel, images: np.ndarray) -> None:
     """Traces the model on uint8 `images`, and refuses it with advice if that fails."""
     advice = "If it takes another shape, give it an attribute image_shape = (H, W, C)."
+    if not model.is_torch:
+        advice += " It is given a key as its second argument only if eval.eot_samples is set."
     if not model.is_torch and "torch" in sys.modules:
         advice = (
             "A function is given JAX arrays, so if it wraps a PyTorch module, return the module "

@@ -11,7 +11,7 @@ from flax import struct
 from jax import Array
 
 from wscat_jax.models import torch_inspection
-from wscat_jax.models.torch_runner import TorchRunner
+from wscat_jax.models.torch_runner import NO_SEED, TorchRunner
 from wscat_jax.runtime import gpus
 from wscat_jax.runtime.callback import numpy_callback
 
@@ -29,10 +29,11 @@ class TorchModel:
     runner: TorchRunner = struct.field(pytree_node=False)
     digest: np.ndarray
 
-    def __call__(self, images: Any) -> Any:
+    def __call__(self, images: Any, key: Array | None = None) -> Any:
         """Returns the module's logits for images [B, H, W, C] in [0, 1].
 
         If the module has several outputs and calls none of them `logits`, it returns them all.
+        With a `key`, a random module gives the same draw each time.
         """
         precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
         allow_tf32 = precision == "tensorfloat32"
@@ -41,7 +42,8 @@ class TorchModel:
         image_shape = batch.shape[1:]
         if num_images == 1 and not self.runner.takes_single_image(image_shape):
             batch = jnp.concatenate([batch, batch])
-        joined = _joined_outputs(self.runner, allow_tf32, batch)[:num_images]
+        seed = jnp.asarray(NO_SEED) if key is None else jax.random.randint(key, (), 0, 2**31 - 1)
+        joined = _joined_outputs(self.runner, allow_tf32, batch, seed)[:num_images]
         return _split_outputs(joined, self.runner.output_layout(image_shape))
 
     @property
@@ -104,31 +106,34 @@ def _split_outputs(joined: Array, layout: Any) -> Any:
 
 
 def _call_back(
-    runner: TorchRunner, method: Callable[..., Any], allow_tf32: bool, images: Array
+    runner: TorchRunner, method: Callable[..., Any], allow_tf32: bool, images: Array, seed: Array
 ) -> Array:
     """Returns the matrix of outputs that a method of the runner computes, through a callback."""
     shape = len(images), runner.output_width(images.shape[1:])
-    return numpy_callback(functools.partial(runner.run, method, allow_tf32), shape, images)
+    return numpy_callback(functools.partial(runner.run, method, allow_tf32), shape, images, seed)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _joined_outputs(runner: TorchRunner, allow_tf32: bool, images: Array) -> Array:
+def _joined_outputs(runner: TorchRunner, allow_tf32: bool, images: Array, seed: Array) -> Array:
     """Returns the module's outputs side by side in one matrix, with PyTorch's own gradient."""
-    return _call_back(runner, runner.logits, allow_tf32, images)
+    return _call_back(runner, runner.logits, allow_tf32, images, seed)
 
 
-def _forward(runner: TorchRunner, allow_tf32: bool, images: Array) -> tuple[Array, Array]:
-    """Returns the outputs and the images for `_backward`, and has the runner keep its graph."""
+def _forward(
+    runner: TorchRunner, allow_tf32: bool, images: Array, seed: Array
+) -> tuple[Array, tuple[Array, Array]]:
+    """Returns the outputs and the inputs for `_backward`, and has the runner keep its graph."""
     runner.check_gradient(images.shape[1:])
-    return _call_back(runner, runner.logits_for_grad, allow_tf32, images), images
+    return _call_back(runner, runner.logits_for_grad, allow_tf32, images, seed), (images, seed)
 
 
 def _backward(
-    runner: TorchRunner, allow_tf32: bool, images: Array, cotangent: Array
-) -> tuple[Array]:
+    runner: TorchRunner, allow_tf32: bool, inputs: tuple[Array, Array], cotangent: Array
+) -> tuple[Array, None]:
     """Returns the gradient with respect to the images, which PyTorch computes in a callback."""
+    images, seed = inputs
     grad = functools.partial(runner.run, runner.grad, allow_tf32)
-    return (numpy_callback(grad, images.shape, images, cotangent),)
+    return numpy_callback(grad, images.shape, images, seed, cotangent), None
 
 
 _joined_outputs.defvjp(_forward, _backward)

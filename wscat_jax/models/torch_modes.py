@@ -1,8 +1,11 @@
 """Sets PyTorch's modes for the length of one call, and then puts the user's own back."""
 
 import contextlib
+import random
 from collections.abc import Iterator, Sequence
 from typing import Any
+
+import numpy as np
 
 
 @contextlib.contextmanager
@@ -54,6 +57,28 @@ def full_precision() -> Iterator[None]:
         restore.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
         cudnn.allow_tf32 = False
         torch.set_float32_matmul_precision("highest")
+        yield
+
+
+@contextlib.contextmanager
+def seeded(seed: int, device: Any) -> Iterator[None]:
+    """Seeds the global generators of PyTorch, NumPy and Python, and afterwards restores them.
+
+    A random module may draw from any of the three. PyTorch's are the CPU's and the `device`'s.
+    """
+    import torch
+
+    generators = [torch.default_generator]
+    if device.type == "cuda":
+        generators.append(torch.cuda.default_generators[device.index])
+    with contextlib.ExitStack() as restore:
+        for generator in generators:
+            restore.callback(generator.set_state, generator.get_state())
+            generator.manual_seed(seed)
+        restore.callback(np.random.set_state, np.random.get_state())
+        np.random.seed(seed)
+        restore.callback(random.setstate, random.getstate())
+        random.seed(seed)
         yield
 
 

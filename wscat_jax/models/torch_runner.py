@@ -21,19 +21,27 @@ from wscat_jax.utils.errors import UserError
 # XLA calls back from any of its threads, and PyTorch would start a team of workers for each.
 _THREAD = ThreadPoolExecutor(1, "pytorch")
 
+NO_SEED = np.array(-1, np.int32)  # In place of a seed, it leaves the random generators alone.
+
 
 class _ForwardPass(NamedTuple):
     """A forward pass whose graph is kept for a gradient.
 
     Attributes:
         images: a copy of its images, by which a later call recognises the pass.
+        seed: the seed of the module's randomness, which must match too.
         inputs: the same images as a tensor that requires a gradient.
         logits: the tensor that came out.
     """
 
     images: np.ndarray
+    seed: int
     inputs: Any
     logits: Any
+
+    def is_of(self, images: np.ndarray, seed: np.ndarray) -> bool:
+        """Returns whether this pass had these images and this seed."""
+        return self.seed == int(seed) and np.array_equal(self.images, images)
 
 
 class TorchRunner:
@@ -83,22 +91,22 @@ class TorchRunner:
 
         return _THREAD.submit(call).result()
 
-    def logits(self, images: np.ndarray) -> np.ndarray:
+    def logits(self, images: np.ndarray, seed: np.ndarray) -> np.ndarray:
         """Returns the matrix of outputs, and keeps nothing for a gradient."""
-        with self._torch.no_grad():
+        with self._torch.no_grad(), self._seeded(seed):
             return self._forward(self._to_tensor(images)).cpu().numpy()
 
-    def logits_for_grad(self, images: np.ndarray) -> np.ndarray:
+    def logits_for_grad(self, images: np.ndarray, seed: np.ndarray) -> np.ndarray:
         """Returns the matrix of outputs, and keeps the graph for the next call of `grad`."""
-        return self._record_pass(images).logits.detach().cpu().numpy()
+        return self._record_pass(images, seed).logits.detach().cpu().numpy()
 
-    def grad(self, images: np.ndarray, cotangent: np.ndarray) -> np.ndarray:
+    def grad(self, images: np.ndarray, seed: np.ndarray, cotangent: np.ndarray) -> np.ndarray:
         """Returns the vector-Jacobian product of `cotangent` with respect to the images.
 
         It uses up the kept graph if that is of these images, and otherwise runs a forward pass.
         """
-        if self._last_pass is None or not np.array_equal(self._last_pass.images, images):
-            self._record_pass(images)
+        if self._last_pass is None or not self._last_pass.is_of(images, seed):
+            self._record_pass(images, seed)
         forward = self._last_pass
         assert forward
         self._last_pass = None
@@ -130,13 +138,19 @@ class TorchRunner:
         """Returns how many numbers all outputs together have for one image."""
         return sum(output.size for output in jax.tree.leaves(self.output_layout(image_shape)))
 
-    def _record_pass(self, images: np.ndarray) -> _ForwardPass:
+    def _seeded(self, seed: np.ndarray) -> contextlib.AbstractContextManager[None]:
+        """Returns a context in which the module's randomness follows from the seed, if any."""
+        if seed == NO_SEED:
+            return contextlib.nullcontext()
+        return torch_modes.seeded(int(seed), self.device)
+
+    def _record_pass(self, images: np.ndarray, seed: np.ndarray) -> _ForwardPass:
         """Runs a forward pass with gradients on, and keeps it in place of the last one."""
         self._last_pass = None  # Frees the old graph first.
         images = np.array(images)
-        with self._torch.enable_grad():
+        with self._torch.enable_grad(), self._seeded(seed):
             inputs = self._to_tensor(images).requires_grad_()
-            self._last_pass = _ForwardPass(images, inputs, self._forward(inputs))
+            self._last_pass = _ForwardPass(images, int(seed), inputs, self._forward(inputs))
         return self._last_pass
 
     def _forward(self, images: Any) -> Any:
@@ -208,7 +222,7 @@ class TorchRunner:
         cotangent = np.ones((2, self.output_width(image_shape)))
         allow_tf32 = False
         with plugins.reported_as_user_error("The module's gradient fails", ""):
-            self.run(self.grad, allow_tf32, images, cotangent)
+            self.run(self.grad, allow_tf32, images, NO_SEED, cotangent)
 
 
 def _named_logits(output: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jinja2
 import numpy as np
 
-from wscat_jax.report import charts, plots, summary, verdicts
+from wscat_jax.report import charts, plots, robust_figure, summary, verdicts
 from wscat_jax.report.text import printable
 from wscat_jax.results import ReportImages, Results
 
@@ -44,8 +44,11 @@ def render(
     """
     class_names = [printable(name) for name in results.class_names]
     sample = results.report_images
-    assert sample and results.epsilon_curve and results.by_confidence
+    assert sample and results.by_confidence
 
+    epsilon_curve = None
+    if results.epsilon_curve:
+        epsilon_curve = plots.epsilon_curves({"PGD": results.epsilon_curve}, results.epsilon)
     embeddings = None
     if len(sample.features):
         embeddings = plots.embeddings(sample.features, sample.labels, class_names)
@@ -62,9 +65,11 @@ def render(
         verdict=verdicts.verdict(results),
         headers=summary.HEADERS,
         blocks=summary.blocks(results),
+        explanations=robust_figure.explain(results),
+        are_images=sample.images[0].ndim == 4,
         pictures=_pictures(sample, class_names),
         learning_curves=plots.learning_curves(history) if history else None,
-        epsilon_curve=plots.epsilon_curves({"PGD": results.epsilon_curve}, results.epsilon),
+        epsilon_curve=epsilon_curve,
         per_class=plots.per_class(results, class_names),
         confusion=plots.confusion(sample.confusion, class_names),
         by_confidence=plots.by_confidence(results.by_confidence),

@@ -19,7 +19,7 @@ MAX_UPRIGHT_NAME = 3  # If a class has a name of more characters, all names are 
 MAX_BARS = 200  # With more classes, a bar would be thinner than a pixel, so dots are drawn.
 BAR_WIDTH = 0.8  # The width of all the bars of one class, where classes lie 1 apart.
 DARK_CELL = 0.6  # A cell of the confusion matrix with a larger fraction gets white text.
-PER_CLASS_COLUMNS = ("natural", "pgd", "apgd_short", "autoattack")
+PER_CLASS_COLUMNS = ("natural", "pgd", "robust")
 
 # The keys of an epoch's metrics that are not losses.
 BOOKKEEPING = ("format_version", "stage", "epoch", "step", "seconds")
@@ -103,13 +103,16 @@ def epsilon_curves(
 
 @styled
 def per_class(results: Results, class_names: Sequence[str]) -> Chart:
-    """Returns a chart of each class's accuracy, clean and under the main attacks.
+    """Returns a chart of each class's accuracy, clean, under PGD and under all the attacks.
 
-    An attack is shown only if it ran on as many images as the natural accuracy was measured on.
+    PGD is shown only if it ran on as many images as the natural accuracy was measured on.
     """
     accuracies = results.per_class or {}
     num_images = results.num_images["natural"]
-    columns = [name for name in PER_CLASS_COLUMNS if results.num_images.get(name) == num_images]
+    sizes = {"robust": num_images, **results.num_images}
+    columns = [
+        name for name in PER_CLASS_COLUMNS if name in accuracies and sizes[name] == num_images
+    ]
     figure = Figure(figsize=(WIDTH, 3))
     axes = figure.subplots()
     width = BAR_WIDTH / len(columns)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from tabulate import tabulate
 
+from wscat_jax.report import robust_figure
 from wscat_jax.report.text import TITLES, paragraphs, printable, titles
 from wscat_jax.report.verdicts import verdict
 from wscat_jax.results import Results, RunInfo, Scores
@@ -45,7 +46,8 @@ def as_text(results: Results) -> str:
     table = tabulate(table_lines, HEADERS, disable_numparse=True, colalign=alignment)
 
     warnings = [f"Warning: {printable(warning)}" for warning in results.warnings]
-    return "\n\n".join(["\n".join(heading_lines), table, *paragraphs(verdict(results)), *warnings])
+    texts = paragraphs([*robust_figure.explain(results), *verdict(results)])
+    return "\n\n".join(["\n".join(heading_lines), table, *texts, *warnings])
 
 
 def title(results: Results) -> str:
@@ -110,6 +112,10 @@ def blocks(results: Results) -> list[Block]:
 
 def describe_robust(results: Results) -> str:
     """Returns a note that says whether the robust accuracy is measured, estimated or a bound."""
+    if results.eot_samples:
+        if results.robust_kind == "measured":
+            return "under the strongest attack, on fresh draws"
+        return "an upper bound: AutoAttack (rand) has not taken all the images"
     if results.headline and results.robust_kind == "estimate":
         num_attacked = results.headline["num_in_sample"]
         num_survivors = results.headline["num_survivors"]

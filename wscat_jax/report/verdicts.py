@@ -84,6 +84,8 @@ def _judge_against_baseline(results: Results, baseline_accuracy: float) -> str:
         lowest_robust, _ = accuracy_interval(worst_case.accuracy["robust"], worst_case.size)
     if lowest_robust <= baseline_accuracy:
         return "The model is clearly better than that only while nobody attacks it."
+    if is_bound and "autoattack_rand" in results.accuracy:
+        return "The model is clearly better than that, but AutoAttack (rand) took only a sample."
     if is_bound:
         return "The model is clearly better than that, but AutoAttack has not tested it."
     return "The model is clearly better than that, even under attack."

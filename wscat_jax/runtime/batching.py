@@ -27,6 +27,7 @@ MIN_BATCH_SIZE = 8
 MIN_BATCH_PIXELS = 2**12  # Padding a batch to this size costs less than compiling a smaller one.
 MAX_BATCH_SIZE = 512  # For each accelerator. The host holds several batches of the attacks' state.
 MAX_THREADS = 4
+SCHEDULE_MULTIPLE = 128  # A schedule is padded to a multiple of this, to share compiled programs.
 MIN_FILL = 0.75  # A batch size is used only if the real rows fill more than this share of it.
 
 # The memory that an attack needs for one image is estimated from these two factors.
@@ -75,7 +76,7 @@ class Batcher:
 
         Args:
             logits_fn: maps images [B, H, W, C] to logits [B, K].
-            image_shape: [H, W, C].
+            image_shape: [H, W, C], or the shape of any other input.
             batch_size: the most images in one batch, which is rounded up so that the devices share
                 it equally. By default, it follows from the model and the free memory.
         """
@@ -121,8 +122,7 @@ class Batcher:
         if self._runs_outside_jax:
             smaller = halves
         else:
-            height, width, _ = self._image_shape
-            smallest = np.clip(MIN_BATCH_PIXELS // (height * width), 2, MIN_BATCH_SIZE)
+            smallest = np.clip(MIN_BATCH_PIXELS // num_pixels(self._image_shape), 2, MIN_BATCH_SIZE)
             quarters = halves[1::2]
             smaller = [size for size in quarters if size >= smallest]
         return [self._num_devices * size for size in (largest, *smaller)]
@@ -136,6 +136,17 @@ class Batcher:
     def model(self) -> LogitsFn:
         """The model as a pytree on the devices, for batches of the largest size."""
         return self._model(self.sizes[0])
+
+    @functools.cached_property
+    def gradient_error(self) -> Exception | None:
+        """The error that the model raises when it is differentiated, or None if it raises none."""
+        images = jax.ShapeDtypeStruct((self.sizes[0], *self._image_shape), np.float32)
+        model = self.model
+        try:
+            jax.eval_shape(jax.grad(lambda points: model(points).sum()), images)
+        except Exception as error:
+            return error
+        return None
 
     def map(self, step: Callable[..., Any], rows: Any) -> Any:
         """Returns the results of `step(logits_fn, batch)` for all `rows`, joined on the host.
@@ -161,6 +172,8 @@ class Batcher:
         host sends nothing per step and waits once per batch.
         """
         jitted = _jit_with_counter(step, self._sharded, self._replicated)
+        num_rows = SCHEDULE_MULTIPLE * math.ceil(len(schedule) / SCHEDULE_MULTIPLE)
+        schedule = np.resize(schedule, (num_rows, *schedule.shape[1:]))
         schedule, first_index = jax.device_put((schedule, np.int32(span.start)), self._replicated)
 
         def make_job(batch: _Batch) -> threads.Job[Any]:
@@ -256,6 +269,11 @@ def take(rows: Any, which: np.ndarray) -> Any:
     return jax.tree.map(lambda array: array[which], rows)
 
 
+def num_pixels(image_shape: tuple[int, ...]) -> int:
+    """Returns the size of one input without its last axis, which is H × W for an image."""
+    return math.prod(image_shape[:-1])
+
+
 def free_bytes(device: Any) -> int | None:
     """Returns an accelerator's free memory, or None for a device that reports none, as a CPU."""
     stats = device.memory_stats() or {}
@@ -281,8 +299,7 @@ def default_size(
         num_fitting = free // _attack_bytes_per_image(logits_fn, image_shape)
     else:
         pixels = CPU_CALLBACK_BATCH_PIXELS if outside else CPU_BATCH_PIXELS
-        height, width = image_shape[:2]
-        return int(np.clip(pixels // (height * width), MIN_BATCH_SIZE, MAX_CPU_BATCH_SIZE))
+        return int(np.clip(pixels // num_pixels(image_shape), MIN_BATCH_SIZE, MAX_CPU_BATCH_SIZE))
     power_of_two = 2 ** int(math.log2(max(num_fitting, 1)))
     return min(power_of_two, MAX_BATCH_SIZE)
 

@@ -45,20 +45,20 @@ def attack_precision() -> AbstractContextManager[Any]:
     return jax.default_matmul_precision("tensorfloat32" if on_gpu else "float32")
 
 
-def as_pytree(logits_fn: LogitsFn, images: Any) -> LogitsFn:
+def as_pytree(logits_fn: Callable[..., Array], *inputs: Any) -> Callable[..., Array]:
     """Returns the model as a callable pytree whose leaves are its weights.
 
     A model that is such a pytree already is returned as it is. Any other is traced, and the result
-    then takes only batches of the shape of `images`.
+    then takes only arguments of the shapes of the `inputs`: images and, if it is random, a key.
     """
     if all(isinstance(leaf, Array | np.ndarray) for leaf in jax.tree.leaves(logits_fn)):
         return logits_fn
     # Tracing fixes the precision for good, so it uses that of `search.is_adversarial`.
     with jax.default_matmul_precision("float32"):
         if isinstance(logits_fn, jax.stages.Wrapped):
-            traced = logits_fn.trace(images).jaxpr
+            traced = logits_fn.trace(*inputs).jaxpr
         else:  # A new function, so that JAX does not reuse a trace with older weights.
-            traced = jax.make_jaxpr(lambda images: logits_fn(images))(images)
+            traced = jax.make_jaxpr(lambda *inputs: logits_fn(*inputs))(*inputs)
     single_array = jax.tree.structure(0)
     apply = functools.partial(_apply, traced.jaxpr, single_array)
     return Partial(apply, list(traced.consts))
@@ -128,6 +128,6 @@ def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
                 yield from inner_equations
 
 
-def _apply(jaxpr: Jaxpr, structure: Any, weights: list[Array], images: Array) -> Any:
+def _apply(jaxpr: Jaxpr, structure: Any, weights: list[Array], *inputs: Array) -> Any:
     """Runs a traced program with these weights, and returns its results in the `structure`."""
-    return jax.tree.unflatten(structure, jaxpr_as_fun(ClosedJaxpr(jaxpr, weights))(images))
+    return jax.tree.unflatten(structure, jaxpr_as_fun(ClosedJaxpr(jaxpr, weights))(*inputs))

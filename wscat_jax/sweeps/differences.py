@@ -105,7 +105,7 @@ def compare(first: Group, second: Group) -> Comparison:
     runs = [*first.results, *second.results]
     common_columns = []
     for column in runs[0].outcomes:
-        if all(column in run.outcomes for run in runs):
+        if column != "robust" and all(column in run.outcomes for run in runs):
             common_columns.append(column)
     rows_by_column = {column: shared_images.find(runs, column) for column in titles(common_columns)}
     if not all(rows.size for rows in rows_by_column.values()):

@@ -5,6 +5,7 @@ which means that the user has named it in this very command or call.
 """
 
 import contextlib
+import inspect
 import pkgutil
 import shlex
 import sys
@@ -149,3 +150,12 @@ def _describe_location(error: BaseException) -> str:
         if not frame.filename.startswith(_LIBRARY_PATHS):
             return f" ({Path(frame.filename).name}, line {frame.lineno})"
     return ""
+
+
+def accepts_arguments(function: Any, count: int) -> bool:
+    """Returns whether the function's signature allows a call with `count` positional arguments."""
+    try:
+        inspect.signature(function).bind(*range(count))
+    except (TypeError, ValueError):
+        return False
+    return True
