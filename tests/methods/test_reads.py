@@ -7,11 +7,15 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from examples import mart, sparse_trades
+from examples import mart, sparse_trades, srst_awr
 from wscat_jax import methods
 from wscat_jax.methods import METHODS
 
-DECLARED = METHODS | {"mart": mart.mart, "sparse_trades": sparse_trades.sparse_trades}
+DECLARED = METHODS | {
+    "mart": mart.mart,
+    "sparse_trades": sparse_trades.sparse_trades,
+    "srst_awr": srst_awr.srst_awr,
+}
 OTHER_BRANCHES = {
     "norm": "l2",
     "contrast": "paper",
@@ -44,7 +48,7 @@ def names_read(method, **values):
     def loss(key, images):
         params = {"model": {}, "heads": method.init_heads and method.init_heads(key, 8)}
         batch = methods.Batch(images, jnp.arange(2), jax.random.split(key), jnp.eye(2, 8))
-        batches.append(Watched(batch))
+        batches.append(Watched(batch._replace(is_labeled=jnp.array([True, False]))))
         method.loss(settings, methods.Context(forward, {}, 0.5, None), params, batches[0])
 
     jax.eval_shape(loss, jax.random.key(0), jax.ShapeDtypeStruct((2, 8, 8, 3), jnp.float32))

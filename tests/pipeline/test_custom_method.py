@@ -12,11 +12,21 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import wscat_jax
 from examples import ikl, mart, sparse_trades
 from launch import main
-from tests.support import SETTINGS, LinearCase, assert_same_run, epochs, read_settings, signal_at
+from tests.support import (
+    SETTINGS,
+    LinearCase,
+    assert_same_run,
+    assert_trees_equal,
+    epochs,
+    read_settings,
+    signal_at,
+)
 from wscat_jax import attacks, methods, objectives
-from wscat_jax.pipeline import execute
+from wscat_jax.data.prepared import prepare
+from wscat_jax.pipeline import execute, resolve
 from wscat_jax.training.method_checks import CONTRACT
 from wscat_jax.utils.errors import Interrupted, UserError
 
@@ -168,6 +178,7 @@ def test_a_method_that_attacks_in_another_norm_is_refused(name, norm, cause, tin
         (f"{__name__}:declared_no_attack", "l2"),
         ("examples.ikl:ikl", "l2"),
         ("examples.mart:mart", "l2"),
+        ("examples.srst_awr:srst_awr", "l2"),
         ("examples.sparse_trades:sparse_trades", "l2"),
     ],
 )
@@ -240,6 +251,26 @@ def test_it_trains_and_its_settings_are_set_stored_and_compared(unbroken, tiny_f
         main.run(["train", f"--workdir={tmp_path / 'half'}", *taught, f"{WEIGHT}=5"])
     main.run(["evaluate", f"--workdir={tmp_path / 'half'}"])  # That needs no method.
     assert read_settings(tmp_path / "half").method_settings == {"method_settings.weight": 0.5}
+
+
+@pytest.mark.slow
+def test_hidden_labels_change_no_weight_of_a_method_that_asks_which_images_are_labelled(
+    unbroken, tiny_flags, tmp_path, monkeypatch, no_evaluation
+):
+    def scrambled(*arguments, **options):
+        data = prepare(*arguments, **options)
+        data.dataset.train.labels[data.split.unlabeled] = 7
+        return data
+
+    command = ["train", *tiny_flags, f"--config.data.pseudo_labels={unbroken}/pseudo_labels.npz"]
+    command += ["--config.method=examples.srst_awr:srst_awr", "--config.train.soft_labels=true"]
+    main.run([*command, f"--workdir={tmp_path / 'true'}"])
+    monkeypatch.setattr(resolve, "prepare", scrambled)
+    main.run([*command, f"--workdir={tmp_path / 'scrambled'}"])
+    first, _, last = epochs(tmp_path / "true")
+    assert last["loss"] == pytest.approx(last["ce"] + 4 * last["kd"] + 20 * last["awr"])
+    assert last["loss"] < first["loss"]
+    assert_trees_equal(wscat_jax.load(tmp_path / "true"), wscat_jax.load(tmp_path / "scrambled"))
 
 
 @pytest.mark.slow

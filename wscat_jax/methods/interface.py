@@ -69,12 +69,20 @@ class Batch(NamedTuple):
         keys: a PRNG key for each image.
         soft_labels: [b, K], class probabilities to use as the cross-entropy's targets. They are
             None unless `train.soft_labels` is set and a teacher has labelled images.
+        is_labeled: bool [b], whether the image has a true label in the training data. It is False
+            for an unlabelled image, whatever its pseudo-label, and for an image of `data.extra`.
+        rows: int32 [b], each image's index among the data's N training images, as in the `rows` of
+            `pseudo_labels.npz`. Image i of `data.extra` has the row N + i. A row may occur twice.
+
+    The training step always gives `is_labeled` and `rows`. A batch made by hand may leave them out.
     """
 
     images: Array
     labels: Array
     keys: Array
     soft_labels: Array | None = None
+    is_labeled: Array | None = None
+    rows: Array | None = None
 
 
 class Context(NamedTuple):

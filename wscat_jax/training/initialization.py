@@ -30,13 +30,7 @@ Layer = dict[str, Any]  # A "kernel" and a "bias".
 
 def unfitted_state(stage: Stage, targets: Targets, key: Array) -> TrainState:
     """Returns a state in the shapes of `initial_state`'s, without the cost of fitting a ViT."""
-    return init_state(
-        stage.spec,
-        key,
-        targets.pseudo_label_probs,
-        stage.initial_variables,
-        targets.teacher_features,
-    )
+    return _state_with(stage.initial_variables, stage, targets, key)
 
 
 def initial_state(stage: Stage, targets: Targets, key: Array) -> TrainState:
@@ -51,12 +45,22 @@ def initial_state(stage: Stage, targets: Targets, key: Array) -> TrainState:
     elif variables and isinstance(stage.spec.network, Vit):
         network = stage.spec.network
         variables, distillation_head = _fit_pretrained(stage, targets, network, variables)
-    state = init_state(
-        stage.spec, key, targets.pseudo_label_probs, variables, targets.teacher_features
-    )
+    state = _state_with(variables, stage, targets, key)
     if distillation_head is not None:
         state.params["distillation_head"] = distillation_head
     return state
+
+
+def _state_with(
+    variables: Variables | None, stage: Stage, targets: Targets, key: Array
+) -> TrainState:
+    """Returns the stage's first state with these `variables`, or with random ones for None."""
+    state = init_state(
+        stage.spec, key, targets.pseudo_label_probs, variables, targets.teacher_features
+    )
+    is_labeled = np.zeros(len(stage.images), bool)
+    is_labeled[stage.sampler.labeled] = True
+    return state._replace(is_labeled=is_labeled)
 
 
 def _fit_pretrained(

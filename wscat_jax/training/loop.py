@@ -27,8 +27,8 @@ from wscat_jax.utils.errors import Interrupted, UserError
 
 PREFETCH_STEPS = 4  # How far the host runs ahead of the devices, which therefore never wait for it.
 STEPS_PER_POLL = 32  # How often, within an epoch, the hosts agree on whether to save or to stop.
-# The name in a checkpoint of each field of `TrainState`. `teacher_features` never change, and are
-# not stored.
+# The name in a checkpoint of each field of `TrainState`. `teacher_features` and `is_labeled` never
+# change, and are not stored.
 STORED_NAMES = {
     "step": "step",
     "params": "params",
@@ -295,7 +295,7 @@ def _checkpoint_arrays(state: TrainState, best_variables: Variables) -> dict[str
 
 
 def _with_stored_fields(state: TrainState, stored_state: dict[str, Any]) -> TrainState:
-    """Returns the `state` with a checkpoint's values in all fields but `teacher_features`."""
+    """Returns the `state` with a checkpoint's values in the fields of `STORED_NAMES`."""
     fields: dict[str, Any] = {field: stored_state.get(name) for field, name in STORED_NAMES.items()}
     return state._replace(**fields)
 

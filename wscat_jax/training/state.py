@@ -148,6 +148,8 @@ class TrainState(NamedTuple):
         slow_ema_params: a second, slower average of the weights, with `train.slow_average`.
         method_state: the method's own state, if it has one.
         teacher_features: [N, D], the targets of feature distillation. They never change.
+        is_labeled: bool [N], whether each training image's label is a true one. It never changes.
+            None means that no label is a pseudo-label, and that there is no `data.extra`.
     """
 
     step: Array
@@ -159,6 +161,7 @@ class TrainState(NamedTuple):
     slow_ema_params: Any = None
     method_state: Any = None
     teacher_features: Any = None
+    is_labeled: Any = None
 
     def ema_variables(self) -> Variables:
         """Returns the network's variables, with the moving average in place of its weights."""

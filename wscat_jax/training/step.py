@@ -44,9 +44,9 @@ def train_step(
         state: the state before the step.
         key: the stage's key, which is the same for every step.
         images: all the uint8 training images or, if `spec.streams`, only those of the `rows`.
-        labels: the label of every training image, or -1 where there is none.
+        labels: the label or hard pseudo-label of every training image, or -1 where there is none.
         rows: the row numbers of this device's part of the batch. The rows of `data.extra` lie past
-            the end of the state's pseudo-labels and of its teacher's features.
+            the end of those arrays of the state that have a row for each training image.
         num_steps: the length of the whole training, which the schedules depend on.
     """
     pixels = images if spec.streams else images[rows]
@@ -106,7 +106,8 @@ def make_batch(
 
     Args:
         settings: choose the augmentation, and whether the batch has soft labels.
-        state: gives the step's number, and any pseudo-labels that are kept as probabilities.
+        state: gives the step's number, which labels are true ones, and any pseudo-labels that are
+            kept as probabilities.
         key: the stage's key.
         pixels: uint8 [b, H, W, C], the images of the `rows`.
         labels: [b], the labels of the `rows`, or -1 where there is none.
@@ -123,14 +124,19 @@ def make_batch(
     augment_keys = key_pairs[:, 0]
     images = jax.vmap(functools.partial(_augment, settings))(augment_keys, pixels)
     loss_keys = key_pairs[:, 1]
+
+    is_labeled = labels >= 0
+    if state.is_labeled is not None:
+        is_labeled = jnp.take(state.is_labeled, rows, mode="fill", fill_value=False)
+    batch = methods.Batch(images, labels, loss_keys, is_labeled=is_labeled, rows=rows)
     if state.pseudo_label_probs is None:
-        return methods.Batch(images, labels, loss_keys)
+        return batch
 
     one_hot_labels = jax.nn.one_hot(labels, state.pseudo_label_probs.shape[-1])
     pseudo_labels = jnp.take(state.pseudo_label_probs, rows, axis=0, mode="clip")
     targets = jnp.where(labels[:, None] < 0, pseudo_labels, one_hot_labels)
     soft_labels = targets if settings.soft_labels else None
-    return methods.Batch(images, targets.argmax(axis=-1), loss_keys, soft_labels)
+    return batch._replace(labels=targets.argmax(axis=-1), soft_labels=soft_labels)
 
 
 def _augment(settings: StepSettings, key: Array, pixels: Array) -> Array:
