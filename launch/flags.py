@@ -66,13 +66,14 @@ def add_keys(command: argparse.ArgumentParser) -> None:
             notes.append(f"default: {key.default}")
         if key.valid:
             notes.append(key.valid)
+        text = f"{key.meaning} ({'; '.join(notes)})" if notes else key.meaning
         group.add_argument(
             PREFIX + key.name,
             dest=PREFIX + key.name,
             type=keys.PARSERS[key.kind],
             default=argparse.SUPPRESS,
             metavar=key.kind.__name__.upper(),
-            help=f"{key.meaning} ({'; '.join(notes)})" if notes else key.meaning,
+            help=text.replace("%", "%%"),  # argparse takes a lone % for a placeholder.
         )
 
 

@@ -139,8 +139,17 @@ class TrainSettings:
         choices=("sgd", "adamw", "muon", "muon_conv"),
     )
     learning_rate: float = key(0.1, "Peak learning rate. Muon wants about 0.008.", above=0)
+    schedule: str = key(
+        "one_cycle",
+        "The student's learning rate. one_cycle warms up and then falls to 0 as a cosine, cosine "
+        "has no warm-up, and step falls tenfold at 50% and at 75% of the run.",
+        choices=("one_cycle", "cosine", "step"),
+    )
     weight_decay: float = key(
         5e-4, "Weight decay of both stages. Muon wants about 0.2, and decays only matrices."
+    )
+    ema_decay: float = key(
+        0.995, "Decay of the student's weight average. 0 evaluates the weights themselves.", below=1
     )
     slow_average: float = key(
         0.0, "Decay of a second weight average, which validation may choose.", below=1

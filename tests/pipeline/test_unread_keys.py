@@ -23,6 +23,8 @@ derived = METHODS["trades"]._replace(loss=METHODS["pgd_at"].loss)
             "train.contrast teacher.consistency_cost",
         ),
         ({"method": "trades"}, "train.contrast train.beta teacher.epochs", "train.robust_weight"),
+        ({"method": "mean_teacher"}, "train.schedule train.ema_decay", "train.learning_rate"),
+        ({"method": "rst"}, "train.beta", "train.schedule train.ema_decay"),
         ({"method": "uat"}, "train.robust_weight train.attack_statistics", "train.attack_steps"),
         ({"method": "standard"}, "train.epsilon_ramp train.soft_labels", "train.label_smoothing"),
         (

@@ -72,6 +72,7 @@ def test_a_finished_sweep_notices_changed_images(finished, tiny_flags, tmp_path,
     [
         ({"train.beta": 1.0, "epsilon": 0.1, "train.epochs": 9, "train.soft_labels": True}, True),
         ({"method": "wscat_self", "eval.num_images": 5, "train.learning_rate": 1.0}, True),
+        ({"train.schedule": "step", "train.ema_decay": 0.0}, True),
         ({"method": "rst"}, False),
         *(({name: 2}, False) for name in ("seed", "teacher.epochs", "train.batch_size")),
         *(({name: 0.3}, False) for name in ("train.label_smoothing", "train.weight_decay")),

@@ -83,6 +83,22 @@ def test_the_weight_average_moves_towards_the_new_weights(method, number, decay)
     np.testing.assert_allclose(flat(state.ema_params), expected, atol=2e-7, rtol=0)
 
 
+def test_the_step_takes_the_configs_schedule_and_keeps_no_average_at_a_decay_of_0():
+    spec = recipe_for("standard", TINY, schedule="step", ema_decay=0.0, crop_padding=0, flip=False)
+    step = compile_train_step(spec)
+    start, other = (init_state(spec, jax.random.key(seed)) for seed in (0, 1))
+    moves = []
+    for number in (1999, 2000):
+        # The optimiser counts the steps itself.
+        opt_state = optax.tree.set(start.opt_state, count=np.int32(number))
+        state = start._replace(step=np.int32(number), opt_state=opt_state)
+        state = state._replace(ema_params=other.ema_params)
+        state, _ = step(state, *step_inputs("standard"), np.arange(16)[None], NUM_STEPS)
+        assert_trees_equal(state.ema_params, state.params["model"])
+        moves.append(flat(state.params) - flat(start.params))
+    assert relative_error(10 * moves[1], moves[0]) < 1e-3
+
+
 @pytest.mark.parametrize("architecture", ["resnet-18", "resnet-50"])
 @pytest.mark.slow
 def test_a_resnet_trains_every_weight(architecture, monkeypatch):

@@ -132,7 +132,7 @@ class _MethodFields(NamedTuple):
     settings: type | None = None
     init_heads: Callable[[Array, int], Any] | None = None
     init_state: Callable[[int, int], Any] | None = None
-    schedule: Callable[[float, ArrayLike], schedules.Schedule] = schedules.one_cycle
+    schedule: Callable[[float, ArrayLike], schedules.Schedule] | None = None
     reads: Collection[str] | None = None
 
 
@@ -148,8 +148,8 @@ class Method(_MethodFields):
         init_heads: `init_heads(key, num_features)` gives `params["heads"]`, which is trained too.
         init_state: `init_state(num_classes, num_features)` gives the first `context.state`, a
             pytree of arrays. It is checkpointed, and no gradient reaches it.
-        schedule: gives the learning rate and the weight average's decay. Only the built-in methods
-            are meant to set it.
+        schedule: gives the learning rate and the weight average's decay, in place of
+            `train.schedule` and `train.ema_decay`. Only the built-in methods are meant to set it.
         reads: the names of all the `Settings` fields that the loss reads, itself or through the
             functions that it calls, and "soft_labels" if it reads `batch.soft_labels`. Runs that
             differ only in other fields count as one experiment. With None, every field counts as

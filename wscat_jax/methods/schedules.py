@@ -13,7 +13,8 @@ from jax.typing import ArrayLike
 
 WARM_UP_FRACTION = 0.025  # The part of a run in which `one_cycle`'s learning rate rises.
 WARM_UP_DIVISOR = 25  # That rate starts at its peak divided by this.
-MAX_AVERAGE_DECAY = 0.995  # The limit of the weight average's decay in `one_cycle`.
+STEP_FRACTIONS = (0.5, 0.75)  # The parts of a run after which `step_decay`'s learning rate falls.
+STEP_DIVISOR = 10  # That rate is divided by this each time.
 RAMP_UP_FRACTION = 0.3  # The part of a run in which the mean teacher's consistency term rises.
 RAMP_UP_DECAY = 0.99  # The decay of the mean teacher's weight average during that ramp-up.
 FINAL_DECAY = 0.999  # The same decay after the ramp-up.
@@ -27,13 +28,9 @@ class Schedule(NamedTuple):
     average_decay: Callable[[Array], Array]
 
 
-def one_cycle(peak: float, num_steps: ArrayLike) -> Schedule:
-    """Returns the default schedule: the learning rate warms up to `peak`, and then falls to 0.
-
-    Both parts are half a cosine. During the warm-up the weight average simply equals the weights,
-    and afterwards its decay grows.
-    """
-    warm_up_steps = jnp.maximum(1, jnp.round(WARM_UP_FRACTION * num_steps))
+def one_cycle(peak: float, num_steps: ArrayLike) -> optax.Schedule:
+    """Returns a learning rate that warms up to `peak` and then falls to 0, each as half a cosine."""
+    warm_up_steps = _warm_up_steps(num_steps)
 
     def learning_rate(step: ArrayLike) -> Array:
         rising = _cosine(peak / WARM_UP_DIVISOR, peak, step / warm_up_steps)
@@ -41,11 +38,55 @@ def one_cycle(peak: float, num_steps: ArrayLike) -> Schedule:
         falling = _cosine(peak, 0, fall_progress)
         return jnp.where(step < warm_up_steps, rising, falling)
 
+    return learning_rate
+
+
+def cosine_decay(peak: float, num_steps: ArrayLike) -> optax.Schedule:
+    """Returns a learning rate that falls from `peak` to 0 as half a cosine."""
+
+    def learning_rate(step: ArrayLike) -> Array:
+        return _cosine(peak, 0, jnp.divide(step, num_steps))
+
+    return learning_rate
+
+
+def step_decay(peak: float, num_steps: ArrayLike) -> optax.Schedule:
+    """Returns a learning rate that starts at `peak`, and falls tenfold at 50% and 75% of the run.
+
+    This is the schedule of Rice, Wong and Kolter (ICML 2020).
+    """
+
+    def learning_rate(step: ArrayLike) -> Array:
+        rate = jnp.asarray(peak)
+        for fraction in STEP_FRACTIONS:
+            rate = jnp.where(step < fraction * num_steps, rate, rate / STEP_DIVISOR)
+        return rate
+
+    return learning_rate
+
+
+# The learning rates by the names that `train.schedule` takes.
+LEARNING_RATES = {"one_cycle": one_cycle, "cosine": cosine_decay, "step": step_decay}
+
+
+def named(name: str, peak: float, max_decay: float, num_steps: ArrayLike) -> Schedule:
+    """Returns the schedule that `train.schedule` and `train.ema_decay` describe.
+
+    The weight average equals the weights during the first 2.5% of the run. Its decay then grows.
+
+    Args:
+        name: one of `LEARNING_RATES`.
+        peak: the highest learning rate.
+        max_decay: the limit of the average's decay. With 0, the average always equals the weights.
+        num_steps: the length of the run.
+    """
+    warm_up_steps = _warm_up_steps(num_steps)
+
     def average_decay(step: Array) -> Array:
         since_warm_up = jnp.maximum(step - warm_up_steps, 0)
-        return jnp.where(step < warm_up_steps, 0.0, growing_decay(MAX_AVERAGE_DECAY, since_warm_up))
+        return jnp.where(step < warm_up_steps, 0.0, growing_decay(max_decay, since_warm_up))
 
-    return Schedule(learning_rate, average_decay)
+    return Schedule(LEARNING_RATES[name](peak, num_steps), average_decay)
 
 
 def mean_teacher_cosine(peak: float, num_steps: ArrayLike) -> Schedule:
@@ -56,13 +97,15 @@ def mean_teacher_cosine(peak: float, num_steps: ArrayLike) -> Schedule:
     early_decay = fit_decay(RAMP_UP_DECAY, num_steps)
     late_decay = fit_decay(FINAL_DECAY, num_steps)
 
-    def learning_rate(step: ArrayLike) -> Array:
-        return _cosine(peak, 0, jnp.divide(step, num_steps))
-
     def average_decay(step: Array) -> Array:
         return jnp.where(step / num_steps < RAMP_UP_FRACTION, early_decay, late_decay)
 
-    return Schedule(learning_rate, average_decay)
+    return Schedule(cosine_decay(peak, num_steps), average_decay)
+
+
+def _warm_up_steps(num_steps: ArrayLike) -> Array:
+    """Returns the number of steps in the warm-up of a run of `num_steps`, which is at least 1."""
+    return jnp.maximum(1, jnp.round(WARM_UP_FRACTION * num_steps))
 
 
 def _cosine(start: float, end: float, progress: ArrayLike) -> Array:

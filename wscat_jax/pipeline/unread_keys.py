@@ -40,6 +40,8 @@ def find(settings: ExperimentSettings) -> list[str]:
     if train.weight_perturbation:  # The perturbation ramps up with the radius.
         unread.discard("train.epsilon_ramp")
 
+    if student.schedule:
+        unread |= {"train.schedule", "train.ema_decay"}
     if not teacher:
         unread |= {"teacher.epochs", "teacher.learning_rate"}
     if not student.teacher:

@@ -12,7 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from wscat_jax import methods
-from wscat_jax.methods.schedules import Schedule
+from wscat_jax.methods import schedules
 from wscat_jax.models.classifier import AnyNetwork, init_variables
 from wscat_jax.models.network import Variables
 from wscat_jax.models.vit import Vit
@@ -41,6 +41,8 @@ class StepSettings:
     feature_distillation: float = TrainSettings.feature_distillation
     relabel_rate: float = TrainSettings.relabel_rate
     relabel_threshold: float = TrainSettings.relabel_threshold
+    schedule: str = TrainSettings.schedule
+    ema_decay: float = TrainSettings.ema_decay
 
 
 def step_settings(settings: ExperimentSettings) -> StepSettings:
@@ -61,6 +63,8 @@ def step_settings(settings: ExperimentSettings) -> StepSettings:
         feature_distillation=settings.train.feature_distillation,
         relabel_rate=settings.train.relabel_rate,
         relabel_threshold=settings.train.relabel_threshold,
+        schedule=settings.train.schedule,
+        ema_decay=settings.train.ema_decay,
     )
 
 
@@ -94,7 +98,7 @@ class StepSpec:
 
     Attributes:
         network: the network to train, without its weights.
-        method: gives the loss and the schedule.
+        method: gives the loss.
         loss: the config keys that the method's loss is given.
         step: the config keys that the step reads around the loss.
         streams: whether the step is handed only its batch's images, in place of all the images.
@@ -118,9 +122,12 @@ class StepSpec:
         """The type in which the network computes its products during training."""
         return devices.compute_dtype(self.step.precision, isinstance(self.network, Vit))
 
-    def schedule(self, num_steps: ArrayLike) -> Schedule:
-        """Returns the method's schedule for a run of `num_steps` steps."""
-        return self.method.schedule(self.step.learning_rate, num_steps)
+    def schedule(self, num_steps: ArrayLike) -> schedules.Schedule:
+        """Returns the method's own schedule, or else the config's, for `num_steps` steps."""
+        peak = self.step.learning_rate
+        if self.method.schedule:
+            return self.method.schedule(peak, num_steps)
+        return schedules.named(self.step.schedule, peak, self.step.ema_decay, num_steps)
 
     def optimizer(self, num_steps: ArrayLike) -> optax.GradientTransformation:
         """Returns the optimiser for a run of `num_steps` steps, with a ViT's layerwise rates."""
