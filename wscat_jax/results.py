@@ -246,6 +246,7 @@ class RunInfo(_JsonValue):
     warnings: Sequence[str] = ()
     epoch_seconds: float | None = None
     best_epoch: int | None = None
+    last_epoch: int | None = None  # It is set only for the model of a run's last epoch.
     validation_accuracy: float | None = None
     validation_num_images: int | None = None
     teacher_accuracy: float | None = None

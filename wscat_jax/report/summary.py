@@ -73,6 +73,11 @@ def provenance(info: RunInfo) -> list[str]:
     """
     left_out = info.left_out or {}
     notes = []
+    if info.last_epoch:
+        notes.append(
+            f"This is the model of the last epoch, {info.last_epoch}. The run's own model is that "
+            f"of epoch {info.best_epoch}."
+        )
     if info.outside_data:
         notes.append(f"Outside data was used, through {info.outside_data}.")
     if info.num_extra:
