@@ -1,6 +1,6 @@
 """Declares the commands of `wscat`, their flags, and the text of --help."""
 
-from argparse import ArgumentParser
+from argparse import ArgumentParser, _ActionsContainer
 
 from wscat_jax.inference import export
 from wscat_jax.sweeps import named_sweeps, tables
@@ -50,15 +50,16 @@ def _add_evaluate_flags(command: ArgumentParser) -> None:
     _add_workdir(command)
     command.add_argument("--config", help=CONFIG_HELP)
     _add_cluster_flags(command)
-    external_model = command.add_mutually_exclusive_group()
-    external_model.add_argument(
+    model_choice = command.add_mutually_exclusive_group()
+    model_choice.add_argument(
         "--model",
         metavar="SOURCE",
         help="an external model to audit: a Hugging Face name or folder, or package.module:factory",
     )
-    external_model.add_argument(
+    model_choice.add_argument(
         "--checkpoint", type=flags.path, help="the weights of a WideResNet or a ResNet, to audit"
     )
+    _add_last_epoch(model_choice)
     command.add_argument(
         "--epsilon",
         type=flags.radii,
@@ -82,6 +83,7 @@ def _add_evaluate_flags(command: ArgumentParser) -> None:
 def _add_predict_flags(command: ArgumentParser) -> None:
     """Adds the flags of `wscat predict`."""
     _add_workdir(command)
+    _add_last_epoch(command)
     _add_own_network(command)
     command.add_argument("images", type=flags.path, nargs="+", metavar="IMAGE_OR_FOLDER")
 
@@ -89,6 +91,7 @@ def _add_predict_flags(command: ArgumentParser) -> None:
 def _add_export_flags(command: ArgumentParser) -> None:
     """Adds the flags of `wscat export`."""
     _add_workdir(command)
+    _add_last_epoch(command)
     _add_own_network(command)
     command.add_argument("--format", choices=export.FORMATS, required=True)
     command.add_argument(
@@ -125,12 +128,14 @@ def _add_reproduce_flags(command: ArgumentParser) -> None:
 def _add_tables_flags(command: ArgumentParser) -> None:
     """Adds the flags of `wscat tables`."""
     _add_table_format(command)
+    _add_last_epoch(command)
     command.add_argument("directories", type=flags.run_path, nargs="+", metavar="DIR")
 
 
 def _add_compare_flags(command: ArgumentParser) -> None:
     """Adds the flags of `wscat compare`."""
     _add_table_format(command)
+    _add_last_epoch(command)
     command.add_argument("a", type=flags.run_path, metavar="A", help="a run, or a folder of seeds")
     command.add_argument("b", type=flags.run_path, metavar="B", help="the other run or folder")
     command.add_argument("--epsilon", type=flags.radius, help="compare the results at this radius")
@@ -172,6 +177,13 @@ def _add_workdir(command: ArgumentParser) -> None:
     """Adds --workdir, which is required."""
     command.add_argument(
         "--workdir", type=flags.run_path, required=True, metavar="DIR", help="work directory"
+    )
+
+
+def _add_last_epoch(command: _ActionsContainer) -> None:
+    """Adds --last-epoch to a command, or to a group of its flags."""
+    command.add_argument(
+        "--last-epoch", action="store_true", help="take a run's last epoch in place of its best"
     )
 
 

@@ -23,7 +23,7 @@ def check_output(path: Path, flag: str, is_ours: Callable[[Path], bool]) -> None
         is_ours: recognises an earlier output of the same kind.
     """
     workdir = Workdir.of_results(path.resolve().parent)
-    if files.is_workdir(workdir.root) and path.resolve() in workdir.paths():
+    if files.is_workdir(workdir.run_root) and path.resolve() in workdir.paths():
         raise UserError(f"{path} is one of the run's own files. Give {flag} another name.")
     own_files.check_replaceable(path, flag, is_ours)
 

@@ -48,15 +48,16 @@ def evaluate(args: Namespace) -> str:
         BelowThreshold: if the model fails --fail-under at any radius. The error holds the text.
     """
     request = _evaluation_request(args)
-    process.prepare_for([request], args.workdir)
+    root = _model_folder(args)
+    process.prepare_for([request], root)
     is_audit = bool(args.model or args.checkpoint)
-    settings, threats = for_evaluation(request, args.workdir, args.epsilon, is_audit=is_audit)
+    settings, threats = for_evaluation(request, root, args.epsilon, is_audit=is_audit)
     checks.check_curve(settings, threats)
     if args.save_adversarial:
         checks.check_adversarial_file(
-            args.save_adversarial, settings, threats, args.workdir, args.checkpoint
+            args.save_adversarial, settings, threats, root, args.checkpoint
         )
-    model = model_choice.model_to_evaluate(settings, args.workdir, args.model, args.checkpoint)
+    model = model_choice.model_to_evaluate(settings, root, args.model, args.checkpoint)
     evaluations = evaluate_threats(model, threats, args.save_adversarial, args.fail_under)
 
     sections = [_summary(results, workdir.results_dir) for workdir, results in evaluations]
@@ -77,14 +78,16 @@ def evaluate(args: Namespace) -> str:
 def predict(args: Namespace) -> str:
     """Classifies image files with a run's model, and returns the predictions as CSV."""
     paths = predicting.find_images(args.images)
-    return predicting.predict(model_choice.trained_model(args.workdir, args.model), paths)
+    return predicting.predict(model_choice.trained_model(_model_folder(args), args.model), paths)
 
 
 def export(args: Namespace) -> str:
     """Writes a run's model in the chosen format, and returns a line that says where."""
     if args.format != "pytorch":  # That export is a folder, which the exporter checks itself.
         checks.check_output(args.out, "--out", own_files.is_model)
-    exporting.export(model_choice.trained_model(args.workdir, args.model), args.format, args.out)
+    exporting.export(
+        model_choice.trained_model(_model_folder(args), args.model), args.format, args.out
+    )
     return f"Wrote {args.out}"
 
 
@@ -107,15 +110,20 @@ def reproduce(args: Namespace) -> str:
 
 def tables(args: Namespace) -> str:
     """Returns the table of the finished runs in or below the directories."""
-    runs = grouping.read_runs(args.directories)
+    runs = grouping.read_runs(args.directories, last_epoch=args.last_epoch)
     return sweep_tables.render(grouping.table_rows(runs), args.format)
 
 
 def compare(args: Namespace) -> str:
     """Compares two runs or groups of seeds, writes their page, and returns their differences."""
     first_name, second_name = _short_names([args.a, args.b])
-    first = grouping.read_group(first_name, grouping.read_runs([args.a], args.epsilon))
-    second = grouping.read_group(second_name, grouping.read_runs([args.b], args.epsilon))
+
+    def read_group(name: str, folder: Path) -> grouping.Group:
+        runs = grouping.read_runs([folder], args.epsilon, last_epoch=args.last_epoch)
+        return grouping.read_group(f"{name} (last epoch)" if args.last_epoch else name, runs)
+
+    first = read_group(first_name, args.a)
+    second = read_group(second_name, args.b)
     checks.check_output(args.out, "--out", own_files.is_page)
     result = differences.compare(first, second)
     comparison.write_page(result, args.out)
@@ -125,6 +133,11 @@ def compare(args: Namespace) -> str:
 def _request(config_flag: str | None, overrides: Mapping[str, Any]) -> Request:
     """Returns the request that the value of --config and the --config.KEY flags make."""
     return Request(flags.load_config(config_flag) if config_flag else None, overrides)
+
+
+def _model_folder(args: Namespace) -> Path:
+    """Returns --workdir or, with --last-epoch, the folder of that run's last epoch."""
+    return Workdir(args.workdir).last_epoch.root if args.last_epoch else args.workdir
 
 
 def _evaluation_request(args: Namespace) -> Request:

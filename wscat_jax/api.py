@@ -76,7 +76,7 @@ def load(workdir: str | os.PathLike[str], *, model: Factory | str | None = None)
     """Returns the model of a finished run: a `logits_fn`, with `class_names` and `image_shape`.
 
     Args:
-        workdir: the run's work directory.
+        workdir: the run's work directory or, for the model of the last epoch, its `last-epoch/`.
         model: if the run trained a network of your own, that network's factory, or its name as
             package.module:factory. Opening a run imports no code by itself.
     """

@@ -1,14 +1,15 @@
 """Carries out a plan: compiles its stages, trains the teacher, and then trains the student."""
 
+import dataclasses
 import logging
 import time
 from collections.abc import Sequence
 
 import numpy as np
 
-from wscat_jax.models import Classifier
 from wscat_jax.pipeline import distillation, label_tables, time_budget, unread_keys
 from wscat_jax.pipeline.plan import Plan
+from wscat_jax.pipeline.run import TrainedModel
 from wscat_jax.pipeline.stages import labeled_targets, with_pseudo_labels
 from wscat_jax.pipeline.time_budget import TimedStage
 from wscat_jax.results import RunInfo
@@ -43,8 +44,10 @@ def compile_stages(plan: Plan) -> list[TimedStage]:
     return timed_stages
 
 
-def train_stages(plan: Plan, timed_stages: Sequence[TimedStage]) -> tuple[Classifier, RunInfo]:
-    """Trains the teacher and the student, and returns the student with a record of its training.
+def train_stages(
+    plan: Plan, timed_stages: Sequence[TimedStage]
+) -> tuple[TrainedModel, TrainedModel]:
+    """Trains the teacher and the student, and returns the student's best epoch and its last one.
 
     Each stage resumes from its last checkpoint. The pseudo-labels are saved between the two.
 
@@ -78,7 +81,12 @@ def train_stages(plan: Plan, timed_stages: Sequence[TimedStage]) -> tuple[Classi
     targets = _student_targets(plan, pseudo, teacher_features)
     duration = Duration(num_steps["student"], setup_seconds["student"] + encoding_seconds)
     trained = loop.train(plan.student, targets, duration)
-    return trained.classifier, _run_info(plan, trained, targets, pseudo, teacher_score)
+    info = _run_info(plan, trained, targets, pseudo, teacher_score)
+    last_epoch = trained.loop_state.history[-1]
+    last_info = dataclasses.replace(
+        info, last_epoch=last_epoch["epoch"], validation_accuracy=last_epoch["val_natural"]
+    )
+    return TrainedModel(trained.classifier, info), TrainedModel(trained.last_classifier, last_info)
 
 
 def _student_targets(

@@ -45,6 +45,13 @@ def remove(workdir: Workdir, current: Identity) -> None:
     _remove_results(outdated_folders)
 
 
+def remove_of_last_epoch(workdir: Workdir) -> None:
+    """Removes the results of the run's last epoch, whose model is about to be written anew."""
+    last_epoch = workdir.last_epoch
+    if hosts.is_leader() and last_epoch.is_last_epoch and last_epoch.root.is_dir():
+        _remove_results([folder for folder, _ in _read_all_results(last_epoch)])
+
+
 @contextlib.contextmanager
 def removed_if_changed(workdir: Workdir, model: Any) -> Iterator[None]:
     """Removes the run's results that are not of `model`, if the `with` block raises a `UserError`.

@@ -39,6 +39,11 @@ def for_training(settings: ExperimentSettings, root: Path, dataset: Dataset | No
         root: the work directory. If it holds a run, that run's earlier choices hold.
         dataset: takes the place of the config's data.
     """
+    if Workdir(root).is_last_epoch:
+        raise UserError(
+            f"{root} is for the last epoch of the run in {root.parent}, and nothing trains there. "
+            "Choose another --workdir."
+        )
     stored = _open_if_there(root)
     if stored:
         return _resumed_run(settings, stored, dataset)

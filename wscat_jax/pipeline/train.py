@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from wscat_jax.data.dataset import Dataset, to_arrays
-from wscat_jax.pipeline import evaluate, execute, resolve, unread_keys
+from wscat_jax.pipeline import evaluate, execute, outdated, resolve, unread_keys
 from wscat_jax.pipeline.evaluated_model import EvaluatedModel
 from wscat_jax.pipeline.plan import Plan, make_plan
 from wscat_jax.pipeline.run import Run
@@ -41,8 +41,9 @@ def train_and_evaluate(
             timed_stages = execute.compile_stages(plan)
             _register(run, dataset)
             run.save_labels()
-            model, info = execute.train_stages(plan, timed_stages)
-            run.save_model(model, info, plan.seen_images)
+            best, last = execute.train_stages(plan, timed_stages)
+            outdated.remove_of_last_epoch(run.workdir)
+            run.save_models(best, last, plan.seen_images)
         else:
             _register(run, dataset)
         return evaluate.evaluate_model(EvaluatedModel.of_finished_run(run))

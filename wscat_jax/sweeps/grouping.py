@@ -27,7 +27,8 @@ class FinishedRun(NamedTuple):
         workdir: the run's paths, with the folder that the results were read from.
         results: the results, without the outcomes of single images.
         keys: every config key that shaped the training, except the seed. "data" is a fingerprint of
-            the training images, and "weights" identifies an external model.
+            the training images, "weights" identifies an external model, and "checkpoint" is "best"
+            or "last".
         settings: the whole config.
     """
 
@@ -74,27 +75,44 @@ class Group(NamedTuple):
         return list(dict.fromkeys(warnings))
 
 
-def read_runs(directories: Iterable[Path], epsilon: float | None = None) -> list[FinishedRun]:
+def read_runs(
+    directories: Iterable[Path], epsilon: float | None = None, *, last_epoch: bool = False
+) -> list[FinishedRun]:
     """Returns the runs in or below the directories, in the order of their seeds, without copies.
 
-    A run's results at another radius or on other test images lie in a folder inside the run. They
-    are read only if that very folder is one of the `directories`.
+    A run's results at another radius, on other test images or of its last epoch lie in a folder
+    inside the run. They are not read unless that very folder is one of the `directories`, or an
+    argument asks for them.
 
     Args:
         directories: each must hold at least one run with results.
         epsilon: the radius whose results are read. None means each run's own.
+        last_epoch: whether to read the results of each run's last epoch, which all must have.
     """
     runs = []
     for directory in directories:
         workdirs = []
         for path in files.find(directory, "results.json"):
             workdir = Workdir.of_results(files.absolute(path.parent))
-            if workdir.results_dir in (workdir.root, files.absolute(directory)):
+            if workdir.results_dir in (workdir.run_root, files.absolute(directory)):
                 workdirs.append(workdir)
         if not workdirs:
             raise UserError(f"There is no run with a results.json in or below {directory}.")
+        if last_epoch:
+            workdirs = [_evaluated_last_epoch(workdir) for workdir in workdirs]
         runs += [read_run(workdir, epsilon) for workdir in workdirs]
     return without_copies(runs)
+
+
+def _evaluated_last_epoch(workdir: Workdir) -> Workdir:
+    """Returns the run with the like results of its last epoch, or refuses a run without those."""
+    last_epoch = workdir.last_epoch
+    if not last_epoch.results.exists():
+        raise UserError(
+            f"The last epoch has no results in {last_epoch.results_dir}. Run `wscat evaluate "
+            f"--workdir={workdir.run_root} --last-epoch` first."
+        )
+    return last_epoch
 
 
 def read_run(workdir: Workdir, epsilon: float | None = None) -> FinishedRun:
@@ -122,6 +140,7 @@ def read_run(workdir: Workdir, epsilon: float | None = None) -> FinishedRun:
     keys["model"] = results.info.model
     keys["data"] = stored.data
     keys["weights"] = stored.weights
+    keys["checkpoint"] = "last" if results.info.last_epoch else "best"
     return FinishedRun(workdir, results, keys, settings)
 
 

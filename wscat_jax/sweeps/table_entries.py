@@ -12,6 +12,7 @@ from wscat_jax.sweeps.grouping import Group, varying_keys
 from wscat_jax.utils.files import public_name
 
 PAPER_EPSILON_TOLERANCE = 0.01  # Relative. So a radius of 0.0314 counts as the paper's 8/255.
+KEYS_WITH_COLUMNS = ("method", "model", "checkpoint")  # Every table shows these by themselves.
 
 
 class Figure(NamedTuple):
@@ -90,13 +91,13 @@ def make_entries(groups: Sequence[Group]) -> list[Entry]:
 def _distinguishing_keys(group: Group, all_groups: Sequence[Group]) -> dict[str, Any]:
     """Returns the group's values of the keys that vary among the groups of its data set.
 
-    The method and the model are left out, since they have columns of their own.
+    The method, the model and the checkpoint are left out, since they have columns of their own.
     """
     dataset = group.results[0].info.dataset
     configs = [other.keys for other in all_groups if other.results[0].info.dataset == dataset]
     keys = {}
     for name in varying_keys(configs):
-        if name in group.keys and name not in ("method", "model"):
+        if name in group.keys and name not in KEYS_WITH_COLUMNS:
             keys[name] = group.keys[name]
     return keys
 

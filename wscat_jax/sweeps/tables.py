@@ -68,6 +68,7 @@ def _describe(entry: Entry) -> dict[str, str]:
         "Data": entry.name.dataset,
         "Model": entry.name.model,
         "Method": entry.name.method,
+        "Checkpoint": "",
         "Settings": " ".join(settings),
         "Source": "the paper",
         "Labelled": "",
@@ -78,6 +79,7 @@ def _describe(entry: Entry) -> dict[str, str]:
     if entry.results:
         info = entry.results[0].info
         cells["Source"] = "1 run" if len(entry.results) == 1 else f"{len(entry.results)} runs"
+        cells["Checkpoint"] = "last" if info.last_epoch else ""
         cells["Outside data"] = info.outside_data or ""
         if info.train_seconds is not None:  # The training data of an external model is not known.
             cells["Labelled"] = str(info.num_labeled)

@@ -67,18 +67,20 @@ class Trained(NamedTuple):
 
     Attributes:
         classifier: the network with the averaged weights of its best epoch.
+        last_classifier: the network with the averaged weights of its last epoch.
         loop_state: the history and the training time.
         pseudo_label_probs: [N, K], the pseudo-labels after the last step, if they were kept as
             probabilities.
     """
 
     classifier: Classifier
+    last_classifier: Classifier
     loop_state: LoopState
     pseudo_label_probs: np.ndarray | None
 
 
 def train(stage: Stage, targets: Targets, duration: Duration) -> Trained:
-    """Trains the stage from its last checkpoint on, and returns its best network.
+    """Trains the stage from its last checkpoint on, and returns its best and last networks.
 
     Raises:
         Interrupted: after saving a checkpoint, if any host has received SIGINT or SIGTERM.
@@ -101,8 +103,12 @@ def train(stage: Stage, targets: Targets, duration: Duration) -> Trained:
     if signal_number:
         message = f"Saved the {stage.name} at step {loop.loop_state.step}. Run again to resume."
         raise Interrupted(message, signal_number)
-    classifier = Classifier(stage.spec.network, loop.best_variables, stage.class_names)
-    return Trained(classifier, loop.loop_state, devices.to_host(loop.state.pseudo_label_probs))
+    return Trained(
+        classifier=Classifier(stage.spec.network, loop.best_variables, stage.class_names),
+        last_classifier=Classifier(stage.spec.network, loop.last_variables(), stage.class_names),
+        loop_state=loop.loop_state,
+        pseudo_label_probs=devices.to_host(loop.state.pseudo_label_probs),
+    )
 
 
 class _Loop:
@@ -181,6 +187,11 @@ class _Loop:
                     break
                 if is_poll_step and self._checkpoints.is_due(step):
                     self._save()
+
+    def last_variables(self) -> Variables:
+        """Returns the weight average that the last epoch was validated with, once `run` is done."""
+        winner = int(self.loop_state.history[-1].get("slow_average_won", 0))
+        return devices.to_host(self.state.ema_candidates()[winner])
 
     def _collect(self, keep_pending: int = 0) -> None:
         """Waits for all started steps but the last `keep_pending`, and adds up their metrics.

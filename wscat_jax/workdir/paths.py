@@ -9,11 +9,12 @@ import filelock
 
 from wscat_jax.attacks.threat import Threat
 from wscat_jax.training.stage import StagePaths
-from wscat_jax.utils import files, own_files
+from wscat_jax.utils import files, io_errors, own_files
 from wscat_jax.utils.errors import UserError
 from wscat_jax.utils.io_errors import OTHER_EPSILON_PREFIX, OTHER_TEST_PREFIX, RESULT_FOLDERS
 
 NUM_FINGERPRINT_CHARACTERS = 8  # In the name of a folder for other test images.
+LAST_EPOCH = "last-epoch"  # The folder, inside a run, of its last epoch's model.
 
 
 class Workdir:
@@ -21,7 +22,10 @@ class Workdir:
 
     A run's main results are those at its own radius and on its own test images, and lie in `root`.
     Any others lie in a subfolder, such as `epsilon-0.1`, `test-1a2b3c4d` or
-    `test-1a2b3c4d-epsilon-0.5-l2`. Making a `Workdir` reads and creates nothing.
+    `test-1a2b3c4d-epsilon-0.5-l2`. Making a `Workdir` creates nothing.
+
+    A run's folder `last-epoch` is a work directory too. It has a model, a `training.json` and
+    results of its own, and shares every other file with the run.
 
     Args:
         root: the work directory.
@@ -31,21 +35,28 @@ class Workdir:
     def __init__(self, root: Path, results_dir: Path | None = None) -> None:
         self.root = root
         self.results_dir = results_dir or root
+        self.is_last_epoch = (
+            root.name == LAST_EPOCH
+            and io_errors.is_workdir(root.parent)
+            and not (root / "config.json").exists()
+        )
+        self.run_root = root.parent if self.is_last_epoch else root  # It holds the shared files.
 
-        self.config = root / "config.json"
-        self.data = root / "arrays_of_fit.npz"
-        self.checkpoints = root / "checkpoints"
-        self.history = root / "metrics.jsonl"
-        self.tensorboard = root / "tensorboard"
-        self.pseudo_labels = root / "pseudo_labels.npz"
-        self.label_record = root / "label_record.json"
-        self.all_labels = root / "all_labels.csv"
-        self.outliers = root / "outliers.csv"
-        self.to_label = root / "to_label.csv"
-        self.doubtful_labels = root / "doubtful_labels.csv"
-        self.steps = root / "steps.json"
+        self.config = self.run_root / "config.json"
+        self.data = self.run_root / "arrays_of_fit.npz"
+        self.checkpoints = self.run_root / "checkpoints"
+        self.history = self.run_root / "metrics.jsonl"
+        self.tensorboard = self.run_root / "tensorboard"
+        self.pseudo_labels = self.run_root / "pseudo_labels.npz"
+        self.label_record = self.run_root / "label_record.json"
+        self.all_labels = self.run_root / "all_labels.csv"
+        self.outliers = self.run_root / "outliers.csv"
+        self.to_label = self.run_root / "to_label.csv"
+        self.doubtful_labels = self.run_root / "doubtful_labels.csv"
+        self.steps = self.run_root / "steps.json"
+        self.seen_images = self.run_root / "seen_images.npz"
+
         self.training = root / "training.json"
-        self.seen_images = root / "seen_images.npz"
         self.model = root / "model.safetensors"
 
         self.evaluation = self.results_dir / "evaluation.npz"
@@ -68,6 +79,12 @@ class Workdir:
     def main(self) -> "Workdir":
         """The same run, with the results at its own radius and on its own test images."""
         return Workdir(self.root)
+
+    @property
+    def last_epoch(self) -> "Workdir":
+        """The same run, radius and test images, with the model of the last epoch."""
+        root = self.run_root / LAST_EPOCH
+        return Workdir(root, None if self.is_main else root / self.results_dir.name)
 
     @property
     def is_main(self) -> bool:
@@ -119,6 +136,7 @@ class Workdir:
             self.training,
             self.seen_images,
             self.model,
+            self.run_root / LAST_EPOCH,
         ]
 
     def result_paths(self) -> list[Path]:
@@ -187,7 +205,7 @@ class Workdir:
     @property
     def _lock_file(self) -> Path:
         """The file that a live run holds a lock on."""
-        return self.root / ".lock"
+        return self.run_root / ".lock"
 
     def _check_root(self) -> None:
         """Refuses a root that cannot be written to, or where a run would replace other files."""

@@ -50,7 +50,13 @@ class StoredRun:
         """Refuses a run that holds no trained model, because it is unfinished or is an audit."""
         if self.workdir.model.exists():
             return
-        root = self.workdir.root
+        root = self.workdir.run_root
+        own_model = Workdir(root).model
+        if own_model.exists():  # So it is the model of the last epoch that is missing.
+            message = f"{root} holds no model of its last epoch."
+            if self.workdir.stage_paths("student").checkpoints.exists():
+                message += f" Move {own_model} away, and `train` makes both from the checkpoint."
+            raise UserError(message)
         if self.config.weights:
             raise UserError(
                 f"{root} holds only the results of an external model, and not the model. To "
