@@ -24,7 +24,7 @@ def make_parser() -> ArgumentParser:
         return subparsers.add_parser(name, help=summary, description=summary)
 
     _add_train_flags(command("train", "train or resume, then evaluate"))
-    _add_evaluate_flags(command("evaluate", "attack a trained model and write its report"))
+    _add_evaluate_flags(command("evaluate", "attack a trained model, or a sweep's, and report"))
     _add_predict_flags(command("predict", "print path,label,confidence for image files"))
     _add_export_flags(command("export", "write the model for use without JAX"))
     _add_sweep_flags(command("sweep", "run a grid of config keys over seeds"))
@@ -129,6 +129,9 @@ def _add_tables_flags(command: ArgumentParser) -> None:
     """Adds the flags of `wscat tables`."""
     _add_table_format(command)
     _add_last_epoch(command)
+    command.add_argument(
+        "--per-run", action="store_true", help="give each run a row, in place of means over seeds"
+    )
     command.add_argument("directories", type=flags.run_path, nargs="+", metavar="DIR")
 
 
@@ -154,6 +157,12 @@ def _add_flags_of_many_runs(command: ArgumentParser) -> None:
     _add_table_format(command)
     command.add_argument(
         "--seeds", type=flags.integers, default="1,2,3", help="seeds (default: 1,2,3)"
+    )
+    command.add_argument(
+        "--task",
+        type=int,
+        metavar="N",
+        help="train only the Nth run of those that --dry-run lists, as one task of a job array",
     )
 
 

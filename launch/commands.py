@@ -20,9 +20,10 @@ from wscat_jax.report import radii, summary
 from wscat_jax.results import Results
 from wscat_jax.runtime import hosts
 from wscat_jax.sweeps import comparison, differences, grouping, named_sweeps, runner, variations
+from wscat_jax.sweeps import evaluation as sweep_evaluation
 from wscat_jax.sweeps import tables as sweep_tables
 from wscat_jax.utils import own_files
-from wscat_jax.utils.errors import BelowThreshold
+from wscat_jax.utils.errors import BelowThreshold, UserError
 from wscat_jax.workdir.paths import Workdir
 
 from . import checks, flags, model_choice, process
@@ -44,13 +45,18 @@ def train(args: Namespace) -> str:
 def evaluate(args: Namespace) -> str:
     """Attacks a run's model or an external one, and returns the summary of each radius.
 
+    If --workdir is a folder of runs, it attacks the model of each, and returns their table.
+
     Raises:
         BelowThreshold: if the model fails --fail-under at any radius. The error holds the text.
     """
     request = _evaluation_request(args)
-    root = _model_folder(args)
-    process.prepare_for([request], root)
     is_audit = bool(args.model or args.checkpoint)
+    run_folders = [] if is_audit else sweep_evaluation.find_runs(args.workdir)
+    if run_folders:
+        return _evaluate_runs(args, request, run_folders)
+    root = _model_folder(args.workdir, args.last_epoch)
+    process.prepare_for([request], root)
     settings, threats = for_evaluation(request, root, args.epsilon, is_audit=is_audit)
     checks.check_curve(settings, threats)
     if args.save_adversarial:
@@ -78,16 +84,16 @@ def evaluate(args: Namespace) -> str:
 def predict(args: Namespace) -> str:
     """Classifies image files with a run's model, and returns the predictions as CSV."""
     paths = predicting.find_images(args.images)
-    return predicting.predict(model_choice.trained_model(_model_folder(args), args.model), paths)
+    root = _model_folder(args.workdir, args.last_epoch)
+    return predicting.predict(model_choice.trained_model(root, args.model), paths)
 
 
 def export(args: Namespace) -> str:
     """Writes a run's model in the chosen format, and returns a line that says where."""
     if args.format != "pytorch":  # That export is a folder, which the exporter checks itself.
         checks.check_output(args.out, "--out", own_files.is_model)
-    exporting.export(
-        model_choice.trained_model(_model_folder(args), args.model), args.format, args.out
-    )
+    root = _model_folder(args.workdir, args.last_epoch)
+    exporting.export(model_choice.trained_model(root, args.model), args.format, args.out)
     return f"Wrote {args.out}"
 
 
@@ -111,6 +117,8 @@ def reproduce(args: Namespace) -> str:
 def tables(args: Namespace) -> str:
     """Returns the table of the finished runs in or below the directories."""
     runs = grouping.read_runs(args.directories, last_epoch=args.last_epoch)
+    if args.per_run:
+        return sweep_tables.render_runs(runs, args.format)
     return sweep_tables.render(grouping.table_rows(runs), args.format)
 
 
@@ -135,9 +143,26 @@ def _request(config_flag: str | None, overrides: Mapping[str, Any]) -> Request:
     return Request(flags.load_config(config_flag) if config_flag else None, overrides)
 
 
-def _model_folder(args: Namespace) -> Path:
-    """Returns --workdir or, with --last-epoch, the folder of that run's last epoch."""
-    return Workdir(args.workdir).last_epoch.root if args.last_epoch else args.workdir
+def _model_folder(root: Path, last_epoch: bool) -> Path:
+    """Returns a run's work directory or, with --last-epoch, the folder of its last epoch."""
+    return Workdir(root).last_epoch.root if last_epoch else root
+
+
+def _evaluate_runs(args: Namespace, request: Request, folders: Sequence[Path]) -> str:
+    """Checks the request for each of the runs, then evaluates them all, and returns their table."""
+    if args.save_adversarial:
+        raise UserError(
+            f"--save-adversarial writes the images of one run, but {args.workdir} is a folder of "
+            f"runs. Give one of them, such as --workdir={folders[0]}."
+        )
+    process.prepare_for([request], folders[0])
+    jobs = {}
+    for folder in folders:
+        root = _model_folder(folder, args.last_epoch)
+        settings, threats = for_evaluation(request, root, args.epsilon, is_audit=False)
+        checks.check_curve(settings, threats)
+        jobs[root] = (settings, threats)
+    return sweep_evaluation.evaluate_all(jobs, args.workdir, args.fail_under)
 
 
 def _evaluation_request(args: Namespace) -> Request:
@@ -162,7 +187,7 @@ def _run_sweep(args: Namespace, sweep_variations: Sequence[variations.Variation]
     process.prepare_for([variation.request for variation in sweep_variations], args.workdir)
     seeds = flags.seeds(args)
     return runner.run_all(
-        sweep_variations, seeds, args.workdir, args.format, is_dry_run=args.dry_run
+        sweep_variations, seeds, args.workdir, args.format, task=args.task, is_dry_run=args.dry_run
     )
 
 

@@ -99,6 +99,8 @@ def test_only_an_equal_teacher_is_shared(change, is_shared, unbroken):
         ("--grid=seed=1,2", "--seeds"),
         ("--grid=train.beta=0 --config.train.beta=1", "given twice"),
         ("--seeds=1,-1", "not negative"),
+        ("--grid=train.beta=0,1 --task=0", "numbered 1 to 6"),
+        ("--grid=train.beta=0,1 --task=7", "numbered 1 to 6"),
         (f"--grid=train.epochs={'1,' * 400}1", "1,203 runs"),
     ],
     ids=lambda text: text[:30],
@@ -185,7 +187,7 @@ def test_reproduce_skips_finished_runs(unbroken, tiny_flags, tmp_path, monkeypat
 
 
 def test_a_run_that_diverges_does_not_stop_the_others(unbroken, tiny_flags, tmp_path, monkeypatch):
-    def train(settings, root, peers):
+    def train(settings, root, **shared):
         pretend(unbroken, root, settings)
         if settings.train.beta == 1:
             raise UserError("The loss turned NaN.")

@@ -29,7 +29,7 @@ class Schedule(NamedTuple):
 
 
 def one_cycle(peak: float, num_steps: ArrayLike) -> optax.Schedule:
-    """Returns a learning rate that warms up to `peak` and then falls to 0, each as half a cosine."""
+    """Returns a learning rate that rises to `peak` and then falls to 0, each as half a cosine."""
     warm_up_steps = _warm_up_steps(num_steps)
 
     def learning_rate(step: ArrayLike) -> Array:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from wscat_jax.data import sources
-from wscat_jax.pipeline import unread_keys
+from wscat_jax.pipeline import resolve, unread_keys
 from wscat_jax.pipeline.train import plan_training
 from wscat_jax.presets import AUTO
 from wscat_jax.report.text import printable
@@ -52,7 +52,7 @@ def _resolve(settings: ExperimentSettings, root: Path) -> tuple[ExperimentSettin
     """Returns the settings with every key chosen, and lines that describe the data and the plan."""
     if sources.needs_download(settings.data):
         return settings, [f"{settings.data.name} is yet to be downloaded, so it was not checked."]
-    run, plan = plan_training(settings, root)
+    run, plan = plan_training(resolve.for_training(settings, root))
     lines = run.data.describe().splitlines()
     if plan:
         lines += [*plan.describe(), plan.describe_length()]

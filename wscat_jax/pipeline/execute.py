@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -45,7 +45,7 @@ def compile_stages(plan: Plan) -> list[TimedStage]:
 
 
 def train_stages(
-    plan: Plan, timed_stages: Sequence[TimedStage]
+    plan: Plan, timed_stages: Sequence[TimedStage], on_labeled: Callable[[], None]
 ) -> tuple[TrainedModel, TrainedModel]:
     """Trains the teacher and the student, and returns the student's best epoch and its last one.
 
@@ -54,6 +54,7 @@ def train_stages(
     Args:
         plan: what to train.
         timed_stages: the result of `compile_stages` for this plan.
+        on_labeled: is called once any pseudo-labels are saved, before the student trains.
     """
     teacher, data = plan.teacher, plan.run.data
 
@@ -77,6 +78,7 @@ def train_stages(
         accuracy = pseudo.accuracy(data.dataset.train.labels)
         if accuracy is not None:
             log.info("The pseudo-labels are %.1f%% correct.", accuracy)
+    on_labeled()
 
     targets = _student_targets(plan, pseudo, teacher_features)
     duration = Duration(num_steps["student"], setup_seconds["student"] + encoding_seconds)

@@ -219,7 +219,7 @@ class Run:
         files.refresh_listing(self.workdir.root)
 
     def _save_model(self, model: TrainedModel, workdir: Workdir) -> None:
-        """Writes a model's record, and then its file with the data's class names and image shape."""
+        """Writes a model's record, and then its file, with the data's classes and image shape."""
         described = dataclasses.replace(
             model.classifier,
             class_names=self.data.class_names,

@@ -1,13 +1,19 @@
-"""Derives a teacher's settings, and finds another run that has trained the same teacher."""
+"""Derives a teacher's settings, and finds or awaits another run that has the same teacher."""
 
+import contextlib
 import dataclasses
-from collections.abc import Iterable
+import hashlib
+import logging
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 from wscat_jax.methods import registry
-from wscat_jax.settings import KEYS, ExperimentSettings, differences
-from wscat_jax.utils import plugins
+from wscat_jax.pipeline.run import Run
+from wscat_jax.settings import KEYS, ExperimentSettings, differences, shapes_training
+from wscat_jax.utils import files, plugins
 from wscat_jax.workdir.migration import open_run
 from wscat_jax.workdir.paths import Workdir
 from wscat_jax.workdir.stored_config import StoredConfig
@@ -25,6 +31,9 @@ SHARED = (
 STUDENT_KEYS = ["epsilon", "norm", "data.extra"] + [
     name for name, key in KEYS.items() if key.section == "train" and key.field not in SHARED
 ]
+LOCK_DIGEST_LENGTH = 16
+
+log = logging.getLogger(__name__)
 
 
 def as_teacher(settings: ExperimentSettings, method: str) -> ExperimentSettings:
@@ -67,6 +76,56 @@ def find_labels(
         if not differences(_teacher_keys(stored.settings), wanted_keys):
             return peer.pseudo_labels
     return None
+
+
+@contextlib.contextmanager
+def turn(run: Run, peers: Sequence[Path], lock_folder: Path) -> Iterator[None]:
+    """Waits while another job makes the run's pseudo-labels, or else makes other jobs wait.
+
+    Of the jobs that need one teacher, the first trains it, and must leave the `with` block as soon
+    as it has saved the pseudo-labels. The others then find that file. If the first job dies, the
+    system lifts its lock, and the next one trains the teacher. A bucket has no locks.
+
+    Args:
+        run: the run that is about to be planned.
+        peers: the work directories of other runs, as for `find_labels`.
+        lock_folder: a folder that all the jobs share.
+    """
+    if files.in_bucket(lock_folder) or not _lacks_labels(run, peers):
+        yield
+        return
+    lock = filelock.FileLock(lock_folder / f".teacher-{_teacher_digest(run)}")
+    try:
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        log.info("Waiting for another job, which trains the same teacher.")
+        lock.acquire()
+    try:
+        for peer in peers:
+            files.refresh_listing(peer)
+        if not _lacks_labels(run, peers):
+            lock.release()
+        yield
+    finally:
+        lock.release()
+
+
+def _lacks_labels(run: Run, peers: Sequence[Path]) -> bool:
+    """Returns whether the run needs pseudo-labels, and neither it nor a peer has them yet."""
+    settings, workdir = run.settings, run.workdir
+    if workdir.model.exists() or workdir.pseudo_labels.exists() or settings.data.pseudo_labels:
+        return False
+    if not registry.find(settings.method).teacher or not run.data.num_unlabeled:
+        return False
+    return find_labels(settings, run.config, peers) is None
+
+
+def _teacher_digest(run: Run) -> str:
+    """Returns a short text that is equal for the runs that `find_labels` lets share a teacher."""
+    values = _teacher_keys(run.settings)
+    deciding = [(name, values[name]) for name in sorted(values) if shapes_training(name)]
+    description = repr((deciding, run.config.data, run.config.first_format))
+    return hashlib.sha256(description.encode()).hexdigest()[:LOCK_DIGEST_LENGTH]
 
 
 def _teacher_keys(settings: ExperimentSettings) -> dict[str, Any]:

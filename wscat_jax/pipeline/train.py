@@ -1,11 +1,12 @@
 """Runs one config in one work directory, from its data to its report."""
 
+import contextlib
 import logging
 from collections.abc import Sequence
 from pathlib import Path
 
 from wscat_jax.data.dataset import Dataset, to_arrays
-from wscat_jax.pipeline import evaluate, execute, outdated, resolve, unread_keys
+from wscat_jax.pipeline import evaluate, execute, outdated, resolve, teacher_cache, unread_keys
 from wscat_jax.pipeline.evaluated_model import EvaluatedModel
 from wscat_jax.pipeline.plan import Plan, make_plan
 from wscat_jax.pipeline.run import Run
@@ -22,6 +23,7 @@ def train_and_evaluate(
     root: Path,
     dataset: Dataset | None = None,
     peers: Sequence[Path] = (),
+    lock_folder: Path | None = None,
 ) -> Results:
     """Trains a run or resumes it, evaluates its model, writes its report, and returns its results.
 
@@ -30,37 +32,40 @@ def train_and_evaluate(
         root: the work directory.
         dataset: takes the place of the config's data. It is stored, so that later commands find it.
         peers: the work directories of other runs, which may hold the same teacher's labels.
+        lock_folder: where jobs that train those runs at the same time agree which of them trains a
+            shared teacher. With None, the run waits for no other.
     """
-    with hosts.together():
-        run, plan = plan_training(settings, root, dataset, peers)
-    with run.lock():
-        log.info("%s", run.data.describe())
-        if plan:
-            _announce(plan)
-            # A step that proves too large is refused before the directory holds a run.
-            timed_stages = execute.compile_stages(plan)
-            _register(run, dataset)
-            run.save_labels()
-            best, last = execute.train_stages(plan, timed_stages)
-            outdated.remove_of_last_epoch(run.workdir)
-            run.save_models(best, last, plan.seen_images)
-        else:
-            _register(run, dataset)
-        return evaluate.evaluate_model(EvaluatedModel.of_finished_run(run))
+    with contextlib.ExitStack() as teacher_turn:
+        with hosts.together():
+            run = resolve.for_training(settings, root, dataset)
+            if lock_folder:
+                teacher_turn.enter_context(teacher_cache.turn(run, peers, lock_folder))
+            run, plan = plan_training(run, peers)
+        with run.lock():
+            log.info("%s", run.data.describe())
+            if plan:
+                _announce(plan)
+                # A step that proves too large is refused before the directory holds a run.
+                timed_stages = execute.compile_stages(plan)
+                _register(run, dataset)
+                run.save_labels()
+                best, last = execute.train_stages(plan, timed_stages, on_labeled=teacher_turn.close)
+                outdated.remove_of_last_epoch(run.workdir)
+                run.save_models(best, last, plan.seen_images)
+            else:
+                _register(run, dataset)
+            return evaluate.evaluate_model(EvaluatedModel.of_finished_run(run))
 
 
-def plan_training(
-    settings: ExperimentSettings,
-    root: Path,
-    dataset: Dataset | None = None,
-    peers: Sequence[Path] = (),
-) -> tuple[Run, Plan | None]:
+def plan_training(run: Run, peers: Sequence[Path] = ()) -> tuple[Run, Plan | None]:
     """Returns the run and the plan of its training, which is None if that has finished.
 
-    It makes every check that comes before compiling, and writes nothing. The arguments are those
-    of `train_and_evaluate`.
+    It makes the remaining checks that come before compiling, and writes nothing.
+
+    Args:
+        run: the result of `resolve.for_training`.
+        peers: as for `train_and_evaluate`.
     """
-    run = resolve.for_training(settings, root, dataset)
     run.check_same()
     if run.workdir.model.exists():
         return run, None

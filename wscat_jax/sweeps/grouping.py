@@ -177,7 +177,7 @@ def table_rows(runs: Sequence[FinishedRun]) -> list[Group]:
 
     The runs of a row were trained and evaluated alike, and each has another seed.
     """
-    rows = _split(_with_evaluation_keys(runs), _row_signature)
+    rows = _split(with_evaluation_keys(runs), _row_signature)
     # A seed that occurs twice splits its row by the per-seed keys, and failing that by the model.
     rows = _split_repeated_seeds(rows, lambda run: repr(run.keys))
     rows = _split_repeated_seeds(rows, lambda run: run.results.identity.model)
@@ -229,7 +229,7 @@ def varying_keys(configs: Sequence[Mapping[str, Any]]) -> list[str]:
     return names
 
 
-def _with_evaluation_keys(runs: Sequence[FinishedRun]) -> list[FinishedRun]:
+def with_evaluation_keys(runs: Sequence[FinishedRun]) -> list[FinishedRun]:
     """Returns the runs with two more keys: "eval.attacks", and "test" for their test images.
 
     A run whose results do not identify their test images counts as tested like the other runs of

@@ -23,6 +23,7 @@ def run_all(
     root: Path,
     table_format: str,
     *,
+    task: int | None = None,
     is_dry_run: bool = False,
 ) -> str:
     """Trains the runs that are not finished, and returns the table of all the runs in `root`.
@@ -35,20 +36,24 @@ def run_all(
         seeds: each config is run once with each of these seeds.
         root: the sweep's work directory.
         table_format: one of `tables.FORMATS`.
+        task: the number of the only run to train, counting from 1. Other jobs may train the others
+            at the same time. None trains them all.
         is_dry_run: whether to train nothing, and to return a description of the runs instead.
 
     Raises:
         PartlyDone: if some runs failed. The error holds the table of the others.
         UserError: the error of the first run, if all failed.
     """
-    runs = _settings_by_folder(variations, seeds, root)
+    all_runs = _settings_by_folder(variations, seeds, root)
+    runs = all_runs if task is None else _run_of_task(all_runs, task)
     summary_files.check_own_files(root)
     if is_dry_run:
         return dry_run.describe(runs)
-    failures = _train_unfinished(runs, root)
+    failures = _train_unfinished(runs, list(all_runs), root)
     if len(failures) == len(runs):
         raise next(iter(failures.values()))
-    table = tables.render(summary_files.write(root, list(runs), left_out=failures), table_format)
+    rows = summary_files.write(root, list(all_runs), own=runs, left_out=failures)
+    table = tables.render(rows, table_format)
     if failures:
         names = list_some([str(folder) for folder in failures])
         raise PartlyDone(f"The table lacks the runs that failed: {names}.", table)
@@ -72,15 +77,32 @@ def _settings_by_folder(
     return runs
 
 
-def _train_unfinished(runs: Mapping[Path, ExperimentSettings], root: Path) -> dict[Path, UserError]:
+def _run_of_task(
+    runs: Mapping[Path, ExperimentSettings], task: int
+) -> dict[Path, ExperimentSettings]:
+    """Returns the `runs` cut down to the one of this number, or refuses a number out of range."""
+    if not 1 <= task <= len(runs):
+        raise UserError(f"--task is {task}, but this sweep's runs are numbered 1 to {len(runs)}.")
+    folder = list(runs)[task - 1]
+    return {folder: runs[folder]}
+
+
+def _train_unfinished(
+    runs: Mapping[Path, ExperimentSettings], sweep_folders: Sequence[Path], root: Path
+) -> dict[Path, UserError]:
     """Trains and evaluates each run that is not finished, and returns the errors, by folder.
 
     A run that fails once it has begun, for example by diverging, does not stop the others. A run
     may take the pseudo-labels of any other run of its seed in `root`.
+
+    Args:
+        runs: the settings of the runs that this command trains, by their work directories.
+        sweep_folders: the work directories of all the sweep's runs, which need not have begun.
+        root: the sweep's folder.
     """
     finished = {folder for folder, settings in runs.items() if _is_finished(settings, folder)}
     begun = [path.parent for path in files.find(root, "config.json")]
-    all_folders = sorted({*runs, *begun})
+    all_folders = sorted({*sweep_folders, *begun})
     failures = {}
     for number, (folder, settings) in enumerate(runs.items(), 1):
         state = " is finished" if folder in finished else ""
@@ -89,7 +111,7 @@ def _train_unfinished(runs: Mapping[Path, ExperimentSettings], root: Path) -> di
             continue
         same_seed = [other for other in all_folders if other.name == folder.name]
         try:
-            train_and_evaluate(settings, folder, peers=same_seed)
+            train_and_evaluate(settings, folder, peers=same_seed, lock_folder=root)
         except UserError as error:
             if not Workdir(folder).config.exists():
                 raise  # The run never began, so the mistake is in its config or its data.

@@ -48,16 +48,24 @@ def check_own_files(root: Path) -> None:
             )
 
 
-def write(root: Path, asked_for: Sequence[Path], *, left_out: Collection[Path]) -> list[Group]:
+def write(
+    root: Path,
+    order: Sequence[Path] = (),
+    *,
+    own: Collection[Path] = (),
+    left_out: Collection[Path] = (),
+) -> list[Group]:
     """Writes the table, the page and the plots of the sweep, and returns the rows of the table.
 
     Args:
         root: the sweep's folder.
-        asked_for: the work directories of this command's runs. They come first, and in this order.
+        order: the work directories whose runs come first, and in this order, if they are finished.
+            Any others follow in the order of their names.
+        own: the work directories that this command has trained, whose results must be readable.
         left_out: those among them whose runs failed.
     """
     with _turn(root):
-        runs = _finished_runs(root, asked_for, left_out)
+        runs = _finished_runs(root, order, own, left_out)
         rows = grouping.table_rows(grouping.sorted_by_seed(runs))
         files.write_bytes(root / TABLE, f"{tables.render(rows, 'csv')}\n".encode())
         _write_page_and_plots(root, _named_groups(root, runs))
@@ -70,9 +78,10 @@ def _write_page_and_plots(root: Path, groups: Sequence[Group]) -> None:
     content = comparison.page_content(groups, _compare_with_baselines(groups))
     files.write_bytes(root / PAGE, comparison.render(content).encode())
     for name, chart in content.charts().items():
-        _plot_path(root, name).unlink(missing_ok=True)
         if chart:
             files.write_bytes(_plot_path(root, name), chart.pdf())
+        else:
+            _plot_path(root, name).unlink(missing_ok=True)
 
 
 def _plot_path(root: Path, name: str) -> Path:
@@ -92,17 +101,20 @@ def _turn(root: Path) -> Iterator[None]:
 
 
 def _finished_runs(
-    root: Path, asked_for: Sequence[Path], left_out: Collection[Path]
+    root: Path, order: Sequence[Path], own: Collection[Path], left_out: Collection[Path]
 ) -> list[FinishedRun]:
-    """Returns this command's runs that did not fail, and then the other finished runs in `root`.
+    """Returns the finished runs in `root`, less those of this command's that failed.
 
     Another command's run that cannot be read is passed over with a warning. Of several copies of a
     run, only the first is kept. The arguments are those of `write`.
     """
-    runs = [grouping.read_run(Workdir(folder)) for folder in asked_for if folder not in left_out]
-    for path in files.find(root, "results.json"):
-        folder = path.parent
-        if RUN_FOLDER.fullmatch(folder.name) and folder not in asked_for:
+    found = [path.parent for path in files.find(root, "results.json")]
+    runs = []
+    for folder in dict.fromkeys([*order, *own, *found]):
+        if folder in own:
+            if folder not in left_out:
+                runs.append(grouping.read_run(Workdir(folder)))
+        elif RUN_FOLDER.fullmatch(folder.name) and folder in found:
             try:
                 runs.append(grouping.read_run(Workdir(folder)))
             except UserError as error:

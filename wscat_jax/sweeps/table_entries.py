@@ -1,6 +1,7 @@
 """Works out the entries of a table of many runs: means over seeds, and the paper's figures."""
 
 import math
+import os
 import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,8 +9,9 @@ from typing import Any, NamedTuple
 from wscat_jax.attacks.threat import Threat
 from wscat_jax.results import Results, Scores
 from wscat_jax.sweeps import paper
-from wscat_jax.sweeps.grouping import Group, varying_keys
+from wscat_jax.sweeps.grouping import FinishedRun, Group, varying_keys, with_evaluation_keys
 from wscat_jax.utils.files import public_name
+from wscat_jax.utils.keys import with_short_paths
 
 PAPER_EPSILON_TOLERANCE = 0.01  # Relative. So a radius of 0.0314 counts as the paper's 8/255.
 KEYS_WITH_COLUMNS = ("method", "model", "checkpoint")  # Every table shows these by themselves.
@@ -46,6 +48,7 @@ class Entry(NamedTuple):
         results: the results of each seed. An entry of the paper has none.
         settings: this config's values of the keys in which the table's runs differ.
         warnings: the warnings of all the seeds.
+        folder: in a table with an entry for each run, the folder of that run's results.
     """
 
     name: paper.PaperRow
@@ -53,6 +56,7 @@ class Entry(NamedTuple):
     results: Sequence[Results] = ()
     settings: Mapping[str, Any] = {}
     warnings: Sequence[str] = ()
+    folder: str = ""
 
     @property
     def threat(self) -> Threat:
@@ -73,10 +77,7 @@ def make_entries(groups: Sequence[Group]) -> list[Entry]:
     """Returns an entry for each group, followed by the paper's if the paper has that experiment."""
     entries = []
     for group in groups:
-        info = group.results[0].info
-        name = paper.PaperRow(
-            info.dataset, public_name(info.model), info.method, supervised=not info.num_unlabeled
-        )
+        name = _name(group.results[0])
         settings = _distinguishing_keys(group, groups)
         entries.append(
             Entry(name, _samples(group.results), group.results, settings, group.warnings)
@@ -86,6 +87,37 @@ def make_entries(groups: Sequence[Group]) -> list[Entry]:
             figures = {column: Figure(mean, std) for column, (mean, std) in printed.items()}
             entries.append(Entry(name, [Sample("", figures)]))
     return entries
+
+
+def make_entries_of_runs(runs: Sequence[FinishedRun]) -> list[Entry]:
+    """Returns an entry for each run, with its values of the keys in which any two runs differ.
+
+    Each folder is named from the deepest one that holds them all.
+    """
+    configs = with_short_paths([run.keys for run in with_evaluation_keys(runs)])
+    varying = [name for name in varying_keys(configs) if name not in KEYS_WITH_COLUMNS]
+    top = os.path.commonpath([run.workdir.run_root.parent for run in runs])
+    entries = []
+    for run, keys in zip(runs, configs, strict=True):
+        results = run.results
+        entry = Entry(
+            name=_name(results),
+            samples=_samples([results]),
+            results=[results],
+            settings={name: keys[name] for name in varying if name in keys},
+            warnings=results.warnings,
+            folder=os.path.relpath(run.workdir.results_dir, top),
+        )
+        entries.append(entry)
+    return entries
+
+
+def _name(results: Results) -> paper.PaperRow:
+    """Returns the data set, the network and the method of a run, as the paper's rows name them."""
+    info = results.info
+    return paper.PaperRow(
+        info.dataset, public_name(info.model), info.method, supervised=not info.num_unlabeled
+    )
 
 
 def _distinguishing_keys(group: Group, all_groups: Sequence[Group]) -> dict[str, Any]:

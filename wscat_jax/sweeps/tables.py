@@ -6,8 +6,14 @@ from typing import NamedTuple
 from wscat_jax.report import latex
 from wscat_jax.report.tables import layout
 from wscat_jax.report.text import TITLES, titles
-from wscat_jax.sweeps.grouping import Group
-from wscat_jax.sweeps.table_entries import Entry, Figure, Sample, make_entries
+from wscat_jax.sweeps.grouping import FinishedRun, Group
+from wscat_jax.sweeps.table_entries import (
+    Entry,
+    Figure,
+    Sample,
+    make_entries,
+    make_entries_of_runs,
+)
 from wscat_jax.utils.files import public_name
 from wscat_jax.utils.keys import format_value
 
@@ -31,8 +37,17 @@ def render(groups: Sequence[Group], table_format: str) -> str:
     In CSV, each group is one row. In the other formats, it has a row for each sample of test
     images, and its warnings are numbered and follow the table.
     """
-    entries = make_entries(groups)
-    columns = _figure_columns(groups)
+    return _render_entries(make_entries(groups), table_format)
+
+
+def render_runs(runs: Sequence[FinishedRun], table_format: str) -> str:
+    """Returns a table like that of `render`, but with each run by itself and without the paper."""
+    return _render_entries(make_entries_of_runs(runs), table_format)
+
+
+def _render_entries(entries: Sequence[Entry], table_format: str) -> str:
+    """Returns the table of the entries, in one of the `FORMATS`."""
+    columns = _figure_columns(entries)
     if table_format == "csv":
         return layout(_csv_rows(entries, columns), table_format)
 
@@ -53,11 +68,12 @@ def render(groups: Sequence[Group], table_format: str) -> str:
     return layout([row.cells for row in rows], table_format, notes)
 
 
-def _figure_columns(groups: Sequence[Group]) -> dict[str, str]:
+def _figure_columns(entries: Sequence[Entry]) -> dict[str, str]:
     """Returns the header of each column that may hold a figure, by name, in the table's order."""
     names = list(TITLES)
-    for group in groups:
-        names += group.results[0].accuracy  # These include the attacks of the user's own.
+    for entry in entries:
+        if entry.results:
+            names += entry.results[0].accuracy  # These include the attacks of the user's own.
     return titles(names) | {"epoch_seconds": "Epoch s"}
 
 
@@ -65,6 +81,8 @@ def _describe(entry: Entry) -> dict[str, str]:
     """Returns the cells, by header, that say what an entry has trained and how it was attacked."""
     settings = [f"{key}={format_value(key, value)}" for key, value in entry.settings.items()]
     cells = {
+        "Run": entry.folder,
+        "Seed": str(entry.results[0].seed) if entry.folder else "",
         "Data": entry.name.dataset,
         "Model": entry.name.model,
         "Method": entry.name.method,
