@@ -4,12 +4,13 @@ import dataclasses
 import logging
 import time
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from wscat_jax.models import Classifier
 from wscat_jax.pipeline import distillation, label_tables, time_budget, unread_keys
 from wscat_jax.pipeline.plan import Plan
-from wscat_jax.pipeline.run import TrainedModel
 from wscat_jax.pipeline.stages import labeled_targets, with_pseudo_labels
 from wscat_jax.pipeline.time_budget import TimedStage
 from wscat_jax.results import RunInfo
@@ -23,6 +24,13 @@ from wscat_jax.training.stage import Duration, Targets
 from wscat_jax.utils import files
 
 log = logging.getLogger(__name__)
+
+
+class TrainedModel(NamedTuple):
+    """The student after one of its epochs, with the record of its training."""
+
+    classifier: Classifier
+    info: RunInfo
 
 
 def compile_stages(plan: Plan) -> list[TimedStage]:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import logging
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -25,13 +25,6 @@ from wscat_jax.workdir.paths import Workdir
 from wscat_jax.workdir.stored_config import StoredConfig
 
 log = logging.getLogger(__name__)
-
-
-class TrainedModel(NamedTuple):
-    """The student after one of its epochs, with the record of its training."""
-
-    classifier: Classifier
-    info: RunInfo
 
 
 @dataclasses.dataclass(frozen=True)
@@ -201,31 +194,33 @@ class Run:
             files.write_bytes(workdir.all_labels, f"{table}\n".encode("utf-8-sig"))
         files.write_json(workdir.label_record, {"labels": record})
 
-    def save_models(self, best: TrainedModel, last: TrainedModel, seen: SeenImages) -> None:
-        """Writes the models of the best and of the last epoch, and the images that they have seen.
+    def save_model(self, model: Classifier, info: RunInfo, seen: SeenImages) -> None:
+        """Writes the trained model, the record of its training, and the images that it has seen.
 
-        Every host must call it, and the leader writes. The best model's file comes last, since it
-        marks the run as finished.
+        Every host must call it, and the leader writes. The model's file comes last, since it marks
+        the run as finished.
         """
-        last_epoch = self.workdir.last_epoch
         with hosts.together():
             if hosts.is_leader():
                 files.write_arrays(self.workdir.seen_images, seen._asdict())
-                if last_epoch.is_last_epoch:
-                    self._save_model(last, last_epoch)
-                else:
-                    log.warning("The last epoch is not kept: %s is another run.", last_epoch.root)
-                self._save_model(best, self.workdir)
+                self._write_model(model, info, self.workdir)
         files.refresh_listing(self.workdir.root)
 
-    def _save_model(self, model: TrainedModel, workdir: Workdir) -> None:
+    def save_last_epoch(self, model: Classifier, info: RunInfo) -> None:
+        """Writes the model of the last epoch and its record. Every host must call it."""
+        last_epoch = self.workdir.last_epoch
+        with hosts.together():
+            if not last_epoch.is_last_epoch:
+                log.warning("The last epoch is not kept, since %s is another run.", last_epoch.root)
+            elif hosts.is_leader():
+                with io_errors.writing(last_epoch.root):
+                    last_epoch.root.mkdir(exist_ok=True)
+                self._write_model(model, info, last_epoch)
+
+    def _write_model(self, model: Classifier, info: RunInfo, workdir: Workdir) -> None:
         """Writes a model's record, and then its file, with the data's classes and image shape."""
-        described = dataclasses.replace(
-            model.classifier,
-            class_names=self.data.class_names,
-            image_shape=self.data.dataset.image_shape,
+        described_model = dataclasses.replace(
+            model, class_names=self.data.class_names, image_shape=self.data.dataset.image_shape
         )
-        with io_errors.writing(workdir.root):
-            workdir.root.mkdir(exist_ok=True)
-        files.write_json(workdir.training, model.info.to_dict())
-        files.write_bytes(workdir.model, model_file.to_bytes(described))
+        files.write_json(workdir.training, info.to_dict())
+        files.write_bytes(workdir.model, model_file.to_bytes(described_model))

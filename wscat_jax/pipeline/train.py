@@ -51,7 +51,8 @@ def train_and_evaluate(
                 run.save_labels()
                 best, last = execute.train_stages(plan, timed_stages, on_labeled=teacher_turn.close)
                 outdated.remove_of_last_epoch(run.workdir)
-                run.save_models(best, last, plan.seen_images)
+                run.save_last_epoch(last.classifier, last.info)
+                run.save_model(best.classifier, best.info, plan.seen_images)
             else:
                 _register(run, dataset)
             return evaluate.evaluate_model(EvaluatedModel.of_finished_run(run))
