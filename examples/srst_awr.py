@@ -57,6 +57,7 @@ def loss(
     batch: methods.Batch,
 ) -> methods.Outcome:
     """Returns the labelled images' cross-entropy, plus two terms for the unlabelled images."""
+    assert batch.is_labeled is not None  # Only a batch that is made by hand may lack it.
     options = settings.own
     clean = context.forward(params["model"], batch.images)
 

@@ -59,7 +59,7 @@ def step_decay(peak: float, num_steps: ArrayLike) -> optax.Schedule:
     def learning_rate(step: ArrayLike) -> Array:
         rate = jnp.asarray(peak)
         for fraction in STEP_FRACTIONS:
-            rate = jnp.where(step < fraction * num_steps, rate, rate / STEP_DIVISOR)
+            rate = jnp.where(jnp.less(step, fraction * num_steps), rate, rate / STEP_DIVISOR)
         return rate
 
     return learning_rate
