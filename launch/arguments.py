@@ -25,7 +25,7 @@ def make_parser() -> ArgumentParser:
 
     _add_train_flags(command("train", "train or resume, then evaluate"))
     _add_evaluate_flags(command("evaluate", "attack a trained model, or a sweep's, and report"))
-    _add_predict_flags(command("predict", "print path,label,confidence for image files"))
+    _add_predict_flags(command("predict", "print path,label,confidence for images or .npy files"))
     _add_export_flags(command("export", "write the model for use without JAX"))
     _add_sweep_flags(command("sweep", "run a grid of config keys over seeds"))
     _add_reproduce_flags(command("reproduce", "run a named sweep: the rows of a table"))

@@ -58,7 +58,6 @@ def fit(
         arrays["y_test"] = y_test
     if class_names is not None:
         arrays["class_names"] = class_names
-    dataset = from_arrays(arrays)
 
     root = files.run_path(workdir)
     request = Request(_custom_config(preset), _stated_keys(settings or {}, model, root))
@@ -67,7 +66,7 @@ def fit(
     if not progress.log.hasHandlers():
         progress.show_messages()
     run_settings = to_settings(request, root)
-    train_and_evaluate(run_settings, root, dataset)
+    train_and_evaluate(run_settings, root, from_arrays(arrays, run_settings.data.layout))
     return load(root, model=model or run_settings.model)
 
 

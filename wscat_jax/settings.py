@@ -31,6 +31,12 @@ class DataSettings:
     label_column: str = key(
         "", "The column of data.labels that holds the labels, if unclear.", may_change=True
     )
+    layout: str = key(
+        "auto",
+        "The axes of arrays. channels_last vouches for [N, H, W, C] where the shape leaves doubt.",
+        choices=("auto", "channels_last"),
+        may_change=True,
+    )
     image_size: int = key(
         0, "Side that images are resized to. 0 chooses it from the data.", automatic=True
     )

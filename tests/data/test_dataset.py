@@ -81,3 +81,31 @@ def test_an_npz_is_resized_and_must_fit_in_memory(tmp_path, monkeypatch):
     monkeypatch.setattr(psutil, "virtual_memory", lambda: type("Memory", (), {"available": 1000}))
     with pytest.raises(UserError, match="does not fit in memory"):
         sources.from_npz(tmp_path / "data.npz", 4)
+
+
+def arrays_of_shape(shape):
+    return {"x_train": np.zeros((2, *shape), np.uint8), "y_train": np.arange(2)}
+
+
+@pytest.mark.parametrize("shape", [(8, 8, 5), (48, 64, 13), (9, 9, 200), (3, 3, 103), (3, 8, 4)])
+def test_a_shape_with_its_channels_plainly_last_is_taken(shape):
+    assert dataset.from_arrays(arrays_of_shape(shape)).image_shape == shape
+
+
+@pytest.mark.parametrize(
+    ("shape", "message"),
+    [
+        ((3, 32, 32), r"looks like \[N, C, H, W\]"),
+        ((1, 20, 28), r"looks like \[N, C, H, W\]"),
+        ((13, 64, 64), "64 channels of 13 x 64 pixels, or 13 channels of 64 x 64"),
+        ((200, 9, 9), "9 channels of 200 x 9 pixels, or 200 channels of 9 x 9"),
+        ((13, 64, 48), "may have 48 channels"),
+        ((8, 8, 8), "may have 8 channels"),
+    ],
+)
+def test_a_shape_that_may_have_its_channels_first_needs_its_layout_stated(shape, message, tmp_path):
+    np.savez(tmp_path / "data.npz", **arrays_of_shape(shape))
+    path = str(tmp_path / "data.npz")
+    with pytest.raises(UserError, match=f"{message}.*transpose.*data.layout=channels_last"):
+        sources.load(DataSettings(path=path))
+    assert sources.load(DataSettings(path=path, layout="channels_last")).image_shape == shape

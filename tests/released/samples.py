@@ -82,6 +82,7 @@ def assert_resumes(workdir, unbroken, *flags, rtol):
     assert 0 < len(before) < len(epochs(unbroken))
     main.run(["train", f"--workdir={workdir}", *flags])
     assert epochs(workdir)[: len(before)] == before
+    assert wscat_jax.load(workdir / "last-epoch").image_shape
     resumed_losses = [epoch["loss"] for epoch in epochs(workdir)]
     unbroken_losses = [epoch["loss"] for epoch in epochs(unbroken)]
     np.testing.assert_allclose(resumed_losses, unbroken_losses, rtol=rtol)

@@ -11,10 +11,11 @@ from wscat_jax.data import thumbnails
 from wscat_jax.data.hashes import NO_NAME, SeenImages, short_hashes
 from wscat_jax.data.manifest import Manifest
 from wscat_jax.utils.errors import UserError, list_some
+from wscat_jax.utils.pixels import MAX_PICTURE_CHANNELS
 
 UNLABELED = -1
 MAX_SIDE = 256  # The networks keep the full resolution through a third of their depth.
-MAX_CHANNELS = 4
+MAX_CHANNELS = MAX_PICTURE_CHANNELS  # A last axis that is no longer surely holds the channels.
 MIN_VARIANCE = 1e-4  # A constant channel gets this variance, so that it can be normalised.
 VALUES_PER_CHUNK = 2**20  # About this many pixel values are counted at a time.
 
@@ -107,17 +108,20 @@ class Dataset(NamedTuple):
         return np.stack([pixel_hashes[rows], original_hashes], axis=1)
 
 
-def from_arrays(arrays: Mapping[str, Any]) -> Dataset:
+def from_arrays(arrays: Mapping[str, Any], layout: str = "auto") -> Dataset:
     """Returns the data set of a user's arrays, or refuses arrays that are malformed.
 
     Args:
         arrays: `x_train` and `y_train`, and optionally `x_test`, `y_test` and `class_names`. Every
             class must have an image in `y_train`.
+        layout: the config's `data.layout`.
     """
     has_test = any(key in arrays for key in TEST_KEYS)
     _check_keys(arrays, required=TRAIN_KEYS + TEST_KEYS if has_test else TRAIN_KEYS)
-    train = checked_examples(arrays, "x_train", "y_train")
-    test = checked_examples(arrays, "x_test", "y_test") if has_test else train.take(slice(0))
+    train = checked_examples(arrays, "x_train", "y_train", layout)
+    test = train.take(slice(0))
+    if has_test:
+        test = checked_examples(arrays, "x_test", "y_test", layout)
     if train.images.shape[1:] != test.images.shape[1:]:
         raise UserError(
             f"Images in x_train have shape {train.images.shape[1:]}, "
@@ -132,19 +136,19 @@ def from_arrays(arrays: Mapping[str, Any]) -> Dataset:
     return Dataset(train, test, names)
 
 
-def from_test_arrays(arrays: Mapping[str, Any]) -> Dataset:
+def from_test_arrays(arrays: Mapping[str, Any], layout: str = "auto") -> Dataset:
     """Returns a data set that holds only the test images of a user's arrays, after checking them.
 
     `y_test` need not have every class. If there is an `x_train`, only its hashes and thumbnails are
-    kept, so that its copies can be found among the test images.
+    kept, so that its copies can be found among the test images. `layout` is `data.layout`.
     """
-    test = checked_examples(arrays, "x_test", "y_test")
+    test = checked_examples(arrays, "x_test", "y_test", layout)
     names = names_as_text(arrays.get("class_names", range(test.labels.max() + 1)))
     if not 0 <= test.labels.min() <= test.labels.max() < len(names):
         raise UserError(f"y_test must hold class numbers from 0 to {len(names) - 1}.")
     unloaded = SeenImages()
     if "x_train" in arrays:
-        train = _checked_images(np.asarray(arrays["x_train"]), "x_train")
+        train = checked_images(np.asarray(arrays["x_train"]), "x_train", layout)
         unloaded = SeenImages(short_hashes(train), thumbnails=thumbnails.of_images(train))
     return Dataset(test.take(slice(0)), test, names, unloaded=unloaded)
 
@@ -221,10 +225,10 @@ def widest_span(images: np.ndarray) -> int:
 
 
 def checked_examples(
-    arrays: Mapping[str, np.ndarray], images_key: str, labels_key: str
+    arrays: Mapping[str, np.ndarray], images_key: str, labels_key: str, layout: str
 ) -> Examples:
     """Returns two of a user's arrays as uint8 images and int32 labels, or refuses them."""
-    images = _checked_images(np.asarray(arrays[images_key]), images_key)
+    images = checked_images(np.asarray(arrays[images_key]), images_key, layout)
     labels = _checked_labels(np.asarray(arrays[labels_key]), labels_key)
     if len(images) != len(labels):
         raise UserError(
@@ -267,18 +271,21 @@ def _checked_classes(train_labels: np.ndarray, test_labels: np.ndarray) -> np.nd
     return classes
 
 
-def _checked_images(images: np.ndarray, name: str) -> np.ndarray:
+def checked_images(images: np.ndarray, name: str, layout: str) -> np.ndarray:
     """Returns a user's images as uint8 [N, H, W, C], or refuses the array under its `name`.
 
-    The images may lack the axis of channels, and be integers in 0..255 or floats in [0, 1].
+    The images may lack the axis of channels, and be integers in 0..255 or floats in [0, 1]. Unless
+    `layout` is "channels_last", they are refused if their channels may come first.
     """
     if images.ndim == 3:
         images = images[..., None]
-    if images.ndim != 4 or images.shape[-1] > MAX_CHANNELS or not images.size:
+    if images.ndim != 4 or not images.size:
         raise UserError(
             f"{name} has shape {images.shape}, but must be [N, H, W] or [N, H, W, C] with the "
             "channels last, and not empty."
         )
+    if layout != "channels_last":
+        _check_channels_last(images.shape, name)
     if images.dtype == np.uint8:
         return images
     if not _holds_numbers(images):
@@ -295,6 +302,31 @@ def _checked_images(images: np.ndarray, name: str) -> np.ndarray:
     for row, image in enumerate(images):
         pixels[row] = np.rint(image * np.float32(255 / white))
     return pixels
+
+
+def _check_channels_last(shape: tuple[int, ...], name: str) -> None:
+    """Refuses an array of four axes whose shape suggests [N, C, H, W], or fits that as well.
+
+    More channels than a picture has are taken on trust only if the image is square and they differ
+    from its side, or if they are fewer than either side.
+    """
+    _, height, width, channels = shape
+    is_square = height == width != channels
+    if channels <= MAX_CHANNELS or is_square or channels < min(height, width):
+        return
+    transposing = "transpose it with .transpose(0, 2, 3, 1)"
+    if height <= MAX_CHANNELS < width:
+        raise UserError(
+            f"{name} has shape {shape}, which looks like [N, C, H, W], but it must have the "
+            f"channels last: {transposing}. If its images really have {height} x {width} pixels, "
+            "set data.layout=channels_last."
+        )
+    raise UserError(
+        f"{name} has shape {shape}, so its images may have {channels} channels of {height} x "
+        f"{width} pixels, or {height} channels of {width} x {channels}. It must have the channels "
+        f"last. If it has them first, {transposing}. If they are last, set "
+        "data.layout=channels_last."
+    )
 
 
 def _checked_labels(labels: np.ndarray, name: str) -> np.ndarray:

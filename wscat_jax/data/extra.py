@@ -113,7 +113,8 @@ def _read(path: Path) -> tuple[Examples, tuple[str, ...]]:
             f"{path} must hold the arrays image and label, but has {list_some(list(arrays))}."
         )
     class_names = names_as_text(arrays.get("class_names", []))
-    return checked_examples(arrays, "image", "label"), class_names
+    # `load` compares the images' shape with the run's, which settles the order of their axes.
+    return checked_examples(arrays, "image", "label", "channels_last"), class_names
 
 
 def _renumbered_labels(

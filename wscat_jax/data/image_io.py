@@ -14,7 +14,7 @@ from PIL import Image, UnidentifiedImageError
 from wscat_jax.data import image_modes
 from wscat_jax.utils import files, progress
 from wscat_jax.utils.errors import UserError, list_some
-from wscat_jax.utils.pixels import resize, to_pil
+from wscat_jax.utils.pixels import check_picture, resize, to_pil
 
 SUFFIXES = (
     ".jpg",
@@ -36,6 +36,7 @@ MAX_FILE_PIXELS = 80_000_000
 MAX_DEFAULT_SIDE = 64  # Larger images are shrunk to this side, unless the user gives another.
 IMAGES_PER_TASK = 64
 MAX_PENDING_TASKS = 64  # This limit keeps decoding from running far ahead of a slow disk.
+FILES_ARE_PICTURES = "image files hold only those. Give this model arrays"
 
 Source = str | IO[bytes]  # The path of an image file, or an open one, which messages name by `str`.
 Shape = tuple[int, ...]  # An image's height, width and number of channels.
@@ -129,6 +130,7 @@ def choose_shape(sources: Sequence[Source], side: int = 0) -> Shape:
 def try_decoding(sources: Sequence[Source], shape: Shape) -> Iterator[np.ndarray | Unreadable]:
     """Yields each image file as a uint8 array resized to `shape`, or `Unreadable` if it fails."""
     height, width, channels = shape
+    check_picture(channels, FILES_ARE_PICTURES)
 
     def to_shape(image: Image.Image) -> np.ndarray:
         """Returns an opened image as a uint8 array of the wanted shape."""
@@ -161,7 +163,11 @@ def transform(
         return function(image_modes.to_array(image, channels))
 
     if isinstance(originals[0], str):
+        check_picture(channels, FILES_ARE_PICTURES)
         return _refusing_unreadable(_map_images("decoding", originals, apply))
+    if originals[0].shape[-1] == channels:
+        return (function(pixels) for pixels in originals)
+    check_picture(channels, "only those can be converted. Give arrays with the model's channels")
     return (apply(to_pil(pixels)) for pixels in originals)
 
 

@@ -102,7 +102,7 @@ def load(
     if table:
         raise UserError("data.labels names image files, so data.path must be their folder.")
     if path:
-        return from_npz(path, side, load_mode)
+        return from_npz(path, side, load_mode, settings.layout)
     return _load_by_name(settings.name, side)
 
 
@@ -225,19 +225,21 @@ def from_manifest(
     return dataset._replace(unloaded=unloaded._replace(names=unloaded_hashes))
 
 
-def from_npz(path: Path, side: int = 0, load_mode: LoadMode = LoadMode.TRAIN) -> Dataset:
+def from_npz(
+    path: Path, side: int = 0, load_mode: LoadMode = LoadMode.TRAIN, array_layout: str = "auto"
+) -> Dataset:
     """Returns the checked data set of an `.npz` file, resized to squares of `side` unless it is 0.
 
     The data set holds only the test images if the `load_mode` needs no others, or if the classes
-    are known and the file has no training images.
+    are known and the file has no training images. `array_layout` is the config's `data.layout`.
     """
     arrays = files.read_npz(path)
     has_test = "x_test" in arrays and "y_test" in arrays
     is_test_enough = load_mode is LoadMode.TEST or (
         load_mode is LoadMode.KNOWN_CLASSES and "x_train" not in arrays
     )
-    dataset = from_test_arrays(arrays) if has_test and is_test_enough else from_arrays(arrays)
-    return resized(dataset, side)
+    read = from_test_arrays if has_test and is_test_enough else from_arrays
+    return resized(read(arrays, array_layout), side)
 
 
 def resized(dataset: Dataset, side: int) -> Dataset:

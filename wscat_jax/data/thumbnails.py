@@ -126,7 +126,7 @@ def _grey(images: np.ndarray) -> np.ndarray:
     """Returns images in grey, as uint8 [N, H, W]: the luma of RGB, or else the channels' mean."""
     count, height, width, channels = images.shape
     if channels != 3:
-        return (images.sum(axis=-1, dtype=np.uint16) // channels).astype(np.uint8)
+        return (images.sum(axis=-1, dtype=np.uint32) // channels).astype(np.uint8)
     stacked = Image.fromarray(images.reshape(count * height, width, channels))
     return np.asarray(stacked.convert("L")).reshape(count, height, width)
 

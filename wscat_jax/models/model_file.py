@@ -52,17 +52,22 @@ def metadata(classifier: Classifier, *, normalises: bool = False) -> dict[str, s
 
 
 def _describe_preprocessing(classifier: Classifier, normalises: bool) -> str:
-    """Returns the numbered steps by which `predict` prepares an image file, in words.
+    """Returns the numbered steps by which `predict` prepares an image, in words.
 
     They are for a reader who has only the file's metadata.
     """
     height, width, channels = classifier.image_shape or ("H", "W", len(classifier.network.mean))
-    mode = MODE_OF_CHANNELS[channels]
-    steps = ["Turn the image upright by its EXIF orientation, and scale 16-bit values to 8 bits"]
-    if not mode.endswith("A"):
-        steps.append("Put it on white if it has transparency")
+    mode = MODE_OF_CHANNELS.get(channels)
+    if mode:
+        steps = [
+            "Turn the image upright by its EXIF orientation, and scale 16-bit values to 8 bits"
+        ]
+        if not mode.endswith("A"):
+            steps.append("Put it on white if it has transparency")
+        steps.append(f"Convert it to Pillow's mode {mode}")
+    else:
+        steps = [f"Take the {channels} channels in 8 bits, ordered and scaled as in training"]
     steps += [
-        f"Convert it to Pillow's mode {mode}",
         f"Stretch it to height {height} and width {width} with Pillow's bicubic filter, without "
         "cropping",
         "Divide by 255, to float32 in [0, 1]",

@@ -15,8 +15,10 @@ def encoder_source(run: Run) -> Source:
     """Returns the source of the encoder whose features the student learns.
 
     That is the frozen teacher's encoder if the run has one. Otherwise it is the whole pretrained
-    model that the student is cut from or, failing that, the default encoder.
+    model that the student is cut from or, failing that, the default encoder. Data that no
+    encoder can read is refused.
     """
+    features.check_channels(run.data.dataset.image_shape[-1])
     teacher = run.settings.teacher
     if teacher.method == "frozen":
         return teacher_setup.teacher_source(run, "frozen")

@@ -113,6 +113,7 @@ def _predict_with_probe(
     """
     from wscat_jax.teachers import probe  # Slow to import.
 
+    features.check_channels(data.dataset.image_shape[-1])
     encoder_source = source.parse(settings.teacher.model or DEFAULT_ENCODER, is_trained=True)
     dtype = teacher_setup.encoder_dtype(settings)
     encoder = pretrained.load(encoder_source, dtype)

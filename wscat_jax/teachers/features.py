@@ -15,7 +15,7 @@ from wscat_jax.models.pretrained import Encoder
 from wscat_jax.runtime.batching import Batcher
 from wscat_jax.teachers import inference
 from wscat_jax.utils import files, io_errors
-from wscat_jax.utils.pixels import resize, to_float
+from wscat_jax.utils.pixels import check_picture, resize, to_float
 
 SIDE = 224  # Images are stretched to this many pixels a side, rounded down to whole patches.
 CPU_BATCH_SIZE = 4  # The number of images that each CPU device encodes at once.
@@ -51,6 +51,13 @@ def encode(encoder: Encoder, originals: Originals, rows: np.ndarray) -> np.ndarr
 
     with _open_cache(encoder) as cache:
         return inference.in_chunks("encoding", functools.partial(encode_chunk, cache), rows)
+
+
+def check_channels(channels: int) -> None:
+    """Refuses images of more channels than a picture has, which an encoder cannot read."""
+    check_picture(
+        channels, "a pretrained encoder takes only those. Use the preset fast, or no preset"
+    )
 
 
 def stretched(encoder: Encoder, image: np.ndarray) -> np.ndarray:

@@ -20,6 +20,7 @@ def frozen(inputs: TeacherInputs) -> PreparedTeacher:
     """
     from wscat_jax.teachers import probe  # Slow to import, and only this teacher needs it.
 
+    features.check_channels(inputs.train.pixels.shape[-1])
     encoder_name = inputs.source.name
     encoder = pretrained.load(inputs.source, inputs.encoder_dtype)
     # The probe sees only these rows, so its indices are positions among them.

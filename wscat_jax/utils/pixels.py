@@ -16,6 +16,7 @@ Pixels = TypeVar("Pixels", Array, np.ndarray)
 MAX_OVERSHOOT = 0.5
 
 MODE_OF_CHANNELS = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}  # Pillow's name for each kind of image.
+MAX_PICTURE_CHANNELS = max(MODE_OF_CHANNELS)  # An image with more can only be given as an array.
 
 
 def to_float(images: Pixels) -> Pixels:
@@ -23,8 +24,20 @@ def to_float(images: Pixels) -> Pixels:
     return images.astype(np.float32) / 255
 
 
+def check_picture(channels: int, need: str) -> None:
+    """Refuses more channels than a grey or a colour picture has, with or without its opacity.
+
+    Args:
+        channels: the images' number of channels.
+        need: a clause that says what needs pictures, and what to do instead.
+    """
+    if channels > MAX_PICTURE_CHANNELS:
+        raise UserError(f"Images of {channels} channels are neither grey nor RGB, but {need}.")
+
+
 def to_pil(image: np.ndarray) -> Image.Image:
     """Returns a uint8 image [H, W, C] as a PIL image, which is grey if it has one channel."""
+    check_picture(image.shape[-1], "the model or its resizing takes only those")
     return Image.fromarray(image[..., 0] if image.shape[-1] == 1 else image)
 
 
