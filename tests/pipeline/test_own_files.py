@@ -151,7 +151,7 @@ def test_a_job_reads_the_runs_only_once_it_is_its_turn(unbroken, tmp_path, monke
     monkeypatch.setattr(summary_files.comparison, "render", lambda parts: "")
     settings = read_settings(unbroken)
     pretend(unbroken, tmp_path / "seed1", settings)
-    arguments = {"root": tmp_path, "asked_for": [tmp_path / "seed1"], "left_out": ()}
+    arguments = {"root": tmp_path, "own": [tmp_path / "seed1"]}
     job = threading.Thread(target=summary_files.write, kwargs=arguments)
     with summary_files._turn(tmp_path):
         job.start()

@@ -114,7 +114,7 @@ def _finished_runs(
         if folder in own:
             if folder not in left_out:
                 runs.append(grouping.read_run(Workdir(folder)))
-        elif RUN_FOLDER.fullmatch(folder.name) and folder in found:
+        elif RUN_FOLDER.fullmatch(folder.name) and Workdir(folder).results.exists():
             try:
                 runs.append(grouping.read_run(Workdir(folder)))
             except UserError as error:
