@@ -1,6 +1,6 @@
 """Declares the commands of `wscat`, their flags, and the text of --help."""
 
-from argparse import ArgumentParser
+from argparse import ArgumentParser, _ActionsContainer
 
 from wscat_jax.inference import export
 from wscat_jax.sweeps import named_sweeps, tables
@@ -24,8 +24,8 @@ def make_parser() -> ArgumentParser:
         return subparsers.add_parser(name, help=summary, description=summary)
 
     _add_train_flags(command("train", "train or resume, then evaluate"))
-    _add_evaluate_flags(command("evaluate", "attack a trained model and write its report"))
-    _add_predict_flags(command("predict", "print path,label,confidence for image files"))
+    _add_evaluate_flags(command("evaluate", "attack a trained model, or a sweep's, and report"))
+    _add_predict_flags(command("predict", "print path,label,confidence for images or .npy files"))
     _add_export_flags(command("export", "write the model for use without JAX"))
     _add_sweep_flags(command("sweep", "run a grid of config keys over seeds"))
     _add_reproduce_flags(command("reproduce", "run a named sweep: the rows of a table"))
@@ -50,15 +50,16 @@ def _add_evaluate_flags(command: ArgumentParser) -> None:
     _add_workdir(command)
     command.add_argument("--config", help=CONFIG_HELP)
     _add_cluster_flags(command)
-    external_model = command.add_mutually_exclusive_group()
-    external_model.add_argument(
+    model_choice = command.add_mutually_exclusive_group()
+    model_choice.add_argument(
         "--model",
         metavar="SOURCE",
         help="an external model to audit: a Hugging Face name or folder, or package.module:factory",
     )
-    external_model.add_argument(
+    model_choice.add_argument(
         "--checkpoint", type=flags.path, help="the weights of a WideResNet or a ResNet, to audit"
     )
+    _add_last_epoch(model_choice)
     command.add_argument(
         "--epsilon",
         type=flags.radii,
@@ -88,6 +89,7 @@ def _add_evaluate_flags(command: ArgumentParser) -> None:
 def _add_predict_flags(command: ArgumentParser) -> None:
     """Adds the flags of `wscat predict`."""
     _add_workdir(command)
+    _add_last_epoch(command)
     _add_own_network(command)
     command.add_argument("images", type=flags.path, nargs="+", metavar="IMAGE_OR_FOLDER")
 
@@ -95,6 +97,7 @@ def _add_predict_flags(command: ArgumentParser) -> None:
 def _add_export_flags(command: ArgumentParser) -> None:
     """Adds the flags of `wscat export`."""
     _add_workdir(command)
+    _add_last_epoch(command)
     _add_own_network(command)
     command.add_argument("--format", choices=export.FORMATS, required=True)
     command.add_argument(
@@ -131,12 +134,17 @@ def _add_reproduce_flags(command: ArgumentParser) -> None:
 def _add_tables_flags(command: ArgumentParser) -> None:
     """Adds the flags of `wscat tables`."""
     _add_table_format(command)
+    _add_last_epoch(command)
+    command.add_argument(
+        "--per-run", action="store_true", help="give each run a row, in place of means over seeds"
+    )
     command.add_argument("directories", type=flags.run_path, nargs="+", metavar="DIR")
 
 
 def _add_compare_flags(command: ArgumentParser) -> None:
     """Adds the flags of `wscat compare`."""
     _add_table_format(command)
+    _add_last_epoch(command)
     command.add_argument("a", type=flags.run_path, metavar="A", help="a run, or a folder of seeds")
     command.add_argument("b", type=flags.run_path, metavar="B", help="the other run or folder")
     command.add_argument("--epsilon", type=flags.radius, help="compare the results at this radius")
@@ -155,6 +163,12 @@ def _add_flags_of_many_runs(command: ArgumentParser) -> None:
     _add_table_format(command)
     command.add_argument(
         "--seeds", type=flags.integers, default="1,2,3", help="seeds (default: 1,2,3)"
+    )
+    command.add_argument(
+        "--task",
+        type=int,
+        metavar="N",
+        help="train only the Nth run of those that --dry-run lists, as one task of a job array",
     )
 
 
@@ -178,6 +192,13 @@ def _add_workdir(command: ArgumentParser) -> None:
     """Adds --workdir, which is required."""
     command.add_argument(
         "--workdir", type=flags.run_path, required=True, metavar="DIR", help="work directory"
+    )
+
+
+def _add_last_epoch(command: _ActionsContainer) -> None:
+    """Adds --last-epoch to a command, or to a group of its flags."""
+    command.add_argument(
+        "--last-epoch", action="store_true", help="take a run's last epoch in place of its best"
     )
 
 

@@ -31,6 +31,12 @@ class DataSettings:
     label_column: str = key(
         "", "The column of data.labels that holds the labels, if unclear.", may_change=True
     )
+    layout: str = key(
+        "auto",
+        "The axes of arrays. channels_last vouches for [N, H, W, C] where the shape leaves doubt.",
+        choices=("auto", "channels_last"),
+        may_change=True,
+    )
     image_size: int = key(
         0, "Side that images are resized to. 0 chooses it from the data.", automatic=True
     )
@@ -139,8 +145,17 @@ class TrainSettings:
         choices=("sgd", "adamw", "muon", "muon_conv"),
     )
     learning_rate: float = key(0.1, "Peak learning rate. Muon wants about 0.008.", above=0)
+    schedule: str = key(
+        "one_cycle",
+        "The student's learning rate. one_cycle warms up and then falls to 0 as a cosine, cosine "
+        "has no warm-up, and step falls tenfold at 50% and at 75% of the run.",
+        choices=("one_cycle", "cosine", "step"),
+    )
     weight_decay: float = key(
         5e-4, "Weight decay of both stages. Muon wants about 0.2, and decays only matrices."
+    )
+    ema_decay: float = key(
+        0.995, "Decay of the student's weight average. 0 evaluates the weights themselves.", below=1
     )
     slow_average: float = key(
         0.0, "Decay of a second weight average, which validation may choose.", below=1

@@ -72,6 +72,7 @@ def test_a_finished_sweep_notices_changed_images(finished, tiny_flags, tmp_path,
     [
         ({"train.beta": 1.0, "epsilon": 0.1, "train.epochs": 9, "train.soft_labels": True}, True),
         ({"method": "wscat_self", "eval.num_images": 5, "train.learning_rate": 1.0}, True),
+        ({"train.schedule": "step", "train.ema_decay": 0.0}, True),
         ({"method": "rst"}, False),
         *(({name: 2}, False) for name in ("seed", "teacher.epochs", "train.batch_size")),
         *(({name: 0.3}, False) for name in ("train.label_smoothing", "train.weight_decay")),
@@ -98,6 +99,8 @@ def test_only_an_equal_teacher_is_shared(change, is_shared, unbroken):
         ("--grid=seed=1,2", "--seeds"),
         ("--grid=train.beta=0 --config.train.beta=1", "given twice"),
         ("--seeds=1,-1", "not negative"),
+        ("--grid=train.beta=0,1 --task=0", "numbered 1 to 6"),
+        ("--grid=train.beta=0,1 --task=7", "numbered 1 to 6"),
         (f"--grid=train.epochs={'1,' * 400}1", "1,203 runs"),
     ],
     ids=lambda text: text[:30],
@@ -184,7 +187,7 @@ def test_reproduce_skips_finished_runs(unbroken, tiny_flags, tmp_path, monkeypat
 
 
 def test_a_run_that_diverges_does_not_stop_the_others(unbroken, tiny_flags, tmp_path, monkeypatch):
-    def train(settings, root, peers):
+    def train(settings, root, **shared):
         pretend(unbroken, root, settings)
         if settings.train.beta == 1:
             raise UserError("The loss turned NaN.")

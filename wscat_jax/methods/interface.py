@@ -69,12 +69,20 @@ class Batch(NamedTuple):
         keys: a PRNG key for each image.
         soft_labels: [b, K], class probabilities to use as the cross-entropy's targets. They are
             None unless `train.soft_labels` is set and a teacher has labelled images.
+        is_labeled: bool [b], whether the image has a true label in the training data. It is False
+            for an unlabelled image, whatever its pseudo-label, and for an image of `data.extra`.
+        rows: int32 [b], each image's index among the data's N training images, as in the `rows` of
+            `pseudo_labels.npz`. Image i of `data.extra` has the row N + i. A row may occur twice.
+
+    The training step always gives `is_labeled` and `rows`. A batch made by hand may leave them out.
     """
 
     images: Array
     labels: Array
     keys: Array
     soft_labels: Array | None = None
+    is_labeled: Array | None = None
+    rows: Array | None = None
 
 
 class Context(NamedTuple):
@@ -124,7 +132,7 @@ class _MethodFields(NamedTuple):
     settings: type | None = None
     init_heads: Callable[[Array, int], Any] | None = None
     init_state: Callable[[int, int], Any] | None = None
-    schedule: Callable[[float, ArrayLike], schedules.Schedule] = schedules.one_cycle
+    schedule: Callable[[float, ArrayLike], schedules.Schedule] | None = None
     reads: Collection[str] | None = None
 
 
@@ -140,8 +148,8 @@ class Method(_MethodFields):
         init_heads: `init_heads(key, num_features)` gives `params["heads"]`, which is trained too.
         init_state: `init_state(num_classes, num_features)` gives the first `context.state`, a
             pytree of arrays. It is checkpointed, and no gradient reaches it.
-        schedule: gives the learning rate and the weight average's decay. Only the built-in methods
-            are meant to set it.
+        schedule: gives the learning rate and the weight average's decay, in place of
+            `train.schedule` and `train.ema_decay`. Only the built-in methods are meant to set it.
         reads: the names of all the `Settings` fields that the loss reads, itself or through the
             functions that it calls, and "soft_labels" if it reads `batch.soft_labels`. Runs that
             differ only in other fields count as one experiment. With None, every field counts as

@@ -1,8 +1,10 @@
 """Carries out a plan: compiles its stages, trains the teacher, and then trains the student."""
 
+import dataclasses
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,6 +26,13 @@ from wscat_jax.utils import files
 log = logging.getLogger(__name__)
 
 
+class TrainedModel(NamedTuple):
+    """The student after one of its epochs, with the record of its training."""
+
+    classifier: Classifier
+    info: RunInfo
+
+
 def compile_stages(plan: Plan) -> list[TimedStage]:
     """Compiles the step of each stage, and returns the stages with their timings.
 
@@ -43,14 +52,17 @@ def compile_stages(plan: Plan) -> list[TimedStage]:
     return timed_stages
 
 
-def train_stages(plan: Plan, timed_stages: Sequence[TimedStage]) -> tuple[Classifier, RunInfo]:
-    """Trains the teacher and the student, and returns the student with a record of its training.
+def train_stages(
+    plan: Plan, timed_stages: Sequence[TimedStage], on_labeled: Callable[[], None]
+) -> tuple[TrainedModel, TrainedModel]:
+    """Trains the teacher and the student, and returns the student's best epoch and its last one.
 
     Each stage resumes from its last checkpoint. The pseudo-labels are saved between the two.
 
     Args:
         plan: what to train.
         timed_stages: the result of `compile_stages` for this plan.
+        on_labeled: is called once any pseudo-labels are saved, before the student trains.
     """
     teacher, data = plan.teacher, plan.run.data
 
@@ -74,11 +86,17 @@ def train_stages(plan: Plan, timed_stages: Sequence[TimedStage]) -> tuple[Classi
         accuracy = pseudo.accuracy(data.dataset.train.labels)
         if accuracy is not None:
             log.info("The pseudo-labels are %.1f%% correct.", accuracy)
+    on_labeled()
 
     targets = _student_targets(plan, pseudo, teacher_features)
     duration = Duration(num_steps["student"], setup_seconds["student"] + encoding_seconds)
     trained = loop.train(plan.student, targets, duration)
-    return trained.classifier, _run_info(plan, trained, targets, pseudo, teacher_score)
+    info = _run_info(plan, trained, targets, pseudo, teacher_score)
+    last_epoch = trained.loop_state.history[-1]
+    last_info = dataclasses.replace(
+        info, last_epoch=last_epoch["epoch"], validation_accuracy=last_epoch["val_natural"]
+    )
+    return TrainedModel(trained.classifier, info), TrainedModel(trained.last_classifier, last_info)
 
 
 def _student_targets(

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,11 +18,13 @@ from wscat_jax.report.text import as_csv
 from wscat_jax.results import RunInfo
 from wscat_jax.runtime import hosts
 from wscat_jax.settings import ExperimentSettings, differences, shapes_training
-from wscat_jax.utils import files
+from wscat_jax.utils import files, io_errors
 from wscat_jax.utils.errors import UserError
 from wscat_jax.workdir.migration import open_run
 from wscat_jax.workdir.paths import Workdir
 from wscat_jax.workdir.stored_config import StoredConfig
+
+log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -194,15 +197,30 @@ class Run:
     def save_model(self, model: Classifier, info: RunInfo, seen: SeenImages) -> None:
         """Writes the trained model, the record of its training, and the images that it has seen.
 
-        Every host must call it, and the leader writes. The model's file, which also gets the data's
-        class names and image shape, comes last, since it marks the run as finished.
+        Every host must call it, and the leader writes. The model's file comes last, since it marks
+        the run as finished.
         """
+        with hosts.together():
+            if hosts.is_leader():
+                files.write_arrays(self.workdir.seen_images, seen._asdict())
+                self._write_model(model, info, self.workdir)
+        files.refresh_listing(self.workdir.root)
+
+    def save_last_epoch(self, model: Classifier, info: RunInfo) -> None:
+        """Writes the model of the last epoch and its record. Every host must call it."""
+        last_epoch = self.workdir.last_epoch
+        with hosts.together():
+            if not last_epoch.is_last_epoch:
+                log.warning("The last epoch is not kept, since %s is another run.", last_epoch.root)
+            elif hosts.is_leader():
+                with io_errors.writing(last_epoch.root):
+                    last_epoch.root.mkdir(exist_ok=True)
+                self._write_model(model, info, last_epoch)
+
+    def _write_model(self, model: Classifier, info: RunInfo, workdir: Workdir) -> None:
+        """Writes a model's record, and then its file, with the data's classes and image shape."""
         described_model = dataclasses.replace(
             model, class_names=self.data.class_names, image_shape=self.data.dataset.image_shape
         )
-        with hosts.together():
-            if hosts.is_leader():
-                files.write_json(self.workdir.training, info.to_dict())
-                files.write_arrays(self.workdir.seen_images, seen._asdict())
-                files.write_bytes(self.workdir.model, model_file.to_bytes(described_model))
-        files.refresh_listing(self.workdir.root)
+        files.write_json(workdir.training, info.to_dict())
+        files.write_bytes(workdir.model, model_file.to_bytes(described_model))
