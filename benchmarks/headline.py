@@ -2,7 +2,7 @@
 
     python benchmarks/headline.py
 
-Each simulated image survives the short attack with a known chance, and AutoAttack breaks a known
+Each simulated image survives the adaptive attack with a known chance, and AutoAttack breaks a known
 share of those survivors. For the gate, one image too many can be broken, which is its worst case.
 """
 
@@ -24,7 +24,7 @@ SIZES = (  # Of all the test images, and of AutoAttack's sample.
     (10_000, 32),
     (10_000, 512),
 )
-SURVIVING = 0.02, 0.05, 0.2, 0.5, 0.9  # The share of the images that the short attack leaves.
+SURVIVING = 0.02, 0.05, 0.2, 0.5, 0.9  # The share of the images that the adaptive attack leaves.
 MISSED = 0, 0.02, 0.1, 1 / 3, 0.5, 0.9  # The share of those that AutoAttack can break.
 GATES = (400, 399), (400, 380), (400, 300), (400, 100), (5000, 4500)  # Survivors, and those needed.
 
@@ -37,7 +37,7 @@ def coverage(size: int, sample_size: int, surviving: float, missed: float, trial
     for _ in range(trials):
         short = rng.random(size) < surviving
         robust = short[:sample_size] & (rng.random(sample_size) >= missed)
-        columns = {"apgd_short": short, "autoattack": robust}
+        columns = {"apgd_adaptive": short, "autoattack": robust}
         scores = headline.estimate(np.ones(size, bool), columns, sample_size)["worst_case"]
         low, high = scores.interval["robust"]
         rows.append((100 * (low <= truth <= high), high - low, scores.accuracy["robust"] - truth))

@@ -61,10 +61,12 @@ def evaluate(args: Namespace) -> str:
     checks.check_curve(settings, threats)
     if args.save_adversarial:
         checks.check_adversarial_file(
-            args.save_adversarial, settings, threats, root, args.checkpoint
+            args.save_adversarial, settings, threats, root, [args.checkpoint, args.transfer]
         )
     model = model_choice.model_to_evaluate(settings, root, args.model, args.checkpoint)
-    evaluations = evaluate_threats(model, threats, args.save_adversarial, args.fail_under)
+    evaluations = evaluate_threats(
+        model, threats, args.save_adversarial, args.fail_under, args.transfer
+    )
 
     sections = [_summary(results, workdir.results_dir) for workdir, results in evaluations]
     results_by_radius = [results for _, results in evaluations]
@@ -162,7 +164,7 @@ def _evaluate_runs(args: Namespace, request: Request, folders: Sequence[Path]) -
         settings, threats = for_evaluation(request, root, args.epsilon, is_audit=False)
         checks.check_curve(settings, threats)
         jobs[root] = (settings, threats)
-    return sweep_evaluation.evaluate_all(jobs, args.workdir, args.fail_under)
+    return sweep_evaluation.evaluate_all(jobs, args.workdir, args.fail_under, args.transfer)
 
 
 def _evaluation_request(args: Namespace) -> Request:

@@ -37,7 +37,7 @@ def test_it_finds_the_true_robust_images_and_keeps_their_attacks():
         "fgsm",
         "pgd",
         "cw",
-        "apgd_short",
+        "apgd_adaptive",
         "autoattack",
         "mean",
     ]

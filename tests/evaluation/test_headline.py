@@ -10,7 +10,7 @@ from benchmarks.headline import coverage, wrong_passes
 from tests.support import attack_that, linear_problem, truly_robust
 from wscat_jax.attacks.registry import ATTACKS, Attack
 from wscat_jax.evaluation import headline
-from wscat_jax.report import summary, verdicts
+from wscat_jax.report import robust_figure, summary, verdicts
 from wscat_jax.results import accuracy_interval
 
 MODEL, IMAGES, LABELS = linear_problem(size=400)
@@ -18,7 +18,7 @@ ROWS = np.arange(400)
 
 
 def estimate(short, autoattack, sample_size=None):
-    columns = {"apgd_short": np.array(short, bool), "autoattack": np.array(autoattack, bool)}
+    columns = {"apgd_adaptive": np.array(short, bool), "autoattack": np.array(autoattack, bool)}
     size = len(autoattack) if sample_size is None else sample_size
     return headline.estimate(np.ones(len(short), bool), columns, size)
 
@@ -31,7 +31,7 @@ def measure(**options):
 
 @pytest.fixture
 def attacks_break(monkeypatch):
-    """Sets the rows that the short attack and AutoAttack break. Gives those that Square gets."""
+    """Sets the rows that the adaptive attack and AutoAttack break. Gives those that Square gets."""
     attacked = []
 
     def square(rows):
@@ -41,7 +41,7 @@ def attacks_break(monkeypatch):
     def set_rows(short, autoattack):
         for name in ("fgsm", "pgd", "apgd_targeted", "fab_targeted"):
             monkeypatch.setitem(ATTACKS, name, attack_that(lambda rows: rows < 0))
-        monkeypatch.setitem(ATTACKS, "apgd_short", attack_that(lambda rows: short[rows]))
+        monkeypatch.setitem(ATTACKS, "apgd_adaptive", attack_that(lambda rows: short[rows]))
         monkeypatch.setitem(ATTACKS, "apgd_ce", attack_that(lambda rows: autoattack[rows]))
         monkeypatch.setitem(ATTACKS, "square", attack_that(square)._replace(slow=True))
         return attacked
@@ -108,7 +108,7 @@ def test_its_interval_covers_both_samplings(size, sample_size, surviving, missed
 
 def test_a_sample_without_a_survivor_rules_out_no_lower_figure(attacks_break):
     attacks_break(ROWS < 8, ROWS < 0)
-    results = measure(attacks="apgd_short,autoattack", num_slow_images=8)
+    results = measure(attacks="apgd_adaptive,autoattack", num_slow_images=8)
     assert results.worst_case.accuracy["robust"] == 98
     assert results.worst_case.interval["robust"] == pytest.approx([0, 98.98], abs=0.01)
     assert "held no survivor" in summary.describe_robust(results)
@@ -122,19 +122,19 @@ def test_without_autoattack_a_reports_small_sample_is_not_extrapolated(attacks_b
         "pgd",
         Attack(run=lambda batcher, batch, _: (batch.images, np.zeros(len(batch.labels), bool))),
     )
-    results = measure(attacks="apgd_short", num_report_images=4)
+    results = measure(attacks="apgd_adaptive", num_report_images=4)
     assert results.headline["kind"] == "upper bound"
     assert results.worst_case.accuracy["robust"] == 100 * (200 - 4) / 400
     assert results.worst_case.interval["robust"] == accuracy_interval(49, 400)
     np.testing.assert_array_equal(results.robust, (ROWS >= 4) & (ROWS < 200))
 
 
-def test_the_short_attack_is_a_default_and_finds_the_truth_of_a_linear_model():
-    results = wscat_jax.evaluate(MODEL, IMAGES, LABELS, epsilon=0.04, attacks="apgd_short")
+def test_the_adaptive_attack_is_a_default_and_finds_the_truth_of_a_linear_model():
+    results = wscat_jax.evaluate(MODEL, IMAGES, LABELS, epsilon=0.04, attacks="apgd_adaptive")
     truth = truly_robust(MODEL, IMAGES, LABELS, 0.04)
-    np.testing.assert_array_equal(results.outcomes["apgd_short"], truth)
+    np.testing.assert_array_equal(results.outcomes["apgd_adaptive"], truth)
     assert f"at most {100 * truth.mean():.1f}% of 400" in verdicts.verdict(results)[0]
-    assert "apgd_short" in wscat_jax.evaluate.__kwdefaults__["attacks"]
+    assert "apgd_adaptive" in wscat_jax.evaluate.__kwdefaults__["attacks"]
 
 
 def test_an_image_that_was_broken_once_stays_broken(attacks_break, tmp_path):
@@ -147,18 +147,18 @@ def test_an_image_that_was_broken_once_stays_broken(attacks_break, tmp_path):
     assert summary.blocks(later)[0][1][0][:2] == ("Robust", "2.50")
 
 
-def test_pgd_takes_fewer_images_only_beside_the_short_attack(attacks_break):
+def test_pgd_takes_fewer_images_only_beside_the_adaptive_attack(attacks_break):
     attacks_break(ROWS < 0, ROWS < 0)
-    sizes = measure(attacks="pgd,apgd_short", num_pgd_images=32).num_images
-    assert sizes == {"natural": 400, "pgd": 32, "apgd_short": 400}
+    sizes = measure(attacks="pgd,apgd_adaptive", num_pgd_images=32).num_images
+    assert sizes == {"natural": 400, "pgd": 32, "apgd_adaptive": 400}
     assert measure(attacks="pgd", num_pgd_images=32).num_images["pgd"] == 400
 
 
 def test_the_gate_goes_by_all_images_and_not_by_the_first(attacks_break):
     broken = np.concatenate([ROWS[:64] < 23, ROWS[64:] % 2 == 0])
     attacked = attacks_break(broken, broken)
-    results = measure(attacks="apgd_short", num_images=64, fail_under=58)
-    assert results.accuracy["apgd_short"] > 64
+    results = measure(attacks="apgd_adaptive", num_images=64, fail_under=58)
+    assert results.accuracy["apgd_adaptive"] > 64
     assert not results.gate["passed"]
     assert "at most 52.25% of the 400" in results.gate["reason"]
     assert not attacked
@@ -198,3 +198,54 @@ def test_the_gate_never_passes_a_model_that_is_not_to_be_used():
     for results in (constant, one_image):
         assert "do not use it" in verdicts.verdict(results)[0]
         assert not results.gate["passed"]
+
+
+def test_the_figure_of_all_images_is_logged_before_autoattack_starts(attacks_break, caplog):
+    logged_before = []
+
+    def first_member(rows):
+        logged_before.append(caplog.text)
+        return rows < 0
+
+    attacks_break(ROWS % 4 == 0, ROWS < 0)
+    ATTACKS["apgd_ce"] = attack_that(first_member)  # The fixture puts the real one back.
+    with caplog.at_level("INFO", "wscat_jax"):
+        results = measure(attacks="autoattack,apgd_adaptive", num_slow_images=8)
+    assert "75.00% of all 400 images" in logged_before[0]
+    assert list(results.accuracy) == ["natural", "autoattack", "apgd_adaptive"]
+
+
+def test_the_summary_splits_the_interval_and_names_the_attack_that_broke_a_survivor(
+    attacks_break, tmp_path
+):
+    attacks_break(ROWS % 2 == 0, ROWS < 0)
+    ATTACKS["fab_targeted"] = attack_that(lambda rows: np.isin(rows, [2, 3, 301]))
+    cache = tmp_path / "cache.npz"
+    results = measure(attacks="apgd_adaptive,autoattack", num_slow_images=20, cache=cache)
+    assert results.headline["broken_in_sample"] == {"fab_targeted": 1}
+    low, high = results.worst_case.interval["robust"]
+    from_test_set = np.ptp(accuracy_interval(45, 400))
+    text = " ".join(summary.as_text(results).split())
+    assert f"{from_test_set:.1f} come from the test set" in text
+    assert f"{high - low - from_test_set:.1f} come from AutoAttack's sample" in text
+    assert "FAB-T broke 1" in text
+
+    again = measure(attacks=robust_figure.follow_up_attacks(results), cache=cache)
+    assert again.worst_case.accuracy["robust"] == 100 * 198 / 400
+    assert again.headline["broken_in_sample"] == {}
+    assert "evaluate again" not in " ".join(robust_figure.explain(again))
+
+
+def test_outcomes_and_classes_have_the_robust_figure(attacks_break):
+    is_broken = (LABELS == 2) | (ROWS % 10 == 0)
+    attacks_break(is_broken, 1 + np.argmin(is_broken[1:]) == ROWS)
+    options = {"class_names": list("abcd"), "attacks": "apgd_adaptive,autoattack"}
+    measured = measure(**options, is_shuffled=False)
+    assert measured.outcomes["robust"].sum() == (~is_broken).sum() - 1
+    assert not measured.outcomes["robust"][is_broken].any()
+    np.testing.assert_array_equal(measured.rows_of("robust"), ROWS)
+    assert 'the worst class is "c", at 0.0%' in robust_figure.explain(measured)[0]
+
+    for results in (measured, measure(**options, num_slow_images=20)):
+        overall = np.average(results.per_class["robust"], weights=np.bincount(LABELS))
+        assert overall == pytest.approx(results.worst_case.accuracy["robust"])

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # They belong in 
 
 
 def measure(model, images=IMAGES, labels=LABELS, **options):
-    options = {"attacks": "apgd_short", "batch_size": 64} | options
+    options = {"attacks": "apgd_adaptive", "batch_size": 64} | options
     return wscat_jax.evaluate(model, images, labels, epsilon=0.04, **options)
 
 
@@ -52,7 +52,7 @@ def one_logit(images):
 def test_an_unusual_form_is_measured_exactly(model):
     truth = truly_robust(MODEL, IMAGES, LABELS, 0.04)
     assert 0 < truth.sum() < 64
-    np.testing.assert_array_equal(measure(model).outcomes["apgd_short"], truth)
+    np.testing.assert_array_equal(measure(model).outcomes["apgd_adaptive"], truth)
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def test_an_unusual_form_is_measured_exactly(model):
     [one_logit, lambda x: one_logit(x).squeeze() / 50, lambda x: jax.nn.sigmoid(one_logit(x) / 2)],
 )
 def test_one_number_stands_for_two_classes(model):
-    outcomes = measure(model, BINARY_IMAGES, BINARY_LABELS).outcomes["apgd_short"]
+    outcomes = measure(model, BINARY_IMAGES, BINARY_LABELS).outcomes["apgd_adaptive"]
     truth = truly_robust(BINARY, BINARY_IMAGES, BINARY_LABELS, 0.04)
     np.testing.assert_array_equal(outcomes, truth)
 
@@ -98,7 +98,7 @@ def test_a_file_of_another_kind_is_not_replaced(argument, tmp_path):
 def test_a_bad_or_constant_model_gets_its_figure():
     for constant in (np.array([0, 0, 0, 1.0]), np.arange(4.0)):
         results = measure(lambda x, c=constant: jnp.tile(c, (len(x), 1)))
-        assert results.accuracy["apgd_short"] == 100 * np.mean(LABELS == 3)
+        assert results.accuracy["apgd_adaptive"] == 100 * np.mean(LABELS == 3)
         assert "one class" in " ".join(results.warnings)
     assert "random guess" in " ".join(measure(lambda x: jnp.sin(100 * MODEL(x))).warnings)
 

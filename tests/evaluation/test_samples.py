@@ -20,22 +20,22 @@ ORDER = ordering.shuffled(200)
 
 def measure(**options):
     """Evaluates on images whose classes are mixed, and of which the robust ones come first."""
-    options = {"attacks": "apgd_short", "epsilon": 0.04, "batch_size": 32} | options
+    options = {"attacks": "apgd_adaptive", "epsilon": 0.04, "batch_size": 32} | options
     return evaluate(MODEL, IMAGES, LABELS, **options)
 
 
 def test_a_sample_is_random_unless_the_images_are_said_to_be_shuffled():
     drawn, first = measure(num_images=40), measure(num_images=40, is_shuffled=True)
     assert drawn.rows == ORDER[:40].tolist()
-    np.testing.assert_array_equal(drawn.outcomes["apgd_short"], TRUTH[drawn.rows])
+    np.testing.assert_array_equal(drawn.outcomes["apgd_adaptive"], TRUTH[drawn.rows])
     np.testing.assert_array_equal(drawn.image_set.labels, LABELS[drawn.rows])
-    assert (first.rows, first.accuracy["apgd_short"]) == (None, 100)
-    np.testing.assert_array_equal(first.rows_of("apgd_short"), np.arange(40))
+    assert (first.rows, first.accuracy["apgd_adaptive"]) == (None, 100)
+    np.testing.assert_array_equal(first.rows_of("apgd_adaptive"), np.arange(40))
 
 
 def test_whole_columns_keep_the_callers_order_beside_samples():
     results = measure(
-        attacks="pgd,apgd_short,autoattack",
+        attacks="pgd,apgd_adaptive,autoattack",
         num_slow_images=16,
         num_pgd_images=24,
         num_report_images=32,
@@ -44,7 +44,7 @@ def test_whole_columns_keep_the_callers_order_beside_samples():
     )
     assert results.rows == ORDER[:32].tolist()
     assert results.report_images.names == [f"image {row}" for row in results.rows]
-    expected_rows = {"apgd_short": np.arange(200), "pgd": ORDER[:24], "autoattack": ORDER[:16]}
+    expected_rows = {"apgd_adaptive": np.arange(200), "pgd": ORDER[:24], "autoattack": ORDER[:16]}
     for name, rows in expected_rows.items():
         np.testing.assert_array_equal(results.rows_of(name), rows)
         attacked = results.adversarial[name]
@@ -52,11 +52,11 @@ def test_whole_columns_keep_the_callers_order_beside_samples():
         is_correct = MODEL(attacked).argmax(axis=-1) == LABELS[rows]
         np.testing.assert_array_equal(results.outcomes[name], is_correct)
         np.testing.assert_array_equal(results.adversarial[f"{name}_correct"], is_correct)
-    np.testing.assert_array_equal(results.outcomes["apgd_short"], TRUTH)
+    np.testing.assert_array_equal(results.outcomes["apgd_adaptive"], TRUTH)
     np.testing.assert_array_equal(results.robust, TRUTH)
     np.testing.assert_array_equal(results.image_set.ids, image_ids(IMAGES))
-    assert results.same_images.accuracy["apgd_short"] == 100 * TRUTH[ORDER[:16]].mean()
-    assert results.per_class["apgd_short"][0] == pytest.approx(100 * TRUTH[LABELS == 0].mean())
+    assert results.same_images.accuracy["apgd_adaptive"] == 100 * TRUTH[ORDER[:16]].mean()
+    assert results.per_class["apgd_adaptive"][0] == pytest.approx(100 * TRUTH[LABELS == 0].mean())
 
 
 def test_without_a_sample_the_order_changes_nothing():
@@ -74,14 +74,14 @@ def test_one_cache_serves_any_limits_but_only_one_order(tmp_path, monkeypatch):
         attacked.extend(rows)
         return ~TRUTH[rows]
 
-    monkeypatch.setitem(ATTACKS, "apgd_short", attack_that(breaks))
+    monkeypatch.setitem(ATTACKS, "apgd_adaptive", attack_that(breaks))
     for limit in (30, 0, 50):
         results = measure(num_images=limit, cache=tmp_path / "cache.npz")
-        rows = results.rows_of("apgd_short")
-        np.testing.assert_array_equal(results.outcomes["apgd_short"], TRUTH[rows])
+        rows = results.rows_of("apgd_adaptive")
+        np.testing.assert_array_equal(results.outcomes["apgd_adaptive"], TRUTH[rows])
     assert sorted(attacked) == list(range(200))
     results = measure(is_shuffled=True, cache=tmp_path / "cache.npz")
-    np.testing.assert_array_equal(results.outcomes["apgd_short"], TRUTH)
+    np.testing.assert_array_equal(results.outcomes["apgd_adaptive"], TRUTH)
     assert len(attacked) == 400
 
 

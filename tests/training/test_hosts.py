@@ -124,7 +124,7 @@ def test_unequal_hosts_put_every_outcome_on_its_own_image(case, tmp_path):
     leader, other = (files.read_arrays(tmp_path / f"host {number}.npz") for number in range(2))
     for found in (leader, other):
         assert found["natural"].all()
-        np.testing.assert_array_equal(found["apgd_short"], truth)
+        np.testing.assert_array_equal(found["apgd_adaptive"], truth)
         np.testing.assert_array_equal(found["adversarial_is_correct"], truth)
         assert found["gate_passed"]
         assert found["num_attacked"] > 0

@@ -58,17 +58,17 @@ def main(case, folder, address, process_id):
     Evaluator._run = run_and_note_capacity
     cache = Path(folder, f"cache {process_id}.npz" if case == "own disk" else "cache.npz")
     options = {"epsilon": EPSILON, "cache": cache}
-    wscat_jax.evaluate(*problem(), attacks="apgd_short", num_images=50, **options)
+    wscat_jax.evaluate(*problem(), attacks="apgd_adaptive", num_images=50, **options)
     results = wscat_jax.evaluate(
         *problem(),
-        attacks="apgd_short,autoattack",
+        attacks="apgd_adaptive,autoattack",
         num_slow_images=24,
         fail_under=25,
         keep_adversarial=True,
         **options,
     )
     found = {
-        "adversarial_is_correct": results.adversarial["apgd_short_correct"],
+        "adversarial_is_correct": results.adversarial["apgd_adaptive_correct"],
         "gate_passed": results.gate["passed"],
         "gate_reason": results.gate["reason"],
         "capacity": capacities[-1],

@@ -42,6 +42,7 @@ def run(
         Those draws have chosen the points, so a figure must come from others.
     """
     _, logits = batcher.map(search.is_adversarial, (batch, batch.images))
+    logits[np.arange(len(logits)), batch.labels] = np.inf  # The true class is never a target.
     runs = []
     for member in searches:
         for targets in search.choose_targets(member, logits, batch.labels):
@@ -56,7 +57,7 @@ def run(
         best_points[is_better] = points[is_better]
         best_errors[is_better] = errors[is_better]
         best_margins[is_better] = margins[is_better]
-        on_progress(len(points) / len(runs))
+        on_progress(len(best_points) / len(runs))
     return best_points, best_errors < 0.5
 
 
@@ -64,16 +65,36 @@ def _best_point(member: Search, batcher: Batcher, batch: AttackBatch) -> np.ndar
     """Takes all the steps of a search of APGD, and returns each image's point of highest loss."""
     carry = batcher.map(search.init_fn(member.init), batch)
     all_steps = range(len(member.schedule))
-    carry = batcher.repeat(search.step_fn(member.step), batch, carry, member.schedule, all_steps)
+    step = search.step_fn(_with_comparable_losses(member.step))
+    carry = batcher.repeat(step, batch, carry, member.schedule, all_steps)
     return carry.state.best_point
+
+
+@functools.cache  # The same function each time, so that it is compiled once.
+def _with_comparable_losses(step: Callable[..., StepResult]) -> Callable[..., StepResult]:
+    """Returns a `step` of APGD that measures all the losses of an image on the same draws.
+
+    APGD halves its step size and goes back to its best point when the loss fails to rise. With new
+    draws for each loss, luck would decide that, and the attack would stall.
+    """
+
+    def steady_step(model: RandomModel, batch: AttackBatch, *arguments: Any) -> StepResult:
+        model = dataclasses.replace(model, loss_keys=model.keys_for(batch.images))
+        return step(model, batch, *arguments)
+
+    return steady_step
 
 
 def _errors_and_margins(
     model: RandomModel, candidates: tuple[AttackBatch, Array]
 ) -> tuple[Array, Array]:
-    """Returns the share of the draws in which each point is misclassified, and its mean margin."""
+    """Returns the share of the draws in which each point is misclassified, and its mean margin.
+
+    All the points of an image get the draws of that image, so that luck does not decide among them.
+    """
     batch, points = candidates
-    logits = _with_rand_draws(model).draws(points)
+    model = _with_rand_draws(model)
+    logits = model.draws(points, model.keys_for(batch.images))
     is_wrong = ~is_correct(logits, batch.labels)
     margins = jax.vmap(margin, (0, None))(logits, batch.labels)
     return is_wrong.mean(axis=0), margins.mean(axis=0)

@@ -56,12 +56,15 @@ class RandomModel:
         callback_backend: the kind of device that runs the model outside JAX, or None.
         draws_for_batch: whether the attacks call the model on a whole batch with one key. That is
             far faster for a PyTorch module, which cannot be vectorised over keys.
+        loss_keys: if they are given, the value of `mean_loss` comes from the draws of these keys,
+            and only its gradient from new ones. The losses of two points can then be compared.
     """
 
     model: Any
     num_draws: int = dataclasses.field(metadata={"static": True})
     callback_backend: str | None = dataclasses.field(metadata={"static": True})
     draws_for_batch: bool = dataclasses.field(metadata={"static": True})
+    loss_keys: Array | None = None
 
     @classmethod
     def of(cls, model: Any, image_shape: tuple[int, ...], num_draws: int) -> "RandomModel":
@@ -75,7 +78,7 @@ class RandomModel:
     def __call__(self, images: Array) -> Array:
         """Returns the mean logits. Their gradient keeps only one draw in memory at a time."""
         draw = jax.checkpoint(lambda keys: self._draw_for_attack(images, keys))
-        return lax.map(draw, self._keys(images)).mean(axis=0)
+        return lax.map(draw, self.keys_for(images)).mean(axis=0)
 
     def max_batch_size(self, image_shape: tuple[int, ...]) -> int:
         """Returns how many images fit the GPU on which PyTorch runs the model."""
@@ -92,9 +95,17 @@ class RandomModel:
             return lax.map(of_one_image, (images, keys))
         return jax.vmap(of_one_image)((images, keys))
 
-    def draws(self, images: Array) -> Array:
-        """Returns the logits [draws, B, K] of every draw that an attack sees for these images."""
-        return lax.map(lambda keys: self._draw_for_attack(images, keys), self._keys(images))
+    def keys_for(self, images: Array) -> Array:
+        """Returns the keys [draws, B] that an attack gets for these images."""
+        hashes = _hashes(images)
+        if self.draws_for_batch:  # The one key must change even if the first image does not.
+            hashes = jnp.full_like(hashes, hashes.sum())
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(0), hashes)
+        return jax.vmap(lambda key: jax.random.split(key, self.num_draws), out_axes=1)(keys)
+
+    def draws(self, images: Array, all_keys: Array) -> Array:
+        """Returns the logits [draws, B, K] for keys such as those of `keys_for`."""
+        return lax.map(lambda keys: self._draw_for_attack(images, keys), all_keys)
 
     def mean_loss(self, loss: LossOfLogits, images: Array) -> tuple[Array, Array]:
         """Returns each image's mean loss over the draws, and its mean logits.
@@ -112,7 +123,9 @@ class RandomModel:
             grad, values_and_logits = jax.grad(total_loss, has_aux=True)(constant, keys)
             return total + grad, values_and_logits
 
-        total, (values, logits) = lax.scan(add_grad, jnp.zeros_like(images), self._keys(images))
+        total, (values, logits) = lax.scan(add_grad, jnp.zeros_like(images), self.keys_for(images))
+        if self.loss_keys is not None:
+            values = jax.vmap(loss)(self.draws(constant, self.loss_keys))
         # This term is zero, and has the mean gradient as its own. So no draw is computed twice.
         slope = jnp.nan_to_num(total) / self.num_draws * (images - constant)
         return values.mean(axis=0) + slope.reshape(len(images), -1).sum(axis=1), logits.mean(axis=0)
@@ -122,14 +135,6 @@ class RandomModel:
         if self.draws_for_batch:
             return self.model(images, keys[0]).astype(jnp.float32)
         return self.draw(images, keys)
-
-    def _keys(self, images: Array) -> Array:
-        """Returns the keys [draws, B] that an attack gets for these images."""
-        hashes = _hashes(images)
-        if self.draws_for_batch:  # The one key must change even if the first image does not.
-            hashes = jnp.full_like(hashes, hashes.sum())
-        keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(0), hashes)
-        return jax.vmap(lambda key: jax.random.split(key, self.num_draws), out_axes=1)(keys)
 
 
 def loss_and_logits(logits_fn: LogitsFn, loss: LossOfLogits, images: Array) -> tuple[Array, Array]:

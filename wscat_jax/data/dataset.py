@@ -15,7 +15,6 @@ from wscat_jax.utils.pixels import MAX_PICTURE_CHANNELS
 
 UNLABELED = -1
 MAX_SIDE = 256  # The networks keep the full resolution through a third of their depth.
-MAX_CHANNELS = MAX_PICTURE_CHANNELS  # A last axis that is no longer surely holds the channels.
 MIN_VARIANCE = 1e-4  # A constant channel gets this variance, so that it can be normalised.
 VALUES_PER_CHUNK = 2**20  # About this many pixel values are counted at a time.
 
@@ -312,10 +311,10 @@ def _check_channels_last(shape: tuple[int, ...], name: str) -> None:
     """
     _, height, width, channels = shape
     is_square = height == width != channels
-    if channels <= MAX_CHANNELS or is_square or channels < min(height, width):
+    if channels <= MAX_PICTURE_CHANNELS or is_square or channels < min(height, width):
         return
     transposing = "transpose it with .transpose(0, 2, 3, 1)"
-    if height <= MAX_CHANNELS < width:
+    if height <= MAX_PICTURE_CHANNELS < width:
         raise UserError(
             f"{name} has shape {shape}, which looks like [N, C, H, W], but it must have the "
             f"channels last: {transposing}. If its images really have {height} x {width} pixels, "

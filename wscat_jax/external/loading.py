@@ -13,7 +13,6 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from wscat_jax.data.dataset import MAX_CHANNELS
 from wscat_jax.external.assumptions import Aspect, Normalisation
 from wscat_jax.models import hub, processor, resizing, tensor_files
 from wscat_jax.models.classifier import Classifier
@@ -24,6 +23,7 @@ from wscat_jax.runtime import gpus
 from wscat_jax.utils import files, plugins
 from wscat_jax.utils.errors import UserError
 from wscat_jax.utils.logit_names import by_logit
+from wscat_jax.utils.pixels import MAX_PICTURE_CHANNELS
 
 NO_NORMALISATION = (0.0,), (1.0,)
 FACTORY_CONTRACT = (
@@ -213,10 +213,11 @@ def _declared_image_shape(name: str, model: Any) -> tuple[int, ...]:
         return ()
     sizes = np.array(attribute, object).ravel().tolist()
     are_positive = all(isinstance(size, int | np.integer) and size > 0 for size in sizes)
-    if sizes and not (len(sizes) == 3 and are_positive and sizes[-1] <= MAX_CHANNELS):
+    is_image = len(sizes) == 3 and are_positive
+    if sizes and (not is_image or sizes[0] <= MAX_PICTURE_CHANNELS < sizes[-1]):
         raise UserError(
-            f"The attribute image_shape of {name} is {attribute!r}, but must be (H, W, C), with 1 "
-            f"to {MAX_CHANNELS} channels last, also for PyTorch."
+            f"The attribute image_shape of {name} is {attribute!r}, but must be (H, W, C), with "
+            "the channels last, also for PyTorch."
         )
     return tuple(int(size) for size in sizes)
 

@@ -31,7 +31,9 @@ def find_runs(root: Path) -> list[Path]:
     return [folder for folder in folders if io_errors.is_workdir(folder)]
 
 
-def evaluate_all(jobs: Jobs, root: Path, fail_under: float | None = None) -> str:
+def evaluate_all(
+    jobs: Jobs, root: Path, fail_under: float | None = None, transfer_path: Path | None = None
+) -> str:
     """Evaluates each run, and returns the table of the new results. Only the leader has a table.
 
     A run that fails, or has not finished training, does not stop the others. If `root` has a
@@ -41,6 +43,7 @@ def evaluate_all(jobs: Jobs, root: Path, fail_under: float | None = None) -> str
         jobs: what to measure of each run.
         root: the folder that holds the runs.
         fail_under: the robust accuracy, in percent, that every run must reach.
+        transfer_path: a file of images that were attacked elsewhere, to score every run on.
 
     Raises:
         PartlyDone: if some runs failed. The error holds the table of the others.
@@ -58,7 +61,9 @@ def evaluate_all(jobs: Jobs, root: Path, fail_under: float | None = None) -> str
         try:
             with hosts.together():
                 model = EvaluatedModel.of_finished_run(resolve.for_evaluation(settings, folder))
-            evaluations += evaluate_threats(model, threats, fail_under=fail_under)
+            evaluations += evaluate_threats(
+                model, threats, fail_under=fail_under, transfer_path=transfer_path
+            )
         except UserError as error:
             log.warning("%s failed. %s", folder, error)
             failures[folder] = error
