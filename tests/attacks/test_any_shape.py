@@ -73,7 +73,7 @@ def test_each_feature_has_its_own_bounds_of_which_some_are_infinite():
         np.testing.assert_allclose(points, [expected])
 
 
-def test_evaluate_leaves_out_square_and_the_pictures_with_a_reason(tmp_path, caplog):
+def test_evaluate_leaves_out_square_and_the_pictures_with_a_reason(tmp_path):
     model, inputs, labels, truth = problem((12,))
     too_far = {"too far": lambda key, model, inputs, labels, epsilon: -inputs}
     results = wscat_jax.evaluate(
@@ -93,7 +93,7 @@ def test_evaluate_leaves_out_square_and_the_pictures_with_a_reason(tmp_path, cap
         np.testing.assert_array_equal(results.outcomes[name], truth)
     assert results.accuracy["too far"] == 100
     assert (results.robust_kind, results.gate["passed"]) == ("upper bound", False)
-    assert "Square is left out, since it needs images" in caplog.text
+    assert "Square is left out, since it needs images" in " ".join(results.warnings)
     assert "inputs are not images" in (tmp_path / "report.html").read_text()
 
 

@@ -41,7 +41,7 @@ def test_what_cannot_be_attacked_is_refused_with_the_fix(name):
         ({"model": lambda x: MODEL(x).T}, r"shape \(2, 24\)"),
         ({"model": lambda x: (MODEL(x) > 0).astype(int)}, "floats"),
         ({"labels": np.eye(3 if name in ("fgsm", "pgd") else 2)[LABELS]}, r"argmax\(axis=-1\)"),
-        ({"images": IMAGES.reshape(24, -1)}, r"\[B, H, W, C\].*None"),
+        ({"images": IMAGES[:, 0, 0, 0]}, r"\[B, H, W, C\].*None"),
         ({"images": np.full_like(IMAGES, np.nan)}, r"span \[nan"),
         ({"bounds": (1, 0)}, "the lower first"),
     ):

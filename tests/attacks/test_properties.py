@@ -17,7 +17,8 @@ from wscat_jax.runtime.batching import Batcher
 
 MODEL, IMAGES, _ = linear_problem()
 ORDERS = {"linf": np.inf, "l2": 2}
-NAMES = [name for name, attack in registry.ATTACKS.items() if attack.run]
+# The `rand` version takes only random models, and its steps are those of APGD.
+NAMES = [n for n, attack in registry.ATTACKS.items() if attack.run and n != "autoattack_rand"]
 
 
 def runner(name):

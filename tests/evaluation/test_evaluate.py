@@ -44,6 +44,7 @@ def test_it_finds_the_true_robust_images_and_keeps_their_attacks():
     np.testing.assert_array_equal(results.outcomes["autoattack"], ROBUST)
     assert results.worst_case.accuracy["robust"] == pytest.approx(100 * ROBUST.mean())
     assert not results.warnings
+    np.testing.assert_array_equal(results.outcomes.pop("robust"), ROBUST)
     for name, correct in results.outcomes.items():
         low, high = results.interval[name]
         assert (
@@ -86,7 +87,7 @@ def test_an_nnx_module_with_keys_and_half_precision_weights_is_evaluated():
         ({"norm": "l3"}, "Unknown norm"),
         ({"attacks": "pgd,auto"}, "Unknown attack 'auto'"),
         ({"images": 255 * IMAGES}, r"lie in \[0, 1\]"),
-        ({"images": PIXELS[..., 0]}, r"\[B, H, W, C\]"),
+        ({"images": PIXELS[:, 0, 0, 0]}, r"\[B, H, W, C\]"),
         ({"images": IMAGES[:0], "labels": LABELS[:0]}, "no images"),
         ({"labels": LABELS + 1}, r"must be 0\.\.3"),
         ({"labels": LABELS[1:]}, r"class numbers \[101\]"),

@@ -10,7 +10,7 @@ from scipy import stats
 
 import wscat_jax
 from launch import main
-from tests.support import linear_problem, read_results, write_folders
+from tests.support import assert_in_box, linear_problem, read_results, write_folders
 from wscat_jax import attacks, losses, models
 from wscat_jax.attacks import apgd, eot
 from wscat_jax.attacks.random_model import RandomModel, WithDefaultKey
@@ -58,6 +58,7 @@ def test_every_column_has_the_closed_form(optimized):
     assert_drawn_from(results.accuracy["natural"], chances(IMAGES))
     for name in list(results.accuracy)[1:]:
         assert_drawn_from(results.accuracy[name], chances(worst_points()))
+        assert_in_box(results.adversarial[name], IMAGES, EPSILON)
         # The points themselves are nearly optimal, whatever their draws have made of them.
         assert chances(results.adversarial[name]).mean() < chances(worst_points()).mean() + 0.003
         np.testing.assert_array_equal(

@@ -1,6 +1,5 @@
 """Decides which attacks an evaluation runs, on how many images, and in which order."""
 
-import logging
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -14,8 +13,6 @@ STRONGER_THAN_PGD = ("apgd_adaptive", "apgd_short")  # That limit holds if one o
 
 # For each attack to run, the most images that it takes. None stands for all of them.
 ImageLimits = Mapping[str, int | None]
-
-log = logging.getLogger(__name__)
 
 
 class Restriction(NamedTuple):
@@ -39,22 +36,24 @@ FOR_RANDOM_MODELS = Restriction(
     },
 )
 FOR_OTHER_THAN_IMAGES = Restriction(
-    "it needs images [B, H, W, C], and these inputs have another shape",
+    "it needs images [B, H, W, C], with an axis of channels even if they are grey",
     {"autoattack": "apgd_fab", **dict.fromkeys(("square", "ensemble", "nrf"))},
 )
 
 
 def suitable(
     requested: Mapping[str, Attack], *, is_random: bool, are_images: bool
-) -> dict[str, Attack]:
-    """Returns the attacks to run, and logs each requested one that is replaced or left out."""
+) -> tuple[dict[str, Attack], list[str]]:
+    """Returns the attacks to run, and a note on each requested one that is replaced or left out."""
     if is_random:
         return _restricted(requested, FOR_RANDOM_MODELS)
     if "autoattack_rand" in requested:
         raise UserError(
             "autoattack_rand is for random models. Set eval.eot_samples, such as to 20."
         )
-    return dict(requested) if are_images else _restricted(requested, FOR_OTHER_THAN_IMAGES)
+    if not are_images:
+        return _restricted(requested, FOR_OTHER_THAN_IMAGES)
+    return dict(requested), []
 
 
 def need_gradient(attacks: Mapping[str, Attack]) -> bool:
@@ -94,8 +93,10 @@ def quick_on_all_images(
     return names
 
 
-def _restricted(requested: Mapping[str, Attack], restriction: Restriction) -> dict[str, Attack]:
-    """Returns the attacks after the restriction's substitutions, or refuses if none is left."""
+def _restricted(
+    requested: Mapping[str, Attack], restriction: Restriction
+) -> tuple[dict[str, Attack], list[str]]:
+    """Returns what `suitable` does under one restriction, or refuses if no attack is left."""
     attacks = {}
     notes = []
     for name, attack in requested.items():
@@ -111,6 +112,4 @@ def _restricted(requested: Mapping[str, Attack], restriction: Restriction) -> di
         notes.append(note)
     if requested and not attacks:
         raise UserError(f"{' '.join(notes)} Choose another attack, such as pgd.")
-    for note in notes:
-        log.warning("%s", note)
-    return attacks
+    return attacks, notes

@@ -150,9 +150,11 @@ def evaluate(
     )
     arguments.check_replaceable(report, cache)
     are_images = test.images.ndim == 4
-    attacks_by_name = attack_choice.suitable(
+    attacks_by_name, notes = attack_choice.suitable(
         variants.find(attacks, threat), is_random=eot_samples > 0, are_images=are_images
     )
+    for note in notes:
+        log.info("%s", note)
     arguments.check_transferred(attacks_by_name, test.images, is_shuffled=is_shuffled)
     limits = attack_choice.image_limits(attacks_by_name, num_slow_images, num_pgd_images)
     if report and not num_report_images:
@@ -201,6 +203,8 @@ def evaluate(
                     warnings.append(model_check.NO_GRADIENT)
             if isinstance(evaluator, RandomEvaluator):
                 warnings += evaluator.randomness_warnings()
+            else:
+                warnings += notes  # Without Square, masked gradients would go unnoticed.
 
             # Run the attacks.
             forecast.announce(evaluator, limits, num_report_images, scales)

@@ -174,10 +174,12 @@ def _num_gradient_images(shape: tuple[int, ...]) -> int:
 def _check_gradients(model: LogitsFn, evaluator: Evaluator) -> list[str]:
     """Returns warnings about the model's gradient, or raises `_NoGradient` if it is of no use."""
     batcher, logits = evaluator.batcher, evaluator.logits
-    if batcher.gradient_error:
-        cause = str(batcher.gradient_error).partition("\n")[0].rstrip(".")
-        message = f"The model cannot be differentiated: {cause}."
-        raise _NoGradient(message) from batcher.gradient_error
+    error = batcher.gradient_error
+    if isinstance(error, UserError):
+        raise _NoGradient(error) from error
+    if error:
+        first_line, _, _ = str(error).partition("\n")
+        raise _NoGradient(f"The model's gradient fails: {first_line.rstrip('.')}.") from error
 
     # A model that ignores its input has no gradient, and yet its figure is true.
     batch = evaluator.batch(slice(_num_gradient_images(evaluator.examples.images.shape)))
