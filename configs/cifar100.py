@@ -4,10 +4,11 @@
 
 The paper reports 55.14% natural and 21.82% AutoAttack accuracy for this run.
 `:fast` is a far shorter recipe, which has not been measured at this size.
+`:cpu` trains a small network on a CPU. `docs/results.md` has its figures.
 """
 
 from wscat_jax.config import Config, choose, defaults
-from wscat_jax.presets import fast_at_full_size
+from wscat_jax.presets import cpu_for_100_classes, fast_at_full_size
 
 
 def get_config(choices: str = "") -> Config:
@@ -22,4 +23,4 @@ def get_config(choices: str = "") -> Config:
     config.train.unlabeled_share = 0.8
     config.train.robust_weight = 1.0
     config.train.beta = 0.05
-    return choose(config, choices, fast=fast_at_full_size)
+    return choose(config, choices, fast=fast_at_full_size, cpu=cpu_for_100_classes)

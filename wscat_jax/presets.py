@@ -81,6 +81,17 @@ def cpu(config: ConfigDict) -> None:
     config.eval.theory = False
 
 
+def cpu_for_100_classes(config: ConfigDict) -> None:
+    """Applies `cpu`, and suits it to CIFAR-100, which has more labels and needs more features."""
+    cpu(config)
+    config.model = "patch2-10-3-silu"
+    config.teacher.epochs = 12
+    config.train.epochs = 16
+    config.train.unlabeled_share = 0.8
+    config.train.robust_weight = 4.0
+    config.train.label_temperature = 0.8
+
+
 def pretrained(config: ConfigDict) -> None:
     """Sets a recipe for photographs, with a frozen, pretrained teacher and a small student."""
     config.teacher.method = "frozen"
