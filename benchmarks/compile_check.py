@@ -36,7 +36,7 @@ from tabulate import tabulate
 from wscat_jax.launch import flags
 
 from wscat_jax import config
-from wscat_jax.attacks import ensemble, gradient, registry, search
+from wscat_jax.attacks import adaptive, ensemble, gradient, registry, search
 from wscat_jax.attacks.threat import NORMS, Threat
 from wscat_jax.methods import METHODS
 from wscat_jax.models import Classifier, Network, pretrained, source
@@ -166,7 +166,8 @@ def attack_programs(recipe: Recipe, target: Target, norm: str) -> Programs:
     for attack in gradient.pgd, gradient.cw:
         rolled = functools.partial(registry.apply, attack, unroll=False)
         yield attack.__name__, size, lower(rolled, batch)
-    for name, member in ensemble.MEMBERS.items():
+    searches = {"apgd_adaptive": adaptive.ROUNDS[0].search(), **ensemble.MEMBERS}
+    for name, member in searches.items():
         carry = placed(jax.eval_shape(search.init_fn(member.init), model, batch), mesh, SPLIT)
         entry = placed(np.asarray(member.schedule[0]), mesh, COPIED)
         yield name, size, lower(search.step_fn(member.step), batch, carry, entry)

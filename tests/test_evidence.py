@@ -55,7 +55,12 @@ def test_the_gpu_evidence_runs_in_pieces_and_repeats_nothing(tmp_path):
     step = (kept / "gpu_train_step.json").read_text()
     assert json.loads(step)["steps"]["wscat_jax"]["milliseconds"] > 0
     figures = read_results(kept / "cifar10_fast")
-    assert figures["num_images"] == {"natural": 101, "pgd": 101, "autoattack": 4}
+    assert figures["num_images"] == {
+        "natural": 101,
+        "pgd": 101,
+        "apgd_adaptive": 101,
+        "autoattack": 4,
+    }
     assert figures["accuracy"]["natural"] > 50
     assert str(tmp_path) not in (kept / "cifar10_fast/config.json").read_text()
 
@@ -76,7 +81,9 @@ echo '{}' >"$run/results.json"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("endless", "status"), [("pgd,autoattack", 0), ("attacks=pgd", 124)])
+@pytest.mark.parametrize(
+    ("endless", "status"), [("apgd_adaptive,autoattack", 0), ("attacks=pgd", 124)]
+)
 def test_the_gpu_evidence_ends_at_its_limit_over_all_pieces(endless, status, tmp_path):
     for name, text in (("wscat", FAKE_WSCAT), ("python", "#!/bin/sh\necho {}\n")):
         (tmp_path / name).write_text(text)

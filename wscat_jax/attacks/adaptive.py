@@ -48,6 +48,12 @@ class Round(NamedTuple):
     max_gap_left: float
     first_step: float = 1.0
 
+    def search(self) -> Search:
+        """Returns the search that one run of this round follows."""
+        progress = np.arange(self.num_steps) / self.num_steps
+        step_sizes = self.first_step * (1 + np.cos(np.pi * progress)) / 2
+        return Search(_random_start, _step, step_sizes.astype(np.float32), loss=margin)
+
 
 ROUNDS = (
     # These two break most of the images that can be broken, and rank the classes of the others.
@@ -116,10 +122,7 @@ def _choose_pairs(
 
 def _run_once(attack_round: Round, batcher: Batcher, pairs: AttackBatch) -> np.ndarray:
     """Returns an adversarial point for each pair that one run breaks, and else the run's last."""
-    progress = np.arange(attack_round.num_steps) / attack_round.num_steps
-    step_sizes = attack_round.first_step * (1 + np.cos(np.pi * progress)) / 2
-    ascent = Search(_random_start, _step, step_sizes.astype(np.float32), loss=margin)
-    outcome = search.run_once(ascent, batcher, pairs, np.arange(len(pairs.labels)))
+    outcome = search.run_once(attack_round.search(), batcher, pairs, np.arange(len(pairs.labels)))
     points = np.empty_like(pairs.images)
     points[outcome.broken_rows] = outcome.adversarial
     points[outcome.surviving_rows] = outcome.state

@@ -44,7 +44,7 @@ FOR_OTHER_THAN_IMAGES = Restriction(
 def suitable(
     requested: Mapping[str, Attack], *, is_random: bool, are_images: bool
 ) -> tuple[dict[str, Attack], list[str]]:
-    """Returns the attacks to run, and a note on each requested one that is replaced or left out."""
+    """Returns the attacks to run, and a note on each one that is replaced or left out."""
     if is_random:
         return _restricted(requested, FOR_RANDOM_MODELS)
     if "autoattack_rand" in requested:

@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,56 +15,36 @@ from wscat_jax.attacks import variants
 from wscat_jax.attacks.random_model import RandomModel
 from wscat_jax.attacks.registry import bounded_names
 from wscat_jax.attacks.threat import UNIT, Bounds, Threat
-from wscat_jax.attacks.user_attack import ExternalAttack
 from wscat_jax.data import ordering
 from wscat_jax.data.dataset import Examples
 from wscat_jax.data.hashes import image_ids
 from wscat_jax.evaluation import (
     arguments,
     attack_choice,
+    attack_runs,
     attacked_images,
     forecast,
-    gate,
-    headline,
     logit_conversion,
     model_check,
-    nrf,
+    robustness,
     scores,
 )
-from wscat_jax.evaluation.attack_choice import ImageLimits
 from wscat_jax.evaluation.cache import EvalCache
-from wscat_jax.evaluation.columns import by_attack
 from wscat_jax.evaluation.evaluator import Evaluator
 from wscat_jax.evaluation.identity import identify
 from wscat_jax.evaluation.random_evaluator import RandomEvaluator
 from wscat_jax.report import page
-from wscat_jax.results import Gate, ImageSet, Results, Scores
+from wscat_jax.results import ImageSet, Results, Scores
 from wscat_jax.runtime import hosts
 from wscat_jax.runtime.batching import Batcher
-from wscat_jax.runtime.tracing import LogitsFn
 from wscat_jax.utils import files
 from wscat_jax.utils.pixels import as_floats
 from wscat_jax.utils.version import versions
 
 CURVE_SCALES = (0.25, 0.5, 0.75, 1.5, 2)
 NUM_REPORT_IMAGES = 128
-SAMPLE_SIZE_ENTRY = "sample size"  # The cache keeps the size of AutoAttack's sample here.
 
 log = logging.getLogger(__name__)
-
-
-class _AttackResults(NamedTuple):
-    """What the attacks have measured.
-
-    Attributes:
-        outcomes: under "natural" and each attack's name, whether each image stayed correct.
-        autoattack_stages: the accuracy after each member of AutoAttack, if it ran.
-        nrf_distance: the mean L2 distance by which NRF moved an image, if it ran.
-    """
-
-    outcomes: dict[str, np.ndarray]
-    autoattack_stages: dict[str, float] | None
-    nrf_distance: float | None
 
 
 def evaluate(
@@ -193,7 +173,7 @@ def evaluate(
 
         with contextlib.closing(eval_cache):  # Even a stopped evaluation saves its outcomes.
             # Refuse a model on which the attacks would mislead.
-            _restart_external_attacks(evaluator, keep_points=keep_adversarial)
+            attack_runs.restart_external(evaluator, keep_points=keep_adversarial)
             warnings, has_gradient = model_check.check_model(
                 logits_fn, evaluator, needs_gradient=attack_choice.need_gradient(attacks_by_name)
             )
@@ -208,10 +188,10 @@ def evaluate(
 
             # Run the attacks.
             forecast.announce(evaluator, limits, num_report_images, scales)
-            sample_size = _record_sample_size(evaluator, limits)
-            measured = _run_attacks(evaluator, logits_fn, limits, on_partial)
+            sample_size = robustness.record_sample_size(evaluator, limits)
+            measured = attack_runs.run_all(evaluator, logits_fn, limits, on_partial)
             warnings += model_check.masking_warnings(evaluator, measured.outcomes)
-            warnings += _external_attack_warnings(evaluator)
+            warnings += attack_runs.external_warnings(evaluator)
 
             # Run the further attacks that the report and the gate need.
             report_images = None
@@ -225,22 +205,22 @@ def evaluate(
                 epsilon_curve = scores.epsilon_curve(radii, report_images.robust)
             gate_decision = None
             if fail_under is not None:
-                gate_decision = _decide_gate(
-                    evaluator, order, fail_under, class_names, has_gradient
+                gate_decision = robustness.decide_gate(
+                    evaluator, order, fail_under, class_names, has_gradient=has_gradient
                 )
 
         # Combine the outcomes of all attacks, with those that the cache has from earlier ones.
-        outcomes = _with_strict_autoattack(measured.outcomes, evaluator)
+        outcomes = robustness.with_strict_autoattack(measured.outcomes, evaluator)
         summary = scores.summarize(outcomes, evaluator.logits, evaluator.labels, class_names)
         adversarial = {}
         if keep_adversarial:
             adversarial = attacked_images.of_all_attacks(evaluator, outcomes)
-        robustness = None
+        combined = None
         if measures_robustness:
-            robustness = _robustness(evaluator, sample_size, has_gradient)
-            outcomes["robust"] = robustness["unbroken"]
+            combined = robustness.combine(evaluator, sample_size, has_gradient=has_gradient)
+            outcomes["robust"] = combined["unbroken"]
             summary.per_class["robust"] = scores.by_class(
-                robustness["robust"], evaluator.labels, len(class_names)
+                combined["robust"], evaluator.labels, len(class_names)
             )
 
     results = Results(
@@ -254,9 +234,9 @@ def evaluate(
         warnings=warnings,
         per_class=summary.per_class,
         same_images=summary.same_images,
-        worst_case=robustness["worst_case"] if robustness else None,
-        headline=robustness["headline"] if robustness else None,
-        robust=robustness["robust"] if robustness else None,
+        worst_case=combined["worst_case"] if combined else None,
+        headline=combined["headline"] if combined else None,
+        robust=combined["robust"] if combined else None,
         gate=gate_decision,
         autoattack_stages=measured.autoattack_stages,
         nrf_distance=measured.nrf_distance,
@@ -280,147 +260,6 @@ def _curve_scales(
 ) -> list[float]:
     """Returns 0, 1 and the requested multiples of ε in order, without any that is too large."""
     return sorted(scale for scale in {0, 1, *requested} if scale * epsilon <= largest_epsilon)
-
-
-def _external_attacks(evaluator: Evaluator) -> list[ExternalAttack]:
-    """Returns those of the requested attacks that are the user's own functions or images."""
-    runs = [attack.run for attack in evaluator.attacks.values()]
-    return [run for run in runs if isinstance(run, ExternalAttack)]
-
-
-def _restart_external_attacks(evaluator: Evaluator, *, keep_points: bool) -> None:
-    """Makes the user's own attacks run anew, and remember their points if `keep_points`."""
-    for attack in _external_attacks(evaluator):
-        evaluator.restart(attack.name)
-        if keep_points:
-            attack.keep_points()
-
-
-def _external_attack_warnings(evaluator: Evaluator) -> list[str]:
-    """Returns a warning for each of the user's attacks that went beyond the threat, on any host."""
-    warnings = []
-    for attack in _external_attacks(evaluator):
-        # Each host has counted only among the images that it attacked.
-        attack.num_outside = int(hosts.gather([attack.num_outside]).sum())
-        warnings += attack.warnings()
-    return warnings
-
-
-def _record_sample_size(evaluator: Evaluator, limits: ImageLimits) -> int:
-    """Returns the size of AutoAttack's sample, and records it in the cache. Call it beforehand.
-
-    The size is the most images that any evaluation with this cache has asked AutoAttack to take.
-    A gate may have taken it further, but those images are no part of the sample.
-    """
-    num_requested = 0
-    if "autoattack" in limits:
-        num_requested = len(evaluator.natural[: limits["autoattack"]])
-    num_finished = evaluator.num_finished("autoattack")
-    return evaluator.cache.record_maximum(SAMPLE_SIZE_ENTRY, num_requested, initial=num_finished)
-
-
-def _run_attacks(
-    evaluator: Evaluator,
-    logits_fn: LogitsFn,
-    limits: ImageLimits,
-    on_partial: Callable[[Scores], object],
-) -> _AttackResults:
-    """Runs each attack on as many images as its limit allows, and returns what they measure.
-
-    The quick attacks that take all the images run first, and their figure is logged at once.
-    `on_partial` is called with AutoAttack's scores each time that it has finished more images.
-    """
-
-    def on_finished(survivors: np.ndarray) -> None:
-        unbroken = headline.unbroken(survivors, evaluator.columns().values())
-        on_partial(scores.score({"autoattack": unbroken}))
-
-    first = attack_choice.quick_on_all_images(evaluator.attacks, limits, len(evaluator.natural))
-    for name in first:
-        evaluator.robust(name)
-    if first and len(first) < len(limits) and hosts.is_leader():
-        _log_first_figure(evaluator)
-
-    outcomes = {"natural": evaluator.natural}
-    autoattack_stages = None
-    nrf_distance = None
-    for name, limit in limits.items():
-        if name == "nrf":
-            if nrf.applies(evaluator):
-                outcomes[name], nrf_distance = nrf.evaluate(evaluator, logits_fn, limit)
-            continue
-        if name == "autoattack":
-            stages = evaluator.stages(name, limit, on_finished=on_finished)
-            autoattack_stages = {member: scores.percent(alive) for member, alive in stages.items()}
-        outcomes[name] = evaluator.robust(name, limit)
-    return _AttackResults(outcomes, autoattack_stages, nrf_distance)
-
-
-def _log_first_figure(evaluator: Evaluator) -> None:
-    """Logs the accuracy on all the images under the attacks that have run so far."""
-    robust = _robustness(evaluator, sample_size=0, has_gradient=True)["unbroken"]
-    low, high = scores.wilson_interval(robust)
-    log.info(
-        "So far, %.2f%% of all %d images withstand the attacks (95%% interval %.1f to %.1f), and "
-        "%.2f%% are right without an attack. The remaining attacks now check that figure.",
-        scores.percent(robust),
-        len(robust),
-        low,
-        high,
-        scores.percent(evaluator.natural),
-    )
-
-
-def _decide_gate(
-    evaluator: Evaluator,
-    order: np.ndarray,
-    threshold: float,
-    class_names: Sequence[str],
-    has_gradient: bool,
-) -> Gate:
-    """Decides whether the robust accuracy reaches the `threshold`, in percent.
-
-    The gate judges all the images in the `order`, even if the `evaluator` has only a sample.
-    """
-    baseline = scores.baseline(evaluator.labels, class_names)
-    lowest_accuracy, _ = scores.wilson_interval(evaluator.natural)
-    on_all_images = dataclasses.replace(evaluator, order=order)
-    if lowest_accuracy <= baseline["accuracy"]:
-        reason = "the model is not clearly better than always answering the commonest class"
-    elif not has_gradient:
-        reason = "the model has no useful gradient, so its figure is only an upper bound"
-    elif isinstance(on_all_images, RandomEvaluator):
-        return on_all_images.decide_gate(threshold)
-    elif evaluator.examples.images.ndim != 4:
-        reason = "AutoAttack needs images [B, H, W, C], so the figure is only an upper bound"
-    else:
-        return gate.decide(on_all_images, threshold)
-    return Gate(threshold=threshold, passed=False, reason=reason)
-
-
-def _robustness(evaluator: Evaluator, sample_size: int, has_gradient: bool) -> headline.Robustness:
-    """Returns the robust accuracy that follows from every column in the cache."""
-    if isinstance(evaluator, RandomEvaluator):
-        return evaluator.robustness()
-    natural, columns = evaluator.natural, evaluator.columns()
-    further_columns = [column for key, column in columns.items() if not key.is_whole_attack]
-    robustness = headline.estimate(natural, by_attack(columns), sample_size, further_columns)
-    summary = robustness["headline"]
-    if not has_gradient:
-        summary["kind"] = "upper bound"
-    if summary["kind"] == "estimate":
-        summary["broken_in_sample"] = headline.broken_in_sample(natural, columns, sample_size)
-    return robustness
-
-
-def _with_strict_autoattack(
-    outcomes: dict[str, np.ndarray], evaluator: Evaluator
-) -> dict[str, np.ndarray]:
-    """Returns the outcomes, with an image that any attack broke counted as broken by AutoAttack."""
-    if "autoattack" not in outcomes:
-        return outcomes
-    unbroken = headline.unbroken(evaluator.natural, evaluator.columns().values())
-    return {**outcomes, "autoattack": unbroken[: len(outcomes["autoattack"])]}
 
 
 def _image_set(test: Examples, rows: np.ndarray) -> ImageSet:
