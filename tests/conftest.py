@@ -1,10 +1,12 @@
 """All tests run on four CPU devices, and share a cache of compiled programs with later runs."""
 
+import gc
 import logging
 import os
 import shutil
 import tarfile
 from importlib.metadata import version
+from pathlib import Path
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
@@ -86,6 +88,15 @@ def _caches(once):
     os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
     main.set_up()
     jax.config.update("jax_compilation_cache_dir", str(ROOT / ".pytest_cache/jax"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _unload_programs():
+    """Each compiled program holds memory maps, and XLA crashes when a process has 65,530."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 25_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,8 @@
 """The one figure of robustness, and the gate on it."""
 
+import re
+import shlex
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -7,7 +10,8 @@ from hypothesis import strategies as st
 
 import wscat_jax
 from benchmarks.headline import coverage, wrong_passes
-from tests.support import attack_that, linear_problem, truly_robust
+from launch import main
+from tests.support import attack_that, linear_problem, read_results, truly_robust
 from wscat_jax.attacks.registry import ATTACKS, Attack
 from wscat_jax.evaluation import headline
 from wscat_jax.report import robust_figure, summary, verdicts
@@ -249,3 +253,19 @@ def test_outcomes_and_classes_have_the_robust_figure(attacks_break):
     for results in (measured, measure(**options, num_slow_images=20)):
         overall = np.average(results.per_class["robust"], weights=np.bincount(LABELS))
         assert overall == pytest.approx(results.worst_case.accuracy["robust"])
+
+
+def test_the_printed_command_runs_the_stronger_attack_on_all_images(
+    monkeypatch, finished, no_report, caplog
+):
+    for name in ("apgd_adaptive", "apgd_targeted", "fab_targeted", "square"):
+        monkeypatch.setitem(ATTACKS, name, attack_that(lambda rows: rows < 0))
+    monkeypatch.setitem(ATTACKS, "apgd_ce", attack_that(lambda rows: rows % 2 == 0))
+    flags = "--config.eval.attacks=apgd_adaptive,autoattack", "--config.eval.num_slow_images=20"
+    with caplog.at_level("INFO", "wscat_jax"):
+        main.run(["evaluate", f"--workdir={finished}", "--epsilon=0.02", *flags])
+    (command,) = re.findall(r"^wscat (evaluate .*)$", caplog.text, re.MULTILINE)
+    main.run(shlex.split(command))
+    results = read_results(finished / "epsilon-0.02")
+    assert results["num_images"] == {"natural": 101, "apgd_adaptive": 101, "apgd_ce": 101}
+    assert results["worst_case"]["accuracy"]["robust"] <= results["accuracy"]["apgd_ce"] < 51

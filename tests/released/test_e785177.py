@@ -50,6 +50,7 @@ def test_it_is_evaluated_to_its_figures_and_keeps_its_other_radius(samples):
     main.run(["evaluate", "--workdir=finished"])
     after = read_results(samples / "finished")
     assert set(after) >= set(before)
+    del after["per_class"]["robust"]  # That release had no such entry.
     rounded = {"by_confidence", "nrf_distance", "theory"}  # Each processor rounds these otherwise.
     assert {key for key in before if after[key] != before[key]} - rounded == {
         "eval",

@@ -48,11 +48,13 @@ def test_the_robust_figures_are_compared_with_the_error_of_their_samples():
     def group(short, sample_size):
         natural, rows = np.ones(1000, bool), np.arange(1000)
         columns = {"apgd_short": short, "autoattack": short[:sample_size]}
+        found = headline.estimate(natural, columns, sample_size)
+        del found["unbroken"]  # The results have it among their outcomes.
         results = make_results(
             {"natural": 100},
             image_set=ImageSet(rows, 0 * rows, (8,)),
             outcomes={"natural": natural},
-            **headline.estimate(natural, columns, sample_size),
+            **found,
         )
         return Group("", {}, [results])
 
