@@ -39,26 +39,26 @@ class Round(NamedTuple):
             its smallest gaps so far. With 0, it gets one run on the cross-entropy.
         max_gap_left: a pair gets its run only if at most this share of its clean gap is left. A
             run on the cross-entropy goes by the class with the smallest gap.
-        first_step: the size of a run's first step, as a multiple of ε. A step of 2ε reaches the
-            far side of the ball, but forgets the start, so that all restarts end alike.
+        initial_step_size: as a multiple of ε. A step of 2ε reaches the far side of the ball, but
+            forgets the start, so that all restarts end alike.
     """
 
     num_steps: int
     num_targets: int
     max_gap_left: float
-    first_step: float = 1.0
+    initial_step_size: float = 1.0
 
     def search(self) -> Search:
         """Returns the search that one run of this round follows."""
         progress = np.arange(self.num_steps) / self.num_steps
-        step_sizes = self.first_step * (1 + np.cos(np.pi * progress)) / 2
+        step_sizes = self.initial_step_size * (1 + np.cos(np.pi * progress)) / 2
         return Search(_random_start, _step, step_sizes.astype(np.float32), loss=margin)
 
 
 ROUNDS = (
     # These two break most of the images that can be broken, and rank the classes of the others.
-    Round(num_steps=4, num_targets=0, max_gap_left=1, first_step=2),
-    Round(num_steps=3, num_targets=9, max_gap_left=1, first_step=2),
+    Round(num_steps=4, num_targets=0, max_gap_left=1, initial_step_size=2),
+    Round(num_steps=3, num_targets=9, max_gap_left=1, initial_step_size=2),
     Round(num_steps=10, num_targets=4, max_gap_left=0.45),
     Round(num_steps=20, num_targets=3, max_gap_left=0.2),
     # What is left now is mostly stuck at a local optimum, where restarts gain more than steps.

@@ -65,24 +65,24 @@ def _best_point(member: Search, batcher: Batcher, batch: AttackBatch) -> np.ndar
     """Takes all the steps of a search of APGD, and returns each image's point of highest loss."""
     carry = batcher.map(search.init_fn(member.init), batch)
     all_steps = range(len(member.schedule))
-    step = search.step_fn(_with_comparable_losses(member.step))
+    step = search.step_fn(_with_common_random_numbers(member.step))
     carry = batcher.repeat(step, batch, carry, member.schedule, all_steps)
     return carry.state.best_point
 
 
 @functools.cache  # The same function each time, so that it is compiled once.
-def _with_comparable_losses(step: Callable[..., StepResult]) -> Callable[..., StepResult]:
+def _with_common_random_numbers(step: Callable[..., StepResult]) -> Callable[..., StepResult]:
     """Returns a `step` of APGD that measures all the losses of an image on the same draws.
 
     APGD halves its step size and goes back to its best point when the loss fails to rise. With new
     draws for each loss, luck would decide that, and the attack would stall.
     """
 
-    def steady_step(model: RandomModel, batch: AttackBatch, *arguments: Any) -> StepResult:
+    def wrapped_step(model: RandomModel, batch: AttackBatch, *arguments: Any) -> StepResult:
         model = dataclasses.replace(model, loss_keys=model.keys_for(batch.images))
         return step(model, batch, *arguments)
 
-    return steady_step
+    return wrapped_step
 
 
 def _errors_and_margins(

@@ -7,7 +7,6 @@ the rest of its batch.
 """
 
 import dataclasses
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -119,16 +118,18 @@ class RandomModel:
             values = loss(logits)
             return values.sum(), (values, logits)
 
-        def add_grad(total: Array, keys: Array) -> tuple[Array, Any]:
+        def add_grad(grad_sum: Array, keys: Array) -> tuple[Array, Any]:
             grad, values_and_logits = jax.grad(total_loss, has_aux=True)(constant, keys)
-            return total + grad, values_and_logits
+            return grad_sum + grad, values_and_logits
 
-        total, (values, logits) = lax.scan(add_grad, jnp.zeros_like(images), self.keys_for(images))
+        all_keys = self.keys_for(images)
+        grad_sum, (values, logits) = lax.scan(add_grad, jnp.zeros_like(images), all_keys)
         if self.loss_keys is not None:
             values = jax.vmap(loss)(self.draws(constant, self.loss_keys))
-        # This term is zero, and has the mean gradient as its own. So no draw is computed twice.
-        slope = jnp.nan_to_num(total) / self.num_draws * (images - constant)
-        return values.mean(axis=0) + slope.reshape(len(images), -1).sum(axis=1), logits.mean(axis=0)
+        mean_grad = jnp.nan_to_num(grad_sum) / self.num_draws
+        # This term is zero, but its gradient is `mean_grad`. So no draw is computed twice.
+        linear_term = (mean_grad * (images - constant)).reshape(len(images), -1).sum(axis=1)
+        return values.mean(axis=0) + linear_term, logits.mean(axis=0)
 
     def _draw_for_attack(self, images: Array, keys: Array) -> Array:
         """Returns what `draw` does, but with the first key for all if the model needs that."""
@@ -149,6 +150,5 @@ def _hashes(images: Array) -> Array:
     """Returns a uint32 for each image, which changes whenever one of its pixels does."""
     pixels = lax.stop_gradient(images).astype(jnp.float32).reshape(len(images), -1)
     bits = lax.bitcast_convert_type(pixels, jnp.uint32)
-    num_pixels = math.prod(images.shape[1:])
-    odd_factors = jax.random.bits(jax.random.key(0), (num_pixels,), jnp.uint32) | 1
+    odd_factors = jax.random.bits(jax.random.key(0), bits.shape[1:], jnp.uint32) | 1
     return jnp.sum(bits * odd_factors, axis=1, dtype=jnp.uint32)

@@ -122,9 +122,7 @@ def load_if_classifier(
     try:
         built = _call_factory(source.name, factory)
     except UserError:
-        if plugins.accepts_arguments(
-            factory, count=1
-        ):  # It failed for lack of the number of classes.
+        if plugins.accepts_arguments(factory, count=1):  # It needs the number of classes.
             return None
         raise
     if isinstance(built, nn.Module):
