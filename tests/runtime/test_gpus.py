@@ -71,8 +71,9 @@ def test_xla_keeps_no_cache_of_its_own_in_the_compilation_cache():
     from jax._src import compiler
 
     assert jax.config.jax_compilation_cache_dir  # The tests are set up as the command line is.
-    options = compiler.get_compile_options(1, 1).executable_build_options.debug_options
-    assert not options.xla_gpu_per_fusion_autotune_cache_dir
+    # The nested options point into this object, and do not keep it alive.
+    options = compiler.get_compile_options(1, 1)
+    assert not options.executable_build_options.debug_options.xla_gpu_per_fusion_autotune_cache_dir
 
 
 def test_each_slurm_task_puts_a_pytorch_model_on_its_own_gpu(monkeypatch):
