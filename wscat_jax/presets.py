@@ -12,7 +12,14 @@ Preset = Callable[[ConfigDict], None]
 AUTO = None  # The value of a key that is to be chosen from the data and the device.
 FOR_PHOTOGRAPHS = ("pretrained", "finetune")
 # These keys may be AUTO too, but only the presets that need it make them so.
-_AUTO_IN_SOME_PRESETS = ("teacher.model", "data.image_size", "num_blocks")
+_AUTO_IN_SOME_PRESETS = (
+    "teacher.model",
+    "data.image_size",
+    "data.num_views",
+    "num_blocks",
+    "train.validate_every",
+    "train.later_margin",
+)
 
 
 def supervised(config: ConfigDict) -> None:
@@ -95,6 +102,7 @@ def cpu_for_100_classes(config: ConfigDict) -> None:
 def pretrained(config: ConfigDict) -> None:
     """Sets a recipe for photographs, with a frozen, pretrained teacher and a small student."""
     config.teacher.method = "frozen"
+    config.data.num_views = AUTO
     config.data.zoom = 0.2
     config.data.jitter = 0.3
     config.train.optimizer = "muon"
@@ -108,7 +116,7 @@ def pretrained(config: ConfigDict) -> None:
     config.train.attack_statistics = "clean"
     config.train.epsilon_ramp = 0.3
     config.train.pseudo_validation = 0.07
-    config.train.validate_every = 5
+    config.train.validate_every = config.train.later_margin = AUTO
 
 
 def finetune(config: ConfigDict) -> None:
@@ -123,7 +131,6 @@ def finetune(config: ConfigDict) -> None:
     config.train.feature_distillation = 1.0
     config.train.attack_steps = 1
     config.train.attack_step_share = 1.25
-    config.train.later_margin = 1.5
     config.eval.attacks = "pgd,cw,apgd_adaptive,autoattack"
     config.eval.theory = False
 

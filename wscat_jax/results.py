@@ -259,6 +259,7 @@ class RunInfo(_JsonValue):
     pseudo_label_accuracy: float | None = None
     relabeled_accuracy: float | None = None
     label_sources: Mapping[str, int] | None = None
+    num_views: int | None = None
     num_extra: int | None = None
     unread_keys: Sequence[str] | None = None
     outside_data: str | None = None

@@ -14,6 +14,7 @@ from wscat_jax.utils.keys import key
 
 PRECISIONS = ("auto", "float32", "bfloat16")
 THREAT_KEYS = ("epsilon", "norm")
+MAX_VIEWS = 10**6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +69,13 @@ class DataSettings:
     pseudo_labels: str = key("", "An .npz file of pseudo-labels, in place of a teacher.")
     extra: str = key(
         "", "An .npz file of further images for the student, with the arrays image and label."
+    )
+    num_views: int = key(
+        0,
+        "Number of distorted copies of the training images that the teacher labels, and that the "
+        "student trains on as further unlabelled images.",
+        at_most=MAX_VIEWS,
+        automatic=True,
     )
     device_gib: float = key(
         2.0, "GiB of training images to keep on each device. More are streamed.", may_change=True
@@ -129,12 +137,16 @@ class TrainSettings:
         0.7, "Fraction of each of the student's batches that comes from data.extra.", below=1
     )
     validate_every: int = key(
-        1, "Epochs between validations. The last epoch is always validated.", above=0
+        1,
+        "Epochs between validations. The last epoch is always validated.",
+        above=0,
+        automatic=True,
     )
     later_margin: float = key(
         0.0,
         "A later epoch is preferred to an earlier one even if its CW accuracy on the validation "
         "images is lower by up to this many points.",
+        automatic=True,
     )
     pseudo_validation: float = key(
         0.0, "Fraction of the pseudo-labelled images to validate on, up to 2,000.", below=1

@@ -70,9 +70,10 @@ class Batch(NamedTuple):
         soft_labels: [b, K], class probabilities to use as the cross-entropy's targets. They are
             None unless `train.soft_labels` is set and a teacher has labelled images.
         is_labeled: bool [b], whether the image has a true label in the training data. It is False
-            for an unlabelled image, whatever its pseudo-label, and for an image of `data.extra`.
+            for an unlabelled image, whatever its pseudo-label, for a view and for `data.extra`.
         rows: int32 [b], each image's index among the data's N training images, as in the `rows` of
-            `pseudo_labels.npz`. Image i of `data.extra` has the row N + i. A row may occur twice.
+            `pseudo_labels.npz`. Any views are numbered from N on, and the images of `data.extra`
+            after those. A row may occur twice.
 
     The training step always gives `is_labeled` and `rows`. A batch made by hand may leave them out.
     """

@@ -7,10 +7,11 @@ import jax
 import numpy as np
 
 from wscat_jax.data.prepared import Data
+from wscat_jax.methods import registry
 from wscat_jax.models import Network, pretrained, source
 from wscat_jax.presets import AUTO
-from wscat_jax.settings import ExperimentSettings
-from wscat_jax.training import memory
+from wscat_jax.settings import MAX_VIEWS, ExperimentSettings
+from wscat_jax.training import devices, memory
 
 
 class EvalSizes(NamedTuple):
@@ -92,6 +93,15 @@ ACCELERATOR_FINETUNING = Budget(
 # This is for the audit on a CPU of an external model that takes large images.
 CPU_LARGE_IMAGES = EvalSizes(256, num_slow_images=32, num_pgd_images=0, num_report_images=16)
 
+# A CPU with bfloat16 instructions fine-tunes on this many times as many images in the same time.
+BFLOAT16_SPEEDUP = 2.5
+
+PASSES_PER_VIEW = 4  # There are so many views that the student sees each about this often.
+MAX_VIEWS_PER_IMAGE = 64
+MAX_VIEW_BYTES = 4 * 2**30
+BUDGET_CORE_MINUTES = 80  # A CPU's budget takes about this long, summed over its cores.
+NUM_VALIDATIONS = 3  # Where their number is automatic.
+
 MANY_IMAGES = 20_000
 SMALL_TEACHER = "wrn-16-4"
 PHOTO_SIDE = 48  # Images with at least this side get a network that shrinks them first.
@@ -152,28 +162,66 @@ def choose(settings: ExperimentSettings, data: Data) -> dict[str, Any]:
     model = settings.model or (budget.photo_network if side >= PHOTO_SIDE else budget.small_network)
     student = source.parse(model)
     if student.is_pretrained:
-        budget, cost = _finetuning_budget(student, settings.num_blocks, height * width)
+        budget, cost = _finetuning_budget(student, settings, height * width)
     else:
         reference_side = 64 if _is_photo_network(model) else 32  # Such images have a cost of 1.
         cost = max(height * width / reference_side**2, MIN_COST)
-    epochs = int(np.clip(round(budget.images_seen / cost / num_images), 1, budget.max_epochs))
+    images_seen = budget.images_seen / cost
+
+    num_views = settings.data.num_views
+    if num_views is AUTO:
+        num_views = 0 if teacher_trains else _num_views(settings, data, images_seen)
+    # An epoch is as long as a pass over the images alone, so views allow further epochs.
+    max_epochs = budget.max_epochs + PASSES_PER_VIEW * num_views // num_images
+    epochs = int(np.clip(round(images_seen / num_images), 1, max_epochs))
 
     # A teacher that trains needs labels in each batch. A student needs the true class shares.
     max_unlabeled_share = 0.75 if teacher_trains else 0.95
-    unlabeled_share = len(data.split.unlabeled) / (num_images - len(data.split.validation))
+    num_unlabeled = data.num_unlabeled + num_views
+    unlabeled_share = num_unlabeled / (num_images - len(data.split.validation) + num_views)
     chosen = {
         "model": model,
         "data.flip": False,  # For a run that trains, `mirroring` has chosen this key already.
         "data.crop_padding": side // (16 if settings.data.zoom else 8),
+        "data.num_views": num_views,
         "teacher.epochs": epochs,
         "train.epochs": epochs,
         "train.batch_size": _batch_size(budget, num_images, cost),
         "train.unlabeled_share": round(min(unlabeled_share, max_unlabeled_share), 6),
+        "train.validate_every": math.ceil((settings.train.epochs or epochs) / NUM_VALIDATIONS),
+        "train.later_margin": _validation_noise(settings, data),
         **budget.eval_sizes.as_keys(),
     }
     if settings.teacher.model is AUTO:
         chosen["teacher.model"] = _teacher_model(student) if teacher_trains else ""
     return chosen
+
+
+def _num_views(settings: ExperimentSettings, data: Data, images_seen: float) -> int:
+    """Returns the number of views that suits the length of the training. Fewer images get more.
+
+    Args:
+        settings: may state a length, in epochs or in minutes.
+        data: the run's data.
+        images_seen: how many images the student trains on in all, if no length is stated.
+    """
+    if not registry.find(settings.method).teacher or settings.data.pseudo_labels:
+        return 0  # No teacher is there to label them.
+    num_images = len(data.training_rows)
+    if settings.train.minutes:
+        # The steps are timed later, so this goes by the speed that the budget assumes.
+        images_seen *= settings.train.minutes * jax.device_count() / BUDGET_CORE_MINUTES
+    elif settings.train.epochs is not AUTO:
+        images_seen = settings.train.epochs * num_images
+    wanted = round(images_seen / PASSES_PER_VIEW) - num_images
+    fits_in_memory = MAX_VIEW_BYTES // math.prod(data.dataset.image_shape)
+    return max(0, min(wanted, MAX_VIEWS_PER_IMAGE * num_images, fits_in_memory, MAX_VIEWS))
+
+
+def _validation_noise(settings: ExperimentSettings, data: Data) -> float:
+    """Returns the standard error, in points, of an accuracy near 50% on the validation images."""
+    num_pseudo_labeled = settings.train.pseudo_validation * data.num_unlabeled
+    return round(50 / math.sqrt(max(1, len(data.split.validation) + num_pseudo_labeled)), 1)
 
 
 def external_test_sizes(image_shape: tuple[int, ...], backend: str) -> dict[str, int]:
@@ -198,7 +246,7 @@ def _budget(num_images: int, teacher_trains: bool) -> Budget:
 
 
 def _finetuning_budget(
-    student: source.Source, num_blocks: int, num_pixels: int
+    student: source.Source, settings: ExperimentSettings, num_pixels: int
 ) -> tuple[Budget, float]:
     """Returns this device's budget for a pretrained student, and the relative cost of one image.
 
@@ -207,11 +255,15 @@ def _finetuning_budget(
     config = pretrained.read_network(student).config
     if jax.default_backend() != "cpu":
         return ACCELERATOR_FINETUNING, 1.0
-    num_blocks = num_blocks or config.num_hidden_layers
+    num_blocks = settings.num_blocks or config.num_hidden_layers
     num_patches = num_pixels / config.patch_size**2
     cost = num_patches * num_blocks * config.hidden_size**2 / CPU_VIT_COST
     eval_sizes = EvalSizes(*(math.ceil(size / max(cost, 1)) for size in CPU_FINETUNING.eval_sizes))
-    return CPU_FINETUNING._replace(eval_sizes=eval_sizes), max(cost, MIN_COST)
+    images_seen = CPU_FINETUNING.images_seen
+    if devices.compute_dtype(settings.precision, is_vit=True) != np.float32:
+        images_seen = round(BFLOAT16_SPEEDUP * images_seen)
+    budget = CPU_FINETUNING._replace(images_seen=images_seen, eval_sizes=eval_sizes)
+    return budget, max(cost, MIN_COST)
 
 
 def _batch_size(budget: Budget, num_images: int, cost: float) -> int:

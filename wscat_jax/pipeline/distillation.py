@@ -9,6 +9,7 @@ from wscat_jax.pipeline import teacher_setup
 from wscat_jax.pipeline.run import Run
 from wscat_jax.teachers import features
 from wscat_jax.teachers.frozen import DEFAULT_ENCODER
+from wscat_jax.training.stage import Stage
 
 
 def encoder_source(run: Run) -> Source:
@@ -29,19 +30,23 @@ def encoder_source(run: Run) -> Source:
     return run.source(DEFAULT_ENCODER)
 
 
-def zero_features(encoder: pretrained.Encoder, data: Data) -> np.ndarray:
-    """Returns zeros [N, D] in the shape and type of the features of all the training images."""
-    return np.zeros((len(data.visible.labels), encoder.network.config.hidden_size), np.float16)
+def zero_features(encoder: pretrained.Encoder, student: Stage) -> np.ndarray:
+    """Returns zeros [N, D] in the shape and type of the features of the images and their views."""
+    num_rows = len(student.images) + student.num_views
+    return np.zeros((num_rows, encoder.network.config.hidden_size), np.float16)
 
 
-def centered_features(encoder: pretrained.Encoder, data: Data) -> np.ndarray:
-    """Returns the encoder's features [N, D] of the training images, less their mean.
+def centered_features(encoder: pretrained.Encoder, data: Data, student: Stage) -> np.ndarray:
+    """Returns the encoder's features [N, D] of the images and their views, less the images' mean.
 
     Uncentred, they would reward a student that gives the same features for every image. Images
     that training never looks at are not encoded. A frozen teacher has cached the others already.
     """
     rows = data.training_rows
-    encoded = zero_features(encoder, data)
+    encoded = zero_features(encoder, student)
     encoded[rows] = features.encode(encoder, data.originals, rows)
+    if student.views:
+        views = student.views.at_size(features.input_size(encoder))
+        encoded[len(student.images) :] = features.encode(encoder, views, np.arange(len(views)))
     encoded -= encoded[rows].mean(axis=0, dtype=np.float32)
     return encoded

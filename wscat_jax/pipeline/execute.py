@@ -71,7 +71,9 @@ def train_stages(
     if teacher and not teacher.stage:
         pseudo = teacher.pseudo_label()
     start = time.monotonic()
-    teacher_features = distillation.centered_features(plan.encoder, data) if plan.encoder else None
+    teacher_features = None
+    if plan.encoder:
+        teacher_features = distillation.centered_features(plan.encoder, data, plan.student)
     encoding_seconds = time.monotonic() - start
     labeling_seconds = pseudo.seconds if pseudo else 0
     num_steps = _steps_by_stage(plan, timed_stages, encoding_seconds + labeling_seconds)
@@ -115,7 +117,9 @@ def _placeholder_targets(plan: Plan) -> Targets:
         rows, num_classes = data.split.unlabeled, len(data.class_names)
         uniform = np.broadcast_to(1 / num_classes, (len(rows), num_classes))
         pseudo = PseudoLabels(rows, uniform, seconds=0)
-    teacher_features = distillation.zero_features(plan.encoder, data) if plan.encoder else None
+    teacher_features = None
+    if plan.encoder:
+        teacher_features = distillation.zero_features(plan.encoder, plan.student)
     return _student_targets(plan, pseudo, teacher_features)
 
 
@@ -162,9 +166,10 @@ def _run_info(
         dataset=settings.data.name,
         num_labeled=data.num_labeled,
         num_unlabeled=data.num_unlabeled,
+        num_views=student.num_views or None,
         num_extra=len(student.extra.rows) if student.extra else None,
         label_sources=data.label_sources or None,
-        uses_unlabeled=student.sampler.num_unlabeled > 0,
+        uses_unlabeled=student.sampler.num_unlabeled > 0 and data.num_unlabeled > 0,
         adversarial_training=student.spec.method.adversarial,
         outside_data=_join_sources(outside_data),
         started_from=str(plan.parent) if plan.parent else None,

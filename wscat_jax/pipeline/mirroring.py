@@ -56,7 +56,8 @@ def choose(settings: ExperimentSettings, data: Data, teacher: ExternalModel | No
     is_frozen = settings.teacher.method == "frozen"
     if not (is_frozen or (teacher is not None and has_photo_preset)):
         return False
-    needs_pseudo_labels = registry.find(settings.method).teacher and len(data.split.unlabeled)
+    has_images_to_label = len(data.split.unlabeled) or settings.data.num_views != 0
+    needs_pseudo_labels = registry.find(settings.method).teacher and has_images_to_label
     if not needs_pseudo_labels or settings.data.pseudo_labels:
         return True  # The run loads no teacher, and none is loaded just for this choice.
     loss = _accuracy_lost_by_mirroring(settings, data, teacher)
@@ -95,11 +96,10 @@ def _predict_with_external_model(
     teacher: ExternalModel, data: Data, rows: np.ndarray
 ) -> _Predictions:
     """Returns the model's classes for the training images in `rows`, plain and mirrored."""
-    originals = [data.originals[row] for row in rows]
     channels = data.dataset.image_shape[-1]
     return _Predictions(
-        plain=predict(teacher, originals, channels).argmax(axis=-1),
-        mirrored=predict(teacher, originals, channels, mirror=True).argmax(axis=-1),
+        plain=predict(teacher, data.originals, channels, rows).argmax(axis=-1),
+        mirrored=predict(teacher, data.originals, channels, rows, mirror=True).argmax(axis=-1),
     )
 
 

@@ -59,6 +59,12 @@ class Plan:
             f"Normalisation: mean {spec.network.mean}, std {spec.network.std}",
             f"Augmentation: {self._describe_augmentation()}",
         ]
+        if self.student.views:
+            num_sources = sum(len(group) for group in self.student.views.groups)
+            lines.append(
+                f"Views: {self.student.num_views} distorted copies of {num_sources} training "
+                "images, for the teacher to label"
+            )
         if self.teacher:
             lines.append(f"Teacher: {self.teacher.description}")
         start = f", from the weights of {self.parent}" if self.parent else ""
@@ -101,7 +107,7 @@ def make_plan(run: Run, peers: Sequence[Path] = ()) -> Plan:
     if settings.train.start_from:
         parent = open_run(Workdir(files.run_path(settings.train.start_from)))
     student = make_stage("student", settings, run, parent)
-    teacher, teacher_source = teacher_setup.prepare_teacher(run, student.spec.method, peers)
+    teacher, teacher_source = teacher_setup.prepare_teacher(run, student, peers)
 
     sources = [teacher_source] if teacher_source else []
     sources.append(run.source(settings.model))

@@ -9,8 +9,9 @@ import jax
 import numpy as np
 
 from wscat_jax.data import extra, near_copies, splits
-from wscat_jax.data.dataset import Examples
+from wscat_jax.data.dataset import UNLABELED, Examples
 from wscat_jax.data.prepared import Data
+from wscat_jax.data.views import Views
 from wscat_jax.evaluation.evaluator import validate
 from wscat_jax.methods import Method, registry
 from wscat_jax.models import pretrained
@@ -30,6 +31,7 @@ from wscat_jax.utils.errors import UserError
 from wscat_jax.workdir.stored_run import StoredRun
 
 PSEUDO_VALIDATION = 0.07  # The fraction to validate on, where there are no labels for that.
+MAX_VIEWS_GIB = 32
 
 
 def make_stage(
@@ -54,17 +56,20 @@ def make_stage(
         settings = settings.updated({"train.epsilon_ramp": 0.0})  # Its weights need no easing in.
 
     unlabeled = _unlabeled_rows_to_train_on(settings, method, data, seed)
-    extra_images = _load_extra(settings, data, np.concatenate([data.split.labeled, unlabeled]))
+    trained_on = np.concatenate([data.split.labeled, unlabeled])
+    views = _views(settings, method, data, trained_on, seed)
+    end_of_views = len(images) + settings.data.num_views
+    extra_images = _load_extra(settings, data, trained_on)
     sampler = Sampler(
         data.split.labeled,
-        unlabeled,
+        np.concatenate([unlabeled, np.arange(len(images), end_of_views)]),
         batch_size=train.batch_size,
         unlabeled_fraction=train.unlabeled_share if method.teacher or method.uses_unlabeled else 0,
         seed=seed,
-        extra=len(images) + extra_images.rows if extra_images else None,
+        extra=end_of_views + extra_images.rows if extra_images else None,
         extra_fraction=train.extra_share,
     )
-    streams = bool(extra_images) or images.nbytes > settings.data.device_gib * 2**30
+    streams = bool(views or extra_images) or images.nbytes > settings.data.device_gib * 2**30
 
     steps_per_epoch = math.ceil(len(data.training_rows) / train.batch_size)
     planned_steps = train.epochs * steps_per_epoch
@@ -90,6 +95,7 @@ def make_stage(
         validate_every=train.validate_every,
         later_margin=train.later_margin,
         paths=run.workdir.stage_paths(name),
+        views=views,
         extra=extra_images,
         initial_variables=initial_variables,
         is_warm_start=parent is not None,
@@ -117,6 +123,27 @@ def _unlabeled_rows_to_train_on(
             "unlabeled/."
         )
     return rows
+
+
+def _views(
+    settings: ExperimentSettings, method: Method, data: Data, trained_on: np.ndarray, seed: int
+) -> Views | None:
+    """Returns the views of the rows `trained_on`, or refuses views that no teacher would label."""
+    count, shape = settings.data.num_views, data.dataset.image_shape
+    if not count:
+        return None
+    if not method.teacher or settings.data.pseudo_labels:
+        cause = (
+            "data.pseudo_labels replaces it" if method.teacher else f"{settings.method} has none"
+        )
+        raise UserError(f"Views need a teacher to label them, but {cause}. Set data.num_views=0.")
+    gib = count * math.prod(shape) / 2**30
+    if gib > MAX_VIEWS_GIB:
+        raise UserError(
+            f"{count:,} views would take {gib:.0f} GiB of memory, and the limit is "
+            f"{MAX_VIEWS_GIB}. Lower data.num_views."
+        )
+    return Views(data.originals, trained_on, count, shape, seed)
 
 
 def extra_fingerprint(settings: ExperimentSettings) -> str | None:
@@ -182,7 +209,8 @@ def with_pseudo_labels(targets: Targets, pseudo: PseudoLabels, student: Stage) -
     """Returns the student's `targets` with the teacher's pseudo-labels added.
 
     Hard pseudo-labels that never change simply join the labels. Others stay probabilities. The
-    pseudo-labelled images that the student does not train on join its validation images.
+    pseudo-labelled images that the student does not train on join its validation images. The
+    targets of any views follow those of the training images.
     """
     is_held_out = ~np.isin(pseudo.rows, student.sampler.unlabeled)
     if is_held_out.any():
@@ -192,10 +220,11 @@ def with_pseudo_labels(targets: Targets, pseudo: PseudoLabels, student: Stage) -
         )
         targets = targets._replace(validation=validation)
     step = student.spec.step
+    labels = np.pad(targets.labels, (0, student.num_views), constant_values=UNLABELED)
+    pseudo = pseudo.with_views_as_rows(first_row=len(student.images))
     if step.soft_labels or step.relabel_rate:
-        probs = np.zeros((len(targets.labels), len(student.class_names)), np.float32)
+        probs = np.zeros((len(labels), len(student.class_names)), np.float32)
         probs[pseudo.rows] = pseudo.softened(step.label_temperature)
-        return targets._replace(pseudo_label_probs=probs)
-    labels = targets.labels.copy()
+        return targets._replace(labels=labels, pseudo_label_probs=probs)
     labels[pseudo.rows] = pseudo.labels
     return targets._replace(labels=labels)

@@ -28,7 +28,7 @@ SHARED = (
     "weight_decay",
     "label_smoothing",
 )
-STUDENT_KEYS = ["epsilon", "norm", "data.extra"] + [
+STUDENT_KEYS = ["epsilon", "norm", "data.extra", "data.num_views"] + [
     name for name, key in KEYS.items() if key.section == "train" and key.field not in SHARED
 ]
 LOCK_DIGEST_LENGTH = 16
@@ -115,7 +115,8 @@ def _lacks_labels(run: Run, peers: Sequence[Path]) -> bool:
     settings, workdir = run.settings, run.workdir
     if workdir.model.exists() or workdir.pseudo_labels.exists() or settings.data.pseudo_labels:
         return False
-    if not registry.find(settings.method).teacher or not run.data.num_unlabeled:
+    has_images_to_label = run.data.num_unlabeled or settings.data.num_views
+    if not registry.find(settings.method).teacher or not has_images_to_label:
         return False
     return find_labels(settings, run.config, peers) is None
 
@@ -134,4 +135,6 @@ def _teacher_keys(settings: ExperimentSettings) -> dict[str, Any]:
     values = as_teacher(settings, method or "").values()
     if settings.train.minutes:  # The student's epochs then set the teacher's share of the time.
         values["student's epochs"] = settings.train.epochs
+    if settings.data.num_views:  # The file holds their labels. No view shows a validation image.
+        values["student's views"] = (settings.data.num_views, settings.train.pseudo_validation)
     return values

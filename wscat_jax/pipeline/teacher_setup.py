@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from wscat_jax import teachers
-from wscat_jax.methods import Method
+from wscat_jax.data.views import Views
 from wscat_jax.models.source import Source
 from wscat_jax.pipeline import teacher_cache
 from wscat_jax.pipeline.run import Run
@@ -22,7 +22,7 @@ MAX_TEACHER_TEST_IMAGES = 512
 
 
 def prepare_teacher(
-    run: Run, method: Method, peers: Sequence[Path]
+    run: Run, student: Stage, peers: Sequence[Path]
 ) -> tuple[teachers.PreparedTeacher | None, Source | None]:
     """Returns the run's checked teacher, and the source of the model that this teacher loads.
 
@@ -31,17 +31,17 @@ def prepare_teacher(
 
     Args:
         run: a run that has not finished.
-        method: the student's method, which names the teacher that it has by default.
+        student: the student's stage, whose method names the teacher that it has by default.
         peers: the work directories of other runs, which may hold the same teacher's labels.
     """
-    settings = run.settings
-    if not method.teacher or not len(run.data.split.unlabeled):
+    settings, method = run.settings, student.spec.method
+    if not method.teacher or not (run.data.num_unlabeled or student.views):
         if settings.data.pseudo_labels:
             cause = "no image is unlabelled" if method.teacher else f"{settings.method} takes none"
             raise UserError(f"data.pseudo_labels is given, but {cause}.")
         return None, None
     name = settings.teacher.method or method.teacher
-    inputs = _teacher_inputs(run, name)
+    inputs = _teacher_inputs(run, name, student.views)
     path = _existing_pseudo_labels(run, peers)
     if path:
         return teachers.from_file(path, inputs), None
@@ -71,7 +71,7 @@ def _existing_pseudo_labels(run: Run, peers: Sequence[Path]) -> Path | None:
     return teacher_cache.find_labels(run.settings, run.config, peers)
 
 
-def _teacher_inputs(run: Run, teacher_name: str) -> teachers.TeacherInputs:
+def _teacher_inputs(run: Run, teacher_name: str, views: Views | None) -> teachers.TeacherInputs:
     """Returns all that a teacher may know of the run, which leaves out the hidden labels."""
     settings, data = run.settings, run.data
 
@@ -94,4 +94,5 @@ def _teacher_inputs(run: Run, teacher_name: str) -> teachers.TeacherInputs:
         stage=make_teacher_stage,
         encoder_dtype=encoder_dtype(settings),
         first_copy=None if data.near_pairs is None else data.first_copy,
+        views=views,
     )

@@ -82,6 +82,11 @@ def provenance(info: RunInfo) -> list[str]:
         )
     if info.outside_data:
         notes.append(f"Outside data was used, through {info.outside_data}.")
+    if info.num_views:
+        notes.append(
+            f"Besides its {info.num_labeled + info.num_unlabeled:,} images, the model trained on "
+            f"{info.num_views:,} distorted views of them, which its teacher labelled."
+        )
     if info.num_extra:
         notes.append(f"The model also trained on {info.num_extra:,} further labelled images.")
     if info.started_from:

@@ -6,11 +6,14 @@ A teacher may train a network, fit a probe to a frozen encoder's features, or ru
 import functools
 from pathlib import Path
 
+import numpy as np
+
 from wscat_jax.teachers import pseudo_labels
 from wscat_jax.teachers.classifier import classifier
 from wscat_jax.teachers.frozen import frozen
 from wscat_jax.teachers.interface import Images, PreparedTeacher, Teacher, TeacherInputs
 from wscat_jax.teachers.trained import trained
+from wscat_jax.utils.errors import UserError
 
 __all__ = ["TEACHERS", "Images", "PreparedTeacher", "Teacher", "TeacherInputs", "from_file"]
 
@@ -31,4 +34,11 @@ def from_file(path: Path, inputs: TeacherInputs) -> PreparedTeacher:
     The file may be the user's own, another run's, or that of the run which is being resumed.
     """
     stored = pseudo_labels.read(path, inputs.rows, len(inputs.labels), inputs.num_classes)
+    if not inputs.views:
+        stored = stored._replace(view_probabilities=None)
+    elif np.shape(stored.view_probabilities) != (len(inputs.views), inputs.num_classes):
+        raise UserError(
+            f"{path} lacks the pseudo-labels of the run's {len(inputs.views):,} views. Delete it, "
+            "and the teacher will label them again."
+        )
     return PreparedTeacher(f"the pseudo-labels in {path}", lambda: stored)

@@ -27,7 +27,7 @@ def encode(encoder: Encoder, originals: Originals, rows: np.ndarray) -> np.ndarr
     The hosts share the work, and each gets the whole result. The cache goes by an image's content,
     so a file that moves to a class's folder is not encoded again.
     """
-    side = _input_side(encoder)
+    side, _ = input_size(encoder)
     batch_size = None  # On an accelerator, the batcher chooses it.
     if jax.default_backend() == "cpu":
         batch_size = CPU_BATCH_SIZE * jax.local_device_count()
@@ -62,13 +62,13 @@ def check_channels(channels: int) -> None:
 
 def stretched(encoder: Encoder, image: np.ndarray) -> np.ndarray:
     """Returns one image, resized to the square that `encode` gives this encoder."""
-    side = _input_side(encoder)
-    return resize(image, (side, side))
+    return resize(image, input_size(encoder))
 
 
-def _input_side(encoder: Encoder) -> int:
-    """Returns the largest side, up to `SIDE`, that is a whole number of the encoder's patches."""
-    return SIDE - SIDE % encoder.network.config.patch_size
+def input_size(encoder: Encoder) -> tuple[int, int]:
+    """Returns the height and the width to which `encode` stretches images for this encoder."""
+    side = SIDE - SIDE % encoder.network.config.patch_size
+    return side, side
 
 
 def _batch_features(encoder: Encoder, pixels: Array) -> Array:

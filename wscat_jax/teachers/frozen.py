@@ -50,6 +50,7 @@ def frozen(inputs: TeacherInputs) -> PreparedTeacher:
             seconds=time.monotonic() - start,
             outside_data=encoder_name,
             check=cross_validated,
+            input_size=features.input_size(encoder),
         )
         return pseudo._replace(outliers=outlier_rows)
 

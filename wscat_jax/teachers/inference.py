@@ -45,6 +45,7 @@ def pseudo_label(
     outside_data: str = "",
     unseen: np.ndarray | None = None,
     check: LabeledPredictions | None = None,
+    input_size: tuple[int, ...] | None = None,
 ) -> PseudoLabels:
     """Returns a teacher's pseudo-labels, with its predictions for labelled images and test images.
 
@@ -56,6 +57,8 @@ def pseudo_label(
         unseen: for each training image, whether the teacher surely never saw its label. With None,
             it may have seen any of them.
         check: the teacher's predictions for the labelled images, if it has made them already.
+        input_size: the height and width of the teacher's input, if it is not the student's. The
+            teacher gets the views at that size.
     """
 
     def predict_rows(images: Images, rows: np.ndarray) -> np.ndarray:
@@ -65,6 +68,12 @@ def pseudo_label(
 
     start = time.monotonic()
     probabilities = predict_rows(inputs.train, inputs.rows)
+
+    view_probabilities = None
+    if inputs.views:
+        pixels = inputs.views.pixels
+        views = Images(pixels, inputs.views.at_size(input_size) if input_size else pixels)
+        view_probabilities = predict(views, np.arange(len(pixels))).astype(np.float32)
 
     if check is None:
         labeled_rows = np.flatnonzero(inputs.known_labels >= 0)
@@ -81,4 +90,5 @@ def pseudo_label(
         check=check,
         outside_data=outside_data,
         test=test,
+        view_probabilities=view_probabilities,
     )

@@ -7,6 +7,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from wscat_jax.data.dataset import Examples, Originals
+from wscat_jax.data.views import Views
 from wscat_jax.external.loading import ExternalModel
 from wscat_jax.models.source import Source
 from wscat_jax.teachers.pseudo_labels import PseudoLabels
@@ -42,6 +43,7 @@ class TeacherInputs(NamedTuple):
         stage: `stage(method_name)` builds the stage that trains the teacher's network.
         encoder_dtype: the type in which a frozen encoder computes its matrix products.
         first_copy: [N], a number that all copies of one image share, if copies were looked for.
+        views: the student's views, which need pseudo-labels too.
     """
 
     train: Images
@@ -57,6 +59,7 @@ class TeacherInputs(NamedTuple):
     stage: Callable[[str], Stage]
     encoder_dtype: DTypeLike = np.float32
     first_copy: np.ndarray | None = None
+    views: Views | None = None
 
 
 class PreparedTeacher(NamedTuple):

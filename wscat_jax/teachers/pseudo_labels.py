@@ -73,6 +73,7 @@ class PseudoLabels(NamedTuple):
         test: the teacher's predictions for the first test images.
         outliers: the rows that resemble no class, the least alike first. It is None if the teacher
             does not look for them.
+        view_probabilities: float32 [V, K] for the run's views, or None if it has none.
     """
 
     rows: np.ndarray
@@ -82,11 +83,23 @@ class PseudoLabels(NamedTuple):
     outside_data: str = ""
     test: HeldOutPredictions | None = None
     outliers: np.ndarray | None = None
+    view_probabilities: np.ndarray | None = None
 
     @property
     def labels(self) -> np.ndarray:
         """The likeliest class of each of the rows, as int32."""
         return self.probabilities.argmax(axis=-1).astype(np.int32)
+
+    def with_views_as_rows(self, first_row: int) -> "PseudoLabels":
+        """Returns pseudo-labels whose `rows` include any views, numbered from `first_row` on."""
+        if self.view_probabilities is None:
+            return self
+        view_rows = first_row + np.arange(len(self.view_probabilities))
+        return self._replace(
+            rows=np.concatenate([self.rows, view_rows]),
+            probabilities=np.concatenate([self.probabilities, self.view_probabilities]),
+            view_probabilities=None,
+        )
 
     def softened(self, temperature: float) -> np.ndarray:
         """Returns the probabilities as if the teacher's logits were divided by `temperature`."""
@@ -119,6 +132,8 @@ class PseudoLabels(NamedTuple):
         }
         if self.outliers is not None:
             arrays["outliers"] = self.outliers
+        if self.view_probabilities is not None:
+            arrays["view_probabilities"] = self.view_probabilities
         arrays["labels"] = self.labels
         if self.check:
             arrays["check_rows"] = self.check.rows
@@ -170,6 +185,7 @@ def read(path: Path, unlabeled: np.ndarray, num_images: int, num_classes: int) -
         outside_data=str(arrays.get("outside_data", "")),
         test=predictions_on_test(arrays),
         outliers=outliers,
+        view_probabilities=arrays.get("view_probabilities"),
     )
 
 

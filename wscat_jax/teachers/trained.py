@@ -31,8 +31,8 @@ def trained(method: str, inputs: TeacherInputs, *, flip_tta: bool = False) -> Pr
         def predict(images: Images, rows: np.ndarray) -> np.ndarray:
             def predict_chunk(chunk: np.ndarray) -> np.ndarray:
                 pixels = images.pixels[chunk]
-                views = [pixels, pixels[:, :, ::-1]] if averages_mirror_images else [pixels]
-                return np.mean([batcher.map(probabilities, view) for view in views], axis=0)
+                batches = [pixels, pixels[:, :, ::-1]] if averages_mirror_images else [pixels]
+                return np.mean([batcher.map(probabilities, batch) for batch in batches], axis=0)
 
             return inference.in_chunks("labelling", predict_chunk, rows)
 

@@ -136,10 +136,14 @@ def ridge_regression(features: np.ndarray, targets: np.ndarray) -> Layer:
 
 
 def _sample_labeled_rows(stage: Stage, targets: Targets) -> tuple[np.ndarray, np.ndarray]:
-    """Returns random rows that have a label or pseudo-label, and their class probabilities."""
+    """Returns random rows that have a label or pseudo-label, and their class probabilities.
+
+    Views are left out, since their colours and edges are not those of real images.
+    """
     rows = stage.sampler.labeled
     if stage.spec.method.teacher:
         rows = np.concatenate([rows, stage.sampler.unlabeled])
+    rows = rows[rows < len(stage.images)]
     rows = np.random.default_rng(stage.seed).permutation(rows)[:NUM_IMAGES]
     labels = targets.labels[rows, None]
     one_hot = (labels == np.arange(len(stage.class_names))).astype(np.float32)

@@ -51,7 +51,7 @@ class Sampler:
 
         Args:
             labeled: the row numbers of the labelled images to train on.
-            unlabeled: the row numbers of the unlabelled images to train on.
+            unlabeled: the row numbers of the unlabelled images and the views to train on.
             batch_size: the size of a batch, over all devices.
             unlabeled_fraction: the unlabelled part of the batch, once the extra rows are set aside.
             seed: seeds the order of the rows.
@@ -128,17 +128,20 @@ class FlatImages:
 
 
 class Joined:
-    """Two arrays that are indexed as if they were concatenated, without the cost of a copy."""
+    """Arrays that are indexed as if they were concatenated, without the cost of a copy."""
 
-    def __init__(self, first: np.ndarray, second: np.ndarray) -> None:
-        self._first = first
-        self._second = second
+    def __init__(self, *parts: np.ndarray) -> None:
+        self._parts = parts
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
-        """Returns these `rows`, where the second array's are numbered after the first array's."""
-        is_second = rows >= len(self._first)
-        taken = self._first[np.where(is_second, 0, rows)]
-        taken[is_second] = self._second[rows[is_second] - len(self._first)]
+        """Returns these `rows`, where each array's are numbered after the previous array's."""
+        first = self._parts[0]
+        taken = np.empty((*rows.shape, *first.shape[1:]), first.dtype)
+        start = 0
+        for part in self._parts:
+            is_in_part = (start <= rows) & (rows < start + len(part))
+            taken[is_in_part] = part[rows[is_in_part] - start]
+            start += len(part)
         return taken
 
 

@@ -15,6 +15,7 @@ import numpy as np
 
 from wscat_jax.data.dataset import Examples
 from wscat_jax.data.extra import Extra
+from wscat_jax.data.views import Views
 from wscat_jax.models import Classifier
 from wscat_jax.models.network import Variables
 from wscat_jax.training import input_pipeline, memory
@@ -32,7 +33,9 @@ class StagePaths(NamedTuple):
 
 
 class Targets(NamedTuple):
-    """What a stage learns to predict for its N images, and what it is validated on.
+    """What a stage learns to predict, and what it is validated on.
+
+    N counts the training images and then any views.
 
     Attributes:
         labels: [N]. The label or hard pseudo-label of each image, or -1 if it has neither.
@@ -77,7 +80,8 @@ class Stage:
         validate_every: the number of epochs between two validations.
         later_margin: a later epoch is kept if its `val_cw` is within this many points of the best.
         paths: where the stage writes.
-        extra: further labelled images, whose rows are numbered after those of `images`.
+        views: distorted copies of the `images`, whose rows are numbered after theirs.
+        extra: further labelled images, whose rows are numbered after those of any views.
         initial_variables: pretrained weights or those of an earlier run. None means random ones.
         is_warm_start: whether `initial_variables` come from an earlier run.
     """
@@ -95,9 +99,15 @@ class Stage:
     validate_every: int
     later_margin: float
     paths: StagePaths
+    views: Views | None = None
     extra: Extra | None = None
     initial_variables: Variables | None = None
     is_warm_start: bool = False
+
+    @property
+    def num_views(self) -> int:
+        """The number of views that the stage trains on."""
+        return len(self.views) if self.views else 0
 
     def all_labels(self, targets: Targets) -> np.ndarray:
         """Returns a label for each row that the sampler may draw, the extra images included."""
@@ -108,10 +118,11 @@ class Stage:
     def describe(self) -> str:
         """Returns a phrase that names the method, the network and the make-up of a batch."""
         sampler = self.sampler
+        unlabeled = "unlabelled images or views" if self.views else "unlabelled images"
         extra = f", and {sampler.num_extra} from data.extra" if self.extra else ""
         return (
             f"{self.method_name} with {self.spec.network.architecture}, in batches of "
-            f"{sampler.num_labeled} labelled and {sampler.num_unlabeled} unlabelled images{extra}"
+            f"{sampler.num_labeled} labelled and {sampler.num_unlabeled} {unlabeled}{extra}"
         )
 
     def classifier(self, variables: Variables) -> Classifier:
@@ -125,12 +136,14 @@ class Stage:
     def batches(self, steps: Iterable[int]) -> input_pipeline.Batches:
         """Returns an iterator over the images and the rows that each of the `steps` takes."""
         rows = map(self.sampler.rows, steps)
+        if not self.spec.streams:
+            return input_pipeline.resident(self.images, rows)
+        parts = [self.images]
+        if self.views:
+            parts.append(self.views.pixels)
         if self.extra:
-            joined = input_pipeline.Joined(self.images, self.extra.examples.images)
-            return input_pipeline.streamed(joined, rows)
-        if self.spec.streams:
-            return input_pipeline.streamed(self.images, rows)
-        return input_pipeline.resident(self.images, rows)
+            parts.append(self.extra.examples.images)
+        return input_pipeline.streamed(input_pipeline.Joined(*parts), rows)
 
     def check(self) -> None:
         """Refuses a stage that would fail at its first step, without running or compiling it."""
