@@ -91,12 +91,14 @@ def cpu(config: ConfigDict) -> None:
 def cpu_for_100_classes(config: ConfigDict) -> None:
     """Applies `cpu`, and suits it to CIFAR-100, which has more labels and needs more features."""
     cpu(config)
-    config.model = "patch2-10-3-silu"
-    config.teacher.epochs = 12
-    config.train.epochs = 16
+    config.model = "patch2-16-3-silu"
+    config.data.validation_share = 0.05
+    config.teacher.epochs = 10
+    config.train.epochs = 12
     config.train.unlabeled_share = 0.8
-    config.train.robust_weight = 4.0
     config.train.label_temperature = 0.8
+    config.train.epsilon_ramp = 0.2
+    config.train.later_margin = 3.0
 
 
 def pretrained(config: ConfigDict) -> None:
