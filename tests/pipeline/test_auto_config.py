@@ -47,8 +47,8 @@ def test_open_keys_suit_the_data_but_given_and_stored_ones_hold(
     ("choices", "expected"),
     [
         ("fast", ("photo-10-2", "photo-10-2", 20, 0.75)),
-        ("pretrained", ("photo-16-2", "", 80, 0.9)),
-        ("fast,pretrained", ("photo-16-2", "", 80, 0.9)),
+        ("pretrained", ("photo-16-2", "", 80, 0.95)),
+        ("fast,pretrained", ("photo-16-2", "", 80, 0.95)),
     ],
 )
 def test_photographs_get_a_network_that_shrinks_them(choices, expected):
@@ -59,3 +59,48 @@ def test_photographs_get_a_network_that_shrinks_them(choices, expected):
     chosen = auto_config.choose(configuration.freeze(flags.load_config(f"custom:{choices}")), data)
     names = "model", "teacher.model", "train.epochs", "train.unlabeled_share"
     assert tuple(chosen.get(name, "") for name in names) == expected
+
+
+def choose_for_photographs(num_images, keys=(), choices="pretrained"):
+    rows = np.arange(num_images)
+    examples = Examples(np.broadcast_to(np.uint8(0), (num_images, 64, 64, 3)), rows % 2)
+    split = Split(rows[:16], rows[16:20], rows[20:], rows[:0])
+    data = Data(Dataset(examples, examples, ("a", "b")), split, rows, rows, None, EMPTY)
+    given = flags.load_config(f"custom:{choices}")
+    configuration.update(given, {"precision": "float32", **dict(keys)})
+    return auto_config.choose(configuration.freeze(given), data)
+
+
+@pytest.mark.parametrize(
+    ("num_images", "keys", "expected"),
+    [
+        (50, {}, 3200),
+        (400, {}, 6600),
+        (3000, {}, 4000),
+        (9000, {}, 0),
+        (400, {"precision": "bfloat16"}, 17_100),
+        (400, {"train.epochs": 12}, 800),
+        (400, {"train.epochs": 2}, 0),
+        (400, {"train.minutes": 40 / jax.device_count()}, 3100),
+        (400, {"method": "trades"}, 0),
+        (400, {"method": "rst"}, 0),
+        (400, {"data.pseudo_labels": "labels.npz"}, 0),
+        (400, {"data.num_views": 5}, 5),
+    ],
+)
+def test_fewer_images_and_more_time_give_more_views(num_images, keys, expected):
+    assert choose_for_photographs(num_images, keys)["data.num_views"] == expected
+
+
+def test_views_lengthen_a_run_on_few_images_but_add_no_validations():
+    without, chosen = (
+        choose_for_photographs(400, {"data.num_views": 0}),
+        choose_for_photographs(400),
+    )
+    assert (without["train.epochs"], chosen["train.epochs"]) == (150, 216)
+    assert chosen["train.validate_every"] == 72
+
+
+def test_an_earlier_epoch_must_lead_by_more_on_fewer_validation_images():
+    margins = [choose_for_photographs(size)["train.later_margin"] for size in (320, 5680)]
+    assert margins == [10, 2.5]

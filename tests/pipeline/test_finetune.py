@@ -32,7 +32,8 @@ pytestmark = pytest.mark.xdist_group("finetune")
 
 KEYS = (
     "data.path=images model=vit teacher.model=vit data.image_size=16 train.epochs=4 "
-    "train.learning_rate=0.003 eval.attacks=pgd,nrf eval.num_report_images=8 eval.num_images=6"
+    "data.num_views=40 train.learning_rate=0.003 eval.attacks=pgd,nrf "
+    "eval.num_report_images=8 eval.num_images=6"
 )
 COMMAND = ["train", "--config=custom:finetune", *(f"--config.{key}" for key in KEYS.split())]
 
@@ -59,6 +60,7 @@ def test_it_learns_and_says_what_it_learnt_from(finetuned):
     assert results["accuracy"]["natural"] == 100
     assert results["outside_data"] == results["model"] == "vit"
     assert (results["teacher_test_accuracy"], results["teacher_test_num_images"]) == (100, 8)
+    assert (results["num_labeled"], results["num_unlabeled"], results["num_views"]) == (20, 44, 40)
     assert history[-1]["distillation"] < history[0]["distillation"]
 
 

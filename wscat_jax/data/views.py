@@ -6,7 +6,9 @@ picture, so views give the student many more to learn from (compare Beyer et al.
 
 import functools
 import math
+import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,7 @@ from wscat_jax.utils import progress
 from wscat_jax.utils.pixels import resize
 
 MIXED_FRACTION = 0.5  # This part of the views shows a piece of a second image.
+BLOCK_SIZE = 64  # This many views are drawn together.
 MAX_GROUP_SIZE = 512  # At most this many of the source images are in memory at once.
 # The student's views are drawn at twice their side, up to this one, so that a crop stays sharp.
 MAX_OVERSAMPLED_SIDE = 224
@@ -79,11 +82,12 @@ class Views:
 
 
 class _ViewsAtSize(Sequence[np.ndarray]):
-    """Draws each view when it is asked for, and keeps only the last group of source images."""
+    """Draws the views a block at a time. It keeps only the last block, and the last group."""
 
     def __init__(self, views: Views, size: tuple[int, ...]) -> None:
         self._views = views
         self._size = size
+        self._block = functools.lru_cache(maxsize=1)(self._draw_block)
         self._group_images = functools.lru_cache(maxsize=1)(self._read_group)
 
     def __len__(self) -> int:
@@ -93,21 +97,34 @@ class _ViewsAtSize(Sequence[np.ndarray]):
         """Returns the view at this whole-number `index`, as uint8 [H, W, C]."""
         if not 0 <= index < len(self):
             raise IndexError(index)
-        group, place = self._views.source(index)
-        images = self._group_images(group)
-        rng = np.random.default_rng([self._views.seed, VIEW_STREAM, index])
+        block, place = divmod(int(index), BLOCK_SIZE)
+        return self._block(block)[place]
 
-        def distort(image: np.ndarray) -> np.ndarray:
-            return distortions.change_colors(rng, distortions.rotated_crop(rng, image))
-
-        view = distort(images[place])
-        if rng.random() < MIXED_FRACTION:
-            other = distort(images[rng.integers(len(images))])
-            view = distortions.paste_box(rng, view, other)
-        return view
+    def _draw_block(self, block: int) -> list[np.ndarray]:
+        """Returns the views of one block, which it draws on several threads."""
+        futures = []
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            for index in range(len(self))[block * BLOCK_SIZE : (block + 1) * BLOCK_SIZE]:
+                group, place = self._views.source(index)
+                rng = np.random.default_rng([self._views.seed, VIEW_STREAM, index])
+                futures.append(pool.submit(_draw, rng, self._group_images(group), place))
+        return [future.result() for future in futures]
 
     def _read_group(self, group: int) -> list[np.ndarray]:
         """Returns the source images of one group, stretched to the size of the views."""
         originals = [self._views.originals[row] for row in self._views.groups[group]]
         stretch = functools.partial(resize, size=self._size)
         return list(image_io.transform(originals, self._views.shape[-1], stretch))
+
+
+def _draw(rng: np.random.Generator, images: Sequence[np.ndarray], place: int) -> np.ndarray:
+    """Returns a view of the image at this `place`, which may show a piece of any of the others."""
+
+    def distort(image: np.ndarray) -> np.ndarray:
+        return distortions.change_colors(rng, distortions.rotated_crop(rng, image))
+
+    view = distort(images[place])
+    if rng.random() < MIXED_FRACTION:
+        other = distort(images[rng.integers(len(images))])
+        view = distortions.paste_box(rng, view, other)
+    return view

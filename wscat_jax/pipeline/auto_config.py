@@ -83,7 +83,7 @@ ACCELERATOR_MANY_IMAGES = ACCELERATOR._replace(small_network="wrn-28-4", photo_n
 # These two are for a pretrained student. The CPU's is for one that costs `CPU_VIT_COST`.
 CPU_FINETUNING = Budget(
     batch_size=32,
-    images_seen=34_000,
+    images_seen=30_000,
     max_epochs=40,
     eval_sizes=EvalSizes(1000, num_slow_images=32, num_pgd_images=32, num_report_images=32),
 )
@@ -93,14 +93,17 @@ ACCELERATOR_FINETUNING = Budget(
 # This is for the audit on a CPU of an external model that takes large images.
 CPU_LARGE_IMAGES = EvalSizes(256, num_slow_images=32, num_pgd_images=0, num_report_images=16)
 
-# A CPU with bfloat16 instructions fine-tunes on this many times as many images in the same time.
+# A CPU with bfloat16 instructions runs a ViT on at least this many times as many images a minute.
 BFLOAT16_SPEEDUP = 2.5
+BUDGET_CORE_MINUTES = 80  # A CPU's budget takes about this long, summed over its cores.
 
 PASSES_PER_VIEW = 4  # There are so many views that the student sees each about this often.
 MAX_VIEWS_PER_IMAGE = 64
 MAX_VIEW_BYTES = 4 * 2**30
-BUDGET_CORE_MINUTES = 80  # A CPU's budget takes about this long, summed over its cores.
-NUM_VALIDATIONS = 3  # Where their number is automatic.
+# The most images and views, taken together, that a pretrained teacher has the time to label.
+CPU_TEACHER_IMAGES = 7_000
+ACCELERATOR_TEACHER_IMAGES = 20_000
+NUM_VALIDATIONS = 3  # Where `train.validate_every` is automatic.
 
 MANY_IMAGES = 20_000
 SMALL_TEACHER = "wrn-16-4"
@@ -208,14 +211,25 @@ def _num_views(settings: ExperimentSettings, data: Data, images_seen: float) -> 
     if not registry.find(settings.method).teacher or settings.data.pseudo_labels:
         return 0  # No teacher is there to label them.
     num_images = len(data.training_rows)
+    affordable: float = ACCELERATOR_TEACHER_IMAGES
+    if jax.default_backend() == "cpu":
+        affordable = CPU_TEACHER_IMAGES * _vit_speedup(settings)
     if settings.train.minutes:
-        # The steps are timed later, so this goes by the speed that the budget assumes.
-        images_seen *= settings.train.minutes * jax.device_count() / BUDGET_CORE_MINUTES
+        # The steps are timed later, so this goes by the speed that the budgets assume.
+        fraction_of_budget = settings.train.minutes * jax.device_count() / BUDGET_CORE_MINUTES
+        images_seen *= fraction_of_budget
+        affordable *= fraction_of_budget
     elif settings.train.epochs is not AUTO:
         images_seen = settings.train.epochs * num_images
-    wanted = round(images_seen / PASSES_PER_VIEW) - num_images
+    wanted = round(min(images_seen / PASSES_PER_VIEW, affordable)) - num_images
     fits_in_memory = MAX_VIEW_BYTES // math.prod(data.dataset.image_shape)
     return max(0, min(wanted, MAX_VIEWS_PER_IMAGE * num_images, fits_in_memory, MAX_VIEWS))
+
+
+def _vit_speedup(settings: ExperimentSettings) -> float:
+    """Returns how many times as fast a ViT runs on this CPU as the budgets assume."""
+    is_float32 = devices.compute_dtype(settings.precision, is_vit=True) == np.float32
+    return 1.0 if is_float32 else BFLOAT16_SPEEDUP
 
 
 def _validation_noise(settings: ExperimentSettings, data: Data) -> float:
@@ -259,9 +273,7 @@ def _finetuning_budget(
     num_patches = num_pixels / config.patch_size**2
     cost = num_patches * num_blocks * config.hidden_size**2 / CPU_VIT_COST
     eval_sizes = EvalSizes(*(math.ceil(size / max(cost, 1)) for size in CPU_FINETUNING.eval_sizes))
-    images_seen = CPU_FINETUNING.images_seen
-    if devices.compute_dtype(settings.precision, is_vit=True) != np.float32:
-        images_seen = round(BFLOAT16_SPEEDUP * images_seen)
+    images_seen = round(CPU_FINETUNING.images_seen * _vit_speedup(settings))
     budget = CPU_FINETUNING._replace(images_seen=images_seen, eval_sizes=eval_sizes)
     return budget, max(cost, MIN_COST)
 

@@ -58,7 +58,7 @@ def make_stage(
     unlabeled = _unlabeled_rows_to_train_on(settings, method, data, seed)
     trained_on = np.concatenate([data.split.labeled, unlabeled])
     views = _views(settings, method, data, trained_on, seed)
-    end_of_views = len(images) + settings.data.num_views
+    end_of_views = len(images) + (len(views) if views else 0)
     extra_images = _load_extra(settings, data, trained_on)
     sampler = Sampler(
         data.split.labeled,
@@ -128,14 +128,19 @@ def _unlabeled_rows_to_train_on(
 def _views(
     settings: ExperimentSettings, method: Method, data: Data, trained_on: np.ndarray, seed: int
 ) -> Views | None:
-    """Returns the views of the rows `trained_on`, or refuses views that no teacher would label."""
+    """Returns the views of the rows `trained_on`, or None if the stage has none.
+
+    Without a teacher to label them there are none, and a stated `data.num_views` is refused.
+    """
     count, shape = settings.data.num_views, data.dataset.image_shape
     if not count:
         return None
     if not method.teacher or settings.data.pseudo_labels:
-        cause = (
-            "data.pseudo_labels replaces it" if method.teacher else f"{settings.method} has none"
-        )
+        if "data.num_views" not in settings.stated:  # It came from the run that this starts from.
+            return None
+        cause = f"{settings.method} has none"
+        if method.teacher:
+            cause = "data.pseudo_labels replaces it"
         raise UserError(f"Views need a teacher to label them, but {cause}. Set data.num_views=0.")
     gib = count * math.prod(shape) / 2**30
     if gib > MAX_VIEWS_GIB:
