@@ -35,11 +35,12 @@ def keys(tmp_path):
             folder = tmp_path / "images" / split / name
             folder.mkdir(parents=True)
             for number in range(count):
-                pixels = rng.integers(0, 100, (8, 8, 3), np.uint8)
+                pixels = rng.integers(0, 100, (32, 32, 3), np.uint8)
                 pixels[..., channel] += 120
                 Image.fromarray(pixels).save(folder / f"{number}.png")
     return {
         "data.path": str(tmp_path / "images"),
+        "data.image_size": 8,
         "data.num_views": 200,
         "teacher.model": f"{__name__}:by_color",
         "method": "uat",
@@ -86,7 +87,7 @@ def test_a_view_gets_the_label_of_what_it_shows_and_never_validates(keys, soft_l
     for images, rows in student.batches(range(30)):
         colors = images.mean(axis=(-3, -2))
         *_, runner_up, strongest = np.moveaxis(np.sort(colors), -1, 0)
-        # The teacher draws a view at another size, so it may differ where two colours are close.
+        # The teacher draws a view at the files' size, so it may differ where two colours are close.
         is_clear_view = (rows >= len(student.images)) & (strongest > runner_up + 10)
         shown = class_of_channel[colors.argmax(axis=-1)]
         agreements += list((labels[rows] == shown)[is_clear_view])
