@@ -4,6 +4,7 @@ from argparse import ArgumentParser, _ActionsContainer
 
 from wscat_jax.inference import export
 from wscat_jax.sweeps import named_sweeps, tables
+from wscat_jax.utils.version import VERSION
 
 from . import flags
 
@@ -18,6 +19,7 @@ CONFIG_HELP = "NAME or FILE.py, then :METHOD or :PRESET"
 def make_parser() -> ArgumentParser:
     """Returns the parser of the whole command line. It stores the command's name as `command`."""
     root = flags.Parser(prog="wscat", description=DESCRIPTION)
+    root.add_argument("--version", action="version", version=f"wscat-jax {VERSION}")
     subparsers = root.add_subparsers(dest="command", required=True)
 
     def command(name: str, summary: str) -> ArgumentParser:

@@ -1,6 +1,6 @@
 """The version of this package, and of the libraries and the device that it computes with."""
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"
 
 
 def versions() -> dict[str, str]:
