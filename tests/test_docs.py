@@ -7,6 +7,7 @@ import jax
 import pytest
 
 import wscat_jax
+from launch import main
 from tests.support import ROOT, linear_problem, truly_robust
 from wscat_jax import config as configuration
 from wscat_jax import losses
@@ -29,7 +30,7 @@ def test_the_manual_has_every_key_as_it_is_declared():
 
 
 def test_links_lead_somewhere():
-    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")):
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / (file or page.name)
             assert target.exists(), f"{page.name}: {file}"
@@ -72,7 +73,11 @@ def test_the_linen_example_trains_on_all_devices(monkeypatch):
     assert names["natural"] > 0.9
 
 
-def test_the_citation_has_the_packages_version():
+def test_the_command_the_changelog_and_the_citation_have_the_packages_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main.run(["--version"])
+    assert capsys.readouterr().out == f"wscat-jax {wscat_jax.__version__}\n"
+    assert f"\n## {wscat_jax.__version__}\n" in (ROOT / "CHANGELOG.md").read_text()
     assert f"\nversion: {wscat_jax.__version__}\n" in (ROOT / "CITATION.cff").read_text()
 
 

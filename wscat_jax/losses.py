@@ -30,7 +30,7 @@ __all__ = [
 def cross_entropy(
     logits: Array, labels: Array, *, label_smoothing: float = 0.0, where: Array | None = None
 ) -> Array:
-    """Cross-entropy, -Σₖ qₖ log softmax(logits)ₖ, with q = (1 - s)·labels + s/K.
+    """Returns the cross-entropy -Σₖ qₖ log softmax(logits)ₖ, with q = (1 - s)·labels + s/K.
 
     Args:
         logits: [..., K].
@@ -42,7 +42,7 @@ def cross_entropy(
     Returns:
         float32 [...].
 
-    Example:
+    Examples:
         >>> logits = jnp.log(jnp.array([[0.25, 0.75], [0.5, 0.5]]))
         >>> [f"{value:.3f}" for value in cross_entropy(logits, jnp.array([0, -1]))]
         ['1.386', '0.000']
@@ -69,9 +69,9 @@ def cross_entropy(
 
 
 def kl_divergence(logits: Array, target_logits: Array, *, where: Array | None = None) -> Array:
-    """KL(p ‖ q) = Σₖ pₖ log(pₖ/qₖ), with p = softmax(target_logits) and q = softmax(logits).
+    """Returns the Kullback-Leibler divergence KL(p ‖ q) = Σₖ pₖ log(pₖ/qₖ).
 
-    Gradients flow through both.
+    Here p = softmax(target_logits) and q = softmax(logits). Gradients flow through both.
 
     Args:
         logits: the prediction, [..., K].
@@ -81,7 +81,7 @@ def kl_divergence(logits: Array, target_logits: Array, *, where: Array | None = 
     Returns:
         float32 [...].
 
-    Example:
+    Examples:
         >>> print(f"{kl_divergence(jnp.zeros(2), jnp.array([0, -jnp.inf])):.3f}")
         0.693
 
@@ -103,7 +103,7 @@ def supervised_contrastive(
     where: Array | None = None,
     axis_name: str | None = None,
 ) -> Array:
-    """The contrastive loss of the authors' release, over the 2B clean and adversarial vectors.
+    """Returns the contrastive loss of the authors' code, over the 2B clean and attacked vectors.
 
     With s the cosine similarity over `temperature`, and P(i) the other vectors of i's label,
     anchor i costs -mean over p in P(i) of [s(i, p) - log Σ over n ≠ i of exp s(i, n)].
@@ -121,7 +121,7 @@ def supervised_contrastive(
     Returns:
         float32 [..., B]: the mean of each image's two anchors.
 
-    Example:
+    Examples:
         >>> z = jnp.eye(2)
         >>> print(f"{supervised_contrastive(z, z, temperature=1)[0]:.3f}")  # log(e + 2) - 1
         0.551
@@ -149,14 +149,14 @@ def anchored_contrastive(
     where: Array | None = None,
     axis_name: str | None = None,
 ) -> Array:
-    """The paper's Eq. (7), l_con(z', z): one adversarial anchor against the clean vectors.
+    """Returns the paper's Eq. (7), l_con(z', z): one attacked anchor against the clean vectors.
 
     With N⁺ the images of the anchor's label, its own included, the anchor z' costs
     -mean over p in N⁺ of [s(z', zₚ) - log Σₙ exp s(z', zₙ)].
 
     The arguments are those of `supervised_contrastive`: embeddings [..., B, D] give [..., B].
 
-    Example:
+    Examples:
         >>> z = jnp.eye(2)
         >>> print(f"{anchored_contrastive(z, z, temperature=1)[0]:.3f}")  # log(e + 1) - 1
         0.313
@@ -180,11 +180,11 @@ def contrastive_shift(
     where: Array | None = None,
     axis_name: str | None = None,
 ) -> Array:
-    """l_con(z', z) - l_con(z, z): the contrastive term of the paper's objective.
+    """Returns l_con(z', z) - l_con(z, z), the contrastive term of the paper's objective.
 
     The arguments are those of `supervised_contrastive`: embeddings [..., B, D] give [..., B].
 
-    Example:
+    Examples:
         >>> z = jnp.eye(2)
         >>> print(f"{contrastive_shift(z, z[::-1], temperature=1)[0]:.3f}")
         1.000
@@ -210,11 +210,11 @@ def contrastive_distance(
     where: Array | None = None,
     axis_name: str | None = None,
 ) -> Array:
-    """The paper's Δ(z', z) = |l_con(z', z) - l_con(z, z)|.
+    """Returns the paper's distance Δ(z', z) = |l_con(z', z) - l_con(z, z)|.
 
     The arguments are those of `supervised_contrastive`: embeddings [..., B, D] give [..., B].
 
-    Example:
+    Examples:
         >>> z = jnp.eye(2)
         >>> print(f"{contrastive_distance(z, 3 * z)[0]:.3f}")
         0.000
@@ -241,7 +241,7 @@ def wscat_regularizer(
     axis_name: str | None = None,
     contrast: Callable[..., Array] = supervised_contrastive,
 ) -> Array:
-    """R = KL(clean ‖ adversarial) + β·Con.
+    """Returns WSCAT's regulariser R = KL(clean ‖ adversarial) + β·Con.
 
     WSCAT's attack ascends R, and its loss adds λ·R to the cross-entropy.
 
@@ -261,7 +261,7 @@ def wscat_regularizer(
     Returns:
         float32 [..., B].
 
-    Example:
+    Examples:
         >>> logits = z = jnp.eye(2)
         >>> print(f"{wscat_regularizer(logits, logits, z, z, beta=2, temperature=1)[0]:.3f}")
         1.103

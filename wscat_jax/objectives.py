@@ -59,12 +59,12 @@ class Aux(NamedTuple):
 
 
 def predicted_class(logits: Array, labels: Array) -> Array:
-    """WSCAT's positives: the images that the model now puts in one class."""
+    """Returns WSCAT's positives: images attract if the model now puts them in one class."""
     return jnp.argmax(logits, axis=-1)
 
 
 def stored_label(logits: Array, labels: Array) -> Array:
-    """The images of one label or pseudo-label. A soft label counts as its likeliest class."""
+    """Returns positives by which images of one label attract. A soft label gives its top class."""
     if jnp.ndim(labels) == 1:
         return widened(labels)
     check_probabilities(labels)
@@ -72,12 +72,12 @@ def stored_label(logits: Array, labels: Array) -> Array:
 
 
 def other_view(logits: Array, labels: Array) -> Array:
-    """Only the image's own other view."""
+    """Returns positives by which an image attracts only its own attacked or clean version."""
     return jnp.full(len(logits), -1)
 
 
 def init_heads(key: Array, num_features: int) -> dict[str, Any]:
-    """The parameters of the paper's two projections, initialised as PyTorch's linear layers are."""
+    """Returns parameters for the paper's two projections, drawn as PyTorch's linear layers are."""
     bound = num_features**-0.5
     weights = jax.random.uniform(
         key, (2, num_features + 1, HEAD_WIDTH), minval=-bound, maxval=bound
@@ -89,7 +89,7 @@ def init_heads(key: Array, num_features: int) -> dict[str, Any]:
 
 
 def linear_heads(params: dict[str, Any]) -> tuple[Head, Head]:
-    """The `heads` of `wscat`, from the parameters that `init_heads` gives."""
+    """Returns the `heads` of `wscat`, from the parameters that `init_heads` gives."""
 
     def project(name: str, features: Array) -> Array:
         return features @ params[name]["kernel"] + params[name]["bias"]
@@ -122,7 +122,10 @@ def wscat(
     attack_forward: Callable[[Array, Any], Any] | None = None,
     maximize: Callable[..., Array] | None = None,
 ) -> tuple[Array, Aux]:
-    """CE(x) + λ·R(x'), where x' maximises R = KL(x ‖ x') + β·Con within ε of the images x.
+    """Attacks a batch, and returns its WSCAT loss.
+
+    The loss is CE(x) + λ·R(x'), where R = KL(x ‖ x') + β·Con. CE is the cross-entropy, Con is the
+    contrastive loss, and the attack finds the x' within ε of the images x that maximises R.
 
     Args:
         key: draws the attack's start.
@@ -138,17 +141,21 @@ def wscat(
             class. KL has no gradient at the clean image, so the variant suits a one-step attack.
         temperature: of Con.
         heads: two functions, which project the clean and the attacked features before Con.
+            The paper's are `linear_heads(init_heads(key, num_features))`.
         positives: `positives(clean_logits, labels)` gives the labels by which images attract.
+            `predicted_class`, `stored_label` and `other_view` are such functions.
         contrast: Con. It is the release's by default, and `losses.contrastive_shift` the paper's.
         norm: of the radius, "linf" or "l2".
         bounds: the lowest and the highest value of a pixel. Either may be infinite.
         num_steps: of the attack.
         step_size: of the attack. By default, 2.5 ε / `num_steps`.
         state: a model's changing state, such as Linen's batch statistics. `forward(images, state)`
-            then gives `(outputs, new_state)`. The attack's passes leave it as it is.
+            then gives `(outputs, new_state)`. The attack's passes leave it as it is. An NNX module
+            needs no `state`, since it updates itself.
         where: booleans [B], the images that count.
         axis_name: the device axis that the batch is spread over. The loss is then that of the whole
-            batch, and one key gives the same attack on any number of devices.
+            batch, and one key gives the same attack on any number of devices. Under `pmap`,
+            average the gradients as usual.
         attack_forward: `attack_forward(images, clean_outputs)` takes the place of `forward` in the
             attack, for example to run the model in inference mode there.
         maximize: takes the place of `attacks.maximize_linf` or `maximize_l2`, and so of `norm`.
@@ -156,7 +163,7 @@ def wscat(
     Returns:
         The mean loss of the batch, and an `Aux`.
 
-    Example:
+    Examples:
         >>> def loss(weights, key, images, labels):
         ...     def forward(images):
         ...         features = images.reshape(len(images), -1)
@@ -226,12 +233,14 @@ def trades(
     attack_forward: Callable[[Array, Any], Any] | None = None,
     maximize: Callable[..., Array] | None = None,
 ) -> tuple[Array, Aux]:
-    """CE(x) + λ·KL(x ‖ x'), where x' maximises that KL. It is `wscat` with β = 0.
+    """Attacks a batch, and returns its TRADES loss, which is that of `wscat` with β = 0.
+
+    The loss is CE(x) + λ·KL(x ‖ x'), where x' maximises that KL.
 
     The arguments are those of `wscat`, but `forward` may give the logits alone. The weight that
     the TRADES paper calls β is `robust_weight`.
 
-    Example:
+    Examples:
         >>> images, labels = jnp.full((2, 1, 1, 2), 0.5), jnp.array([0, 1])
         >>> loss, aux = trades(jax.random.key(0), lambda x: x[:, 0, 0], images, labels, epsilon=0.2)
         >>> print(f"{aux.metrics['ce']:.3f} {aux.metrics['kl']:.3f} {loss:.2f}")
@@ -283,11 +292,13 @@ def pgd_at(
     attack_forward: Callable[[Array, Any], Any] | None = None,
     maximize: Callable[..., Array] | None = None,
 ) -> tuple[Array, Aux]:
-    """CE(x'), where x' maximises the cross-entropy of the label, or a soft label's likeliest class.
+    """Attacks a batch, and returns the cross-entropy of the attacked images.
+
+    The attack maximises the cross-entropy of the label, or of a soft label's likeliest class.
 
     The arguments are those of `wscat`, but `forward` may give the logits alone.
 
-    Example:
+    Examples:
         >>> images, labels = jnp.full((1, 1, 1, 2), 0.5), jnp.array([0])
         >>> loss, aux = pgd_at(jax.random.key(0), lambda x: x[:, 0, 0], images, labels, epsilon=0.2)
         >>> [f"{value:.3f}" for value in (*aux.adversarial.ravel(), loss)]

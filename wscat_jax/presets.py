@@ -96,6 +96,7 @@ def cpu_for_100_classes(config: ConfigDict) -> None:
     config.teacher.epochs = 10
     config.train.epochs = 12
     config.train.unlabeled_share = 0.8
+    config.train.robust_weight = 5.0
     config.train.label_temperature = 0.8
     config.train.epsilon_ramp = 0.2
     config.train.later_margin = 3.0

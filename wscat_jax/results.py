@@ -331,10 +331,40 @@ class Scores(_JsonValue):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Results(Scores):
-    """Everything that `evaluate` measures. `docs/library.md` explains most of the fields.
+    """Everything that `evaluate` measures. Accuracies are in percent.
+
+    A column is "natural" or the name of an attack. The figure to quote is
+    `worst_case.accuracy["robust"]`.
 
     Attributes:
-        rows: the rows of the largest sample that was drawn at random. See `rows_of`.
+        accuracy: the accuracy in each column. It also has "mean", if that one's five parts ran.
+        interval: the two ends of the 95% interval of each accuracy.
+        num_images: the number of images behind each accuracy.
+        worst_case: the same three dicts for "robust", which is the accuracy under all the attacks
+            together, and for "natural".
+        headline: how that robust accuracy came about.
+        per_class: the accuracy on each class, for each column and for "robust".
+        same_images: the scores of all columns on the images that they share, if they differ in
+            their numbers of images.
+        outcomes: for each column, whether each image stayed correct. Under "robust", it says
+            whether no attack has broken the image. An estimated robust accuracy is lower than the
+            mean of that, if AutoAttack broke further images in its sample. A column that covers
+            all the images is in the caller's order, and `rows_of` gives the rows of any column.
+        rows: the rows of the largest sample, if one was drawn at random.
+        adversarial: with `keep_adversarial`, each attack's images. Under "pgd_correct" and so on,
+            it says whether the model is right on them.
+        gate: with `fail_under`, whether the gate has `passed`, with its `threshold` and `reason`.
+        warnings: reasons to distrust the figures, as sentences.
+        autoattack_stages: the accuracy after each of AutoAttack's four attacks.
+        nrf_distance: the mean L2 distance of the images that the NRF attack broke.
+        baseline: the `label` of the commonest class, and the `accuracy` of always answering it.
+        by_confidence: the natural accuracy on the images that the model is surest of.
+        epsilon_curve: the accuracy under PGD at radii from 0 to 2ε, if there is a report.
+        identity: the model, the images and the threat that were measured.
+        seed: the seed of the attacks.
+        eot_samples: the number of draws that each gradient averaged, for a random model.
+        class_names: the name of each logit.
+        versions: those of this package and of JAX, and the device that evaluated.
         theory: the estimates for the paper's theorems, if a run asked for them.
         run: how the model was made, if the results are those of a run.
         is_withheld: whether the figures may be wrong, so that they must not be shown as a result.

@@ -144,8 +144,8 @@ class TrainSettings:
     )
     later_margin: float = key(
         0.0,
-        "A later epoch is preferred to an earlier one even if its CW accuracy on the validation "
-        "images is lower by up to this many points.",
+        "The run keeps the model of a later epoch unless an earlier one beat it by more than this "
+        "many points of validation accuracy under the CW attack.",
         automatic=True,
     )
     pseudo_validation: float = key(

@@ -4,7 +4,7 @@ Images are floats [B, H, W, C] in [0, 1], or within other `bounds`. Labels are i
 `logits_fn` maps images to logits [B, K]. Each attack takes a PRNG key first and returns adversarial
 images. Its `norm` is "linf" or "l2".
 
-Example:
+Examples:
     >>> import jax
     >>> from wscat_jax import attacks
     >>> key = jax.random.key(0)

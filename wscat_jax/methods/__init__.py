@@ -2,7 +2,7 @@
 
 `--config.method=package.module:name` trains with the `Method` of that name.
 
-Example:
+Examples:
     >>> from wscat_jax import losses, methods
     >>> def loss(settings, context, params, batch):
     ...     def cost(output):

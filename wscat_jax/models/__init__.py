@@ -1,4 +1,4 @@
-"""ResNets, pretrained ViTs, users' own networks, and the files that hold their weights."""
+"""The built-in networks and trained classifiers, and ways to bring in a PyTorch model."""
 
 from wscat_jax.models.classifier import Classifier
 from wscat_jax.models.network import Network
