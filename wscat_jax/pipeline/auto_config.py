@@ -83,7 +83,7 @@ ACCELERATOR_MANY_IMAGES = ACCELERATOR._replace(small_network="wrn-28-4", photo_n
 # These two are for a pretrained student. The CPU's is for one that costs `CPU_VIT_COST`.
 CPU_FINETUNING = Budget(
     batch_size=32,
-    images_seen=30_000,
+    images_seen=34_000,
     max_epochs=40,
     eval_sizes=EvalSizes(1000, num_slow_images=32, num_pgd_images=32, num_report_images=32),
 )
@@ -97,7 +97,11 @@ CPU_LARGE_IMAGES = EvalSizes(256, num_slow_images=32, num_pgd_images=0, num_repo
 BFLOAT16_SPEEDUP = 2.5
 BUDGET_CORE_MINUTES = 80  # A CPU's budget takes about this long, summed over its cores.
 
-PASSES_PER_VIEW = 4  # There are so many views that the student sees each about this often.
+# A run with fewer epochs than this gets no views. It cannot memorise its images, and it learns less
+# from views than from the images themselves.
+EPOCHS_WITHOUT_VIEWS = 16
+PASSES_PER_VIEW = 4  # A longer run gets one view for every so many further images that it sees.
+VIEW_COST = 1.4  # Labelling a view takes as long on a CPU as fine-tuning on so many images.
 MAX_VIEWS_PER_IMAGE = 64
 MAX_VIEW_BYTES = 4 * 2**30
 # The most images and views, taken together, that a pretrained teacher has the time to label.
@@ -174,6 +178,8 @@ def choose(settings: ExperimentSettings, data: Data) -> dict[str, Any]:
     num_views = settings.data.num_views
     if num_views is AUTO:
         num_views = 0 if teacher_trains else _num_views(settings, data, images_seen)
+        if student.is_pretrained and jax.default_backend() == "cpu":
+            images_seen -= VIEW_COST * num_views / cost
     # An epoch is as long as a pass over the images alone, so views allow further epochs.
     max_epochs = budget.max_epochs + PASSES_PER_VIEW * num_views // num_images
     epochs = int(np.clip(round(images_seen / num_images), 1, max_epochs))
@@ -221,7 +227,8 @@ def _num_views(settings: ExperimentSettings, data: Data, images_seen: float) -> 
         affordable *= fraction_of_budget
     elif settings.train.epochs is not AUTO:
         images_seen = settings.train.epochs * num_images
-    wanted = round(min(images_seen / PASSES_PER_VIEW, affordable)) - num_images
+    wanted = (images_seen - EPOCHS_WITHOUT_VIEWS * num_images) / PASSES_PER_VIEW
+    wanted = round(min(wanted, affordable - num_images))
     fits_in_memory = MAX_VIEW_BYTES // math.prod(data.dataset.image_shape)
     return max(0, min(wanted, MAX_VIEWS_PER_IMAGE * num_images, fits_in_memory, MAX_VIEWS))
 

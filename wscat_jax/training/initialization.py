@@ -40,7 +40,7 @@ def initial_state(stage: Stage, targets: Targets, key: Array) -> TrainState:
     if variables and stage.is_warm_start:
         if targets.teacher_features is not None:  # A finished run keeps no distillation head.
             rows, _ = _sample_labeled_rows(stage, targets)
-            features = _features(stage, variables, stage.images[rows])
+            features = _features(stage, variables, stage.all_images()[rows])
             distillation_head = _distillation_head(targets, rows, features)
     elif variables and isinstance(stage.spec.network, Vit):
         network = stage.spec.network
@@ -72,7 +72,7 @@ def _fit_pretrained(
     adversarial method, the patch projection is filtered too.
     """
     rows, class_probs = _sample_labeled_rows(stage, targets)
-    images = stage.images[rows]
+    images = stage.all_images()[rows]
     params = dict(variables["params"])
     if stage.spec.method.adversarial and stage.spec.loss.epsilon:
         projection = params[PATCH_PROJECTION]
@@ -138,12 +138,11 @@ def ridge_regression(features: np.ndarray, targets: np.ndarray) -> Layer:
 def _sample_labeled_rows(stage: Stage, targets: Targets) -> tuple[np.ndarray, np.ndarray]:
     """Returns random rows that have a label or pseudo-label, and their class probabilities.
 
-    Views are left out, since their colours and edges are not those of real images.
+    Views are among them. A head that was fitted without views would be far off on most of a batch.
     """
     rows = stage.sampler.labeled
     if stage.spec.method.teacher:
         rows = np.concatenate([rows, stage.sampler.unlabeled])
-    rows = rows[rows < len(stage.images)]
     rows = np.random.default_rng(stage.seed).permutation(rows)[:NUM_IMAGES]
     labels = targets.labels[rows, None]
     one_hot = (labels == np.arange(len(stage.class_names))).astype(np.float32)

@@ -109,6 +109,15 @@ class Stage:
         """The number of views that the stage trains on."""
         return len(self.views) if self.views else 0
 
+    def all_images(self) -> input_pipeline.Joined:
+        """Returns the image of each row that the sampler may draw, views and extra ones too."""
+        parts = [self.images]
+        if self.views:
+            parts.append(self.views.pixels)
+        if self.extra:
+            parts.append(self.extra.examples.images)
+        return input_pipeline.Joined(*parts)
+
     def all_labels(self, targets: Targets) -> np.ndarray:
         """Returns a label for each row that the sampler may draw, the extra images included."""
         if self.extra:
@@ -138,12 +147,7 @@ class Stage:
         rows = map(self.sampler.rows, steps)
         if not self.spec.streams:
             return input_pipeline.resident(self.images, rows)
-        parts = [self.images]
-        if self.views:
-            parts.append(self.views.pixels)
-        if self.extra:
-            parts.append(self.extra.examples.images)
-        return input_pipeline.streamed(input_pipeline.Joined(*parts), rows)
+        return input_pipeline.streamed(self.all_images(), rows)
 
     def check(self) -> None:
         """Refuses a stage that would fail at its first step, without running or compiling it."""
