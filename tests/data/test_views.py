@@ -34,12 +34,11 @@ def test_the_teacher_sees_the_students_view_at_its_own_size():
 
 
 @pytest.mark.parametrize("count", [3, 10, 47])
-def test_the_sources_share_the_views_equally_and_no_other_image_is_read(count, monkeypatch):
-    monkeypatch.setattr(views, "MAX_GROUP_SIZE", 4)
+def test_the_sources_share_the_views_equally_and_no_other_image_is_read(count):
     rows = np.arange(0, 20, 2)
     made = Views(dict(zip(rows, gradients(10), strict=True)), rows, count, (8, 8, 3), seed=0)
     assert len(made.pixels) == count
-    shown = [made.groups[group][place] for group, place in map(made.source, range(count))]
+    shown = [made.source_row(index) for index in range(count)]
     counts = np.bincount(shown, minlength=20)[rows]
     assert counts.sum() == count
     assert counts.max() - counts.min() <= 1

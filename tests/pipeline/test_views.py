@@ -77,8 +77,7 @@ def test_a_view_gets_the_label_of_what_it_shows_and_never_validates(keys, soft_l
     labels = targets.pseudo_label_probs.argmax(axis=-1) if soft_labels else targets.labels
     class_of_channel = np.array([data.class_names.index(name) for name in CLASSES])
 
-    sources = np.concatenate(student.views.groups)
-    held_out = np.setdiff1d(data.training_rows, sources)
+    held_out = np.setdiff1d(data.training_rows, student.views.source_rows)
     assert len(held_out) == len(targets.validation.labels) == 6 + 6
     assert not np.isin(held_out, [*student.sampler.labeled, *student.sampler.unlabeled]).any()
     np.testing.assert_array_equal(pseudo.rows, data.split.unlabeled)
@@ -93,7 +92,7 @@ def test_a_view_gets_the_label_of_what_it_shows_and_never_validates(keys, soft_l
         agreements += list((labels[rows] == shown)[is_clear_view])
     assert len(agreements) > 300
     assert all(agreements)
-    source_rows = [student.views.groups[0][student.views.source(index)[1]] for index in range(200)]
+    source_rows = [student.views.source_row(index) for index in range(200)]
     source_classes = class_of_channel[student.images[source_rows].mean(axis=(1, 2)).argmax(axis=-1)]
     assert np.mean(labels[len(student.images) :] != source_classes) > 0.2
 

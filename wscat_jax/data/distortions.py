@@ -18,8 +18,6 @@ MIN_SHIFT = 0.05  # Even a crop of the whole image may move by this fraction of 
 MAX_COLOR_CHANGE = 0.4  # Of brightness, contrast and saturation.
 RECOLORED_FRACTION = 0.5  # The other images keep their hues, which may be what tells the classes.
 INVERTED_FRACTION = 0.25  # Of the recoloured images.
-MIN_BOX_AREA = 0.1
-MAX_BOX_AREA = 0.5
 RGB_CHANNELS = 3
 
 
@@ -74,18 +72,3 @@ def change_colors(rng: np.random.Generator, image: np.ndarray) -> np.ndarray:
     mean = pixels.mean()
     pixels = float(brightness) * (mean + float(contrast) * (pixels - mean))
     return np.clip(pixels, 0, 255).round().astype(np.uint8)
-
-
-def paste_box(rng: np.random.Generator, image: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """Returns the `image` with a random rectangle taken from the `other`, as CutMix does."""
-    area = rng.uniform(MIN_BOX_AREA, MAX_BOX_AREA)
-    box_height = area ** rng.uniform(0.25, 0.75)  # These four are fractions of the image's sides.
-    box_width = area / box_height
-    top, left = rng.uniform(0, [1 - box_height, 1 - box_width])
-
-    height, width, _ = image.shape
-    rows = slice(round(top * height), round((top + box_height) * height))
-    columns = slice(round(left * width), round((left + box_width) * width))
-    pasted = image.copy()
-    pasted[rows, columns] = other[rows, columns]
-    return pasted

@@ -5,7 +5,6 @@ picture, so views give the student many more to learn from (compare Beyer et al.
 """
 
 import functools
-import math
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,9 +17,7 @@ from wscat_jax.data.dataset import Originals
 from wscat_jax.utils import progress
 from wscat_jax.utils.pixels import resize
 
-MIXED_FRACTION = 0.5  # This part of the views shows a piece of a second image.
-BLOCK_SIZE = 64  # This many views are drawn together.
-MAX_GROUP_SIZE = 512  # At most this many of the source images are in memory at once.
+BLOCK_SIZE = 256  # This many views are drawn together.
 # The student's views are drawn at twice their side, up to this one, so that a crop stays sharp.
 MAX_OVERSAMPLED_SIDE = 224
 # The random streams of the order of the source images, and of each view. The sampler has 0 and 1.
@@ -48,21 +45,16 @@ class Views:
         self.originals = originals
         self.shape = shape
         self.seed = seed
-        # The views of one group of images lie together, and mix only the images of that group.
-        shuffled = np.random.default_rng([seed, ORDER_STREAM]).permutation(rows)[:count]
-        self.groups = np.array_split(shuffled, math.ceil(len(shuffled) / MAX_GROUP_SIZE))
-        self._group_starts = np.cumsum([0, *(len(group) for group in self.groups)])
+        self.source_rows = np.random.default_rng([seed, ORDER_STREAM]).permutation(rows)[:count]
         self._count = count
 
     def __len__(self) -> int:
         """Returns the number of views."""
         return self._count
 
-    def source(self, index: int) -> tuple[int, int]:
-        """Returns the group of the image that a view mainly shows, and its place in that group."""
-        position = index * self._group_starts[-1] // self._count
-        group = np.searchsorted(self._group_starts, position, side="right") - 1
-        return int(group), int(position - self._group_starts[group])
+    def source_row(self, index: int) -> int:
+        """Returns the row of the image that a view shows. The views of one image lie together."""
+        return int(self.source_rows[index * len(self.source_rows) // self._count])
 
     def at_size(self, size: tuple[int, ...]) -> Sequence[np.ndarray]:
         """Returns the views as uint8 images of this height and width, best read in their order."""
@@ -82,13 +74,12 @@ class Views:
 
 
 class _ViewsAtSize(Sequence[np.ndarray]):
-    """Draws the views a block at a time. It keeps only the last block, and the last group."""
+    """Draws the views a block at a time. It keeps only the last block."""
 
     def __init__(self, views: Views, size: tuple[int, ...]) -> None:
         self._views = views
         self._size = size
         self._block = functools.lru_cache(maxsize=1)(self._draw_block)
-        self._group_images = functools.lru_cache(maxsize=1)(self._read_group)
 
     def __len__(self) -> int:
         return len(self._views)
@@ -102,29 +93,20 @@ class _ViewsAtSize(Sequence[np.ndarray]):
 
     def _draw_block(self, block: int) -> list[np.ndarray]:
         """Returns the views of one block, which it draws on several threads."""
-        futures = []
+        views = self._views
+        indices = range(len(views))[block * BLOCK_SIZE : (block + 1) * BLOCK_SIZE]
+        rows = sorted({views.source_row(index) for index in indices})
+        stretched = image_io.transform(
+            [views.originals[row] for row in rows],
+            views.shape[-1],
+            functools.partial(resize, size=self._size),
+        )
+        image_of_row = dict(zip(rows, stretched, strict=True))
+
+        def draw(index: int) -> np.ndarray:
+            rng = np.random.default_rng([views.seed, VIEW_STREAM, index])
+            cropped = distortions.rotated_crop(rng, image_of_row[views.source_row(index)])
+            return distortions.change_colors(rng, cropped)
+
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            for index in range(len(self))[block * BLOCK_SIZE : (block + 1) * BLOCK_SIZE]:
-                group, place = self._views.source(index)
-                rng = np.random.default_rng([self._views.seed, VIEW_STREAM, index])
-                futures.append(pool.submit(_draw, rng, self._group_images(group), place))
-        return [future.result() for future in futures]
-
-    def _read_group(self, group: int) -> list[np.ndarray]:
-        """Returns the source images of one group, stretched to the size of the views."""
-        originals = [self._views.originals[row] for row in self._views.groups[group]]
-        stretch = functools.partial(resize, size=self._size)
-        return list(image_io.transform(originals, self._views.shape[-1], stretch))
-
-
-def _draw(rng: np.random.Generator, images: Sequence[np.ndarray], place: int) -> np.ndarray:
-    """Returns a view of the image at this `place`, which may show a piece of any of the others."""
-
-    def distort(image: np.ndarray) -> np.ndarray:
-        return distortions.change_colors(rng, distortions.rotated_crop(rng, image))
-
-    view = distort(images[place])
-    if rng.random() < MIXED_FRACTION:
-        other = distort(images[rng.integers(len(images))])
-        view = distortions.paste_box(rng, view, other)
-    return view
+            return list(pool.map(draw, indices))

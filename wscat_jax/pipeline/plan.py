@@ -60,7 +60,7 @@ class Plan:
             f"Augmentation: {self._describe_augmentation()}",
         ]
         if self.student.views:
-            num_sources = sum(len(group) for group in self.student.views.groups)
+            num_sources = len(self.student.views.source_rows)
             lines.append(
                 f"Views: {self.student.num_views} distorted copies of {num_sources} training "
                 "images, for the teacher to label"
