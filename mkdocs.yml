@@ -48,6 +48,8 @@ theme:
   palette:
     primary: blue grey
 
+extra_css: [docs/site.css]
+
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
@@ -71,9 +73,11 @@ plugins:
             docstring_options:
               returns_multiple_items: false
               returns_named_value: false
+            filters: public
             heading_level: 2
             members_order: __all__
             separate_signature: true
+            show_attribute_values: false
             show_bases: false
             show_root_heading: true
             show_root_full_path: false

@@ -146,8 +146,9 @@ def wscat(
             `predicted_class`, `stored_label` and `other_view` are such functions.
         contrast: Con. It is the release's by default, and `losses.contrastive_shift` the paper's.
         norm: of the radius, "linf" or "l2".
-        bounds: the lowest and the highest value of a pixel. Either may be infinite.
-        num_steps: of the attack.
+        bounds: the lowest and the highest value of a pixel, by default (0, 1). Either may be
+            infinite.
+        num_steps: of the attack, by default 10.
         step_size: of the attack. By default, 2.5 ε / `num_steps`.
         state: a model's changing state, such as Linen's batch statistics. `forward(images, state)`
             then gives `(outputs, new_state)`. The attack's passes leave it as it is. An NNX module

@@ -44,7 +44,7 @@ def maximize_linf(
         images: floats [B, ...], such as images [B, H, W, C] or vectors [B, D].
         epsilon: the L∞ radius, on the scale of the images.
         step_size: how far each pixel moves in a step. By default, 2.5 `epsilon` / `num_steps`.
-        num_steps: how many steps to take.
+        num_steps: how many steps to take, by default 20.
         init: the images to start from, which are projected first. By default, uniform in the box.
         unroll: whether to write the steps out in place of a compiled loop. By default, only on
             the CPU, where the gradient of a stock convolution is far slower inside a loop.

@@ -83,8 +83,8 @@ def evaluate(
         labels: class numbers [N].
         epsilon: the attacks' radius, on the scale of the `bounds`.
         norm: the norm of that radius, "linf" or "l2".
-        bounds: the lowest and the highest value of a pixel, or of each channel. They may be
-            infinite.
+        bounds: the lowest and the highest value of a pixel, or of each channel. They are (0, 1) by
+            default, and may be infinite.
         attacks: names from fgsm, pgd, cw, apgd_adaptive, apgd_short, apgd_ce, apgd_targeted,
             fab_targeted, square, autoattack and nrf, as a list or joined by commas. A name may
             state other parameters, as "pgd(num_steps=100, num_restarts=10)" does. A dict, by itself
@@ -101,6 +101,7 @@ def evaluate(
         num_report_images: how many images the curve over ε and the report's pictures take. By
             default, 128 if there is a `report`, and otherwise none.
         curve_scales: the multiples of `epsilon` at which that curve is measured, besides 0 and 1.
+            By default they are 0.25, 0.5, 0.75, 1.5 and 2.
         batch_size: the most images in one batch. It affects only speed and memory.
         cache: an `.npz` file that keeps the outcomes, so that a stopped evaluation resumes.
         report: an `.html` file to write the report to.

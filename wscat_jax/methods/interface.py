@@ -10,8 +10,8 @@ from jax.typing import ArrayLike
 from wscat_jax.methods import schedules
 from wscat_jax.settings import ExperimentSettings, TeacherSettings, TrainSettings
 
-# The trained parameters: the network's under "model", and the method's own under "heads".
 Params = dict[str, Any]
+"""The trained parameters: the network's under "model", and the method's own under "heads"."""
 
 
 @dataclasses.dataclass(frozen=True)

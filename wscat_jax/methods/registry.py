@@ -33,6 +33,7 @@ METHODS = {
     "wscat_self": robust.wscat(objectives.other_view),
     "wscat_std": robust.wscat(teacher="standard"),
 }
+"""The built-in methods, by the names that the config key `method` takes."""
 DEFINED_BY_TEACHER = ("rst", "wscat_std")  # With another teacher, each would be another method.
 
 

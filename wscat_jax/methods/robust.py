@@ -15,10 +15,11 @@ from wscat_jax.methods.interface import Batch, Context, Method, Outcome, Params,
 
 CONTRASTS = {"release": losses.supervised_contrastive, "paper": losses.contrastive_shift}
 
-# The settings that `attack` reads. A method that calls it has these among its `Method.reads`.
 ATTACK_READS = frozenset(
     {"epsilon", "norm", "epsilon_ramp", "attack_steps", "attack_step_share", "attack_statistics"}
 )
+"""The settings that `attack` reads. A method that calls it has these among its `Method.reads`."""
+
 # The `Method.reads` of each loss. PGD-AT has no clean pass whose statistics its attack could take.
 PGD_AT_READS = (ATTACK_READS - {"attack_statistics"}) | {"label_smoothing", "soft_labels"}
 TRADES_READS = ATTACK_READS | {"label_smoothing", "soft_labels", "attack_loss", "robust_weight"}
