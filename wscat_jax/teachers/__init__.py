@@ -6,8 +6,6 @@ A teacher may train a network, fit a probe to a frozen encoder's features, or ru
 import functools
 from pathlib import Path
 
-import numpy as np
-
 from wscat_jax.teachers import pseudo_labels
 from wscat_jax.teachers.classifier import classifier
 from wscat_jax.teachers.frozen import frozen
@@ -36,7 +34,7 @@ def from_file(path: Path, inputs: TeacherInputs) -> PreparedTeacher:
     stored = pseudo_labels.read(path, inputs.rows, len(inputs.labels), inputs.num_classes)
     if not inputs.views:
         stored = stored._replace(view_probabilities=None)
-    elif np.shape(stored.view_probabilities) != (len(inputs.views), inputs.num_classes):
+    elif stored.view_probabilities is None or len(stored.view_probabilities) != len(inputs.views):
         raise UserError(
             f"{path} lacks the pseudo-labels of the run's {len(inputs.views):,} views. Delete it, "
             "and the teacher will label them again."
