@@ -9,14 +9,14 @@ import math
 
 import numpy as np
 from PIL import Image
-from scipy.spatial.transform import Rotation
 
 MAX_DEGREES = 25
 MIN_CROP = 0.6  # A crop's side, as a fraction of the image's.
 MAX_CROP = 1.2
+ASPECT_RANGE = (0.9, 1.1)  # The width and the height each get a further factor from this range.
 MIN_SHIFT = 0.05  # Even a crop of the whole image may move by this fraction of the side.
 MAX_COLOR_CHANGE = 0.4  # Of brightness, contrast and saturation.
-RECOLORED_FRACTION = 0.5  # The other images keep their hues, which may be what tells the classes.
+RECOLORED_FRACTION = 0.5  # The others keep their hues, since classes may differ by colour.
 INVERTED_FRACTION = 0.25  # Of the recoloured images.
 RGB_CHANNELS = 3
 
@@ -27,7 +27,7 @@ def rotated_crop(rng: np.random.Generator, image: np.ndarray) -> np.ndarray:
     Where the part reaches past the image's edges, the image is reflected.
     """
     angle = math.radians(rng.uniform(-MAX_DEGREES, MAX_DEGREES))
-    crop_sides = rng.uniform(MIN_CROP, MAX_CROP) * rng.uniform(0.9, 1.1, 2)
+    crop_sides = rng.uniform(MIN_CROP, MAX_CROP) * rng.uniform(*ASPECT_RANGE, 2)
     max_shift = np.abs(1 - crop_sides) / 2 + MIN_SHIFT
     shift = rng.uniform(-max_shift, max_shift)
 
@@ -56,6 +56,8 @@ def change_colors(rng: np.random.Generator, image: np.ndarray) -> np.ndarray:
     Some images also get a random hue, and some of those are inverted. Only an RGB image has a
     saturation and a hue.
     """
+    from scipy.spatial.transform import Rotation  # Slow to import, and only views need it.
+
     brightness, contrast, saturation = 1 + rng.uniform(-MAX_COLOR_CHANGE, MAX_COLOR_CHANGE, 3)
     is_recolored = rng.random() < RECOLORED_FRACTION
     hue_angle = rng.uniform(0, 2 * math.pi) if is_recolored else 0

@@ -100,10 +100,10 @@ BUDGET_CORE_MINUTES = 80  # A CPU's budget takes about this long, summed over it
 # A run with fewer epochs than this gets no views. It cannot memorise its images, and it learns less
 # from views than from the images themselves.
 EPOCHS_WITHOUT_VIEWS = 16
-PASSES_PER_VIEW = 4  # A longer run gets one view for every so many further images that it sees.
-VIEW_COST = 1.4  # Labelling a view takes as long on a CPU as fine-tuning on so many images.
+PASSES_PER_VIEW = 4  # Beyond those epochs, a run gets one view for this many training examples.
+VIEW_COST = 1.4  # The time to label a view on a CPU, relative to fine-tuning on one image.
 MAX_VIEWS_PER_IMAGE = 64
-MAX_VIEW_BYTES = 4 * 2**30
+MAX_AUTO_VIEW_BYTES = 4 * 2**30
 # The most images and views, taken together, that a pretrained teacher has the time to label.
 CPU_TEACHER_IMAGES = 7_000
 ACCELERATOR_TEACHER_IMAGES = 20_000
@@ -229,7 +229,7 @@ def _num_views(settings: ExperimentSettings, data: Data, images_seen: float) -> 
         images_seen = settings.train.epochs * num_images
     wanted = (images_seen - EPOCHS_WITHOUT_VIEWS * num_images) / PASSES_PER_VIEW
     wanted = round(min(wanted, affordable - num_images))
-    fits_in_memory = MAX_VIEW_BYTES // math.prod(data.dataset.image_shape)
+    fits_in_memory = MAX_AUTO_VIEW_BYTES // math.prod(data.dataset.image_shape)
     return max(0, min(wanted, MAX_VIEWS_PER_IMAGE * num_images, fits_in_memory, MAX_VIEWS))
 
 

@@ -21,6 +21,7 @@ from wscat_jax.settings import ExperimentSettings
 from wscat_jax.teachers import features
 from wscat_jax.teachers.classifier import predict
 from wscat_jax.teachers.frozen import DEFAULT_ENCODER
+from wscat_jax.utils.pixels import resize
 
 MIRRORED_IN_THE_PAPER = ("cifar10", "cifar100", "imagenet32")
 MAX_ACCURACY_LOSS = 10  # The percentage points that mirroring may cost the teacher.
@@ -119,7 +120,7 @@ def _predict_with_probe(
     encoder = pretrained.load(encoder_source, dtype)
 
     def mirror(image: np.ndarray) -> np.ndarray:
-        return features.stretched(encoder, image)[:, ::-1]
+        return resize(image, features.input_size(encoder))[:, ::-1]
 
     plain_features = features.encode(encoder, data.originals, rows)
     originals = [data.originals[row] for row in rows[:num_scored]]

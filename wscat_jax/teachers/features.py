@@ -15,7 +15,7 @@ from wscat_jax.models.pretrained import Encoder
 from wscat_jax.runtime.batching import Batcher
 from wscat_jax.teachers import inference
 from wscat_jax.utils import files, io_errors
-from wscat_jax.utils.pixels import check_picture, resize, to_float
+from wscat_jax.utils.pixels import check_picture, to_float
 
 SIDE = 224  # Images are stretched to this many pixels a side, rounded down to whole patches.
 CPU_BATCH_SIZE = 4  # The number of images that each CPU device encodes at once.
@@ -58,11 +58,6 @@ def check_channels(channels: int) -> None:
     check_picture(
         channels, "a pretrained encoder takes only those. Use the preset fast, or no preset"
     )
-
-
-def stretched(encoder: Encoder, image: np.ndarray) -> np.ndarray:
-    """Returns one image, resized to the square that `encode` gives this encoder."""
-    return resize(image, input_size(encoder))
 
 
 def input_size(encoder: Encoder) -> tuple[int, int]:
