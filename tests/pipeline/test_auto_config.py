@@ -78,8 +78,8 @@ def choose_for_photographs(num_images, keys=(), choices="pretrained"):
         (400, {}, 6600),
         (3000, {}, 4000),
         (9000, {}, 0),
-        (400, {"precision": "bfloat16"}, 17_100),
-        (400, {"train.epochs": 24}, 800),
+        (400, {"precision": "bfloat16"}, 12_900),
+        (400, {"train.epochs": 24}, 400),
         (400, {"train.epochs": 16}, 0),
         (400, {"train.minutes": 40 / jax.device_count()}, 3100),
         (400, {"method": "trades"}, 0),
@@ -97,8 +97,8 @@ def test_views_lengthen_a_run_on_few_images_but_add_no_validations():
         choose_for_photographs(400, {"data.num_views": 0}),
         choose_for_photographs(400),
     )
-    assert (without["train.epochs"], chosen["train.epochs"]) == (150, 216)
-    assert chosen["train.validate_every"] == 72
+    assert (without["train.epochs"], chosen["train.epochs"]) == (150, 282)
+    assert chosen["train.validate_every"] == 94
 
 
 def test_an_earlier_epoch_must_lead_by_more_on_fewer_validation_images():

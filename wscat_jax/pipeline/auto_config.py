@@ -93,15 +93,15 @@ ACCELERATOR_FINETUNING = Budget(
 # This is for the audit on a CPU of an external model that takes large images.
 CPU_LARGE_IMAGES = EvalSizes(256, num_slow_images=32, num_pgd_images=0, num_report_images=16)
 
-# A CPU with bfloat16 instructions runs a ViT on at least this many times as many images a minute.
-BFLOAT16_SPEEDUP = 2.5
+# A CPU with bfloat16 instructions runs a ViT on about this many times as many images a minute.
+BFLOAT16_SPEEDUP = 1.9
 BUDGET_CORE_MINUTES = 80  # A CPU's budget takes about this long, summed over its cores.
 
 # A run with fewer epochs than this gets no views. It cannot memorise its images, and it learns less
 # from views than from the images themselves.
 EPOCHS_WITHOUT_VIEWS = 16
-PASSES_PER_VIEW = 4  # Beyond those epochs, a run gets one view for this many training examples.
-VIEW_COST = 1.4  # The time to label a view on a CPU, relative to fine-tuning on one image.
+PASSES_PER_VIEW = 8  # Beyond those epochs, a run gets one view for this many training examples.
+VIEW_COST = 1.5  # The time to label a view on a CPU, relative to fine-tuning on one image.
 MAX_VIEWS_PER_IMAGE = 64
 MAX_AUTO_VIEW_BYTES = 4 * 2**30
 # The most images and views, taken together, that a pretrained teacher has the time to label.
