@@ -11,7 +11,7 @@ from PIL import Image
 
 NUM_HUES = 12
 IMAGES_PER_CLASS = {"train": 10, "unlabeled": 10, "test": 25}
-HUE_SPREAD = 0.25  # An image's hue lies this far from its class's at most, in steps between classes.
+HUE_SPREAD = 0.25  # How far a hue may stray, as a fraction of the step between classes.
 MIN_SATURATION = 90  # Of 255, so that grey things take on the hue too.
 
 
