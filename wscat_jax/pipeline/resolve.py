@@ -15,7 +15,7 @@ from wscat_jax.data.dataset import Dataset
 from wscat_jax.data.prepared import Data, prepare
 from wscat_jax.data.sources import NO_CONTEXT, DataContext, LoadMode
 from wscat_jax.models import model_file, source, tensor_files
-from wscat_jax.pipeline import auto_config, external_teacher, mirroring, stages
+from wscat_jax.pipeline import auto_config, external_teacher, mirroring, stages, view_choice
 from wscat_jax.pipeline.run import Run
 from wscat_jax.presets import AUTO
 from wscat_jax.settings import ExperimentSettings
@@ -165,6 +165,8 @@ def _new_run(settings: ExperimentSettings, root: Path, dataset: Dataset | None) 
         settings = settings.updated({"data.flip": mirroring.choose(settings, data, teacher)})
     if teacher:
         settings = settings.updated({"teacher.method": external_teacher.TEACHER_METHOD})
+    elif view_choice.should_drop_views(settings, data):
+        settings = settings.updated({"data.num_views": 0})
     run = with_data(settings, root, data, teacher.class_names if teacher else ())
     return dataclasses.replace(_with_input_fingerprints(run), teacher=teacher)
 

@@ -1,15 +1,39 @@
 """The teacher that trains no network: a pretrained encoder, with a probe on its features."""
 
+import math
 import time
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from wscat_jax.data.hashes import short_hashes
 from wscat_jax.models import pretrained
-from wscat_jax.teachers import features, inference, outliers
+from wscat_jax.teachers import colors, features, inference, outliers
 from wscat_jax.teachers.interface import Images, PreparedTeacher, TeacherInputs
 from wscat_jax.teachers.pseudo_labels import LabeledPredictions, PseudoLabels
 
+if TYPE_CHECKING:
+    from wscat_jax.teachers.probe import ProbeResult
+
 DEFAULT_ENCODER = "facebook/dinov2-small"
+MIN_COLOR_GAIN = 2  # The standard errors by which colours must raise the probe's accuracy.
+MIN_SPREAD = 1e-6  # Keeps equal histograms from being divided by zero.
+
+
+class FittedTeacher(NamedTuple):
+    """A frozen teacher whose probe has been fitted to some rows of the training images.
+
+    Attributes:
+        encoded: the encoder's features of those rows.
+        probabilities: the teacher's class probabilities for those rows.
+        check: its cross-validated predictions for the labelled ones among them.
+        predict: gives its probabilities for other images.
+    """
+
+    encoded: np.ndarray
+    probabilities: np.ndarray
+    check: LabeledPredictions
+    predict: inference.Predict
 
 
 def frozen(inputs: TeacherInputs) -> PreparedTeacher:
@@ -18,8 +42,6 @@ def frozen(inputs: TeacherInputs) -> PreparedTeacher:
     The probe learns from every known label, the validation images' included. The teacher also
     finds the unlabelled images that resemble no class.
     """
-    from wscat_jax.teachers import probe  # Slow to import, and only this teacher needs it.
-
     features.check_channels(inputs.train.pixels.shape[-1])
     encoder_name = inputs.source.name
     encoder = pretrained.load(inputs.source, inputs.encoder_dtype)
@@ -29,30 +51,100 @@ def frozen(inputs: TeacherInputs) -> PreparedTeacher:
 
     def pseudo_label() -> PseudoLabels:
         start = time.monotonic()
-        encoded = features.encode(encoder, inputs.train.originals, encoded_rows)
         first_copy = None if inputs.first_copy is None else inputs.first_copy[encoded_rows]
-        fitted = probe.fit_predict(encoded, labels, inputs.num_classes, inputs.seed, first_copy)
-        cross_validated = LabeledPredictions(
-            rows=encoded_rows[fitted.held_out],
-            probabilities=fitted.held_out_probabilities,
-            unseen=np.ones(len(fitted.held_out), bool),
+        fitted = fit(
+            encoder, inputs.train, encoded_rows, labels, inputs.num_classes, inputs.seed, first_copy
         )
-        outlier_rows = encoded_rows[outliers.find(encoded, labels, inputs.num_classes)]
+        outlier_rows = encoded_rows[outliers.find(fitted.encoded, labels, inputs.num_classes)]
 
         def predict(images: Images, rows: np.ndarray) -> np.ndarray:
             if images is inputs.train:  # The probe has labelled these as it was fitted.
                 return fitted.probabilities[np.searchsorted(encoded_rows, rows)]
-            return fitted.predict(features.encode(encoder, images.originals, rows))
+            return fitted.predict(images, rows)
 
         pseudo = inference.pseudo_label(
             inputs,
             predict,
             seconds=time.monotonic() - start,
             outside_data=encoder_name,
-            check=cross_validated,
+            check=fitted.check,
             input_size=features.input_size(encoder),
         )
         return pseudo._replace(outliers=outlier_rows)
 
     description = f"{encoder_name}, frozen, on {np.sum(labels >= 0)} labels. It brings outside data"
     return PreparedTeacher(description, pseudo_label)
+
+
+def fit(
+    encoder: pretrained.Encoder,
+    images: Images,
+    rows: np.ndarray,
+    labels: np.ndarray,
+    num_classes: int,
+    seed: int,
+    first_copy: np.ndarray | None = None,
+) -> FittedTeacher:
+    """Encodes these `rows` of the images, and fits a linear probe to the labelled ones.
+
+    An encoder such as DINOv2 was trained to ignore colour. So the probe gets colour histograms too,
+    if cross-validation shows that they clearly help.
+
+    Args:
+        encoder: the frozen encoder.
+        images: the training images.
+        rows: those of them to encode.
+        labels: the label of each of the `rows`, or -1 where there is none.
+        num_classes: the number of classes.
+        seed: draws the folds of the cross-validation.
+        first_copy: for each of the `rows`, a number that all copies of one image share.
+    """
+    from wscat_jax.teachers import probe  # Slow to import, and only this teacher needs it.
+
+    encoded = features.encode(encoder, images.originals, rows)
+    if first_copy is None:  # Both probes must have the same folds.
+        first_copy = short_hashes(encoded)
+    histograms = colors.histograms(images.pixels, rows)
+    # Scaled so, the colours count as much as the features.
+    color_scale = _spread(encoded) / max(_spread(histograms), MIN_SPREAD)
+
+    def fit_to(vectors: np.ndarray) -> "ProbeResult":
+        return probe.fit_predict(vectors, labels, num_classes, seed, first_copy)
+
+    plain = fit_to(encoded)
+    with_colors = fit_to(np.hstack([encoded, color_scale * histograms]))
+    uses_colors = _is_clearly_better(with_colors, plain, labels)
+    chosen = with_colors if uses_colors else plain
+
+    def predict(other: Images, other_rows: np.ndarray) -> np.ndarray:
+        vectors = features.encode(encoder, other.originals, other_rows)
+        if uses_colors:
+            other_histograms = colors.histograms(other.pixels, other_rows)
+            vectors = np.hstack([vectors, color_scale * other_histograms])
+        return chosen.predict(vectors)
+
+    check = LabeledPredictions(
+        rows=rows[chosen.held_out],
+        probabilities=chosen.held_out_probabilities,
+        unseen=np.ones(len(chosen.held_out), bool),
+    )
+    return FittedTeacher(encoded, chosen.probabilities, check, predict)
+
+
+def _spread(vectors: np.ndarray) -> float:
+    """Returns the root mean square of the distances from the `vectors` [N, D] to their mean."""
+    return math.sqrt(vectors.var(axis=0, dtype=np.float64).sum())
+
+
+def _is_clearly_better(first: "ProbeResult", second: "ProbeResult", labels: np.ndarray) -> bool:
+    """Returns whether the `first` probe beats the `second` by more than chance would explain.
+
+    Both must have been cross-validated on the same images. This is McNemar's test.
+    """
+    first_is_right, second_is_right = (
+        result.held_out_probabilities.argmax(axis=1) == labels[result.held_out]
+        for result in (first, second)
+    )
+    gained = int(np.sum(first_is_right & ~second_is_right))
+    lost = int(np.sum(second_is_right & ~first_is_right))
+    return gained - lost > MIN_COLOR_GAIN * math.sqrt(gained + lost)

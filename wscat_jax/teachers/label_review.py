@@ -42,10 +42,9 @@ def score(pseudo: PseudoLabels, labels: np.ndarray) -> TeacherScore:
     if not len(is_correct):
         return TeacherScore(warnings=outlier_warnings(pseudo))
     accuracy = 100 * float(is_correct.mean())
-    chance = 100 / pseudo.probabilities.shape[-1]
     score_in_words = teacher_score(accuracy, len(is_correct))
     warnings = []
-    if accuracy >= chance + MIN_SKILL * (100 - chance):
+    if not is_weak(accuracy, num_classes=pseudo.probabilities.shape[-1]):
         log.info("The teacher is %s.", score_in_words)
     else:
         remedy = "label more images"
@@ -58,6 +57,12 @@ def score(pseudo: PseudoLabels, labels: np.ndarray) -> TeacherScore:
         log.warning("%s", warning)
         warnings.append(warning)
     return TeacherScore(accuracy, len(is_correct), warnings + outlier_warnings(pseudo))
+
+
+def is_weak(accuracy: float, num_classes: int) -> bool:
+    """Returns whether a teacher's `accuracy`, in percent, is nearer to chance than to 100."""
+    chance = 100 / num_classes
+    return accuracy < chance + MIN_SKILL * (100 - chance)
 
 
 def least_certain(probabilities: np.ndarray) -> np.ndarray:
