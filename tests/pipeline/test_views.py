@@ -12,7 +12,7 @@ from tests.support import read_settings, write_encoder
 from wscat_jax import config
 from wscat_jax.pipeline import execute, resolve, teacher_cache
 from wscat_jax.pipeline.plan import make_plan
-from wscat_jax.teachers import features
+from wscat_jax.teachers import colors, features
 from wscat_jax.utils import files, plugins
 from wscat_jax.utils.errors import UserError
 
@@ -159,3 +159,38 @@ def test_runs_with_other_views_share_no_teacher(keys, change, tmp_path):
 def test_views_that_cannot_be_made_are_refused(keys, change, message, tmp_path):
     with pytest.raises(UserError, match=message):
         plan_of(keys | change, tmp_path / "run")
+
+
+@pytest.fixture
+def color_blind_teacher(keys, tmp_path, monkeypatch):
+    """Keys for a frozen teacher whose features are noise, and for automatic views."""
+
+    def encode(encoder, originals, rows):
+        return np.random.default_rng(len(rows)).normal(size=(len(rows), 16)).astype(np.float16)
+
+    monkeypatch.setattr(features, "encode", encode)
+    del keys["data.num_views"]
+    encoder = write_encoder(tmp_path / "encoder")
+    return keys | {"teacher.model": str(encoder), "train.epochs": 40}
+
+
+def test_the_frozen_teacher_sees_colours_that_its_encoder_ignores(color_blind_teacher, tmp_path):
+    plan = plan_of(color_blind_teacher, tmp_path / "run")
+    data, views, pseudo = plan.run.data, plan.student.views, plan.teacher.pseudo_label()
+    assert pseudo.check.outcomes(data.known_labels).mean() > 0.9
+    class_of_channel = np.array([data.class_names.index(name) for name in CLASSES])
+    shown = class_of_channel[views.pixels.mean(axis=(1, 2)).argmax(axis=-1)]
+    source_rows = [views.source_row(index) for index in range(len(views))]
+    inherited = class_of_channel[plan.student.images[source_rows].mean(axis=(1, 2)).argmax(axis=-1)]
+    is_right = pseudo.view_probabilities.argmax(axis=-1) == shown
+    assert is_right.mean() > (inherited == shown).mean()
+
+
+def test_a_weak_teacher_gets_only_the_views_that_are_stated(
+    color_blind_teacher, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(colors, "histograms", lambda pixels, rows: np.ones((len(rows), 4)))
+    plan = plan_of(color_blind_teacher, tmp_path / "run")
+    assert (plan.student.num_views, plan.student.sampler.num_labeled) == (0, 8)
+    stated = plan_of(color_blind_teacher | {"data.num_views": 50}, tmp_path / "run")
+    assert stated.student.num_views == 50

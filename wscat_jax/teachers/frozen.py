@@ -2,7 +2,7 @@
 
 import math
 import time
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,10 +12,8 @@ from wscat_jax.teachers import colors, features, inference, outliers
 from wscat_jax.teachers.interface import Images, PreparedTeacher, TeacherInputs
 from wscat_jax.teachers.pseudo_labels import LabeledPredictions, PseudoLabels
 
-if TYPE_CHECKING:
-    from wscat_jax.teachers.probe import ProbeResult
-
 DEFAULT_ENCODER = "facebook/dinov2-small"
+MAX_COLOR_CHECK_IMAGES = 2000  # At most this many labelled images show whether colours help.
 MIN_COLOR_GAIN = 2  # The standard errors by which colours must raise the probe's accuracy.
 MIN_SPREAD = 1e-6  # Keeps equal histograms from being divided by zero.
 
@@ -102,33 +100,43 @@ def fit(
     from wscat_jax.teachers import probe  # Slow to import, and only this teacher needs it.
 
     encoded = features.encode(encoder, images.originals, rows)
-    if first_copy is None:  # Both probes must have the same folds.
+    if first_copy is None:
         first_copy = short_hashes(encoded)
-    histograms = colors.histograms(images.pixels, rows)
-    # Scaled so, the colours count as much as the features.
-    color_scale = _spread(encoded) / max(_spread(histograms), MIN_SPREAD)
 
-    def fit_to(vectors: np.ndarray) -> "ProbeResult":
-        return probe.fit_predict(vectors, labels, num_classes, seed, first_copy)
+    labeled = np.flatnonzero(labels >= 0)
+    sample = np.random.default_rng(seed).permutation(labeled)[:MAX_COLOR_CHECK_IMAGES]
+    histograms = colors.histograms(images.pixels, rows[sample])
+    # At this scale, the colours count as much as the features.
+    color_scale = _spread(encoded[sample]) / max(_spread(histograms), MIN_SPREAD)
 
-    plain = fit_to(encoded)
-    with_colors = fit_to(np.hstack([encoded, color_scale * histograms]))
-    uses_colors = _is_clearly_better(with_colors, plain, labels)
-    chosen = with_colors if uses_colors else plain
+    def is_right(vectors: np.ndarray) -> np.ndarray:
+        """Cross-validates a probe on the sample's `vectors`, and returns where it is right."""
+        trial = probe.fit_predict(vectors, labels[sample], num_classes, seed, first_copy[sample])
+        return trial.held_out_probabilities.argmax(axis=1) == labels[sample][trial.held_out]
+
+    with_colors = np.hstack([encoded[sample], color_scale * histograms])
+    uses_colors = _is_clearly_better(is_right(with_colors), is_right(encoded[sample]))
+
+    def probe_inputs(vectors: np.ndarray, source: Images, source_rows: np.ndarray) -> np.ndarray:
+        """Returns the images' features, followed by their colours if the probe uses those."""
+        if not uses_colors:
+            return vectors
+        scaled = color_scale * colors.histograms(source.pixels, source_rows)
+        return np.hstack([vectors, scaled], dtype=vectors.dtype)
+
+    inputs = probe_inputs(encoded, images, rows)
+    fitted = probe.fit_predict(inputs, labels, num_classes, seed, first_copy)
 
     def predict(other: Images, other_rows: np.ndarray) -> np.ndarray:
         vectors = features.encode(encoder, other.originals, other_rows)
-        if uses_colors:
-            other_histograms = colors.histograms(other.pixels, other_rows)
-            vectors = np.hstack([vectors, color_scale * other_histograms])
-        return chosen.predict(vectors)
+        return fitted.predict(probe_inputs(vectors, other, other_rows))
 
     check = LabeledPredictions(
-        rows=rows[chosen.held_out],
-        probabilities=chosen.held_out_probabilities,
-        unseen=np.ones(len(chosen.held_out), bool),
+        rows=rows[fitted.held_out],
+        probabilities=fitted.held_out_probabilities,
+        unseen=np.ones(len(fitted.held_out), bool),
     )
-    return FittedTeacher(encoded, chosen.probabilities, check, predict)
+    return FittedTeacher(encoded, fitted.probabilities, check, predict)
 
 
 def _spread(vectors: np.ndarray) -> float:
@@ -136,15 +144,8 @@ def _spread(vectors: np.ndarray) -> float:
     return math.sqrt(vectors.var(axis=0, dtype=np.float64).sum())
 
 
-def _is_clearly_better(first: "ProbeResult", second: "ProbeResult", labels: np.ndarray) -> bool:
-    """Returns whether the `first` probe beats the `second` by more than chance would explain.
-
-    Both must have been cross-validated on the same images. This is McNemar's test.
-    """
-    first_is_right, second_is_right = (
-        result.held_out_probabilities.argmax(axis=1) == labels[result.held_out]
-        for result in (first, second)
-    )
+def _is_clearly_better(first_is_right: np.ndarray, second_is_right: np.ndarray) -> bool:
+    """Returns whether one classifier beats another on the same images, by McNemar's test."""
     gained = int(np.sum(first_is_right & ~second_is_right))
     lost = int(np.sum(second_is_right & ~first_is_right))
     return gained - lost > MIN_COLOR_GAIN * math.sqrt(gained + lost)
