@@ -47,15 +47,10 @@ def fast_at_full_size(config: ConfigDict) -> None:
     config.train.epochs = 44
     config.train.batch_size = 256
     config.train.unlabeled_share = min(config.train.unlabeled_share, 0.875)
-    config.train.optimizer = "muon"
-    config.train.learning_rate = config.teacher.learning_rate = 0.01
-    config.train.weight_decay = 0.2
-    config.train.attack_loss = "cross_entropy"
-    config.train.attack_steps = 2
-    config.train.attack_step_share = 1.0
+    config.train.learning_rate = 0.2
+    config.train.attack_step_share = 2 / 3
     config.train.epsilon_ramp = 0.3
-    config.train.robust_weight = 6.0
-    config.train.beta = 0.01
+    config.train.robust_weight = 8.0
     config.train.soft_labels = True
     config.train.label_temperature = 1.2
     config.train.slow_average = 0.999
