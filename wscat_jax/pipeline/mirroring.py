@@ -14,13 +14,11 @@ from wscat_jax.data.dataset import UNLABELED
 from wscat_jax.data.prepared import Data
 from wscat_jax.external.loading import ExternalModel
 from wscat_jax.methods import registry
-from wscat_jax.models import pretrained, source
 from wscat_jax.pipeline import teacher_setup
 from wscat_jax.presets import FOR_PHOTOGRAPHS
 from wscat_jax.settings import ExperimentSettings
 from wscat_jax.teachers import features
 from wscat_jax.teachers.classifier import predict
-from wscat_jax.teachers.frozen import DEFAULT_ENCODER
 from wscat_jax.utils.pixels import resize
 
 MIRRORED_IN_THE_PAPER = ("cifar10", "cifar100", "imagenet32")
@@ -114,10 +112,7 @@ def _predict_with_probe(
     """
     from wscat_jax.teachers import probe  # Slow to import.
 
-    features.check_channels(data.dataset.image_shape[-1])
-    encoder_source = source.parse(settings.teacher.model or DEFAULT_ENCODER, is_trained=True)
-    dtype = teacher_setup.encoder_dtype(settings)
-    encoder = pretrained.load(encoder_source, dtype)
+    encoder = teacher_setup.load_frozen_encoder(settings, data)
 
     def mirror(image: np.ndarray) -> np.ndarray:
         return resize(image, features.input_size(encoder))[:, ::-1]

@@ -6,12 +6,15 @@ from pathlib import Path
 import numpy as np
 
 from wscat_jax import teachers
+from wscat_jax.data.prepared import Data
 from wscat_jax.data.views import Views
-from wscat_jax.models.source import Source
+from wscat_jax.models import pretrained
+from wscat_jax.models.source import Source, parse
 from wscat_jax.pipeline import teacher_cache
 from wscat_jax.pipeline.run import Run
 from wscat_jax.pipeline.stages import make_stage, stage_seed
 from wscat_jax.settings import ExperimentSettings
+from wscat_jax.teachers import features
 from wscat_jax.teachers.frozen import DEFAULT_ENCODER
 from wscat_jax.training import devices
 from wscat_jax.training.stage import Stage
@@ -60,6 +63,13 @@ def teacher_source(run: Run, teacher_name: str) -> Source:
 def encoder_dtype(settings: ExperimentSettings) -> np.dtype:
     """Returns the type in which a frozen encoder computes its matrix products."""
     return devices.compute_dtype(settings.precision, is_vit=True)
+
+
+def load_frozen_encoder(settings: ExperimentSettings, data: Data) -> pretrained.Encoder:
+    """Loads the frozen teacher's encoder for a new run, and refuses images that it cannot read."""
+    features.check_channels(data.dataset.image_shape[-1])
+    encoder_source = parse(settings.teacher.model or DEFAULT_ENCODER, is_trained=True)
+    return pretrained.load(encoder_source, encoder_dtype(settings))
 
 
 def _existing_pseudo_labels(run: Run, peers: Sequence[Path]) -> Path | None:

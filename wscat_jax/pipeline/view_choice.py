@@ -9,13 +9,12 @@ import numpy as np
 
 from wscat_jax.data import ordering
 from wscat_jax.data.prepared import Data
-from wscat_jax.models import pretrained, source
 from wscat_jax.pipeline import auto_config, teacher_setup
 from wscat_jax.pipeline.mirroring import MAX_PROBE_IMAGES
 from wscat_jax.presets import AUTO
 from wscat_jax.settings import ExperimentSettings
-from wscat_jax.teachers import features, label_review
-from wscat_jax.teachers.frozen import DEFAULT_ENCODER, fit
+from wscat_jax.teachers import label_review
+from wscat_jax.teachers.frozen import fit
 from wscat_jax.teachers.interface import Images
 
 log = logging.getLogger(__name__)
@@ -30,11 +29,9 @@ def should_drop_views(settings: ExperimentSettings, data: Data) -> bool:
         return False
     if not auto_config.choose(settings, data)["data.num_views"]:
         return False
-    features.check_channels(data.dataset.image_shape[-1])
+    encoder = teacher_setup.load_frozen_encoder(settings, data)
     rows = np.flatnonzero(data.known_labels >= 0)
     rows = rows[ordering.shuffled(len(rows))[:MAX_PROBE_IMAGES]]
-    encoder_source = source.parse(settings.teacher.model or DEFAULT_ENCODER, is_trained=True)
-    encoder = pretrained.load(encoder_source, teacher_setup.encoder_dtype(settings))
     images, num_classes = Images(data.visible.images, data.originals), len(data.class_names)
     fitted = fit(encoder, images, rows, data.known_labels[rows], num_classes, settings.seed)
 

@@ -5,10 +5,11 @@ import math
 import numpy as np
 from PIL import Image
 
+from wscat_jax.utils.pixels import to_pil
+
 BINS = (18, 3, 3)  # Of hue, saturation and value.
 SIDE = 32  # Images are shrunk to this many pixels a side first.
 CENTER = slice(SIDE // 4, -SIDE // 4)
-RGB_CHANNELS = 3
 
 
 def histograms(pixels: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -28,8 +29,6 @@ def histograms(pixels: np.ndarray, rows: np.ndarray) -> np.ndarray:
 
 def _bin_of_each_pixel(image: np.ndarray) -> np.ndarray:
     """Shrinks a uint8 image [H, W, C], and returns the number of each pixel's bin, [SIDE, SIDE]."""
-    has_color = image.shape[-1] >= RGB_CHANNELS
-    rgb = image[..., :RGB_CHANNELS] if has_color else image[..., [0] * RGB_CHANNELS]
-    hsv = Image.fromarray(rgb).resize((SIDE, SIDE), Image.Resampling.BOX).convert("HSV")
+    hsv = to_pil(image).convert("RGB").resize((SIDE, SIDE), Image.Resampling.BOX).convert("HSV")
     hue, saturation, value = np.moveaxis(np.asarray(hsv, int) * BINS // 256, -1, 0)
     return np.ravel_multi_index((hue, saturation, value), BINS)

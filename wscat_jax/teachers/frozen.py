@@ -106,20 +106,13 @@ def fit(
     labeled = np.flatnonzero(labels >= 0)
     sample = np.random.default_rng(seed).permutation(labeled)[:MAX_COLOR_CHECK_IMAGES]
     histograms = colors.histograms(images.pixels, rows[sample])
-    # At this scale, the colours count as much as the features.
-    color_scale = _spread(encoded[sample]) / max(_spread(histograms), MIN_SPREAD)
-
-    def is_right(vectors: np.ndarray) -> np.ndarray:
-        """Cross-validates a probe on the sample's `vectors`, and returns where it is right."""
-        trial = probe.fit_predict(vectors, labels[sample], num_classes, seed, first_copy[sample])
-        return trial.held_out_probabilities.argmax(axis=1) == labels[sample][trial.held_out]
-
-    with_colors = np.hstack([encoded[sample], color_scale * histograms])
-    uses_colors = _is_clearly_better(is_right(with_colors), is_right(encoded[sample]))
+    color_scale = _color_scale(
+        encoded[sample], histograms, labels[sample], num_classes, seed, first_copy[sample]
+    )
 
     def probe_inputs(vectors: np.ndarray, source: Images, source_rows: np.ndarray) -> np.ndarray:
         """Returns the images' features, followed by their colours if the probe uses those."""
-        if not uses_colors:
+        if not color_scale:
             return vectors
         scaled = color_scale * colors.histograms(source.pixels, source_rows)
         return np.hstack([vectors, scaled], dtype=vectors.dtype)
@@ -137,6 +130,30 @@ def fit(
         unseen=np.ones(len(fitted.held_out), bool),
     )
     return FittedTeacher(encoded, fitted.probabilities, check, predict)
+
+
+def _color_scale(
+    encoded: np.ndarray,
+    histograms: np.ndarray,
+    labels: np.ndarray,
+    num_classes: int,
+    seed: int,
+    first_copy: np.ndarray,
+) -> float:
+    """Returns the factor by which the probe takes colour histograms, or 0 if they do not help.
+
+    The factor gives the histograms the same spread as the features. Each array has a row for each
+    of some labelled images, on which a probe is cross-validated with and without the histograms.
+    """
+    from wscat_jax.teachers import probe  # Slow to import.
+
+    def is_right(vectors: np.ndarray) -> np.ndarray:
+        fitted = probe.fit_predict(vectors, labels, num_classes, seed, first_copy)
+        return fitted.held_out_probabilities.argmax(axis=1) == labels[fitted.held_out]
+
+    scale = _spread(encoded) / max(_spread(histograms), MIN_SPREAD)
+    with_colors = np.hstack([encoded, scale * histograms])
+    return scale if _is_clearly_better(is_right(with_colors), is_right(encoded)) else 0.0
 
 
 def _spread(vectors: np.ndarray) -> float:
