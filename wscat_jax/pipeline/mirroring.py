@@ -19,12 +19,12 @@ from wscat_jax.presets import FOR_PHOTOGRAPHS
 from wscat_jax.settings import ExperimentSettings
 from wscat_jax.teachers import features
 from wscat_jax.teachers.classifier import predict
+from wscat_jax.teachers.frozen import MAX_CHECK_IMAGES
 from wscat_jax.utils.pixels import resize
 
 MIRRORED_IN_THE_PAPER = ("cifar10", "cifar100", "imagenet32")
 MAX_ACCURACY_LOSS = 10  # The percentage points that mirroring may cost the teacher.
 NUM_MIRRORED_IMAGES = 128  # The teacher is scored on this many images.
-MAX_PROBE_IMAGES = 2000  # A frozen teacher's probe learns from at most this many images.
 RGB_CHANNELS = 3
 
 log = logging.getLogger(__name__)
@@ -78,7 +78,7 @@ def _accuracy_lost_by_mirroring(
     rows = np.flatnonzero(data.known_labels >= 0)
     if len(rows) < 2:
         rows = data.training_rows
-    rows = rows[ordering.shuffled(len(rows))[:MAX_PROBE_IMAGES]]
+    rows = rows[ordering.shuffled(len(rows))[:MAX_CHECK_IMAGES]]
     scored_rows = rows[:NUM_MIRRORED_IMAGES]
     if teacher:
         predictions = _predict_with_external_model(teacher, data, scored_rows)

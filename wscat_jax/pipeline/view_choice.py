@@ -10,11 +10,10 @@ import numpy as np
 from wscat_jax.data import ordering
 from wscat_jax.data.prepared import Data
 from wscat_jax.pipeline import auto_config, teacher_setup
-from wscat_jax.pipeline.mirroring import MAX_PROBE_IMAGES
 from wscat_jax.presets import AUTO
 from wscat_jax.settings import ExperimentSettings
 from wscat_jax.teachers import label_review
-from wscat_jax.teachers.frozen import fit
+from wscat_jax.teachers.frozen import MAX_CHECK_IMAGES, fit
 from wscat_jax.teachers.interface import Images
 
 log = logging.getLogger(__name__)
@@ -31,7 +30,7 @@ def should_drop_views(settings: ExperimentSettings, data: Data) -> bool:
         return False
     encoder = teacher_setup.load_frozen_encoder(settings, data)
     rows = np.flatnonzero(data.known_labels >= 0)
-    rows = rows[ordering.shuffled(len(rows))[:MAX_PROBE_IMAGES]]
+    rows = rows[ordering.shuffled(len(rows))[:MAX_CHECK_IMAGES]]
     images, num_classes = Images(data.visible.images, data.originals), len(data.class_names)
     fitted = fit(encoder, images, rows, data.known_labels[rows], num_classes, settings.seed)
 

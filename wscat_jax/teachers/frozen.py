@@ -13,7 +13,8 @@ from wscat_jax.teachers.interface import Images, PreparedTeacher, TeacherInputs
 from wscat_jax.teachers.pseudo_labels import LabeledPredictions, PseudoLabels
 
 DEFAULT_ENCODER = "facebook/dinov2-small"
-MAX_COLOR_CHECK_IMAGES = 2000  # At most this many labelled images show whether colours help.
+# A probe that only decides a setting, such as whether colours help, takes at most this many images.
+MAX_CHECK_IMAGES = 2000
 MIN_COLOR_GAIN = 2  # The standard errors by which colours must raise the probe's accuracy.
 MIN_SPREAD = 1e-6  # Keeps equal histograms from being divided by zero.
 
@@ -104,7 +105,7 @@ def fit(
         first_copy = short_hashes(encoded)
 
     labeled = np.flatnonzero(labels >= 0)
-    sample = np.random.default_rng(seed).permutation(labeled)[:MAX_COLOR_CHECK_IMAGES]
+    sample = np.random.default_rng(seed).permutation(labeled)[:MAX_CHECK_IMAGES]
     histograms = colors.histograms(images.pixels, rows[sample])
     color_scale = _color_scale(
         encoded[sample], histograms, labels[sample], num_classes, seed, first_copy[sample]
